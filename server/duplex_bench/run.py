@@ -31,6 +31,8 @@ class Runner:
     def __call__(self, label: str, plan: Plan, tapes: list[Tape]) -> Run:
         """Fills in what the plan leaves to the server and the machine."""
         plan = replace(plan, processes=min(plan.processes or default_processes(plan.calls), plan.calls))
+        if self.server.scripted:  # a script does not wait for its turn, so the caller's speech would cut its replies
+            plan = replace(plan, config={"barge_in": False} | plan.config)
         if plan.start != "fresh":
             if self.server.engine.get("name") != "minicpmo":
                 raise BenchError(f"--start {plan.start} is for MiniCPM-o, and the server has another engine.")

@@ -137,6 +137,19 @@ def test_the_player_holds_a_reply_as_long_as_the_server_or_the_user_says(tmp_pat
     assert reply["audible_s"] - reply["arrived_s"] == pytest.approx(buffer_ms / 1000 + 0.1)
 
 
+def test_a_scripted_server_is_not_interrupted_unless_the_user_says_so(tmp_path):
+    configs = []
+
+    def script(socket):
+        configs.append(await_init(socket))
+        send(socket, "error", error={"code": "queue_full"})
+
+    with peer(script, body=json.dumps({"engine": ENGINE | {"scripted": True}, "calls": 0})) as url:
+        _, result = bench(tmp_path, "--url", url, "--variant", "barge_in=true")
+    assert [config["barge_in"] for config in configs] == [False, True]
+    assert [run["plan"]["config"] for run in result["runs"]] == [{"barge_in": False}, {"barge_in": True}]
+
+
 def test_each_variant_repeats_the_load_with_its_setting(tmp_path):
     configs = []
 
