@@ -42,13 +42,28 @@ class Text:
 class Interrupt:
     """Stops the reply. With MiniCPM-o, the unit that takes the next sample listens."""
 
+    reply: int | None = None  # counts spoken turns from 1; None: whichever is under way or being composed
+    played_s: float | None = None  # how much of its sound the caller heard; with a `reply`, this is answered by `Heard`
+
+
+@dataclass(frozen=True)
+class Aside:
+    """What the caller has just said over the reply, such as "mm-hm", needs no answer."""
+
+
+@dataclass(frozen=True)
+class Hold:
+    """While `held`, an engine that speaks at its own pace sends no more of its reply."""
+
+    held: bool
+
 
 @dataclass(frozen=True)
 class EndOfInput:
     """Pads an unfinished unit with silence. The outputs end once every unit has been answered."""
 
 
-Input = Audio | Frames | Text | Interrupt | EndOfInput
+Input = Audio | Frames | Text | Interrupt | Aside | Hold | EndOfInput
 
 
 @dataclass(frozen=True)
@@ -95,6 +110,15 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class Heard:
+    """The part of an interrupted reply that reached the caller's ears."""
+
+    reply: int
+    text: str
+    played_s: float
+
+
+@dataclass(frozen=True)
 class Notice:
     """Something was ignored or changed, and the conversation goes on."""
 
@@ -102,7 +126,7 @@ class Notice:
     message: str
 
 
-Output = Step | Transcript | Notice
+Output = Step | Transcript | Heard | Notice
 
 
 @dataclass(frozen=True)
@@ -121,6 +145,7 @@ class EngineInfo:
     speech: bool
     voice_cloning: bool
     transcripts: bool = False
+    languages: tuple[str, ...] = ("en",)  # that it speaks
     playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps
     scripted: bool = False  # a script decides when to speak, because the weights are random
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state

@@ -12,14 +12,8 @@ from duplex_model.errors import BadInputError
 _NAMED_SETTINGS = 8
 
 
-class CallSettings(BaseModel):
+class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    seed: int = Field(default_factory=lambda: secrets.randbits(63), ge=0, lt=2**64)
-    generate_audio: bool = True
-    barge_in: bool = True
-    max_turn_tokens: int | None = Field(default=None, ge=1)
-    basic_window_high_tokens: int | None = Field(default=None, ge=1)
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
@@ -30,6 +24,13 @@ class CallSettings(BaseModel):
         except ValidationError as error:
             problems = (": ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
             raise BadInputError(f"Invalid settings. {'; '.join(problems)}.") from None
+
+
+class CallSettings(Settings):
+    seed: int = Field(default_factory=lambda: secrets.randbits(63), ge=0, lt=2**64)
+    generate_audio: bool = True
+    max_turn_tokens: int | None = Field(default=None, ge=1)
+    basic_window_high_tokens: int | None = Field(default=None, ge=1)
 
     def window_tokens(self, limit: int) -> int:
         """A call may lower the server's window and not raise it."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from duplex_model.engine import Engine
 from duplex_server.events import Cause, EndOfCallError
+from duplex_server.turn_taking.ears import Ears
 
 
 class Admission:
@@ -12,6 +13,7 @@ class Admission:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None  # None while it loads, and once the server is stopping
+        self.ears = Ears()
         self.calls = 0
 
     @contextmanager

@@ -1,6 +1,5 @@
 """The HTTP routes and the WebSocket."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,45 +12,12 @@ from fastapi.websockets import WebSocketState
 
 from duplex_model.resources import shipped_folder
 from duplex_server.access import check_key
-from duplex_server.admission import Admission
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
-from duplex_server.loop_lag import worst_lag_ms
 from duplex_server.protocols.openbmb import SUBPROTOCOL, OpenBMBAdapter
+from duplex_server.switchboard import Switchboard
 
 WEB = shipped_folder(Path(__file__).parent, "web")
-
-
-class Switchboard:
-    """Every open connection, so that all can be ended together."""
-
-    def __init__(self) -> None:
-        self.admission = Admission()
-        self.loop_lag_ms = 0.0
-        self._calls: set[Call] = set()
-        self._idle = asyncio.Event()
-        self._idle.set()
-
-    async def watch_loop(self) -> None:
-        while True:
-            self.loop_lag_ms = await worst_lag_ms()
-
-    async def connect(self, call: Call) -> None:
-        self._calls.add(call)
-        self._idle.clear()
-        try:
-            await call.run(self.admission)
-        finally:
-            self._calls.remove(call)
-            if not self._calls:
-                self._idle.set()
-
-    async def end_all(self, cause: Cause, message: str = "") -> None:
-        """Admits no more calls, and returns when every caller has been told."""
-        self.admission.engine = None
-        for call in self._calls:
-            call.end(cause, message)
-        await self._idle.wait()
 
 
 def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
@@ -68,19 +34,21 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
         if admission.engine is None:
             return JSONResponse({"ready": False}, status_code=503)
         vitals = {"server_loop_lag_ms": switchboard.loop_lag_ms, **admission.engine.vitals()}
-        return JSONResponse(
-            {"ready": True, "engine": asdict(admission.engine.info), "calls": admission.calls, "vitals": vitals}
-        )
+        engine = asdict(admission.ears.describe(admission.engine.info))
+        return JSONResponse({"ready": True, "engine": engine, "calls": admission.calls, "vitals": vitals})
 
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
         await websocket.accept(SUBPROTOCOL if SUBPROTOCOL in websocket.scope["subprotocols"] else None)
-        adapter = OpenBMBAdapter(websocket.query_params)
-        call = Call(_Socket(websocket), adapter)
+        socket, adapter = _Socket(websocket), OpenBMBAdapter(websocket.query_params)
+        call = Call(socket, adapter)
         try:
             check_key(key, websocket.headers.get("authorization", ""), websocket.scope["subprotocols"])
             adapter.check_mode()
+            if adapter.resuming:
+                await switchboard.resume(socket, adapter)
+                return
         except EndOfCallError as refusal:
             call.end(refusal.cause, str(refusal))
         await switchboard.connect(call)

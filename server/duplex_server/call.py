@@ -1,45 +1,58 @@
-"""One caller's connection from admission to goodbye, whatever the protocol or the engine."""
+"""One caller's call from admission to goodbye, whatever the protocol or the engine."""
 
 import asyncio
 import logging
 import secrets
 from collections.abc import Coroutine
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from duplex_model.engine import Conversation, Engine, Notice, Step, Usage
+from duplex_model.engine import Conversation, Engine, Hold, Notice, Step, Text, Usage
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError
 from duplex_server import limits
 from duplex_server.admission import Admission
 from duplex_server.events import (
+    Acknowledge,
+    Acknowledged,
     Adapter,
     Admitted,
     Answer,
+    Cancel,
     Cause,
     Ended,
     EndOfCallError,
-    Event,
     HangUp,
+    Pause,
+    Request,
+    Resume,
     Socket,
     Start,
     Started,
 )
+from duplex_server.line import Line
+from duplex_server.turn_taking.ears import Ears
+from duplex_server.turn_taking.floor import Caller, Floor
+from duplex_server.turn_taking.settings import TurnSettings
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_TIMEOUT_S = 5.0
+_ACKNOWLEDGE_S = 1.0
+_PAUSE_WARNING_S = 30.0
 
 
 class Call:
-    """Runs two tasks, one reading the socket and one reading the engine. The first `end` stops both."""
+    """One task reads the line and one the engine. The first `end` stops every task."""
 
     def __init__(self, socket: Socket, adapter: Adapter) -> None:
         self.id = secrets.token_hex(8)
-        self._socket = socket
         self._adapter = adapter
+        self._line = Line(socket, adapter, lambda: self._spawn(self._hold_if_absent()))
         self._ending: asyncio.Future[tuple[Cause, str]] = asyncio.get_running_loop().create_future()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
         self._conversation: Conversation | None = None
+        self._floor: Floor | None = None
+        self._pause: asyncio.Task[None] | None = None
+        self._held = False
         self._usage = Usage()
         self._replies = 0
         self._replying = False
@@ -49,38 +62,59 @@ class Call:
         if not self._ending.done():
             try:
                 with admission.slot() as engine:
-                    await self._converse(engine)
+                    await self._converse(engine, admission.ears)
             except EndOfCallError as refusal:
                 self.end(refusal.cause, str(refusal))
         # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
         cause, message = self._ending.result()
         log.info("Call %s ended: %s", self.id, cause.name.lower())
-        with suppress(EndOfCallError, TimeoutError):
-            async with asyncio.timeout(_GOODBYE_TIMEOUT_S):
-                await self._tell(Ended(cause, message, self._usage))
-                await self._socket.close(self._adapter.close_code(cause))
+        await self._line.close(Ended(cause, message, self._usage), cause)
 
     def end(self, cause: Cause, message: str = "") -> None:
         if not self._ending.done():
             self._ending.set_result((cause, message))
 
-    async def _converse(self, engine: Engine) -> None:
-        self._spawn(self._read_caller(engine))
+    async def resume(self, socket: Socket, request: Resume) -> bool:
+        """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
+        if self._ending.done() or not self._floor or not self._line.redeem(request.token):
+            return False
+        log.info("Call %s resumed", self.id)
+        playback = self._floor.playback
+
+        def on_back(repeated_s: float) -> None:
+            playback.repeat(repeated_s)
+            self._spawn(self._hold_if_absent())
+
+        try:
+            await self._line.take_over(socket, request.last_seq, on_back)
+        except EndOfCallError as error:
+            self.end(error.cause, str(error))
+        await self._line.done_with(socket)
+        return True
+
+    async def _converse(self, engine: Engine, ears: Ears) -> None:
+        self._spawn(self._read_caller(engine, ears))
         try:
             await self._ending
         finally:
             for task in self._tasks:
                 task.cancel()
-            await asyncio.wait(self._tasks)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._floor:
+                self._floor.close()
             if self._conversation is not None:
                 await self._conversation.close()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         task.add_done_callback(self._end_on_error)
-        self._tasks.append(task)
+        self._tasks.add(task)
+        if self._ending.done():
+            task.cancel()
+        return task
 
     def _end_on_error(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
         match None if task.cancelled() else task.exception():
             case EndOfCallError() as error:
                 self.end(error.cause, str(error))
@@ -94,8 +128,8 @@ class Call:
                 log.error("Call %s failed", self.id, exc_info=error)
                 self.end(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
 
-    async def _read_caller(self, engine: Engine) -> None:
-        await self._tell(Admitted())
+    async def _read_caller(self, engine: Engine, ears: Ears) -> None:
+        await self._line.send(Admitted())
         deadline = asyncio.get_running_loop().call_later(
             limits.START_TIMEOUT_S,
             self.end,
@@ -104,37 +138,61 @@ class Call:
         )
         try:
             while True:
-                for request in self._adapter.decode(await self._socket.receive()):
-                    if isinstance(request, Notice):
-                        await self._tell(request)
-                    elif isinstance(request, HangUp):
+                message = await self._line.receive()
+                if self._held:
+                    await self._hold_if_absent()
+                for request in self._adapter.decode(message):
+                    if isinstance(request, HangUp):
                         self.end(Cause.HUNG_UP, request.reason)
                         return
-                    elif isinstance(request, Start):
+                    if isinstance(request, Start):
                         deadline.cancel()
-                        await self._start(engine, request)
-                    elif self._conversation is None:
-                        await self._tell(Notice("not_started", "Input before the call's start is ignored."))
+                        await self._start(engine, ears, request)
                     else:
-                        await self._conversation.send(request)
+                        await self._take(request)
         finally:
             deadline.cancel()
 
-    async def _start(self, engine: Engine, start: Start) -> None:
-        if self._conversation is not None:
-            await self._tell(Notice("already_started", "The call has started, and keeps its first options."))
-            return
-        self._conversation = await engine.open(start.options_for(engine.info))
-        self._usage = self._conversation.prompt_usage
-        log.info("Call %s started", self.id)
-        await self._tell(Started(self.id, engine.info, self._usage))
-        if start.transcripts and not engine.info.transcripts:
-            await self._tell(Notice("unsupported", f"The {engine.info.name} engine gives no transcripts."))
-        self._spawn(self._read_engine(self._conversation))
+    async def _take(self, request: Request) -> None:
+        assert not isinstance(request, Start | HangUp)
+        if isinstance(request, Notice):
+            await self._line.send(request)
+        elif isinstance(request, Resume):
+            await self._line.send(Notice("unknown_event", "Only a connection that was opened to resume a call may."))
+        elif self._floor is None:
+            await self._line.send(Notice("not_started", "Input before the call's start is ignored."))
+        elif isinstance(request, Acknowledged):
+            self._line.acknowledge(request.seq)
+        elif isinstance(request, Pause):
+            await self._set_pause(self._floor, request.paused)
+        elif not self._pause or isinstance(request, Text | Cancel):
+            await self._floor.take(request)
+            if self._pause and isinstance(request, Text):
+                await self._set_pause(self._floor, False)
 
-    async def _read_engine(self, conversation: Conversation) -> None:
+    async def _start(self, engine: Engine, ears: Ears, start: Start) -> None:
+        if self._conversation is not None:
+            await self._line.send(Notice("already_started", "The call has started, and keeps its first options."))
+            return
+        options, info = start.options_for(engine.info), ears.describe(engine.info)
+        settings = TurnSettings.parse(options.settings)
+        ears.check_language(settings.language)
+        others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
+        conversation = self._conversation = await engine.open(replace(options, settings=others))
+        caller = Caller(self._line.send, self._spawn, obeys=start.playback, wants_transcripts=start.transcripts)
+        self._floor = Floor(conversation, engine.info, ears, settings, caller)
+        self._usage = conversation.prompt_usage
+        log.info("Call %s started", self.id)
+        await self._line.send(Started(self.id, info, self._usage, self._line.keep() if start.resumable else None))
+        if start.transcripts and not info.transcripts:
+            await self._line.send(Notice("unsupported", "This server has no recogniser, and gives no transcripts."))
+        self._spawn(self._read_engine(conversation, self._floor))
+        if start.resumable:
+            self._spawn(self._keep_in_touch())
+
+    async def _read_engine(self, conversation: Conversation, floor: Floor) -> None:
         async for output in conversation.outputs():
-            await self._tell(self._answer(output) if isinstance(output, Step) else output)
+            await self._line.send(floor.pass_on(self._answer(output)) if isinstance(output, Step) else output)
         self.end(Cause.HUNG_UP)
 
     def _answer(self, step: Step) -> Answer:
@@ -148,12 +206,34 @@ class Call:
         self._replying = not step.listening and not step.end_of_turn
         return Answer(step, self._replies if in_reply else None, self._usage)
 
-    async def _tell(self, event: Event) -> None:
-        try:
-            async with asyncio.timeout(limits.SEND_TIMEOUT_S):
-                for message in self._adapter.encode(event):
-                    await self._socket.send(message)
-        except TimeoutError:
-            raise EndOfCallError(
-                Cause.STALLED, f"The caller read nothing within the limit of {limits.SEND_TIMEOUT_S:g} s."
-            ) from None
+    async def _keep_in_touch(self) -> None:
+        while True:
+            await asyncio.sleep(_ACKNOWLEDGE_S)
+            await self._hold_if_absent()
+            await self._line.send(Acknowledge())
+
+    async def _set_pause(self, floor: Floor, paused: bool) -> None:
+        if paused and not self._pause:
+            self._pause = self._spawn(self._limit_pause())
+        elif self._pause and not paused:
+            self._pause.cancel()
+            self._pause = None
+        floor.playback.hold(paused)
+        await self._line.send(Pause(paused))
+        await self._hold_if_absent()
+
+    async def _limit_pause(self) -> None:
+        await asyncio.sleep(limits.PAUSE_TIMEOUT_S - _PAUSE_WARNING_S)
+        warning = Notice("pause_ending", f"The call ends in {_PAUSE_WARNING_S:g} s unless it goes on.")
+        self._spawn(self._line.send(warning))  # apart, since this task may be cancelled in mid-send
+        await asyncio.sleep(_PAUSE_WARNING_S)
+        self.end(Cause.PAUSED_TOO_LONG, f"The pause went over the limit of {limits.PAUSE_TIMEOUT_S:g} s.")
+
+    async def _hold_if_absent(self) -> None:
+        """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
+        held = self._pause is not None or self._line.away
+        if self._floor and held != self._held:
+            self._held = held
+            await self._floor.take(Hold(held))
+            if held:
+                await self._floor.break_off()

@@ -22,17 +22,18 @@ from duplex_model.engine import (
     EngineInfo,
     Notice,
     Samples,
+    Step,
     Transcript,
 )
 from duplex_model.errors import EngineFaultError
 from duplex_model.hub import local_folder
 from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, fetch, read_json
 from duplex_model.minicpmo.options import RELEASED_MODEL, RELEASED_REVISION, ModelOptions
-from duplex_model.resources import ASSETS
+from duplex_model.resources import ASSETS, usable_cores
 from duplex_model.speech.media import read_audio
 from duplex_server.engine_process import EngineFactory, EngineProcess
 from duplex_server.engines import TITLES, EngineChoice, EngineName
-from duplex_server.report import Report, describe_machine, usable_cores
+from duplex_server.report import Report, describe_machine
 
 _QUESTION = ASSETS / "check_question.wav"
 _RIGHT = re.compile(r"\bParis\b", re.IGNORECASE)
@@ -112,7 +113,7 @@ async def _ask(engine: Engine, report: Report) -> _Answer:
                     report.say("Warning", output.message)
                 elif isinstance(output, Transcript):
                     report.say("Understood", output.text)
-                else:
+                elif isinstance(output, Step):
                     answer.text += output.text + " " * output.end_of_turn
                     if output.audio is not None:
                         answer.speech.append(output.audio)

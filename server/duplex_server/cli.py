@@ -1,5 +1,6 @@
 """The `duplex-server` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import os
 import sys
 from collections.abc import Coroutine
 from pathlib import Path
@@ -34,15 +35,20 @@ def serve(
     ] = False,
     tls_cert: Annotated[Path | None, flag("tls-cert", "Serve HTTPS with this certificate chain, in PEM.")] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key, unless that is in the same file.")] = None,
+    no_recogniser: Annotated[
+        bool, flag("no-recogniser", "Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
+    ] = False,
 ) -> None:
     """Serve full-duplex voice and video calls, and the page that places them. This is the default command."""
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert.", param_hint="--tls-key")
     from duplex_server import serving, tls
+    from duplex_server.turn_taking.ears import EarOptions
 
     certificate = tls.Certificate(tls_cert, tls_key) if tls_cert else None
     host = host or ("0.0.0.0" if share else "127.0.0.1")
-    _run(serving.serve(engine_factory(choice), host, port, certificate, share=share))
+    ears = EarOptions(choice.asr_model, choice.asr_language, recognise=not no_recogniser)
+    _run(serving.serve(engine_factory(choice), ears, host, port, certificate, share=share))
 
 
 @app.command()
@@ -77,6 +83,8 @@ def check(choice: EngineChoice) -> None:
 
 
 def main() -> None:
+    # numpy's products here are small, and its threads would spin on every core after each. The engine inherits this.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     arguments = sys.argv[1:]
     if not arguments or arguments[0] not in _COMMANDS:
         arguments.insert(0, "serve")

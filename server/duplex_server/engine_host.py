@@ -19,9 +19,6 @@ from duplex_server.loop_lag import worst_lag_ms
 
 log = logging.getLogger("duplex_server.engine_host")
 
-# The engine's own thread shares the interpreter with this loop, and by default would wait 5 ms for it.
-_SWITCH_INTERVAL_S = 0.0005
-
 
 class _Host:
     _engine: Engine
@@ -40,7 +37,7 @@ class _Host:
             self._link.send(Kind.LOADED, payload=error)
             await self._link.lost.wait()
             return
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        sys.setswitchinterval(runtime.SWITCH_INTERVAL_S)
         gc.collect()
         gc.freeze()  # a full collection would otherwise walk the whole model in mid-call
         async with self._tasks:

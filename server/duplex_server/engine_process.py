@@ -84,8 +84,7 @@ class EngineProcess:
                 *(sys.executable, "-P", "-m", "duplex_server.engine_host", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # never written: its closing tells the process that we are gone
-                # numpy's products here are small, and its threads would spin on every core after each.
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C reaches us alone, and we say goodbye to the callers first
             )
         await self._link.connect(ours)

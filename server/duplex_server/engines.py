@@ -35,6 +35,8 @@ class EngineChoice:
     reason: str
     minicpmo: ModelOptions
     cascade: CascadeOptions
+    asr_model: str | None = None  # None: not given
+    asr_language: str | None = None
 
     def decided(self) -> "EngineChoice":
         """The same choice without `auto`. With an NVIDIA driver this takes some seconds."""

@@ -1,11 +1,11 @@
 """What a protocol adapter and a call say to each other. No wire format appears here."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from duplex_model.engine import CallOptions, EngineInfo, Input, Notice, Step, Transcript, Usage
+from duplex_model.engine import CallOptions, EngineInfo, Heard, Input, Notice, Step, Transcript, Usage
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
 
@@ -24,6 +24,8 @@ class Cause(Enum):
     TOO_LARGE = auto()
     NEVER_STARTED = auto()
     STALLED = auto()
+    PAUSED_TOO_LONG = auto()
+    RESUME_FAILED = auto()
     FAULT = auto()
 
 
@@ -40,6 +42,8 @@ class Start:
     options: CallOptions
     video: bool = False
     transcripts: bool = False
+    playback: bool = False  # the caller's player ducks and flushes when told to
+    resumable: bool = False
 
     def options_for(self, engine: EngineInfo) -> CallOptions:
         """A video call has a default prompt of its own, which would only puzzle an engine that cannot see."""
@@ -53,7 +57,40 @@ class HangUp:
     reason: str
 
 
-Request = Start | HangUp | Input | Notice
+@dataclass(frozen=True)
+class Played:
+    reply: int
+    played_s: float
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """The caller has stopped a reply, and flushed their player."""
+
+    reply: int | None = None
+    played_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Both the request and its answer."""
+
+    paused: bool
+
+
+@dataclass(frozen=True)
+class Acknowledged:
+    seq: int
+
+
+@dataclass(frozen=True)
+class Resume:
+    call_id: str
+    token: str = field(repr=False)
+    last_seq: int
+
+
+Request = Start | HangUp | Input | Played | Cancel | Pause | Acknowledged | Resume | Notice
 """A `Notice` here is the adapter's complaint about a message, for the call to pass back."""
 
 
@@ -67,6 +104,7 @@ class Started:
     call_id: str
     engine: EngineInfo
     usage: Usage
+    resume_token: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,13 +116,40 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Duck:
+    reply: int
+    ducked: bool
+
+
+@dataclass(frozen=True)
+class Flush:
+    reply: int
+
+
+@dataclass(frozen=True)
+class Acknowledge:
+    """Time to tell the caller which of their messages have come."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    resume_token: str
+
+
+@dataclass(frozen=True)
 class Ended:
     cause: Cause
     message: str = ""
     usage: Usage = Usage()
 
 
-Event = Admitted | Started | Answer | Transcript | Notice | Ended
+Event = Admitted | Started | Answer | Transcript | Heard | Duck | Flush | Pause | Acknowledge | Resumed | Notice | Ended
+
+
+class Message(NamedTuple):
+    data: str | bytes
+    seq: int = 0  # 0: never repeated after a resume
+    speech_s: float = 0
 
 
 class Adapter(Protocol):
@@ -93,7 +158,7 @@ class Adapter(Protocol):
     def decode(self, message: str | bytes) -> Iterable[Request]:
         """Raises `EndOfCallError` for a message that the call cannot go on from."""
 
-    def encode(self, event: Event) -> Iterable[str | bytes]: ...
+    def encode(self, event: Event) -> Iterable[Message]: ...
 
     def close_code(self, cause: Cause) -> int: ...
 

@@ -58,6 +58,13 @@ class _EngineFlags:
     window_tokens: Annotated[
         int, flag("window-tokens", "The most context that a call keeps.", min=MIN_WINDOW_TOKENS)
     ] = ModelOptions.window_tokens
+    asr_model: Annotated[
+        str | None,
+        flag("asr-model", "The recogniser: a Whisper's folder or hub name.", show_default=CascadeOptions.asr_model),
+    ] = None
+    asr_language: Annotated[
+        str | None, flag("asr-language", "The code of the callers' language. Unset: auto, or en with the CPU engine.")
+    ] = None
 
     model: Annotated[str | None, _minicpmo("model", "a checkpoint folder, or a name on the Hugging Face hub.")] = None
     random_weights: Annotated[
@@ -73,8 +80,6 @@ class _EngineFlags:
         float | None, _minicpmo("gpu-memory", "the most to take, in GiB. Unset: all that is free.", callback=_positive)
     ] = None
 
-    asr_model: Annotated[str | None, _cascade("asr-model", "a Whisper model's folder, or its name on the hub.")] = None
-    asr_language: Annotated[str | None, _cascade("asr-language", "the code of the language that callers speak.")] = None
     tts_voice: Annotated[str | None, _cascade("tts-voice", "a Piper voice's name, or its .onnx file.")] = None
     llm_model: Annotated[
         str | None, _cascade("llm-model", f"the chat model. Unset: {DEFAULT_LLM}, or the first at --llm-url.")
@@ -95,7 +100,7 @@ _OWN_FLAGS = {
         "kv_cache",
         "gpu_memory",
     ),
-    EngineName.CASCADE: ("asr_model", "asr_language", "tts_voice", "llm_model", "llm_url", "llm_api_key"),
+    EngineName.CASCADE: ("tts_voice", "llm_model", "llm_url", "llm_api_key"),
 }
 
 
@@ -145,9 +150,11 @@ def _choice(flags: _EngineFlags) -> EngineChoice:
         "window_tokens": flags.window_tokens,
     }
     device: dict[str, Any] = {} if flags.device is None else {"device": flags.device}
+    asr: dict[str, Any] = {name: given[name] for name in ("asr_model", "asr_language") if given[name] is not None}
     return EngineChoice(
         name,
         f"{cause} asks for it." if cause else "",
         ModelOptions(**(own[EngineName.MINICPMO] | common | device)),
-        CascadeOptions(**(own[EngineName.CASCADE] | common)),
+        CascadeOptions(**(own[EngineName.CASCADE] | common | asr)),
+        **asr,
     )

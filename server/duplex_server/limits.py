@@ -15,5 +15,10 @@ NAME_CHARACTERS = 128  # of an input id, a setting's name or a reason for hangin
 
 START_TIMEOUT_S = 30.0  # from admission to the request that starts the call
 SEND_TIMEOUT_S = 30.0  # for a caller who has stopped reading
+PAUSE_TIMEOUT_S = 300.0
+RESUME_TIMEOUT_S = 30.0
+QUIET_S = 1.5  # without a message from a caller who acknowledges each second, their reply is held
+BACKLOG_BYTES = 2**20  # of events that are kept for a caller who may resume
+REPEATED_SPEECH_S = 3.0  # more than can leave before a quiet caller's reply is held
 PING_INTERVAL_S = 20.0
 PING_TIMEOUT_S = 60.0  # generous, because the answer waits behind input that is held back

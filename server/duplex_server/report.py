@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
+from duplex_model.resources import usable_cores
 from duplex_server import gpu
 
 _LINE_CHARACTERS = 600
@@ -73,10 +74,6 @@ def describe_machine(report: Report) -> None:
             report.say(label, describe())
         except Exception as error:  # a fact that is missing does not stop an engine from working
             report.say(label, f"unknown ({type(error).__name__}: {error})")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _version(package: str) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 
 import uvloop
 
+# Worker threads share the interpreter with the event loop, and by default would wait 5 ms for it.
+SWITCH_INTERVAL_S = 0.0005
+
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")

@@ -8,19 +8,25 @@ import logging
 import secrets
 import signal
 import socket
-from collections.abc import Awaitable, Iterator
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 import uvicorn
 
 from duplex_model.errors import EngineFaultError, StartupError
-from duplex_server import limits
-from duplex_server.app import Switchboard, create_app
+from duplex_server import limits, runtime
+from duplex_server.app import create_app
 from duplex_server.engine_process import EngineFactory, EngineProcess
 from duplex_server.events import Cause
 from duplex_server.sharing import invitation, reachable_addresses
+from duplex_server.switchboard import Switchboard
 from duplex_server.tls import Certificate, self_signed
+from duplex_server.turn_taking.ears import EarOptions, Ears
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +35,9 @@ _GOODBYES_TIMEOUT_S = 10.0
 T = TypeVar("T")
 
 
-async def serve(factory: EngineFactory, host: str, port: int, certificate: Certificate | None, *, share: bool) -> None:
+async def serve(
+    factory: EngineFactory, ears: EarOptions, host: str, port: int, certificate: Certificate | None, *, share: bool
+) -> None:
     """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if the engine dies."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -55,7 +63,7 @@ async def serve(factory: EngineFactory, host: str, port: int, certificate: Certi
         try:
             log.info("Loading the engine; port %d answers /readyz meanwhile", port)
             if engine := await _unless(stop, EngineProcess.start(factory)):
-                await _take_calls(engine, switchboard, greeting, stop)
+                await _take_calls(engine, ears, switchboard, greeting, stop)
         finally:
             http.should_exit = True
             await serving
@@ -66,11 +74,16 @@ def warn_if_exposed(address: str) -> None:
         log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
 
 
-async def _take_calls(engine: EngineProcess, switchboard: Switchboard, greeting: str, stop: asyncio.Event) -> None:
+async def _take_calls(
+    engine: EngineProcess, ears: EarOptions, switchboard: Switchboard, greeting: str, stop: asyncio.Event
+) -> None:
     watching = asyncio.create_task(switchboard.watch_loop())
     try:
+        if not (loaded := await _unless(stop, _in_background(partial(Ears.load, ears, engine.info)))):
+            return
         gc.freeze()
-        switchboard.admission.engine = engine
+        sys.setswitchinterval(runtime.SWITCH_INTERVAL_S)
+        switchboard.admission.engine, switchboard.admission.ears = engine, loaded
         print(greeting, flush=True)
         death = await _unless(stop, engine.wait())
         with suppress(TimeoutError):
@@ -81,6 +94,21 @@ async def _take_calls(engine: EngineProcess, switchboard: Switchboard, greeting:
         await engine.close()
     if death:
         raise EngineFaultError(death)
+
+
+async def _in_background(work: Callable[[], T]) -> T:
+    """As `asyncio.to_thread`, but the program may end without waiting for a download."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 async def _unless(stop: asyncio.Event, work: Awaitable[T]) -> T | None:

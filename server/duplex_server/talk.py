@@ -127,6 +127,7 @@ async def _listen(conversation: Conversation) -> _Listener:
         if isinstance(output, Transcript):
             _remark(f"Heard: {output.text}")
             continue
+        assert isinstance(output, Step)
         listener.hear(output)
         if not listener.replying and printed < len(listener.replies):
             print(listener.replies[-1], flush=True)

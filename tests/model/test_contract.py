@@ -140,7 +140,7 @@ async def test_what_an_engine_cannot_do_is_in_its_info_and_named_in_a_notice(eng
 
 
 async def test_unknown_settings_are_announced_and_bad_ones_refused(engine):
-    (notice,) = await converse(engine, [], {"colour": "red", "temperature": "0.5", "barge_in": "false"})
+    (notice,) = await converse(engine, [], {"colour": "red", "temperature": "0.5"})
     assert (notice.code, "'colour'" in notice.message) == ("unknown_setting", True)
     with pytest.raises(BadInputError, match="temperature"):
         await engine.open(CallOptions(settings={"temperature": "hot"}))

@@ -161,6 +161,7 @@ if __name__ == "__main__":
     from duplex_server import cli
     from tests.server import fakes
 
+    os.environ.setdefault("DUPLEX_NO_RECOGNISER", "1")
     cli.engine_factory = lambda choice: partial(
         fakes.load, choice.cascade.llm_model or choice.minicpmo.model, choice.minicpmo.max_calls
     )

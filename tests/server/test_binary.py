@@ -36,7 +36,7 @@ def started(**asked):
     list(adapter.encode(Admitted()))
     list(adapter.decode(init(extensions={"audio": asked})))
     (created,) = adapter.encode(Started("call", EngineInfo("fake", 1, True, True, True), Usage()))
-    return adapter, json.loads(created)["extensions"]["audio"]
+    return adapter, json.loads(created.data)["extensions"]["audio"]
 
 
 def opus_packets(samples, rate, frame_ms=40, layout="mono"):
@@ -61,7 +61,7 @@ def likeness(heard, said):
 
 
 def spoken(adapter, *steps, reply=1):
-    return [message for step in steps for message in adapter.encode(Answer(step, reply, Usage()))]
+    return [message.data for step in steps for message in adapter.encode(Answer(step, reply, Usage()))]
 
 
 def test_what_cannot_be_had_is_granted_as_pcm16(monkeypatch):
@@ -157,7 +157,7 @@ def test_nonstop_speech_in_opus_takes_under_80_kbit_each_way():
             Step(None, False, "some words" * (i == 0), piece, timings_ms=timings) for i, piece in enumerate(pieces)
         ]
         down += spoken(adapter, *steps)
-        down += adapter.encode(Answer(Step(second, False), 1, Usage(), status_only=True))
+        down += (each.data for each in adapter.encode(Answer(Step(second, False), 1, Usage(), status_only=True)))
     up = [frame(OPUS, packet) for packet in opus_packets(SPEECH[: 6 * 24_000], 24_000)]
     assert likeness(opus_sound([each[8:] for each in down if isinstance(each, bytes)]), SPEECH[: 6 * 24_000]) > 0.9
     for messages in (up, down):

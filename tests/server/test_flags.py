@@ -69,7 +69,7 @@ def test_flags_and_variables_reach_the_engine(choose, command, engine, flags, ex
         ("--device cpu --model m", "minicpmo", "--model"),
         ("--precision auto", "minicpmo", "--precision"),
         ("--device cpu --engine minicpmo", "minicpmo", "--engine"),
-        ("--asr-language en", "cascade", "--asr-language"),
+        ("--tts-voice some", "cascade", "--tts-voice"),
     ],
 )
 def test_the_choice_comes_with_its_reason(choose, monkeypatch, flags, engine, reason):

@@ -26,7 +26,7 @@ def options(query=None, **payload):
 
 
 def encode(event):
-    return [json.loads(message) for message in OpenBMBAdapter({}).encode(event)]
+    return [json.loads(message.data) for message in OpenBMBAdapter({}).encode(event)]
 
 
 def test_the_sdks_options_become_the_engines():

@@ -15,9 +15,11 @@ from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.channel import Channel
 from duplex_model.engine import (
     INPUT_RATE,
+    Aside,
     Audio,
     EndOfInput,
     Frames,
+    Hold,
     Input,
     Interrupt,
     Notice,
@@ -78,13 +80,18 @@ class CascadeConversation:
                 self._await_sound(self._open and self._dialogue.in_turn)
             case Text(text):
                 await self._take_text(text)
-            case Interrupt():
-                self._dialogue.interrupt()
+            case Interrupt(reply, played_s):
+                self._dialogue.interrupt(reply, played_s)
+            case Aside():
+                self._dialogue.pass_over()
+            case Hold(held):
+                self._clock.hold(held)
             case Frames() if not self._frames_refused:
                 self._frames_refused = True
                 await self._outputs.put(Notice("unsupported", "The CPU engine has no vision, and ignores frames."))
             case EndOfInput():
                 self._await_sound(False)
+                self._clock.hold(False)
                 await self._take_audio(np.zeros(-self._samples % INPUT_RATE, np.float32), None)
                 while self._open and self._dialogue.active:
                     await self._take_frame(np.zeros(FRAME_SAMPLES, np.float32))

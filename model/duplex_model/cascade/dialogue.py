@@ -12,15 +12,16 @@ from duplex_model.cascade.reply import Reply
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.utterance import Utterance
 from duplex_model.channel import Channel
-from duplex_model.engine import Notice, Output, Samples, Step, Transcript, Usage
+from duplex_model.engine import Heard, Notice, Output, Samples, Step, Transcript, Usage
 from duplex_model.errors import EngineFaultError
 from duplex_model.speech.turns import Cue, TurnDetector
 
-_INTERRUPTING_MS = 250  # of speech; less is a cough or a click
-
 
 class Dialogue:
-    """A reply starts at a pause and is held until the turn is over. Until it is audible, more speech undoes it."""
+    """A reply starts at a pause and is held until the turn is over. Until it is audible, more speech undoes it.
+
+    Speech over a reply is the next turn, and waits. Whether it interrupts or is an aside, the conversation is told.
+    """
 
     def __init__(
         self, parts: Parts, memory: Memory, settings: CascadeSettings, clock: CallClock, outputs: Channel[Output]
@@ -34,6 +35,8 @@ class Dialogue:
         self._turns = 0
         self._turn_spoken = False  # and not only typed
         self._reply: Reply | None = None
+        self._replies = 0
+        self._latest: Reply | None = None  # of which anything was sent
         self._tasks: list[asyncio.Task[None]] = []
         self.composing: asyncio.Task[None] | None = None
         self.speaking = False
@@ -59,29 +62,33 @@ class Dialogue:
             self._utterance.pause()
             if self._settings.speculate:
                 self._start()
-        elif cue is Cue.END and self.speaking and self._settings.barge_in:
-            self._close_turn()  # it was too short to interrupt, so it needs no answer
         elif cue is Cue.END:
             self._turn_over.set()
             self._start()
-        if self.speaking and self._settings.barge_in and self._detector.speech_ms >= _INTERRUPTING_MS:
-            self._finish(cut_off=True)
 
     def read(self, text: str) -> None:
-        if self.speaking and self._settings.barge_in:
-            self._finish(cut_off=True)
         self._utterance.add_text(text)
         self._go_on()
         if not self._detector.in_turn:
             self._turn_over.set()
             self._start()
 
-    def interrupt(self) -> None:
-        """The caller has stopped the reply, and dropped what was waiting in their player."""
-        if self._reply and (self.speaking or self._turn_over.is_set()):
+    def interrupt(self, number: int | None, played_s: float | None) -> None:
+        """The latest reply may have been sent whole and still be playing, so its memory is mended in either case."""
+        latest = self._latest if number in (None, self._replies) else None
+        if self._reply and (self._reply is latest or (number is None and (self.speaking or self._turn_over.is_set()))):
             if not self.speaking:
                 self._close_turn()
-            self._finish(cut_off=True, flushed_at=self._clock.now())
+            self._finish(cut_off=True, played_s=played_s)
+        elif latest and played_s is not None:
+            self._memory.amend(latest.said, latest.heard(played_s))
+        if latest and number and played_s is not None:
+            self._outputs.put_now(Heard(number, latest.heard(played_s), played_s))
+
+    def pass_over(self) -> None:
+        """Forgets the caller's turn, and any reply to it that is not yet audible."""
+        self._close_turn()
+        self._go_on()
 
     async def close(self) -> None:
         tasks = self._cancel()
@@ -120,10 +127,12 @@ class Dialogue:
         assert self._reply
         step = Step(None, False, text, audio, timings_ms=self._reply.timings_ms, heard_s=self.heard_s)
         await self._outputs.put(step)
+        if self._latest is not self._reply:
+            self._replies, self._latest = self._replies + 1, self._reply
 
-    def _finish(self, *, cut_off: bool, flushed_at: float | None = None) -> None:
+    def _finish(self, *, cut_off: bool, played_s: float | None = None) -> None:
         assert self._reply
-        said, heard, count = self._reply.said, self._reply.heard(flushed_at), self._parts.chat.count_tokens
+        said, heard, count = self._reply.said, self._reply.heard(played_s), self._parts.chat.count_tokens
         if self.speaking:
             self._memory.remember(said, heard)
             usage = Usage(count(Message("user", said)), output_text_tokens=count(Message("assistant", heard)))

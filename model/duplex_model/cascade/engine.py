@@ -19,6 +19,7 @@ from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.synthesis import Synthesiser
 from duplex_model.engine import CallOptions, EngineInfo, Notice
 from duplex_model.errors import BadInputError, EngineFullError, StartupError
+from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.recognition import Recogniser
 
@@ -28,7 +29,9 @@ _PLAYBACK_BUFFER_MS = 40  # speech leaves ahead of its time, so a player need ha
 
 
 class CascadeEngine:
-    def __init__(self, parts: Parts, max_calls: int, *, embedded: bool, details: Mapping[str, str | int]) -> None:
+    def __init__(
+        self, parts: Parts, max_calls: int, *, embedded: bool, details: Mapping[str, str | int], language: str = "en"
+    ) -> None:
         self._parts, self._embedded = parts, embedded
         self._conversations: set[CascadeConversation] = set()
         self.info = EngineInfo(
@@ -38,6 +41,7 @@ class CascadeEngine:
             speech=parts.speak is not None,
             voice_cloning=False,
             transcripts=True,
+            languages=(language,),
             playback_buffer_ms=_PLAYBACK_BUFFER_MS,
             details=details,
         )
@@ -54,13 +58,15 @@ class CascadeEngine:
             model, warm = options.llm_model or DEFAULT_LLM, prompt_for(None, embedded=True).opening
             chat = LocalChatModel.load(model, options.window_tokens, threads, worker, warm)
         recogniser = Recogniser.load(options.asr_model, options.asr_language, threads)
-        speak = Synthesiser.load(options.tts_voice, threads).speak if options.speech else None
+        voice = Synthesiser.load(options.tts_voice, threads) if options.speech else None
+        speak = voice.speak if voice else None
         parts = Parts(VoiceActivity.load().stream, recogniser.transcribe, chat, speak, worker)
 
         details: dict[str, str | int] = {"device": "CPU", "threads": threads, "window_tokens": chat.window_tokens}
         named = {"recogniser": options.asr_model, "chat": chat.name, "voice": options.tts_voice if speak else "none"}
         details |= {part: os.path.basename(name.rstrip("/")) for part, name in named.items()}  # noqa: PTH119
-        engine = cls(parts, options.max_calls or max(2, threads // 2), embedded=not options.llm_url, details=details)
+        calls, language = options.max_calls or max(2, threads // 2), voice.language if voice else "en"
+        engine = cls(parts, calls, embedded=not options.llm_url, details=details, language=language)
         try:
             engine._memory(None, CascadeSettings())
         except BadInputError as error:
@@ -117,5 +123,4 @@ class CascadeEngine:
 
 def _cores() -> int:
     """The physical cores that this process may use, taking a virtual machine's few as whole ones."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+    return min(usable_cores(), max(2, psutil.cpu_count(logical=False) or usable_cores()))

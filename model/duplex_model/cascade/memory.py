@@ -39,6 +39,12 @@ class Memory:
         if self.tokens - self._opening_tokens > self.room_tokens * 3 // 4:
             self._turns = self._newest(max(self.room_tokens // 2, min(self._turns[-1][2], self.room_tokens)))
 
+    def amend(self, said: str, answered: str) -> None:
+        """Replaces the answer of the latest turn, if that is the one in which the caller `said` this."""
+        if self._turns and self._turns[-1][0].text == said:
+            self._turns.pop()
+            self.remember(said, answered)
+
     def _newest(self, room: int) -> list[tuple[Message, Message, int]]:
         start = len(self._turns)
         while start and (room := room - self._turns[start - 1][2]) >= 0:

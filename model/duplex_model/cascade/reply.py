@@ -1,7 +1,6 @@
 """One attempt at an answer: composed as fast as the models go, and sent at the pace of speech."""
 
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -15,9 +14,10 @@ from duplex_model.cascade.parts import Parts
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.channel import Channel
 from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_model.speech.spoken_text import SpokenText
 
 _PIECE_SAMPLES = OUTPUT_RATE // 5
-_LEAD_S = 0.3  # what a player has in hand when the next piece leaves; an interruption cannot take it back
+_LEAD_S = 0.3  # what a player has in hand when the next piece leaves; a player that cannot flush plays it out
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Reply:
         self.failure: ChatError | None = None
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[Clause](MAX_REPLY_TOKENS)
-        self._sent: list[tuple[str, int]] = []  # the clauses that have begun to leave, and their samples
+        self._sent = SpokenText()  # the clauses that have begun to leave
         self._sent_samples = 0
         self._played_out_at = 0.0
         self._lap_at = time.perf_counter()
@@ -65,22 +65,15 @@ class Reply:
                 await clock.sleep_until(self._played_out_at - _LEAD_S)
                 await send("" if start else clause.text, None if audio is None else audio[start:][:_PIECE_SAMPLES])
                 if not start:
-                    self._sent.append((clause.text, length))
+                    self._sent.add(clause.text, length)
                 samples = min(_PIECE_SAMPLES, length - start)
                 self._sent_samples += samples
                 self._played_out_at = max(self._played_out_at, clock.now()) + samples / OUTPUT_RATE
 
-    def heard(self, flushed_at: float | None = None) -> str:
-        """The words whose sound has been sent, less any that the caller's player dropped at `flushed_at`."""
-        left, text = float(self._sent_samples), ""
-        if flushed_at is not None:
-            left -= max(0, self._played_out_at - flushed_at) * OUTPUT_RATE
-        for clause, samples in self._sent:
-            if left < samples:  # speech is taken to run evenly through a clause; a word cut in two is left out
-                reached = clause[: int(len(clause) * max(0, left) / max(1, samples)) + 1]
-                return (text + (re.sub(r"\S*$", "", reached) if " " in clause.strip() else reached[:-1])).strip()
-            text, left = text + clause, left - samples
-        return text.strip()
+    def heard(self, played_s: float | None = None) -> str:
+        """The words in the first `played_s` of the sound that has been sent."""
+        sent_s = self._sent_samples / OUTPUT_RATE
+        return self._sent.heard(sent_s if played_s is None else min(played_s, sent_s))
 
     async def _write(self) -> None:
         settings, clauses = self._settings, Clauses()

@@ -12,6 +12,7 @@ from duplex_model.engine import (
     Audio,
     EndOfInput,
     Frames,
+    Heard,
     Input,
     Interrupt,
     Notice,
@@ -27,6 +28,7 @@ from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.units import frame_tokens
+from duplex_model.speech.spoken_text import SpokenText
 
 _WAITING_UNITS = 2
 _WAITING_OUTPUTS = 8
@@ -58,6 +60,7 @@ class DuplexConversation:
         self._units = Channel[_UnitInput](_WAITING_UNITS)
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._in_reply = False
+        self._replies, self._spoken = 0, SpokenText()  # of the latest
         self._heard_s = 0
         self._worker = asyncio.create_task(self._answer_units())
 
@@ -73,8 +76,10 @@ class DuplexConversation:
                 await self._take_frames(item)
             case Text():
                 await self._queue(_UnitInput(text=item))
-            case Interrupt():
+            case Interrupt(reply, played_s):
                 self._filling.force_listen = True
+                if reply == self._replies and played_s is not None:
+                    await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
             case EndOfInput():
                 if self._filling.filled:
                     await self._complete_unit()
@@ -147,6 +152,10 @@ class DuplexConversation:
         result = await self._call.generate(force_listen=unit.force_listen)
         self._heard_s += unit.text is None
         cut_off = result.listening and self._in_reply
+        if not result.listening:
+            if not self._in_reply:
+                self._replies, self._spoken = self._replies + 1, SpokenText()
+            self._spoken.add(result.text, 0 if result.audio is None else len(result.audio))
         self._in_reply = not (result.listening or result.end_of_turn)
         return Step(
             index=result.index,

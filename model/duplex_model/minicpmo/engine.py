@@ -32,6 +32,7 @@ class MiniCPMOEngine:
             vision=True,
             speech=speech,
             voice_cloning=speech,
+            languages=("en", "zh"),
             scripted=script is not None,
             details=model.details,
         )

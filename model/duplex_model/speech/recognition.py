@@ -3,6 +3,9 @@
 import json
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,23 +27,31 @@ _TRAILING_S = 4
 _TOKENS_PER_S = 12
 _MAX_TOKENS = 224
 _SILENT_PEAK = 1e-3
+_GLIMPSE_TOKENS = 4
 
 _SOUND_TAG = re.compile(r"\[[^\]]*\]?|\([^)\d]*(?:\)|$)|\*[^\W\d][^*\d]*\*|[♪♫]+")  # and not a sum
 _LOOP = re.compile(r"(.{3,}?)\1{2,}.*", re.IGNORECASE)
 
 
-class Recogniser:
-    """Holds no state between utterances, so all calls share one. Threads that call it at once take turns."""
+@dataclass(frozen=True)
+class Glimpse:
+    """The first words of some speech, perhaps repeated."""
 
-    def __init__(self, whisper: "Whisper", language: str) -> None:
+    text: str
+    confidence: float  # the mean log-probability of their tokens
+
+
+class Recogniser:
+    """Holds no state between utterances, so all calls share one. Threads that call it share its workers."""
+
+    def __init__(self, whisper: "Whisper", language: str, known: Sequence[str], name: str) -> None:
         from tokenizers.decoders import ByteLevel
 
-        self._whisper = whisper
-        self._language = language
+        self._whisper, self._language, self._known, self.name = whisper, language, known, name
         self._decoder = ByteLevel()
 
     @classmethod
-    def load(cls, model: str, language: str, threads: int) -> "Recogniser":
+    def load(cls, model: str, language: str, threads: int, workers: int = 1) -> "Recogniser":
         """`language` is one of Whisper's codes, or "auto" to detect it in each utterance."""
         try:
             folder = hub.converted(model, whisper_files.PATTERNS, whisper_files.RECIPE, whisper_files.convert)
@@ -52,7 +63,9 @@ class Recogniser:
         from ctranslate2.models import Whisper
 
         try:
-            whisper = Whisper(str(folder), device="cpu", compute_type="auto", intra_threads=threads)
+            whisper = Whisper(
+                str(folder), device="cpu", compute_type="auto", intra_threads=threads, inter_threads=workers
+            )
         except RuntimeError as error:
             raise StartupError(f"Could not load {model}: {error}.", f"Delete {folder} and run again.") from None
         known = ["en"]
@@ -61,32 +74,46 @@ class Recogniser:
             known = sorted(vocabulary[i][2:-2] for i in json.loads((folder / "config.json").read_bytes())["lang_ids"])
         if language not in ("auto", *known):
             raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {', '.join(known)}.")
-        return cls(whisper, language)
+        return cls(whisper, language, known, Path(model).name)
 
-    def transcribe(self, samples: Samples) -> str:
+    def speaks(self, language: str) -> bool:
+        return language in ("auto", *self._known)
+
+    def warm_up(self) -> None:
+        """A runtime's first call takes its memory and picks its kernels, which no caller should wait for."""
+        self.glimpse(np.zeros(INPUT_RATE, np.float32))
+
+    def transcribe(self, samples: Samples, language: str | None = None) -> str:
         """The words in at most `MAX_SECONDS` of sound at `INPUT_RATE`, or "" if it has none. Blocks."""
-        seconds = len(samples) / INPUT_RATE
+        seconds, language = len(samples) / INPUT_RATE, language or self._language
         if seconds > MAX_SECONDS:
             raise ValueError(f"Whisper takes at most {MAX_SECONDS} s of sound, not {seconds:.1f} s.")
         if len(samples) < mel.WINDOW_SAMPLES or np.abs(samples).max() < _SILENT_PEAK:
             return ""
-        window_s = min(max(_MIN_WINDOW_S, math.ceil(seconds + _TRAILING_S)), MAX_SECONDS)
-        text, ended = self._decode(samples, window_s, min(int(_TOKENS_PER_S * (seconds + 1)), _MAX_TOKENS))
+        window_s, most_tokens = window_seconds(seconds), min(int(_TOKENS_PER_S * (seconds + 1)), _MAX_TOKENS)
+        text, ended, _ = self._decode(samples, window_s, most_tokens, language)
         if not ended and window_s < MAX_SECONDS:  # a loop, or a script that takes many tokens
-            text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS)
+            text, ended, _ = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
         return tidy(text, ended)
 
-    def _decode(self, samples: Samples, window_s: int, max_tokens: int) -> tuple[str, bool]:
-        """The text, and whether Whisper came to its end."""
+    def glimpse(self, samples: Samples, language: str | None = None) -> Glimpse:
+        """Takes a quarter of the time of `transcribe`, by a short window in which Whisper repeats itself. Blocks."""
+        language = language or self._language
+        window_s = max(2, math.ceil(len(samples) / INPUT_RATE + 0.5))
+        # A word or two cannot show their language.
+        text, _, confidence = self._decode(samples, window_s, _GLIMPSE_TOKENS, "en" if language == "auto" else language)
+        return Glimpse(tidy(text, ended=True), confidence)
+
+    def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool, float]:
+        """The text, whether Whisper came to its end, and its confidence."""
         from ctranslate2 import StorageView
 
         features = _features(samples, window_s, self._whisper.n_mels)
         encoded = self._whisper.encode(StorageView.from_array(features))
         prompt = ["<|startoftranscript|>", "<|notimestamps|>"]
         if self._whisper.is_multilingual:
-            auto = self._language == "auto"
-            language = self._whisper.detect_language(encoded)[0][0][0] if auto else f"<|{self._language}|>"
-            prompt[1:1] = [language, "<|transcribe|>"]
+            token = self._whisper.detect_language(encoded)[0][0][0] if language == "auto" else f"<|{language}|>"
+            prompt[1:1] = [token, "<|transcribe|>"]
         (result,) = self._whisper.generate(
             encoded,
             [prompt],
@@ -95,12 +122,16 @@ class Recogniser:
             return_no_speech_prob=True,
             return_scores=True,
         )
+        tokens, confidence = result.sequences[0], result.scores[0]
         # Whisper invents words for noise, but doubts them. Speech stays under 0.25, and a rumble can be as low as 0.5.
-        if result.no_speech_prob > (0.4 if result.scores[0] < -1 else 0.6):
-            return "", True
-        tokens = result.sequences[0]
+        if result.no_speech_prob > (0.4 if confidence < -1 else 0.6):
+            return "", True, confidence
         text: str = self._decoder.decode([token for token in tokens if not token.startswith("<|")])
-        return text, len(tokens) < max_tokens
+        return text, len(tokens) < max_tokens, confidence
+
+
+def window_seconds(speech_s: float) -> int:
+    return min(max(_MIN_WINDOW_S, math.ceil(speech_s + _TRAILING_S)), MAX_SECONDS)
 
 
 def tidy(text: str, ended: bool) -> str:

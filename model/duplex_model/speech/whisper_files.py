@@ -51,7 +51,7 @@ def convert(source: Path, target: Path) -> None:
                 return np.asarray(file.get_tensor(key), np.float32)
 
             tied = "proj_out.weight" not in places or config.get("tie_word_embeddings", True)
-            _write_model(target / "model.bin", _variables(config, read, tied), tied)
+            write_model(target, config, read, tied=tied)
     except KeyError as error:
         raise ValueError(f"its files lack {error}") from None
     except SafetensorError as error:
@@ -134,14 +134,14 @@ def _write_string(file: BinaryIO, text: str) -> None:
     file.write(struct.pack("H", len(text) + 1) + text.encode() + b"\0")
 
 
-def _write_model(path: Path, variables: Variables, tied: bool) -> None:
+def write_model(folder: Path, config: dict[str, Any], read: Reader, *, tied: bool) -> None:
     """Writes one variable at a time, so that a large model is never whole in memory."""
-    with path.open("wb") as file:
+    with (folder / "model.bin").open("wb") as file:
         file.write(struct.pack("I", _FILE_VERSION))
         _write_string(file, "WhisperSpec")
         file.write(struct.pack("II", _SPEC_REVISION, 0))
         count_offset, count = file.tell() - 4, 0
-        for name, value in variables:
+        for name, value in _variables(config, read, tied):
             _write_string(file, name)
             code = _TYPES.index(value.dtype.name)
             file.write(struct.pack(f"=B{value.ndim}IBI", value.ndim, *value.shape, code, value.nbytes))

@@ -1,13 +1,14 @@
 """Media in binary frames: the `audio` extension of the OpenBMB protocol, as docs/protocol.md describes it."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from duplex_model.engine import Audio, Frames, Input, Interrupt, Step
+from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, Step
+from duplex_server.events import Message
 from duplex_server.protocols.codecs import Encoder, OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16, has_opus
 from duplex_server.protocols.decoding import MalformedError, check_size
 
@@ -40,12 +41,14 @@ class BinaryMedia:
     def _opus(self) -> OpusDecoder:
         return OpusDecoder()
 
-    def decode(self, frame: bytes) -> Iterator[Input]:
+    def decode(self, frame: bytes, is_new: Callable[[int], bool]) -> Iterator[Input]:
         """Raises `MalformedError`, or `EndOfCallError` for a frame that is too large."""
         check_size(len(frame))
         if len(frame) < _HEADER.size:
             raise MalformedError("invalid_frame", f"A binary frame starts with a header of {_HEADER.size} bytes.")
-        (kind, flags, _, _), body = _HEADER.unpack_from(frame), frame[_HEADER.size :]
+        (kind, flags, _, seq), body = _HEADER.unpack_from(frame), frame[_HEADER.size :]
+        if not is_new(seq):
+            return
         if kind not in (_PCM16, _OPUS, _IMAGE) or (kind == _OPUS and self._formats.input != "opus"):
             raise MalformedError("invalid_frame", f"A binary frame of kind {kind} was not granted, and was ignored.")
         if flags & _FORCE_LISTEN:
@@ -55,10 +58,11 @@ class BinaryMedia:
         elif len(samples := decode_pcm16(body) if kind == _PCM16 else self._opus.decode(body)):
             yield Audio(samples)
 
-    def encode(self, step: Step, reply: int, first_seq: int) -> list[bytes]:
+    def encode(self, step: Step, reply: int, first_seq: int) -> list[Message]:
         samples = np.zeros(0, np.float32) if step.audio is None else step.audio
         kind = _OPUS if self._opus_out else _PCM16
+        seconds = self._formats.frame_ms / 1000 if self._opus_out else len(samples) / OUTPUT_RATE
         return [
-            _HEADER.pack(kind, 0, reply % 2**16, seq % 2**32) + packet
+            Message(_HEADER.pack(kind, 0, reply, seq % 2**32) + packet, seq, seconds)
             for seq, packet in enumerate(self._encoder.encode(samples, last=step.end_of_turn), first_seq)
         ]

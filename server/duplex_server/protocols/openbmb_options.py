@@ -22,13 +22,14 @@ _SDK_NAMES = {
     "max_kv_tokens": "basic_window_high_tokens",
     "max_tokens": "max_turn_tokens",
 }
+_SWITCHED_EXTENSIONS = ("transcripts", "playback", "pause", "resume")
 _HD_SLICES = 4
 _SWITCH_WORDS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
 class Extensions:
-    transcripts: bool
+    switches: Mapping[str, bool]  # those that were named
     audio: AudioFormats | None
 
 
@@ -39,7 +40,7 @@ def read_options(payload: object, url_settings: Mapping[str, str]) -> tuple[Call
     unknown = [name for name in fields if name not in _PAYLOAD_FIELDS]
     unknown += [f"voice.{name}" for name in voice_fields if name not in _CLIPS]
     extensions = _object(fields.get("extensions"), "payload.extensions")
-    unknown += [f"extensions.{name}" for name in extensions if name not in ("transcripts", "audio")]
+    unknown += [f"extensions.{name}" for name in extensions if name not in ("audio", *_SWITCHED_EXTENSIONS)]
     notices = [unknown_fields("payload", unknown)] if unknown else []
 
     clip, speech_clip = (_clip(voice_fields.get(name) or fields.get(name), name, notices) for name in _CLIPS)
@@ -62,7 +63,8 @@ def read_extensions(payload: object) -> Extensions | None:
     if asked.get("audio") is not None:
         formats = _object(asked["audio"], "extensions.audio")
         audio = AudioFormats.grant(formats.get("input"), formats.get("output"), formats.get("frame_ms"))
-    return Extensions(switch(asked.get("transcripts"), "extensions.transcripts"), audio)
+    named = (name for name in _SWITCHED_EXTENSIONS if name in asked)
+    return Extensions({name: switch(asked[name], f"extensions.{name}") for name in named}, audio)
 
 
 def unknown_fields(owner: str, names: list[str]) -> Notice:
@@ -112,10 +114,7 @@ def _settings(given: Mapping[str, Any]) -> dict[str, object]:
             raise _invalid(f"A setting's name is over the limit of {limits.NAME_CHARACTERS} characters.")
         if len(str(value)) > limits.SETTING_CHARACTERS:
             raise _invalid(f"{quoted(name)} is over the limit of {limits.SETTING_CHARACTERS} characters.")
-        if name == "barge_in":
-            if value is not None:
-                own[name] = switch(value, name)
-        elif name == "vision_hd":
+        if name == "vision_hd":
             if switch(value, name):
                 translated["max_slice_nums"] = _HD_SLICES
         elif name not in _SDK_NAMES:

@@ -11,7 +11,19 @@ from hypothesis import strategies as st
 from duplex_model.cascade.chat import Message
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.prompt import Prompt
-from duplex_model.engine import Audio, CallOptions, EndOfInput, Interrupt, Notice, Step, Text, Transcript
+from duplex_model.engine import (
+    Aside,
+    Audio,
+    CallOptions,
+    EndOfInput,
+    Heard,
+    Hold,
+    Interrupt,
+    Notice,
+    Step,
+    Text,
+    Transcript,
+)
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import Cue, TurnDetector
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, simulate, stand_in_engine
@@ -118,28 +130,38 @@ def test_speech_starts_with_the_first_clause_and_keeps_a_small_lead():
 
 
 def test_an_interruption_stops_the_reply_and_memory_keeps_what_was_heard():
-    done = call(say("one", 1), silence(2.4), say("stop", 0.6), silence(1), answer=LONG)
-    cut_at = next(at for at, step in done.timed if isinstance(step, Step) and step.end_of_turn)
-    assert 3.4 + 0.2 <= cut_at <= 3.4 + 0.32
-    sent_s = sum(len(step.audio) for at, step in done.pieces if at <= cut_at) / 24000
-    assert sent_s == pytest.approx(2.5)
-    assert done.remembered == ["one", "First we count a little, then we count", "stop"]
+    done = call(
+        say("one", 1), silence(2.4), say("stop", 0.4), Interrupt(1, 1.6), say("stop", 0.2), silence(1), answer=LONG
+    )
+    assert next(at for at, step in done.timed if isinstance(step, Step) and step.end_of_turn) == pytest.approx(3.8)
+    assert done.of(Heard) == [Heard(1, "First we count a little,", 1.6)]
+    assert done.remembered == ["one", "First we count a little,", "stop"]
 
 
-def test_a_caller_who_stops_the_reply_has_not_heard_what_was_queued():
+def test_without_a_position_all_that_was_sent_counts_as_heard():
     done = call(say("one", 1), silence(2.68), Interrupt(), silence(1), say("two", 1), silence(1), answer=LONG)
-    assert done.remembered == ["one", "First we count a little, then we", "two"]
+    assert done.remembered == ["one", "First we count a little, then we count", "two"]
 
 
-def test_a_blip_neither_stops_a_reply_nor_gets_one():
-    done = call(say("one", 1), silence(2), say("two", 0.12), silence(8), answer=LONG)
+def test_a_reply_that_was_sent_whole_is_mended_and_the_next_one_is_spared():
+    done = call(say("one", 1), silence(2), say("two", 1), silence(0.48), Interrupt(1, 0.7), silence(2), Text("three"))
+    assert done.replies == ["You said one.", "You said two.", "You said three."]
+    assert done.remembered[:2] == ["one", "You said"]
+
+
+def test_an_aside_gets_no_reply_and_other_speech_over_a_reply_gets_one_afterwards():
+    start = say("one", 1), silence(2), say("two", 0.4), silence(0.32)
+    assert call(*start, Aside(), silence(8), answer=LONG).replies == [LONG]
+    done = call(*start, silence(8), answer=LONG)
+    assert (done.replies, done.remembered) == ([LONG, LONG], ["one", LONG, "two"])
+
+
+@pytest.mark.parametrize("after_s", [0.0, 2.0])
+def test_a_held_reply_goes_on_where_it_was(after_s):
+    done = call(Text("one"), after_s, Hold(True), 60.0, Hold(False), 20.0, answer=LONG)
     assert done.replies == [LONG]
-
-
-def test_without_barge_in_the_reply_ends_and_then_the_caller_is_answered():
-    done = call(say("one", 1), silence(2), say("two", 1), silence(1), answer=LONG, barge_in=False)
-    assert done.replies == [LONG, LONG]
-    assert done.remembered == ["one", LONG, "two"]
+    assert not [at for at, _ in done.pieces if after_s < at < after_s + 60]
+    assert done.pieces[-1][0] > 60 + SPOKEN_WORD_S * len(LONG.split()) - 0.6
 
 
 def test_noise_that_passes_for_speech_gets_no_reply():
@@ -154,12 +176,9 @@ def test_a_long_turn_is_recognised_while_it_goes_on():
     assert done.recognised[-1] < 8
 
 
-def test_typed_text_needs_no_sound_and_interrupts_a_reply():
-    assert call(Text("hello")).replies == ["You said hello."]
-    done = call(say("one", 1), silence(2), Text("enough"), answer=LONG)
-    assert done.remembered[-1] == "enough"
-    assert done.replies[0] != LONG
-    assert done.of(Transcript) == [Transcript("one", 1)]
+def test_typed_text_needs_no_sound_and_has_no_transcript():
+    done = call(Text("hello"))
+    assert (done.replies, done.of(Transcript)) == (["You said hello."], [])
 
 
 def test_bad_text_gets_a_notice():
@@ -199,13 +218,13 @@ def test_a_prompt_that_leaves_no_room_is_refused():
 EVENTS = st.one_of(
     st.builds(say, st.sampled_from(["", "one", "two", "fail"]), st.floats(0.02, 1)),
     st.builds(silence, st.floats(0.02, 2)),
-    st.sampled_from([Interrupt(), Text("typed")]),
+    st.sampled_from([Interrupt(), Interrupt(1, 0.5), Interrupt(2), Aside(), Hold(True), Hold(False), Text("typed")]),
 )
 
 
-@given(st.lists(EVENTS, max_size=12), st.booleans(), st.booleans(), st.booleans())
-def test_any_call_ends_with_its_replies_closed_and_every_second_answered(inputs, live, speculate, barge_in):
-    done = call(*inputs, answer="Yes, you said {}.", live=live, speculate=speculate, barge_in=barge_in)
+@given(st.lists(EVENTS, max_size=12), st.booleans(), st.booleans())
+def test_any_call_ends_with_its_replies_closed_and_every_second_answered(inputs, live, speculate):
+    done = call(*inputs, answer="Yes, you said {}.", live=live, speculate=speculate)
     samples = sum(len(item) for item in inputs if isinstance(item, np.ndarray))
     assert [step.index for step in done.of(Step) if step.index is not None] == list(range(-(-samples // 16000)))
     assert all(reply.startswith("Yes, you said") for reply in done.replies if reply)

@@ -1,0 +1,1 @@
+"""Who has the floor in a call, whatever the engine: interruptions, echo and the caller's words."""

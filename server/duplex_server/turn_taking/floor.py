@@ -1,0 +1,189 @@
+"""Stands between one caller and their conversation, and acts on who has the floor."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from duplex_model.engine import (
+    INPUT_RATE,
+    Aside,
+    Audio,
+    Conversation,
+    EngineInfo,
+    Input,
+    Interrupt,
+    Samples,
+    Text,
+)
+from duplex_model.speech import echo
+from duplex_server.events import Answer, Cancel, Duck, Event, Flush, Played
+from duplex_server.turn_taking.barge_in import BargeIn, Question, Verdict
+from duplex_server.turn_taking.ears import Ears
+from duplex_server.turn_taking.microphone import Microphone
+from duplex_server.turn_taking.playback import Playback
+from duplex_server.turn_taking.settings import TurnSettings
+from duplex_server.turn_taking.transcriber import Transcriber
+
+_PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
+_LIVE_S = 3.0  # sound further ahead of the engine is a recording, whose speaker cannot have heard the reply
+_STOPPED_S = 1.5  # without sound for this long, a client has stopped sending, as with push-to-talk
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What the floor needs of its call."""
+
+    tell: Callable[[Event], Awaitable[None]]
+    spawn: Callable[[Coroutine[Any, Any, None]], object]
+    obeys: bool  # their player ducks and flushes when told to
+    wants_transcripts: bool
+
+
+class Floor:
+    def __init__(
+        self,
+        conversation: Conversation,
+        engine: EngineInfo,
+        ears: Ears,
+        settings: TurnSettings,
+        caller: Caller,
+    ) -> None:
+        self._conversation, self._ears, self._settings, self._caller = conversation, ears, settings, caller
+        self._cancels_echo = settings.cancels_echo and ears.cancels_echo
+        clock = asyncio.get_running_loop().time
+        self.playback = Playback(engine.playback_buffer_ms, clock, keep_sound=self._cancels_echo)
+        has_words = ears.recogniser is not None
+        self._barge_in = BargeIn(settings.barge_in_sensitivity, has_words=has_words)
+        self._judges = settings.barge_in and ears.activity is not None
+        self._transcriber = None
+        if caller.wants_transcripts and has_words and not engine.transcripts:
+            self._transcriber = Transcriber(partial(ears.transcribe, language=settings.language), caller.tell)
+            caller.spawn(self._transcriber.run())
+        self._microphone = Microphone(ears.activity() if ears.activity else None)
+        self._samples = 0
+        self._live = True
+        self._ducked = False
+        self._cut_reply = 0
+        self._sound_stopped: asyncio.TimerHandle | None = None
+
+    async def take(self, request: Input | Played | Cancel) -> None:
+        playback = self.playback
+        match request:
+            case Audio():
+                await self._take_audio(request)
+            case Played(reply, played_s):
+                playback.report(reply, played_s)
+            case Cancel(reply, played_s):
+                if playback.under_way and reply in (None, playback.reply):
+                    await self._cut(played_s, flushed=True)
+            case Interrupt() if playback.under_way and self._live:  # the caller has dropped what their player held
+                played_s = playback.played_s
+                playback.flush()
+                await self._conversation.send(Interrupt(played_s=played_s))
+            case Text() if playback.under_way and self._live and self._settings.barge_in:
+                await self._cut(flushed=self._caller.obeys)
+                await self._conversation.send(request)
+            case _:
+                await self._conversation.send(request)
+
+    def pass_on(self, answer: Answer) -> Answer:
+        """Notes what is about to be sent, and silences what was already on its way of a reply that has been cut."""
+        step, reply = answer.step, answer.reply
+        if reply is None or answer.status_only:
+            return answer
+        if reply <= self._cut_reply:
+            answer = replace(answer, step=replace(step, text="", audio=None))
+        self._live = self._samples / INPUT_RATE - step.heard_s < _LIVE_S
+        self.playback.add(reply, answer.step.audio, last=step.end_of_turn)
+        return answer
+
+    async def break_off(self) -> None:
+        """No more sound is coming for now, so nothing may be left waiting for it."""
+        self._barge_in.forget()
+        if self._transcriber:
+            self._transcriber.end_phrase()
+        await self._duck(False)
+
+    def close(self) -> None:
+        if self._sound_stopped:
+            self._sound_stopped.cancel()
+
+    async def _take_audio(self, audio: Audio) -> None:
+        samples = audio.samples
+        while len(samples):
+            barge_in = self._barge_in
+            judging = self._judges and self._live and self.playback.under_way
+            detect = judging or barge_in.undecided or barge_in.interrupting or self._transcriber is not None
+            echoing = self._cancels_echo and self._live and self.playback.reply > 0
+            size = _PIECE_SAMPLES if detect or echoing else len(samples)
+            piece, samples = samples[:size], samples[size:]
+            loudspeaker = self.playback.hear(len(piece), echo.BEFORE_SAMPLES, echo.AFTER_SAMPLES, wanted=echoing)
+            if detect or loudspeaker is not None:
+                hearing = await self._ears.process(partial(self._microphone.hear, piece, loudspeaker, detect=detect))
+                piece = hearing.samples
+                for frame, probability in hearing.frames:
+                    await self._take_frame(frame, probability)
+                self._ask()
+                self._expect_sound()
+            ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
+            if ends_unit and barge_in.interrupting:  # or the model might take the floor straight back
+                await self._conversation.send(Interrupt(self._cut_reply))
+            self._samples += len(piece)
+            await self._conversation.send(Audio(piece, audio.input_id))
+
+    async def _take_frame(self, frame: Samples, probability: float) -> None:
+        if self._transcriber:
+            self._transcriber.hear(frame, probability)
+        if self._judges:
+            await self._act(self._barge_in.hear(frame, probability, playing=self._live and self.playback.playing))
+
+    def _ask(self) -> None:
+        if question := self._barge_in.question():
+            self._caller.spawn(self._answer(question))
+
+    async def _answer(self, question: Question) -> None:
+        glimpse = await self._ears.glimpse(question.samples, self._settings.language)
+        await self._act(self._barge_in.answer(question, glimpse))
+        if glimpse is not None:
+            self._ask()
+
+    async def _act(self, verdict: Verdict | None) -> None:
+        if verdict is Verdict.INTERRUPTION and self.playback.under_way:
+            await self._cut(flushed=self._caller.obeys)
+        elif verdict is Verdict.ASIDE:
+            if self._transcriber:
+                self._transcriber.drop_phrase()
+            await self._conversation.send(Aside())
+        if verdict:
+            await self._duck(verdict is Verdict.ONSET)
+
+    async def _duck(self, ducked: bool) -> None:
+        if self._caller.obeys and ducked != self._ducked:
+            self._ducked = ducked
+            self.playback.duck(ducked)
+            await self._caller.tell(Duck(self.playback.reply, ducked))
+
+    async def _cut(self, played_s: float | None = None, *, flushed: bool) -> None:
+        """A player that is not `flushed` plays out all that it was sent."""
+        playback = self.playback
+        if playback.reply == self._cut_reply:
+            return
+        self._cut_reply = reply = playback.reply
+        if played_s is None:
+            played_s = playback.played_s if flushed else playback.sent_s
+        played_s = min(played_s, playback.sent_s)
+        if flushed:
+            playback.flush()
+        if self._ducked:  # a flush ends it
+            self._ducked = False
+            playback.duck(False)
+        await self._caller.tell(Flush(reply))
+        await self._conversation.send(Interrupt(reply, played_s))
+
+    def _expect_sound(self) -> None:
+        self.close()
+        if self._barge_in.undecided or (self._transcriber and self._transcriber.has_speech):
+            loop = asyncio.get_running_loop()
+            self._sound_stopped = loop.call_later(_STOPPED_S, lambda: self._caller.spawn(self.break_off()))

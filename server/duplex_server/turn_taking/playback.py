@@ -1,0 +1,208 @@
+"""Where the caller's player is, and what its loudspeaker gives out, as far as the server can tell.
+
+Times and positions count samples at `INPUT_RATE`. A position is in the *stream*: all the call's speech, end to end.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import soxr
+
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+
+DUCKED_GAIN = 0.2
+_FADE = INPUT_RATE // 50
+_LATE = INPUT_RATE * 5 // 4  # how far live sound may lag behind the clock: some clients send a second at a time
+_ADRIFT = INPUT_RATE * 3 // 10  # a report this far from the schedule replaces it
+_KEPT = 5 * INPUT_RATE  # of what has been played, for its echo and for a player that turns out to be behind
+_MOST_SOUND = 30 * INPUT_RATE
+_PADDING = np.zeros(OUTPUT_RATE // 20, np.float32)  # brings a reply's last samples out of the resampler
+
+
+@dataclass
+class _Span:
+    """A part of the stream that plays without a break."""
+
+    at: int
+    start: int
+    end: int
+
+    @property
+    def ends_at(self) -> int:
+        return self.at + self.end - self.start
+
+
+class Playback:
+    """Its time is the clock's, moved on whenever the microphone's sound runs ahead of that."""
+
+    def __init__(self, buffer_ms: int, clock: Callable[[], float], *, keep_sound: bool) -> None:
+        self.reply = 0  # the latest
+        self._buffer = buffer_ms * INPUT_RATE // 1000
+        self._clock, self._skipped = clock, 0
+        self._heard_until = 0
+        self._open = False
+        self._flushed_reply = 0
+        self._starts: deque[tuple[int, int]] = deque(maxlen=8)  # of the latest replies: number and position
+        self._output_samples = 0
+        self._spans: deque[_Span] = deque(maxlen=64)
+        self._behind = 0  # the player against the spans, by its latest report
+        self._held_at: int | None = None
+        self._gains: deque[tuple[int, float]] = deque(maxlen=32)
+        self._resampler = soxr.ResampleStream(OUTPUT_RATE, INPUT_RATE, 1, quality="MQ") if keep_sound else None
+        self._sound, self._sound_start = np.zeros(0, np.float32), 0
+
+    @property
+    def under_way(self) -> bool:
+        """Whether more of the latest reply will come or be played."""
+        if self.reply == self._flushed_reply:
+            return False
+        return self._open or self._position() < self._sent
+
+    @property
+    def playing(self) -> bool:
+        """Whether a reply that is under way has begun to sound."""
+        unflushed = (start for reply, start in self._starts if reply > self._flushed_reply)
+        return self.under_way and self._position() > next(unflushed)
+
+    @property
+    def played_s(self) -> float:
+        """Of the latest reply."""
+        return max(0, self._position() - self._starts[-1][1]) / INPUT_RATE
+
+    @property
+    def sent_s(self) -> float:
+        """Of the latest reply."""
+        return (self._sent - self._starts[-1][1]) / INPUT_RATE
+
+    def add(self, reply: int, samples: Samples | None, *, last: bool) -> None:
+        """Takes speech at `OUTPUT_RATE` as it leaves for the caller."""
+        if reply > self.reply:
+            self.reply = reply
+            self._starts.append((reply, self._sent))
+        self._open = not last
+        if samples is not None and len(samples):
+            start = self._sent
+            self._extend(samples)
+            self._schedule(start, self._now() + (self._buffer if start == self._starts[-1][1] else 0))
+        if last and self._sent > self._starts[-1][1]:
+            start = self._sent
+            self._extend(_PADDING)
+            self._schedule(start, self._now())
+
+    def report(self, reply: int, played_s: float) -> None:
+        """A player that has yet to start, or has nothing left to play, says nothing about its pace."""
+        start = dict(self._starts).get(reply)
+        if start is None or reply <= self._flushed_reply or self._held_at is not None:
+            return
+        position = start + round(played_s * INPUT_RATE)
+        if not start < position < self._sent - len(_PADDING):
+            return
+        due = [span.at + position - span.start for span in self._spans if span.start <= position < span.end]
+        if due and abs(behind := self._now() - due[-1]) < _ADRIFT:
+            self._behind = behind
+        else:
+            self._seek(position)
+
+    def flush(self) -> None:
+        """The player drops all that it has, and whatever else comes of the latest reply."""
+        self._stop()
+        self._flushed_reply = self.reply
+        if self._held_at is not None:
+            self._held_at = self._sent
+        self._extend(_PADDING)
+
+    def duck(self, ducked: bool) -> None:
+        at = max(self._now(), self._gains[-1][0] + 1 if self._gains else 0)
+        before, after = (1.0, DUCKED_GAIN) if ducked else (DUCKED_GAIN, 1.0)
+        self._gains += [(at, before), (at + _FADE, after)]
+
+    def hold(self, held: bool) -> None:
+        if held and self._held_at is None:
+            self._held_at = self._position() if self.under_way else self._sent
+            self._stop()
+        elif not held and self._held_at is not None:
+            position, self._held_at = self._held_at, None
+            self._seek(position)
+
+    def repeat(self, seconds: float) -> None:
+        """The last `seconds` of speech never arrived, and are being sent again."""
+        if seconds and self._held_at is None and self.reply > self._flushed_reply:
+            self._seek(max(self._starts[-1][1], self._sent - round(seconds * INPUT_RATE)))
+
+    def hear(self, samples: int, before: int, after: int, *, wanted: bool) -> Samples | None:
+        """Places the microphone's next `samples` in time, and gives what played from `before` them to `after` them.
+
+        That is None if nothing did, or if it is not `wanted`. While anything plays, the microphone's pieces follow each
+        other exactly, however unevenly they arrive.
+        """
+        now = self._now()
+        silent = not self._spans or self._spans[-1].ends_at < self._heard_until - before
+        if silent or self._heard_until + samples < now - _LATE:
+            self._heard_until = now - samples
+        start = self._heard_until
+        self._heard_until += samples
+        self._skipped += max(0, self._heard_until - now)
+        return None if silent or not wanted else self._loudspeaker(start - before, self._heard_until + after)
+
+    @property
+    def _sent(self) -> int:
+        return self._output_samples * INPUT_RATE // OUTPUT_RATE
+
+    def _now(self) -> int:
+        return int(self._clock() * INPUT_RATE) + self._skipped
+
+    def _position(self) -> int:
+        if self._held_at is not None:
+            return self._held_at
+        now = self._now() - self._behind
+        for span in reversed(self._spans):
+            if span.at <= now:
+                return min(span.end, span.start + now - span.at)
+        return self._spans[0].start if self._spans else 0
+
+    def _extend(self, samples: Samples) -> None:
+        self._output_samples += len(samples)
+        if self._resampler:
+            dropped = max(self._position() - _KEPT, self._sent - _MOST_SOUND) - self._sound_start
+            dropped = min(max(0, dropped), len(self._sound))
+            self._sound = np.concatenate([self._sound[dropped:], self._resampler.resample_chunk(samples)])
+            self._sound_start += dropped
+
+    def _schedule(self, start: int, earliest: int) -> None:
+        if self._held_at is not None:
+            return
+        last = self._spans[-1] if self._spans else None
+        if last and last.end == start and last.ends_at + max(0, self._behind) >= earliest:
+            last.end = self._sent
+        else:
+            self._spans.append(_Span(max(earliest, last.ends_at if last else earliest), start, self._sent))
+
+    def _stop(self) -> None:
+        now = self._now()
+        while self._spans and self._spans[-1].at > now:
+            self._spans.pop()
+        if self._spans:
+            last = self._spans[-1]
+            last.end = min(last.end, last.start + now - last.at)
+        self._behind = 0
+
+    def _seek(self, position: int) -> None:
+        self._stop()
+        if position < self._sent:
+            self._spans.append(_Span(self._now(), position, self._sent))
+
+    def _loudspeaker(self, begin: int, end: int) -> Samples:
+        sound = np.zeros(end - begin, np.float32)
+        for span in reversed(self._spans):
+            if span.ends_at <= begin:
+                break
+            shift = span.start - span.at - self._sound_start  # from a time to its place in `_sound`
+            first, stop = max(begin, span.at, -shift), min(end, span.ends_at, len(self._sound) - shift)
+            if first < stop:
+                sound[first - begin : stop - begin] = self._sound[first + shift : stop + shift]
+        if self._gains and (self._gains[-1][0] > begin or self._gains[-1][1] != 1):
+            times, gains = zip(*self._gains, strict=True)
+            sound *= np.interp(np.arange(begin, end), times, gains).astype(np.float32)
+        return sound

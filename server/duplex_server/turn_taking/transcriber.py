@@ -1,0 +1,63 @@
+"""The caller's words, phrase by phrase, beside an engine that gives no transcripts itself."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from duplex_model.engine import Notice, Samples, Transcript
+from duplex_model.speech.turns import FRAME_MS, Cue, TurnDetector
+
+_END_MS = 600
+_MARGIN_FRAMES = 320 // FRAME_MS
+_LONG_FRAMES = 6_000 // FRAME_MS  # from here on any pause ends a phrase, so that a long turn's words keep coming
+_LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
+_WAITING_PHRASES = 8
+
+
+class Transcriber:
+    def __init__(
+        self,
+        recognise: Callable[[Samples], Awaitable[str | None]],
+        tell: Callable[[Transcript | Notice], Awaitable[None]],
+    ) -> None:
+        self._recognise, self._tell = recognise, tell
+        self._detector = TurnDetector(_END_MS)
+        self._frames: deque[Samples] = deque()
+        self._phrases: asyncio.Queue[Samples] = asyncio.Queue(_WAITING_PHRASES)
+        self._lost_words = False
+        self.has_speech = False
+
+    def hear(self, frame: Samples, probability: float) -> None:
+        speech_ms, cue = self._detector.speech_ms, self._detector.step(probability)
+        self.has_speech |= self._detector.speech_ms > speech_ms
+        self._frames.append(frame)
+        length = len(self._frames)
+        if not self.has_speech:
+            if length > _MARGIN_FRAMES:
+                self._frames.popleft()
+        elif cue is Cue.END or (cue is Cue.PAUSE and length >= _LONG_FRAMES) or length >= _LONGEST_FRAMES:
+            self.end_phrase()
+
+    def end_phrase(self) -> None:
+        if self.has_speech and self._phrases.full():
+            self._lost_words = True
+        elif self.has_speech:
+            self._phrases.put_nowait(np.concatenate(self._frames))
+        self.drop_phrase()
+
+    def drop_phrase(self) -> None:
+        self._frames.clear()
+        self.has_speech = False
+
+    async def run(self) -> None:
+        told, warned = 0, False
+        while True:
+            text = await self._recognise(await self._phrases.get())
+            if text:
+                told += 1
+                await self._tell(Transcript(text, told))
+            if (text is None or self._lost_words) and not warned:
+                warned = True
+                await self._tell(Notice("transcript_lost", "The recogniser is overloaded, and leaves words out."))
