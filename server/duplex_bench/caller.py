@@ -1,10 +1,13 @@
 """One caller: plays a tape in real time and notes the answers."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-from duplex_bench.client import Clock, Delta, Line
+from duplex_bench.client.events import Event
+from duplex_bench.client.link import Traffic
 from duplex_bench.errors import CallFailedError
 from duplex_bench.ledger import Ledger
 from duplex_bench.plan import Plan
@@ -12,6 +15,22 @@ from duplex_bench.tape import UNIT_SAMPLES, Tape
 from duplex_model.engine import INPUT_RATE
 
 PATIENCE_S = 10.0  # how long answers may still come after the last unit was due to be sent
+
+Clock = Callable[[], float]
+
+
+class Line(Protocol):
+    """What a caller needs of the client's `Link`."""
+
+    traffic: Traffic
+
+    async def send(self, message: bytes) -> None: ...
+
+    async def send_frame(self, kind: int, body: bytes) -> None: ...
+
+    async def receive(self) -> Event: ...
+
+    async def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -43,8 +62,9 @@ class Caller:
     async def _send(self, start_s: float, opens_s: float) -> None:
         """A chunk is due when a microphone would have filled it. Times are absolute: delays never add up."""
         ledger, chunk, sent_samples = self.ledger, 0, 0
+        before = replace(self.line.traffic)
         while len(ledger.units) < self.plan.units:
-            message = self.tape.message(chunk)
+            message = self._message(chunk, opens_s - start_s + sent_samples / INPUT_RATE)
             chunk += 1
             sent_samples += self.tape.chunk_samples
             due_s = opens_s + sent_samples / INPUT_RATE
@@ -55,14 +75,23 @@ class Caller:
             measured = sent_samples > self.plan.warmup_s * UNIT_SAMPLES
             if measured:
                 ledger.send_delays_ms.append(1000 * max(0.0, now_s - due_s))
-            await self.line.send(message)
+            await self._deliver(message, now_s - start_s)
             if measured:
                 ledger.longest_write_ms = max(ledger.longest_write_ms, 1000 * (self.clock() - now_s))
+                ledger.traffic = Traffic(self.line.traffic.up - before.up, self.line.traffic.down - before.down)
+            else:
+                before = replace(self.line.traffic)
+
+    def _message(self, chunk: int, from_s: float) -> bytes:
+        """`from_s` is when the chunk begins, after the run's start."""
+        return self.tape.message(chunk)
+
+    async def _deliver(self, message: bytes, at_s: float) -> None:
+        await self.line.send(message)
 
     async def _receive(self, start_s: float) -> None:
         while self.ledger.answered < self.plan.units:
             event = await self.line.receive()
-            if isinstance(event, Delta):
-                self.ledger.add(event, start_s)
-            else:
-                self.ledger.warnings[event.text] += 1
+            self.ledger.add(event, start_s)
+            if len(self.ledger.units) >= self.plan.warmup_s:
+                self.ledger.events[type(event).__name__] += 1

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -13,16 +12,18 @@ import typer
 
 from duplex_bench.errors import BenchError
 from duplex_bench.plan import Plan
+from duplex_bench.turns.kinds import MOST_CLIPS, Kind
 from duplex_model.resources import ASSETS
 
 FELL_SHORT = 1
 NO_RUN = 2
 
-_COMMANDS = ("run", "table", "compare", "report")
+_COMMANDS = ("run", "table", "turns", "compare", "report")
 _SAMPLE = ASSETS / "sample_call.wav"
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
-    "Other commands: table measures the performance table, compare finds regressions, and report draws a result."
+    "Other commands: table measures the performance table, turns tests interruptions, compare finds regressions, "
+    "and report draws a result."
 )
 
 app = typer.Typer(
@@ -31,6 +32,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+_Url = Annotated[str | None, typer.Option(help="A running server. Default: start one on loopback.")]
+_Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as JSON.")]
+_Config = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of every call. Repeatable.")]
 
 
 class _Start(StrEnum):
@@ -46,7 +51,7 @@ def run(
         list[Path] | None,
         typer.Argument(help="Audio or video, looped and dealt to the calls in turn. Default: a shipped clip."),
     ] = None,
-    url: Annotated[str | None, typer.Option(help="A running server. Default: start one on loopback.")] = None,
+    url: _Url = None,
     calls: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="Calls at the same time. Default: 1, or for a sweep the server's most."),
@@ -58,7 +63,7 @@ def run(
     ] = _Start.FRESH,
     sweep: Annotated[bool, typer.Option("--sweep", help="Find the most calls that meet --lag-limit-ms.")] = False,
     lag_limit_ms: Annotated[int, typer.Option(min=1, help="For 99% of a sweep's units.")] = 500,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as JSON.")] = None,
+    json: _Json = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page of charts. A sweep's default: sweep.html.")
     ] = None,
@@ -66,9 +71,10 @@ def run(
     own_voices: Annotated[bool, typer.Option("--own-voices", help="Every call brings a voice of its own.")] = False,
     camera: Annotated[bool, typer.Option("--camera", help="Send a 640x480 frame every second.")] = False,
     visitors: Annotated[int, typer.Option(min=0, max=1000, help="Further calls that keep joining and leaving.")] = 0,
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of every call. Repeatable.")
-    ] = None,
+    extensions: Annotated[
+        bool, typer.Option("--extensions", help="Use Opus, acknowledgements, transcripts and barge-in, with echoes.")
+    ] = False,
+    config: _Config = None,
     variant: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Repeat the load with this setting, and compare. Repeatable."),
@@ -78,9 +84,13 @@ def run(
         int | None,
         typer.Option(min=0, max=10_000, help="How long the player holds a reply. Default: what the server advises."),
     ] = None,
+    jitter: Annotated[
+        int, typer.Option(min=0, max=10_000, metavar="MS", help="Deliver each event to the player up to this late.")
+    ] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Picks when each call starts.")] = 0,
     processes: Annotated[
-        int | None, typer.Option(min=1, help="Of the load generator. Default: one for 32 calls.")
+        int | None,
+        typer.Option(min=1, help="Of the load generator. Default: one for 32 calls, or 16 with --extensions."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Passed to the server that it starts.")] = None,
     random_weights: Annotated[
@@ -91,19 +101,21 @@ def run(
     from rich.console import Console
 
     from duplex_bench import results
-    from duplex_bench.address import Address, ask_status
-    from duplex_bench.launch import launched_server
+    from duplex_bench.address import ask_status
+    from duplex_bench.launch import server_at
     from duplex_bench.page import render_page
+    from duplex_bench.polite import FILES
     from duplex_bench.report import build_report
     from duplex_bench.run import MAIN_RUN, Runner, read_tapes
     from duplex_bench.sweep import run_sweep
     from duplex_bench.terminal import show
 
     flags = [*context.obj, *(() if model is None else ("--model", model)), *["--random-weights"] * random_weights]
-    if url is not None and flags:
-        raise BenchError(f"The server at --url is already running, so it cannot take {' '.join(flags)}.")
+    serving = server_at(url, flags)
     if sweep and variant:
         raise BenchError("--sweep and --variant do not combine. Run two sweeps, and give them to `compare`.")
+    if extensions and (files or camera or chunk_ms != 40):
+        raise BenchError("--extensions has its own sound, in 40 ms packets. Leave out files, --camera and --chunk-ms.")
     plan = Plan(
         calls=calls or 1,
         seconds=seconds,
@@ -111,13 +123,15 @@ def run(
         chunk_ms=chunk_ms,
         seed=seed,
         processes=processes or 0,
-        files=tuple(map(str, files or [_SAMPLE])),
+        files=FILES if extensions else tuple(map(str, files or [_SAMPLE])),
         config=dict(_setting("--config", text) for text in config or []),
         start=start.value,
         prompt=prompt,
         own_voices=own_voices,
         camera=camera,
         visitors=visitors,
+        extensions=extensions,
+        jitter_ms=jitter,
     )
     settings: dict[str, dict[str, object]] = {MAIN_RUN: {}}
     settings |= {text: dict([_setting("--variant", text)]) for text in variant or []}
@@ -125,7 +139,7 @@ def run(
     for path in filter(None, (json, html)):
         results.check_writable(path)
     tapes = read_tapes(plan)
-    with launched_server(flags) if url is None else nullcontext((Address.parse(url), None)) as (address, launch):
+    with serving as (address, launch):
         server, found = ask_status(address), None
         measure = Runner(address, server, _tell)
         plan = replace(
@@ -180,6 +194,41 @@ def table(
     measured.measure(rows or list(ROWS))
     print(measured.markdown(), end="")
     if not all(met for met, _ in measured.verdicts.values()):
+        raise typer.Exit(FELL_SHORT)
+
+
+@app.command(epilog="Flags after -- go to the server that it starts: duplex-bench turns -- --engine cascade")
+def turns(
+    context: typer.Context,
+    kinds: Annotated[
+        list[Kind] | None, typer.Argument(metavar="[KIND]...", help=f"Of {', '.join(Kind)}. Default: all.")
+    ] = None,
+    url: _Url = None,
+    clips: Annotated[int, typer.Option(min=1, max=MOST_CLIPS, help="Of each kind.")] = MOST_CLIPS,
+    config: _Config = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Picks the clips' order and moments.")] = 0,
+    json: _Json = None,
+) -> None:
+    """Test that a server stops for interruptions, and not for backchannels, coughs, noises or its own echo."""
+    from rich.console import Console
+
+    from duplex_bench import results
+    from duplex_bench.launch import server_at
+    from duplex_bench.turns.clips import Library
+    from duplex_bench.turns.command import measure
+    from duplex_bench.turns.schedule import schedule
+    from duplex_bench.turns.terminal import show
+
+    serving, settings = server_at(url, context.obj), dict(_setting("--config", text) for text in config or [])
+    if json:
+        results.check_writable(json)
+    sittings = schedule(kinds or list(Kind), clips, seed, Library(_tell).clip)
+    with serving as (address, launch):
+        result = measure(address, launch, sittings, settings, seed, _tell)
+    show(result, Console(highlight=False))
+    if json:
+        results.write_result(json, result)
+    if not all(target.met for target in result.targets):
         raise typer.Exit(FELL_SHORT)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import time
 from base64 import b64encode
 from collections.abc import Sequence
@@ -10,18 +11,21 @@ from functools import cache
 
 from duplex_bench.address import Address
 from duplex_bench.caller import Caller
-from duplex_bench.client import RealtimeClient
+from duplex_bench.client.link import Link
 from duplex_bench.errors import CallFailedError
 from duplex_bench.head_start import run_ahead
 from duplex_bench.ledger import Ledger
 from duplex_bench.plan import Plan
 from duplex_bench.player import Player
+from duplex_bench.polite import EXTENSIONS, LEAD_IN, PoliteCaller, PoliteTape
+from duplex_bench.room import Room
 from duplex_bench.tape import Tape
 from duplex_model.engine import Samples
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 
 VISIT_SECONDS = 6
+NOT_GRANTED = "not granted"
 
 clock = time.perf_counter  # the same in every process, and finer than the event loop's
 
@@ -36,6 +40,12 @@ def _voice(number: int) -> str:
     return b64encode((_shipped_voice() * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
 
 
+def _check_grants(line: Link, ledger: Ledger) -> None:
+    if line.granted.get("audio") != EXTENSIONS["audio"]:
+        raise CallFailedError("the server did not grant Opus both ways")
+    ledger.warnings.update(f"{NOT_GRANTED}: {name}" for name in EXTENSIONS if not line.granted.get(name))
+
+
 @dataclass(frozen=True)
 class Dialler:
     address: Address
@@ -43,7 +53,10 @@ class Dialler:
     tapes: Sequence[Tape]
 
     def ledger(self, call: int, *, own_voice: bool) -> Ledger:
-        return Ledger(call, own_voice=own_voice, player=Player(self.plan.player_buffer_ms))
+        plan, delay_ms = self.plan, self.plan.echo_delay_ms(call)
+        room, rng = None if delay_ms is None else Room(delay_ms), random.Random(f"{plan.seed}/{call}/jitter")
+        player = Player(plan.player_buffer_ms, room=room, jitter_ms=plan.jitter_ms, rng=rng)
+        return Ledger(call, own_voice=own_voice, player=player)
 
     async def dial(self, ledger: Ledger) -> Caller | None:
         """A failure goes into the ledger."""
@@ -53,16 +66,23 @@ class Dialler:
             payload["system_prompt"] = plan.prompt
         if ledger.own_voice:
             payload["ref_audio_base64"] = _voice(ledger.call)
+        if plan.extensions:
+            payload["extensions"] = EXTENSIONS
         line, dialled_s = None, clock()
         try:
-            line = await RealtimeClient.open(self.address, tape.has_video, payload, clock)
+            line = await Link.open(self.address, tape.has_video, payload)
             ledger.open_ms = round(1000 * (clock() - dialled_s), 2)
+            if plan.extensions:
+                _check_grants(line, ledger)
+                await line.send(LEAD_IN)
             await run_ahead(line, tape, plan, ledger)
         except CallFailedError as error:
             ledger.fail(error)
             if line:
                 await line.close()
             return None
+        if isinstance(tape, PoliteTape):
+            return PoliteCaller(line, tape, plan, ledger, clock)
         return Caller(line, tape, plan, ledger, clock)
 
     async def visits(self, start_s: float) -> list[Ledger]:

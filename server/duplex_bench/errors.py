@@ -6,7 +6,11 @@ class BenchError(Exception):
 
 
 class CallFailedError(Exception):
-    """A call broke. The run goes on, and counts what the call did not finish as missed."""
+    """A call broke. A run goes on, and counts what the call did not finish as missed."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # the server's error code, or its reason for closing
 
 
 class CallRefusedError(CallFailedError):

@@ -4,7 +4,9 @@ import asyncio
 
 import orjson
 
-from duplex_bench.client import OPEN_TIMEOUT_S, Delta, Line
+from duplex_bench.caller import Line
+from duplex_bench.client.events import Notice, UnitDone
+from duplex_bench.client.link import OPEN_TIMEOUT_S
 from duplex_bench.errors import CallFailedError
 from duplex_bench.ledger import Ledger
 from duplex_bench.plan import FILL_UNITS, Plan
@@ -33,10 +35,10 @@ async def _unit(line: Line, message: bytes, ledger: Ledger) -> int:
     await line.send(message)
     try:
         async with asyncio.timeout(OPEN_TIMEOUT_S):
-            while not (isinstance(event := await line.receive(), Delta) and event.unit_done):
-                if not isinstance(event, Delta):
-                    ledger.warnings[event.text] += 1
+            while not isinstance(event := await line.receive(), UnitDone):
+                if isinstance(event, Notice):
+                    ledger.warnings[str(event)] += 1
     except TimeoutError:
         raise CallFailedError(f"a unit before the run was unanswered after {OPEN_TIMEOUT_S:g} s") from None
     ledger.units_ahead += 1
-    return event.context_tokens or 0
+    return int(event.metrics.get("kv_cache_length", 0))

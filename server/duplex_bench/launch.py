@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -26,6 +26,15 @@ class Launch:
     ready_s: float = 0.0
     peak_rss_bytes: int = 0  # of its processes together, loading included; it can grow until the server is stopped
     peak_gpu_bytes: int | None = None  # likewise, by NVML, above what was in use before
+
+
+def server_at(url: str | None, flags: Sequence[str]) -> AbstractContextManager[tuple[Address, Launch | None]]:
+    """The running server at `url`, or else one that is started on entering."""
+    if url is None:
+        return launched_server(flags)
+    if flags:
+        raise BenchError(f"The server at --url is already running, so it cannot take {' '.join(flags)}.")
+    return nullcontext((Address.parse(url), None))
 
 
 @contextmanager

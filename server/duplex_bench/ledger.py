@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from duplex_bench.client import Delta
+from duplex_bench.client.events import Event, Notice, TurnEnd, UnitDone
+from duplex_bench.client.link import Traffic
 from duplex_bench.errors import CallFailedError, CallRefusedError
 from duplex_bench.player import Player
 
@@ -36,44 +37,44 @@ class Ledger:
     send_delays_ms: list[float] = field(default_factory=list)  # of each measured message, behind its time
     longest_write_ms: float = 0.0  # long only when the server stopped reading
     player: Player = field(default_factory=Player)  # its clock is in seconds after the run's start
-    _arriving: Unit | None = None
+    events: Counter[str] = field(default_factory=Counter)  # by the name of their class, after the warm-up
+    traffic: Traffic = field(default_factory=Traffic)  # likewise
     _turn_unit: int | None = None  # the first speaking unit of the turn under way
 
     def unit_sent(self, sent_s: float) -> None:
         self.units.append(Unit(len(self.units), round(sent_s, 6)))
 
-    def add(self, delta: Delta, start_s: float) -> None:
-        """Raises `CallFailedError` for a unit's delta that fits no unit, since no later lag could be trusted."""
-        unit = self._arriving if delta.unit is None else self._waiting_unit(delta.unit - self.units_ahead)
-        if unit is None and delta.unit_done:
-            raise CallFailedError("the first delta of a unit had no chunk_index")
-        self._play(delta, unit, start_s)
-        if unit is None:
-            return
-        unit.speaks |= delta.speaks
-        unit.speech_samples += delta.speech_samples
-        unit.stages_ms.update(delta.stages_ms)
-        if delta.context_tokens is not None:
-            unit.context_tokens = delta.context_tokens
-        self._arriving = unit
-        if delta.unit_done:
-            unit.lag_ms = round(1000 * (delta.received_s - start_s - unit.sent_s), 2)
-            self.answered += 1
-            self._arriving = None
+    def add(self, event: Event, start_s: float) -> None:
+        """Raises `CallFailedError` for an answer that fits no unit, since no later lag could be trusted."""
+        self.player.take(event, event.received_s - start_s)
+        match event:
+            case UnitDone():
+                self._answer(event, start_s)
+            case TurnEnd():
+                self._turn_unit = None
+            case Notice():
+                self.warnings[str(event)] += 1
 
     def fail(self, error: CallFailedError) -> None:
         self.outcome = "refused" if isinstance(error, CallRefusedError) else "failed"
         self.reason = str(error)
 
-    def _play(self, delta: Delta, unit: Unit | None, start_s: float) -> None:
-        if unit is not None and delta.speaks and self._turn_unit is None:
+    def _answer(self, done: UnitDone, start_s: float) -> None:
+        unit = self._waiting_unit(done.index - self.units_ahead)
+        unit.lag_ms = round(1000 * (done.received_s - start_s - unit.sent_s), 2)
+        unit.speaks, unit.speech_samples = done.spoke, done.sample_count
+        if "kv_cache_length" in done.metrics:
+            unit.context_tokens = int(done.metrics["kv_cache_length"])
+        unit.stages_ms = {
+            name.removesuffix("_ms"): float(value)
+            for name, value in done.metrics.items()
+            if name.endswith("_ms") and name != "wall_clock_ms"  # which repeats total_ms
+        }
+        self.answered += 1
+        if done.spoke and self._turn_unit is None:
             self._turn_unit = unit.index
-        if delta.speech_samples:
-            turn_unit = None if unit is None else self._turn_unit
-            self.player.play(delta.received_s - start_s, delta.speech_samples, delta.speech, turn_unit)
-        if delta.ends_reply:
-            self.player.end_reply()
-            self._turn_unit = None
+        if done.sample_count and self.player.replies and self.player.replies[-1].unit is None:
+            self.player.replies[-1].unit = self._turn_unit
 
     def _waiting_unit(self, index: int) -> Unit:
         if not 0 <= index < len(self.units):

@@ -30,8 +30,9 @@ class Reading:
     vitals: dict[str, float]
 
 
-def default_processes(calls: int) -> int:
-    return min(-(-calls // CALLS_PER_PROCESS), os.cpu_count() or 1)
+def default_processes(plan: Plan) -> int:
+    share = CALLS_PER_PROCESS // 2 if plan.extensions else CALLS_PER_PROCESS  # Opus and echoes cost more
+    return min(-(-plan.calls // share), os.cpu_count() or 1)
 
 
 def run_load(

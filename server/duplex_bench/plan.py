@@ -28,6 +28,8 @@ class Plan:
     own_voices: bool = False
     camera: bool = False
     visitors: int = 0
+    extensions: bool = False
+    jitter_ms: int = 0
 
     @property
     def units(self) -> int:
@@ -53,6 +55,17 @@ class Plan:
         lowered = self.config.get("basic_window_high_tokens")
         window = min(self.window_tokens, lowered) if isinstance(lowered, int) else self.window_tokens
         return round(window * random.Random(f"{self.seed}/{call}/fill").uniform(0.875, 0.99))
+
+    def script_place(self, call: int) -> int:
+        """Where the call's first unit of the run falls in the script's cycle."""
+        seed = self.config.get("seed", call)
+        return seed % CYCLE_UNITS if isinstance(seed, int) else 0
+
+    def echo_delay_ms(self, call: int) -> int | None:
+        """One call in four has an echo. Not every fourth, which could put them all in one process."""
+        if not self.extensions or call % 4 != call // 4 % 4:
+            return None
+        return random.Random(f"{self.seed}/{call}/echo").randint(50, 400)
 
     def call_config(self, call: int) -> dict[str, object]:
         """A scripted server takes the phase of a call's turns from its seed and the unit's number."""

@@ -63,6 +63,26 @@ class Visits:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What the extensions did after the warm-up, over all calls."""
+
+    ducks: int
+    unducks: int
+    flushes: int
+    transcripts: int
+    resumes: int
+    echo_calls: int
+
+
+@dataclass(frozen=True)
+class Wire:
+    """Of one call, on average: WebSocket frames with their headers."""
+
+    up_bytes_per_s: float
+    down_bytes_per_s: float
+
+
+@dataclass(frozen=True)
 class CallRecord:
     call: int
     phase_s: float
@@ -95,6 +115,8 @@ class Run:
     visits: Visits | None
     warnings: dict[str, int]
     calls: list[CallRecord]
+    extensions: Extras | None = None
+    wire: Wire | None = None
 
     @property
     def lost_calls(self) -> int:
@@ -167,7 +189,21 @@ def build_run(
         visits=_visits(visitors) if plan.visitors else None,
         warnings=dict(sum((ledger.warnings for ledger in ledgers), Counter[str]())),
         calls=calls,
+        extensions=_extras(plan, ledgers) if plan.extensions else None,
+        wire=_wire(plan, [ledger for ledger in ledgers if ledger.outcome == "completed"]),
     )
+
+
+def _extras(plan: Plan, ledgers: Sequence[Ledger]) -> Extras:
+    seen = sum((ledger.events for ledger in ledgers), Counter[str]())
+    echoes = sum(plan.echo_delay_ms(ledger.call) is not None for ledger in ledgers)
+    return Extras(seen["Duck"], seen["Unduck"], seen["Flush"], seen["Transcript"], seen["Resumed"], echoes)
+
+
+def _wire(plan: Plan, ledgers: Sequence[Ledger]) -> Wire | None:
+    up, down = sum(ledger.traffic.up for ledger in ledgers), sum(ledger.traffic.down for ledger in ledgers)
+    seconds = len(ledgers) * plan.seconds
+    return Wire(round(up / seconds, 1), round(down / seconds, 1)) if up else None
 
 
 def _record(plan: Plan, ledger: Ledger, utterances: Sequence[Span]) -> CallRecord:

@@ -26,7 +26,8 @@ def write(path: Path, content: bytes) -> None:
         raise BenchError(f"Cannot write '{path}': {error.strerror}.") from error
 
 
-def write_result(path: Path, report: Report) -> None:
+def write_result(path: Path, report: object) -> None:
+    """Takes a load's `Report`, or the turn-taking suite's `Result`."""
     write(path, orjson.dumps(report, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
@@ -39,6 +40,8 @@ def read_result(path: Path) -> Report:
         raise BenchError(f"Cannot read '{path}': {error.strerror}.") from error
     except orjson.JSONDecodeError as error:
         raise BenchError(f"'{path}' is not JSON: {error}.") from error
+    if isinstance(content, dict) and "turns_format_version" in content:
+        raise BenchError(f"'{path}' is a result of `turns`, and only a load's can be compared or drawn.")
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise BenchError(f"'{path}' is not a result of duplex-bench.")

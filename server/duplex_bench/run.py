@@ -9,13 +9,19 @@ from duplex_bench.clips import camera_frame, read_clip
 from duplex_bench.errors import BenchError
 from duplex_bench.load import default_processes, run_load
 from duplex_bench.plan import Plan
+from duplex_bench.polite import PoliteTape
 from duplex_bench.report import Run, build_run
 from duplex_bench.tape import Tape
+from duplex_server.protocols.codecs import has_opus
 
 MAIN_RUN = "main"
 
 
 def read_tapes(plan: Plan) -> list[Tape]:
+    if plan.extensions:
+        if not has_opus():
+            raise BenchError("--extensions needs PyAV for Opus. Run `pip install av`.")
+        return [PoliteTape()]
     clips = [read_clip(Path(file), plan.units) for file in plan.files]
     if plan.camera:
         clips = [replace(clip, frames=clip.frames or (camera_frame(),)) for clip in clips]
@@ -30,8 +36,8 @@ class Runner:
 
     def __call__(self, label: str, plan: Plan, tapes: list[Tape]) -> Run:
         """Fills in what the plan leaves to the server and the machine."""
-        plan = replace(plan, processes=min(plan.processes or default_processes(plan.calls), plan.calls))
-        if self.server.scripted:  # a script does not wait for its turn, so the caller's speech would cut its replies
+        plan = replace(plan, processes=min(plan.processes or default_processes(plan), plan.calls))
+        if self.server.scripted and not plan.extensions:  # a clip's speech would cut the script's replies
             plan = replace(plan, config={"barge_in": False} | plan.config)
         if plan.start != "fresh":
             if self.server.engine.get("name") != "minicpmo":
@@ -44,5 +50,6 @@ class Runner:
                 self.tell(f"{prefix}{opened} of {plan.calls} calls are open. The run takes {plan.units + 1} s.")
 
         ledgers, readings = run_load(self.address, plan, tapes, on_start)
-        spoken = [tape.utterances(plan.units) for tape in tapes] if self.server.answers_aloud else None
+        answered = self.server.answers_aloud and not plan.extensions  # whose callers keep the script's time
+        spoken = [tape.utterances(plan.units) for tape in tapes] if answered else None
         return build_run(label, plan, ledgers, spoken, readings)

@@ -11,7 +11,7 @@ from duplex_model.engine import INPUT_RATE, Samples
 UNIT_SAMPLES = INPUT_RATE
 
 
-def _append(samples: Samples) -> bytes:
+def append_message(samples: Samples) -> bytes:
     return b'{"type":"input.append","input":{"audio":"%b"}}' % b64encode(samples.tobytes())
 
 
@@ -21,8 +21,8 @@ class Tape:
     def __init__(self, clip: Clip, chunk_ms: int) -> None:
         self.chunk_samples = chunk_ms * INPUT_RATE // 1000
         padded = np.pad(clip.samples, (0, -len(clip.samples) % self.chunk_samples)).astype("<f4")
-        self._messages = [_append(chunk) for chunk in padded.reshape(-1, self.chunk_samples)]
-        self.first_second = _append(np.resize(padded, UNIT_SAMPLES))
+        self._messages = [append_message(chunk) for chunk in padded.reshape(-1, self.chunk_samples)]
+        self.first_second = append_message(np.resize(padded, UNIT_SAMPLES))
         self._frame_endings = [b',"video_frames":["%b"]}}' % b64encode(frame) for frame in clip.frames]
         self._loud = loud_spans(clip.samples)
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from duplex_bench.dialling import NOT_GRANTED
 from duplex_bench.plan import Plan
+from duplex_bench.polite import FILES
 from duplex_bench.report import Report
 from duplex_bench.spread import Spread
 from duplex_bench.sweep import holds
+from duplex_bench.words import steering
 from duplex_server.script import NONSTOP_PROMPT
 
 _GIB = 2**30
@@ -84,6 +87,14 @@ def _undisturbed(report: Report) -> Verdict:
     return not (run.misses.total or run.visits.failed or run.visits.late_units), f"{_figures(report)}; {visits}"
 
 
+def _with_everything(report: Report) -> Verdict:
+    run, share = report.runs[0], report.runs[0].speaking_share or 0
+    assert run.extensions
+    denied = [warning for warning in run.warnings if warning.startswith(NOT_GRANTED)]
+    figures = "; ".join([_figures(report), f"{share:.1%} speaking", steering(run.extensions), *denied])
+    return holds(run, 500) and 0.48 <= share <= 0.52 and not denied, figures
+
+
 _LONG = Server(("--max-calls", "72"), from_disk=True)
 _SHORT = Server(("--max-calls", "96", "--window-tokens", "2000"))
 _FEW_MISSES = "misses ≤ 1%"
@@ -100,6 +111,13 @@ ROWS = {
     "64": Row("64 calls, full 4000-token windows", "p99 ≤ 500 ms", _LONG, _load(64), _p99_500),
     "video": Row("48 calls, a 640x480 frame every second", _FEW_MISSES, _LONG, _load(48, camera=True), _few_misses),
     "visitors": Row("64 calls, and 8 that join and leave", "no miss", _LONG, _load(64, visitors=8), _undisturbed),
+    "all": Row(
+        "64 calls with every extension, full 4000-token windows",
+        "p99 ≤ 500 ms, with 48 to 52% of units speaking",
+        _LONG,
+        _load(64, extensions=True, files=FILES),
+        _with_everything,
+    ),
     "96": Row("96 calls, full 2000-token windows", "p99 ≤ 500 ms", _SHORT, _load(96), _p99_500),
     "voices": Row(
         "64 calls, all speaking, in different voices, 2000-token windows",

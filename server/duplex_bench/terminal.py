@@ -18,11 +18,11 @@ _PERCENTILES = ("p50", "p95", "p99", "max")
 def show(report: Report, console: Console) -> None:
     """Words from the server go through `Text`, so that their brackets are not read as markup."""
     console.line()
-    console.print(_facts(conditions(report)))
+    console.print(facts(conditions(report)))
     if report.sweep:
         console.print(_curve(report.runs))
         console.print(Text(finding(report.sweep), style="bold"))
-        _show_notes([f"{run.label}: {note}" for run in report.runs for note in run.notes], console)
+        show_notes([f"{run.label}: {note}" for run in report.runs for note in run.notes], console)
     elif len(report.runs) == 1:
         _show_run(report.runs[0], console)
     else:
@@ -31,11 +31,11 @@ def show(report: Report, console: Console) -> None:
             console.rule(Text(run.label), align="left", style="dim")
             _show_run(run, console)
         console.print(_comparison(report.runs))
-    _show_notes(report.notes, console)
+    show_notes(report.notes, console)
 
 
 def show_changes(changes: Sequence[Change], differences: Sequence[str], console: Console) -> None:
-    table = _table("Run", "Figure", "before", "after", "")
+    table = numbers_table("Run", "Figure", "before", "after", "")
     table.columns[1].justify = "left"
     for change in changes:
         values = ("-" if value is None else f"{value:.4g}" for value in (change.before, change.after))
@@ -44,11 +44,11 @@ def show_changes(changes: Sequence[Change], differences: Sequence[str], console:
     console.print(table)
     console.print(f"Regressions: {sum(change.verdict == 'worse' for change in changes)}.")
     if differences:
-        _show_notes(["\n  ".join(["The conditions differ:", *differences])], console)
+        show_notes(["\n  ".join(["The conditions differ:", *differences])], console)
 
 
 def _curve(runs: Sequence[Run]) -> Table:
-    table = _table("Calls", "SPEAK\np50", "p99", "all\np99", "onset\np50", "misses", "lost\ncalls", "speaking")
+    table = numbers_table("Calls", "SPEAK\np50", "p99", "all\np99", "onset\np50", "misses", "lost\ncalls", "speaking")
     for run in runs:
         speak = _cells(run.speak.lag_ms)
         lags = speak[0], speak[2], _cells(run.all.lag_ms)[2], _cells(run.playback.onset_ms)[0]
@@ -65,16 +65,16 @@ def _show_run(run: Run, console: Console) -> None:
         console.print(_stages(run))
     if any(_waits(run).values()):
         console.print(_heard(run))
-    console.print(_facts(outcome(run)))
-    _show_notes(run.notes, console)
+    console.print(facts(outcome(run)))
+    show_notes(run.notes, console)
 
 
-def _show_notes(notes: Sequence[str], console: Console) -> None:
+def show_notes(notes: Sequence[str], console: Console) -> None:
     for note in notes:
         console.print(Text(f"\n{note}", style="yellow"))
 
 
-def _facts(rows: Iterator[tuple[str, str]]) -> Table:
+def facts(rows: Iterator[tuple[str, str]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True, min_width=9)
     grid.add_column(overflow="fold")
@@ -84,14 +84,14 @@ def _facts(rows: Iterator[tuple[str, str]]) -> Table:
 
 
 def _lags(run: Run) -> Table:
-    table = _table("Lag, ms", "units", *_PERCENTILES, f"over {MISS_MS / 1000:g} s")
+    table = numbers_table("Lag, ms", "units", *_PERCENTILES, f"over {MISS_MS / 1000:g} s")
     for name, answers in (("LISTEN", run.listen), ("SPEAK", run.speak), ("all", run.all)):
         table.add_row(name, str(answers.units), *_cells(answers.lag_ms), str(answers.late))
     return table
 
 
 def _stages(run: Run) -> Table:
-    table = _table("Stage, ms", "LISTEN\np50", *_PERCENTILES[1:], "SPEAK\np50", *_PERCENTILES[1:])
+    table = numbers_table("Stage, ms", "LISTEN\np50", *_PERCENTILES[1:], "SPEAK\np50", *_PERCENTILES[1:])
     listen, speak = _stage_rows(run.listen), _stage_rows(run.speak)
     for name in _stage_rows(run.all):
         table.add_row(Text(name), *_cells(listen.get(name)), *_cells(speak.get(name)))
@@ -107,7 +107,7 @@ def _waits(run: Run) -> dict[str, Spread | None]:
 
 
 def _heard(run: Run) -> Table:
-    table = _table("Heard, ms", "replies", *_PERCENTILES)
+    table = numbers_table("Heard, ms", "replies", *_PERCENTILES)
     for name, spread in _waits(run).items():
         if spread:
             table.add_row(name, str(spread.count), *_cells(spread))
@@ -115,7 +115,7 @@ def _heard(run: Run) -> Table:
 
 
 def _comparison(runs: Sequence[Run]) -> Table:
-    table = _table("Side by side")
+    table = numbers_table("Side by side")
     for run in runs:
         table.add_column(Text(run.label), justify="right", overflow="fold")
     columns = [dict(_headlines(run)) for run in runs]
@@ -138,7 +138,7 @@ def _headlines(run: Run) -> Iterator[tuple[str, str]]:
     yield "calls completed", str(run.outcomes["completed"])
 
 
-def _table(first: str, *numeric: str) -> Table:
+def numbers_table(first: str, *numeric: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     table.add_column(first, no_wrap=True, min_width=9)
     for heading in numeric:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from duplex_bench.report import LATE_SEND_MS, Report, Run, Sweep
+from duplex_bench.address import ServerStatus
+from duplex_bench.launch import Launch
+from duplex_bench.report import LATE_SEND_MS, Extras, Report, Run, Sweep
 
 _MAX_LISTED = 8
 _STARTS = {"fresh": "", "midcall": "in mid-call", "full": "with full contexts"}
@@ -18,22 +20,27 @@ def finding(sweep: Sweep) -> str:
     return f"{_count(sweep.most_calls, 'call')} stay{'s' * (sweep.most_calls == 1)} within {limit}{end}."
 
 
-def conditions(report: Report) -> Iterator[tuple[str, str]]:
-    plan, engine = report.runs[0].plan, report.server.engine
+def server_conditions(server: ServerStatus, launch: Launch | None) -> Iterator[tuple[str, str]]:
+    engine = server.engine
     traits = [str(engine.get("name")), f"room for {_count(engine.get('max_calls', 0), 'call')}"]
     traits.append("speech on" if engine.get("speech") else "speech off")
-    if report.scripted:
+    if server.scripted:
         traits.append("random weights, scripted schedule")
     yield "Engine", ", ".join(traits)
     if details := engine.get("details"):
         yield "Details", ", ".join(f"{name}={value}" for name, value in details.items())
-    if launch := report.launch:
+    if launch:
         gpu = f", peak GPU memory {launch.peak_gpu_bytes / 2**30:.2f} GiB" if launch.peak_gpu_bytes else ""
         yield "Server", f"ready in {launch.ready_s:.1f} s, peak RSS {launch.peak_rss_bytes / 1e9:.2f} GB{gpu}"
+
+
+def conditions(report: Report) -> Iterator[tuple[str, str]]:
+    plan = report.runs[0].plan
+    yield from server_conditions(report.server, report.launch)
     timing = f"{plan.seconds} s after {plan.warmup_s} s of warm-up, {plan.chunk_ms} ms chunks"
     calls = f"{'up to ' * bool(report.sweep)}{_count(report.runs[-1].plan.calls, 'call')}"
-    manner = _STARTS[plan.start], "each in its own voice" * plan.own_voices, f"seed {plan.seed}"
-    yield "Load", ", ".join([f"{calls} for {timing}", *filter(None, manner)])
+    manner = _STARTS[plan.start], "each in its own voice" * plan.own_voices, "with every extension" * plan.extensions
+    yield "Load", ", ".join([f"{calls} for {timing}", *filter(None, manner), f"seed {plan.seed}"])
     yield "Input", ", ".join([*(Path(file).name for file in plan.files), *["a 640x480 camera"] * plan.camera])
     if plan.prompt is not None:
         yield "Prompt", plan.prompt
@@ -50,7 +57,8 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
     if (playback := run.playback).replies:
         gaps = f"{_count(playback.underruns, 'underrun')}, {playback.underrun_ms:.0f} ms in all"
         replies = "1 reply" if playback.replies == 1 else f"{playback.replies} replies"
-        yield "Player", f"{gaps}, in {replies} with a buffer of {run.plan.player_buffer_ms} ms"
+        jitter = f" and up to {run.plan.jitter_ms} ms of jitter" if run.plan.jitter_ms else ""
+        yield "Player", f"{gaps}, in {replies} with a buffer of {run.plan.player_buffer_ms} ms{jitter}"
     causes = f"{misses.late} late, {misses.unanswered} never answered"
     yield "Misses", f"{misses.total} of {_count(misses.due, 'unit')} ({misses.share:.2%}): {causes}"
     yield "Calls", ", ".join(f"{count} {outcome}" for outcome, count in run.outcomes.items())
@@ -60,6 +68,11 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
     if context := run.context_tokens:
         evictions = f"; {_count(run.evictions, 'eviction')}" if run.evictions else ""
         yield "Context", f"{context.min:.0f} to {context.max:.0f} tokens, median {context.p50:.0f}{evictions}"
+    if extras := run.extensions:
+        yield "Extensions", f"{steering(extras)}; {_count(extras.echo_calls, 'call')} with an echo"
+    if wire := run.wire:
+        rates = (f"{rate:,.0f} B/s ({rate / 125:.0f} kbit/s)" for rate in (wire.up_bytes_per_s, wire.down_bytes_per_s))
+        yield "Wire", "{} up and {} down, for each call".format(*rates)
     if visits := run.visits:
         trouble = f"{visits.failed} refused or failed, {_count(visits.late_units, 'late unit')}"
         yield "Visits", f"{visits.count}, {visits.new_voices} of them in a new voice: {trouble}"
@@ -74,6 +87,12 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
         if generator.longest_write_ms > LATE_SEND_MS:
             yield "", f"the longest write to a socket took {generator.longest_write_ms:.0f} ms"
     yield from _listed("Warnings", Counter(run.warnings))
+
+
+def steering(extras: Extras) -> str:
+    flushes = f"{extras.flushes} flush{'es' * (extras.flushes != 1)}"
+    others = _count(extras.transcripts, "transcript"), _count(extras.resumes, "resume")
+    return ", ".join([_count(extras.ducks, "duck"), _count(extras.unducks, "unduck"), flushes, *others])
 
 
 def _listed(heading: str, texts: Counter[str]) -> Iterator[tuple[str, str]]:

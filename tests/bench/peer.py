@@ -1,6 +1,7 @@
 """A scripted stand-in for the server, on loopback, for behaviour that the real one should never show."""
 
 import json
+import struct
 import threading
 from base64 import b64decode
 from contextlib import contextmanager, suppress
@@ -25,6 +26,16 @@ def await_init(socket):
     """Returns the call's config."""
     send(socket, "session.queue_done")
     return json.loads(socket.recv())["payload"]["config"]
+
+
+def accept(socket, **fields):
+    """Opens the call, and grants the extensions that it asks for."""
+    send(socket, "session.queue_done")
+    send(socket, "session.created", extensions=json.loads(socket.recv())["payload"].get("extensions"), **fields)
+
+
+def frame(kind, reply, body, seq=0):
+    return struct.pack("<BBHI", kind, 0, reply, seq) + body
 
 
 @contextmanager

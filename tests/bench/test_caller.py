@@ -1,7 +1,7 @@
 """Pacing and lag arithmetic, against a scripted line in virtual time."""
 
 import asyncio
-import selectors
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_bench.caller import PATIENCE_S, Caller
-from duplex_bench.client import Delta, Notice
+from duplex_bench.client import Audio, Notice, TurnEnd, UnitDone
+from duplex_bench.client.link import Traffic
+from duplex_bench.client.wire import Parser
 from duplex_bench.clips import Clip
 from duplex_bench.errors import CallFailedError
 from duplex_bench.ledger import Ledger
@@ -17,45 +19,33 @@ from duplex_bench.plan import Plan
 from duplex_bench.player import Player
 from duplex_bench.tape import Tape
 from tests.bench.peer import samples_of
-
-START_S = 100.0
-
-
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Jumps to its next timer instead of waiting for it."""
-
-    def __init__(self):
-        self.now_s = START_S
-        selector = selectors.SelectSelector()
-        selector.select = self._jump
-        super().__init__(selector)
-
-    def _jump(self, timeout):
-        self.now_s += timeout
-        return []
-
-    def time(self):
-        return self.now_s
+from tests.bench.virtual import START_S, VirtualLoop
 
 
 class ScriptedLine:
-    """`script(unit)` lists what follows a unit: (delay, a Delta as a dict, or a Notice, or an error)."""
+    """`script(unit)` lists what follows a unit: (delay, a delta as a dict, an event or an error)."""
 
     def __init__(self, script, stalls_s=None):
         self.script, self.stalls_s = script, stalls_s or {}
         self.events = asyncio.Queue()
         self.sent_at, self.samples, self.closed_at = [], 0, None
+        self.traffic, self.parser = Traffic(), Parser({})
 
     async def send(self, message):
         loop = asyncio.get_running_loop()
         self.sent_at.append(loop.time())
+        self.traffic.up += 10
         await asyncio.sleep(self.stalls_s.get(len(self.sent_at) - 1, 0))
         unit = self.samples // 16_000
         self.samples += len(samples_of(message))
         if self.samples // 16_000 > unit:
             for delay_s, event in self.script(unit):
-                event = Delta(loop.time() + delay_s, **event) if isinstance(event, dict) else event
-                loop.call_later(delay_s, self.events.put_nowait, event)
+                loop.call_later(delay_s, self._arrive, event, loop.time() + delay_s)
+
+    def _arrive(self, event, now_s):
+        events = self.parser.message({"type": "response.output.delta"} | event) if isinstance(event, dict) else [event]
+        for each in events:
+            self.events.put_nowait(each if isinstance(each, Exception) else replace(each, received_s=now_s))
 
     async def receive(self):
         event = await self.events.get()
@@ -68,7 +58,7 @@ class ScriptedLine:
 
 
 def listens(unit, delay_s=0.05):
-    return [(delay_s, {"unit": unit, "unit_done": True})]
+    return [(delay_s, UnitDone(unit))]
 
 
 def hold(line, seconds=3, warmup_s=0, chunk_ms=40):
@@ -96,10 +86,14 @@ def test_lag_runs_from_the_message_that_completes_a_unit(chunk_ms, delays_ms):
 def test_lag_ends_at_a_units_last_event_and_any_speech_makes_it_speak():
     def script(unit):
         return [
-            (0.1, {"unit": unit, "speaks": True, "stages_ms": {"decode": 5}, "context_tokens": 40}),
-            (0.2, Notice("frame_dropped: broken")),
-            (0.3, {"speaks": True, "speech_samples": 24_000, "stages_ms": {"total": 9}}),
-            (0.4, {"unit_done": True}),
+            (0.2, Notice("frame_dropped", "broken")),
+            (0.3, Audio(24_000, lambda: np.ones(24_000))),
+            (
+                0.4,
+                UnitDone(
+                    unit, True, 24_000, {"decode_ms": 5, "total_ms": 9, "wall_clock_ms": 9, "kv_cache_length": 40}
+                ),
+            ),
         ]
 
     ledger, opens_s = hold(ScriptedLine(script), seconds=2)
@@ -123,14 +117,14 @@ def test_a_stalled_write_counts_as_lag_and_later_sends_catch_up():
 def test_delays_in_the_warm_up_are_not_counted():
     ledger, _ = hold(ScriptedLine(listens, stalls_s={3: 0.2}), seconds=2, warmup_s=1)
     assert ledger.send_delays_ms == pytest.approx([0] * 50, abs=1e-6)
-    assert (len(ledger.units), ledger.longest_write_ms) == (3, 0)
+    assert (len(ledger.units), ledger.longest_write_ms, ledger.traffic.up) == (3, 0, 500)
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
         (lambda: ScriptedLine(lambda unit: listens(unit) if unit != 1 else []), [50, None, 50]),
-        (lambda: ScriptedLine(lambda unit: [(0.1, {"unit": unit, "speaks": True})]), [None] * 3),
+        (lambda: ScriptedLine(lambda unit: [(0.1, TurnEnd())]), [None] * 3),
         (lambda: ScriptedLine(listens, stalls_s={30: 1e6}), [50]),
     ],
     ids=["a unit is skipped", "no unit is finished", "the server stops reading"],
@@ -147,10 +141,9 @@ def test_a_call_that_is_not_answered_fails_at_its_deadline(line, expected):
     ("event", "reason"),
     [
         (CallFailedError("session_failed: out of memory"), "out of memory"),
-        ({"unit": 0, "unit_done": True}, "twice"),
-        ({"unit": 2, "unit_done": True}, "before its last sample"),
-        ({"unit": -1, "unit_done": True}, "before its last sample"),
-        ({"unit_done": True}, "no chunk_index"),
+        (UnitDone(0), "twice"),
+        (UnitDone(2), "before its last sample"),
+        (UnitDone(-1), "before its last sample"),
     ],
 )
 def test_a_fault_ends_the_call_at_once_and_keeps_what_was_measured(event, reason):

@@ -225,6 +225,7 @@ def test_a_run_that_is_stopped_leaves_no_process():
         (["--random-weights"], "already running, so it cannot take --random-weights"),
         (["http://127.0.0.1:8000"], "address goes after --url"),
         (["--sweep", "--variant", "a=1"], "do not combine"),
+        (["--extensions", "--camera"], "--extensions has its own sound"),
         (["--url", "8000"], "'8000' is not a server's address"),
     ],
 )

@@ -15,12 +15,12 @@ from tests.bench.test_caller import ScriptedLine, hold, listens
 from tests.bench.test_player import sound
 from tests.bench.test_report import shown
 
-END = {"ends_reply": True}
+END = {"kind": "listen", "text": ""}
 
 
 def piece(length_ms, silent_ms=0, **fields):
     samples = sound(length_ms, silent_ms)
-    return {"speaks": True, "speech_samples": len(samples), "speech_base64": b64encode(samples).decode(), **fields}
+    return {"kind": "audio", "audio": b64encode(samples).decode(), **fields}
 
 
 def run_of(script, spoken_s, seconds=12, warmup_s=0, label="main"):
@@ -40,7 +40,13 @@ def report_of(*runs):
 
 
 def test_response_time_runs_from_the_end_of_speech_to_the_first_audible_sample():
-    reply = [(0.2, {"speaks": True}), (0.3, piece(200, 40)), (0.35, piece(200)), (0.9, piece(200)), (0.95, END)]
+    reply = [
+        (0.2, {"kind": "text", "text": "Hi"}),
+        (0.3, piece(200, 40)),
+        (0.35, piece(200)),
+        (0.9, piece(200)),
+        (0.95, END),
+    ]
     run = run_of(at_own_pace({1: reply}), [(0.5, 1.75), (6, 7)])
     assert [each.response_ms for each in run.calls[0].utterances] == [250 + 300 + 100 + 40, None]
     assert (run.outcomes["completed"], run.listen.units, run.speech_s) == (1, 12, 0.6)
@@ -84,10 +90,10 @@ def test_the_utterances_of_a_refused_call_are_unanswered():
 
 def test_onset_runs_from_a_turns_first_speaking_unit_even_if_that_had_no_sound():
     units = {
-        1: [(0.2, piece(1000, 600, unit=1, unit_done=True))],
-        2: [(0.45, piece(1000, unit=2)), (0.46, END | {"unit_done": True})],
-        5: [(0.1, {"unit": 5, "speaks": True, "unit_done": True})],
-        6: [(0.2, piece(1000, unit=6, unit_done=True))],
+        1: [(0.2, piece(1000, 600, chunk_index=1, unit_done=True))],
+        2: [(0.45, piece(1000, chunk_index=2)), (0.46, END | {"unit_done": True})],
+        5: [(0.1, {"chunk_index": 5, "kind": "text", "text": "", "unit_done": True})],
+        6: [(0.2, piece(1000, chunk_index=6, unit_done=True))],
     }
     run = run_of(lambda unit: units.get(unit, listens(unit)), None)
     assert (run.response, run.speech_s) == (None, 3)
@@ -99,7 +105,7 @@ def test_onset_runs_from_a_turns_first_speaking_unit_even_if_that_had_no_sound()
 
 
 def test_sound_that_cannot_be_decoded_fails_its_call():
-    run = run_of(at_own_pace({1: [(0.1, piece(10) | {"speech_base64": "AAAAAAA="})]}), None)
+    run = run_of(at_own_pace({1: [(0.1, piece(10) | {"audio": "AAAAAAA="})]}), None)
     assert "malformed audio" in run.calls[0].reason
 
 

@@ -3,7 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from duplex_bench.client import Audio, Duck, Flush, TurnEnd, Unduck
 from duplex_bench.player import Player, Underrun
+from duplex_bench.room import Room
 
 
 def sound(length_ms, silent_ms=0):
@@ -70,3 +72,56 @@ def test_nothing_is_decoded_once_a_reply_is_audible():
     play(player, 0.0, sound(1000))
     player.play(1.0, 24_000, lambda: pytest.fail("decoded"))
     assert player.replies[0].samples == 48_000
+
+
+def speech(length_ms, reply):
+    return Audio(24 * length_ms, lambda: sound(length_ms), reply)
+
+
+def acks(player, from_ms, to_ms):
+    return [(ms, *ack) for ms in range(from_ms, to_ms, 40) if (ack := player.due_ack(ms / 1000))]
+
+
+def test_playback_is_acknowledged_four_times_a_second_and_at_its_end():
+    player = Player(100)
+    player.take(speech(1100, reply=7), 0)
+    player.take(TurnEnd(7), 0)
+    assert acks(player, 0, 3000) == [(ms, 7, min(ms - 100, 1100)) for ms in (120, 280, 520, 760, 1000, 1280)]
+
+
+def test_a_flush_silences_its_reply_for_good_and_is_acknowledged_at_once():
+    player = Player(100)
+    player.take(speech(2000, reply=1), 0)
+    assert player.due_ack(0.5) == (1, 400)
+    player.take(Flush(1), 0.6)
+    player.take(speech(500, reply=1), 0.6)
+    assert acks(player, 600, 2000) == [(600, 1, 500)]
+    player.take(speech(500, reply=2), 2)
+    player.take(Flush(1), 2.2)
+    assert [(reply.flushed, reply.ends_s) for reply in player.replies] == [(True, 0.6), (False, 2.6)]
+
+
+def test_the_room_gives_back_what_is_played_late_and_10_db_down_with_its_ducks_and_flushes():
+    def wave(times_s):
+        return 0.5 * np.sin(2 * np.pi * 1000 * times_s)
+
+    player = Player(100, room=Room(delay_ms=50))
+    for piece in wave(np.arange(24_000) / 24_000).reshape(-1, 960):
+        player.take(Audio(960, lambda piece=piece: piece, 1), 0)
+    for event, at_s in ((Duck(1), 0.3), (Unduck(1), 0.5), (Flush(1), 0.7)):
+        player.take(event, at_s)
+    echo = np.concatenate([player.room.echo(chunk * 0.04, 640) for chunk in range(25)])
+    played_s = np.arange(16_000) / 16_000 - 0.05
+    gains = np.interp(played_s, [0.3, 0.32, 0.5, 0.52], [1, 0.2, 0.2, 1]) * ((played_s >= 0.1) & (played_s < 0.7))
+    settled = (abs(played_s - 0.1) > 0.001) & (abs(played_s - 0.7) > 0.001)
+    np.testing.assert_allclose(echo[settled], (wave(played_s) * gains / 10**0.5)[settled], atol=1e-3)
+
+
+@pytest.mark.parametrize(("buffer_ms", "runs_dry"), [(40, True), (150, False)])
+def test_jitter_delays_pieces_in_order_and_a_buffer_as_long_absorbs_it(buffer_ms, runs_dry):
+    player = Player(buffer_ms, jitter_ms=150)
+    for reply in range(20):
+        for piece in range(10):
+            player.take(speech(200, reply), 10 * reply + 0.2 * piece)
+    assert all(0 <= reply.arrived_s % 10 <= 0.15 for reply in player.replies)
+    assert any(reply.underruns for reply in player.replies) == runs_dry

@@ -18,7 +18,7 @@ from duplex_bench.ledger import Ledger, Unit
 from duplex_bench.load import Reading
 from duplex_bench.page import render_curve, render_page
 from duplex_bench.plan import Plan
-from duplex_bench.report import build_report, build_run
+from duplex_bench.report import Extras, build_report, build_run
 from duplex_bench.results import read_result, write_result
 from duplex_bench.sweep import holds, most_calls, run_sweep
 from duplex_bench.targets import ROWS
@@ -74,6 +74,18 @@ def test_a_row_is_judged_by_its_target():
     assert ROWS["one"].judge(report_of(1, 80)) == (True, "p50 80 ms, p99 80 ms")
     assert [ROWS["one"].judge(report)[0] for report in (report_of(1, 81), report_of(1, 70, slow=1))] == [False] * 2
     assert [ROWS[name].judge(report_of(4, 600))[0] for name in ("64", "128", "cap")] == [False, True, False]
+
+
+def test_the_row_with_every_extension_also_needs_half_the_units_speaking_and_every_grant():
+    def judged(**changes):
+        report = report_of(4, 400)
+        run = replace(report.runs[0], extensions=Extras(3, 2, 1, 5, 0, 1), **changes)
+        return ROWS["all"].judge(replace(report, runs=[run]))
+
+    assert judged()[0]
+    assert judged()[1].endswith("50.0% speaking; 3 ducks, 2 unducks, 1 flush, 5 transcripts, 0 resumes")
+    assert [judged(speaking_share=share)[0] for share in (0.47, 0.48, 0.52, 0.53)] == [False, True, True, False]
+    assert not judged(warnings={"not granted: transcripts": 4})[0]
 
 
 def test_a_result_reads_back_whole(tmp_path):

@@ -1,0 +1,132 @@
+"""A call, as its user sees it."""
+
+from base64 import b64encode
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from ssl import SSLContext
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import ArrayLike
+
+from duplex_bench.address import Address
+from duplex_bench.client.events import Audio, Event, Flush, is_later
+from duplex_bench.client.link import Link
+from duplex_bench.client.opus import MicrophoneEncoder
+from duplex_bench.client.wire import IMAGE, OPUS, PCM16
+from duplex_bench.errors import BenchError, CallFailedError
+from duplex_model.engine import INPUT_RATE
+from duplex_server.protocols.codecs import Pcm16Encoder, has_opus
+
+
+@asynccontextmanager
+async def connect(
+    url: str,
+    *,
+    key: str | None = None,
+    prompt: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    extensions: Mapping[str, Any] | None = None,
+    video: bool = False,
+    ssl: SSLContext | None = None,
+) -> AsyncIterator["Call"]:
+    """Opens a call for the length of an `async with`. `settings` and `extensions` are the protocol's own."""
+    try:
+        address = Address.parse(url)
+    except BenchError as error:
+        raise ValueError(str(error)) from None
+    formats = (extensions or {}).get("audio")
+    if isinstance(formats, Mapping) and "opus" in formats.values() and not has_opus():
+        raise ImportError("Opus needs PyAV. Run `pip install av`, or ask for pcm16.")
+    payload = {"system_prompt": prompt, "config": settings and dict(settings), "extensions": extensions}
+    link = await Link.open(address, video, {name: part for name, part in payload.items() if part is not None}, key, ssl)
+    try:
+        yield Call(link)
+    finally:
+        await link.close()
+
+
+class Call:
+    """Made by `connect`. One task may send while another receives. Every method raises `CallFailedError` at its end."""
+
+    def __init__(self, link: Link) -> None:
+        self.session_id: str = link.created.get("session_id", "")
+        self.engine: Mapping[str, Any] = link.created.get("engine", {})
+        self.extensions: Mapping[str, Any] = link.granted
+        self._link = link
+        self._formats = link.granted.get("audio")
+        self._opus = MicrophoneEncoder() if self._formats and self._formats.get("input") == "opus" else None
+        self._latest: int | None = None  # the reply whose sound was given last
+        self._flushed: int | None = None
+
+    async def send_audio(self, samples: ArrayLike) -> None:
+        """Mono floats within ±1 at 16 kHz, of any length."""
+        sound = np.asarray(samples)
+        if sound.ndim != 1 or sound.dtype.kind != "f" or not np.isfinite(sound).all():
+            raise ValueError(f"Audio must be one row of finite floats, and this is {sound.dtype} {sound.shape}.")
+        for start in range(0, len(sound), INPUT_RATE):
+            second = sound[start : start + INPUT_RATE].astype("<f4")
+            if self._opus:
+                for packet in self._opus.encode(second):
+                    await self._link.send_frame(OPUS, packet)
+            elif self._formats:
+                await self._link.send_frame(PCM16, *Pcm16Encoder().encode(second, last=False))
+            else:
+                await self._append({"audio": b64encode(second.tobytes()).decode()})
+
+    async def send_image(self, image: bytes) -> None:
+        """A JPEG or PNG file, for the unit that takes the next sample."""
+        if self._formats:
+            await self._link.send_frame(IMAGE, image)
+        else:
+            await self._append({"video_frames": [b64encode(image).decode()]})
+
+    async def send_text(self, text: str) -> None:
+        await self._send("input.standalone", contents=[{"kind": "text", "text": text}])
+
+    async def ack(self, reply: int, played_ms: float) -> None:
+        """Says how much of a reply has left the loudspeaker."""
+        await self._send("playback.ack", reply=reply, played_ms=round(played_ms))
+
+    async def cancel(self, reply: int | None = None, played_ms: float | None = None) -> None:
+        """Stops a reply, by default the current one. No more of its `Audio` is given."""
+        self._drop(self._latest if reply is None else reply)
+        await self._send("response.cancel", reply=reply, played_ms=None if played_ms is None else round(played_ms))
+
+    async def pause(self) -> None:
+        await self._send("session.pause")
+
+    async def unpause(self) -> None:
+        await self._send("session.unpause")
+
+    async def receive(self) -> Event:
+        """The next event. Cancelling this, as a timeout does, loses none."""
+        while isinstance(event := await self._link.receive(), Audio):
+            _ = event.samples  # an Opus decoder must have every packet, in order
+            if event.reply is None or self._flushed is None or is_later(event.reply, self._flushed):
+                self._latest, self._flushed = event.reply, None
+                return event
+        if isinstance(event, Flush):
+            self._drop(event.reply)
+        return event
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        """Ends when the `async with` is left."""
+        try:
+            while True:
+                yield await self.receive()
+        except CallFailedError:
+            if not self._link.closed:
+                raise
+
+    def _drop(self, reply: int | None) -> None:
+        if reply is not None and (self._flushed is None or is_later(reply, self._flushed)):
+            self._flushed = reply
+
+    async def _append(self, fields: Mapping[str, object]) -> None:
+        await self._link.send(orjson.dumps({"type": "input.append", "input": fields}), media=True)
+
+    async def _send(self, kind: str, **fields: object) -> None:
+        given = {name: value for name, value in fields.items() if value is not None}
+        await self._link.send(orjson.dumps({"type": kind, **given}))

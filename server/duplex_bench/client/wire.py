@@ -1,0 +1,116 @@
+"""The server's messages as typed events. It does no I/O."""
+
+import binascii
+import struct
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import orjson
+
+from duplex_bench.client import events
+from duplex_bench.client.opus import SpeechDecoder
+from duplex_bench.errors import CallFailedError, CallRefusedError
+from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_server.protocols.codecs import decode_pcm16
+
+HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
+PCM16, OPUS, IMAGE = 1, 2, 3
+_FULL_CODES = ("queue_full", "worker_busy")
+
+
+def read_json(data: str | bytes) -> dict[str, Any]:
+    """Raises `CallFailedError` for a message that ends the call."""
+    try:
+        message = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise CallFailedError("the server sent a message that is not JSON") from error
+    match message:
+        case {"type": "error", "error": dict(problem)}:
+            kind = CallRefusedError if problem.get("code") in _FULL_CODES else CallFailedError
+            raise kind(f"{problem.get('code')}: {problem.get('message')}", problem.get("code"))
+        case {"type": "session.closed"}:
+            raise CallFailedError(f"the server closed the call: {message.get('reason')}", message.get("reason"))
+        case {"type": str()}:
+            return dict(message)
+    raise CallFailedError("the server sent a message without a type")
+
+
+def _decode_base64(text: str) -> Samples:
+    try:
+        return np.frombuffer(binascii.a2b_base64(text), "<f4")
+    except (TypeError, ValueError) as error:
+        raise CallFailedError(f"the server sent malformed audio: {error}") from error
+
+
+class Parser:
+    """Holds what a unit's deltas have said so far, and the call's one Opus decoder."""
+
+    def __init__(self, formats: Mapping[str, Any]) -> None:
+        self._opus = SpeechDecoder() if formats.get("output") == "opus" else None
+        self._packet_samples = formats.get("frame_ms", 0) * OUTPUT_RATE // 1000
+        self._unit: int | None = None
+        self._spoke = False
+        self._samples = 0
+        self._metrics: dict[str, float] = {}
+
+    def frame(self, kind: int, reply: int, body: bytes) -> Iterator[events.Event]:
+        if kind == PCM16 and len(body) % 2 == 0:
+            audio = events.Audio(len(body) // 2, partial(decode_pcm16, body), reply)
+        elif kind == OPUS and self._opus:
+            audio = events.Audio(self._packet_samples, partial(self._opus.decode, body), reply)
+        else:
+            raise CallFailedError(f"the server sent a malformed frame of kind {kind}")
+        self._samples += audio.sample_count
+        yield audio
+
+    def message(self, message: Mapping[str, Any]) -> Iterator[events.Event]:
+        """A type that it does not know yields nothing."""
+        try:
+            match message["type"]:
+                case "response.output.delta":
+                    yield from self._delta(message)
+                case "session.warning":
+                    yield events.Notice(message["code"], message["message"])
+                case "input.transcript":
+                    yield events.Transcript(message["item_id"], message["text"], message["final"])
+                case "playback.duck":
+                    yield events.Duck(message["reply"])
+                case "playback.unduck":
+                    yield events.Unduck(message["reply"])
+                case "playback.flush":
+                    yield events.Flush(int(message["reply"]))
+                case "response.truncated":
+                    yield events.Truncated(message["reply"], message["text"], message["played_ms"])
+                case "session.paused":
+                    yield events.Paused(message["timeout_s"])
+                case "session.unpaused":
+                    yield events.Unpaused()
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CallFailedError(f"the server sent a malformed {message['type']}: {error!r}") from error
+
+    def _delta(self, delta: Mapping[str, Any]) -> Iterator[events.Event]:
+        kind, reply = delta["kind"], delta.get("reply")
+        if "chunk_index" in delta:
+            self._unit, self._spoke, self._metrics = int(delta["chunk_index"]), False, {}
+            if "text" not in delta and "audio" not in delta:  # so the frames before it came beside the units
+                self._samples = 0
+        if kind == "text" and delta["text"]:
+            yield events.Text(delta["text"], reply)
+        if audio := delta.get("audio"):
+            count = len(audio) * 3 // 4 // 4  # base64 of float32; the floor drops its padding
+            self._samples += count
+            yield events.Audio(count, partial(_decode_base64, audio), reply)
+        self._spoke |= kind in ("text", "audio", "speak")
+        metrics = delta.get("metrics") or {}
+        self._metrics |= {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        if delta.get("unit_done"):
+            if self._unit is None:
+                raise CallFailedError("the first delta of a unit had no chunk_index")
+            yield events.UnitDone(self._unit, self._spoke, self._samples, dict(self._metrics))
+            self._unit = None
+        if self._unit is None:
+            self._samples = 0
+        if kind == "listen" and "text" in delta:
+            yield events.TurnEnd(reply)

@@ -1,0 +1,1 @@
+"""`duplex-bench turns`: whether a server stops for an interruption, and only for one."""

@@ -1,0 +1,127 @@
+"""The client over a connection that breaks."""
+
+import asyncio
+import json
+import struct
+import threading
+
+import numpy as np
+import pytest
+
+from duplex_bench.client import Audio, CallFailedError, Resumed, Text, connect, link
+from tests.bench.peer import accept, frame, peer, send
+
+ASKED = {"audio": {"input": "pcm16", "output": "pcm16"}, "resume": True}
+
+
+def say(socket, text, seq):
+    send(socket, "response.output.delta", kind="text", text=text, seq=seq)
+
+
+def read(socket):
+    """The next message that is not an acknowledgement. A frame is given as its number."""
+    for message in socket:
+        if isinstance(message, bytes):
+            return struct.unpack_from("<I", message, 4)[0]
+        if (event := json.loads(message))["type"] != "session.ack":
+            return event
+    return None
+
+
+def in_turn(*scripts):
+    """One script for each socket."""
+    waiting = iter(scripts)
+    return peer(lambda socket: next(waiting)(socket))
+
+
+def opened(socket):
+    accept(socket, session_id="s", resume_token="first", seq=2)
+
+
+@pytest.mark.parametrize(("stale_s", "repeated"), [(600, [3, 4, 5, 6]), (0, [4, 6])], ids=["fresh", "stale"])
+async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, repeated):
+    monkeypatch.setattr(link, "STALE_MEDIA_S", stale_s)
+    seen, away, sent_meanwhile = [], threading.Event(), threading.Event()
+
+    def first(socket):
+        opened(socket)
+        for _ in range(3):
+            read(socket)
+        say(socket, "a", 3)
+        socket.send(frame(1, 1, bytes(2), seq=5))
+
+    def second(socket):
+        seen.extend([socket.request.path, socket.request.headers["Authorization"], read(socket)])
+        say(socket, "not yet resumed", 1)
+        away.set()
+        sent_meanwhile.wait()
+        send(socket, "session.resumed", last_seq=2, resume_token="second")
+        numbers = [read(socket) for _ in repeated]
+        seen.append([each["seq"] if isinstance(each, dict) else each for each in numbers])
+        send(socket, "session.ack", seq=6)
+        say(socket, "a", 3)
+        socket.send(frame(1, 1, bytes(2), seq=5))
+        say(socket, "b", 6)
+
+    def third(socket):
+        seen.append(read(socket))
+        send(socket, "session.resumed", last_seq=0, resume_token="third")
+        say(socket, "c", 7)
+        seen.append(read(socket)["type"])
+
+    with in_turn(first, second, third) as url:
+        async with connect(url, key="k", extensions=ASKED) as call:
+            await call.send_text("got")
+            await call.send_audio(np.zeros(10))
+            await call.send_text("lost")
+            await asyncio.to_thread(away.wait)
+            await call.send_audio(np.zeros(10))
+            await call.pause()
+            sent_meanwhile.set()
+            events = [await call.receive() for _ in range(6)]
+    assert events == [Text("a"), Audio(1, None, 1), Resumed(), Text("b"), Resumed(), Text("c")]
+    assert seen == [
+        "/v1/realtime?mode=audio&resume=1",
+        "Bearer k",
+        {"type": "session.resume", "session_id": "s", "resume_token": "first", "last_seq": 5},
+        repeated,
+        {"type": "session.resume", "session_id": "s", "resume_token": "second", "last_seq": 6},
+        "session.close",
+    ]
+
+
+async def test_it_acknowledges_and_leaves_a_socket_that_has_gone_silent(monkeypatch):
+    monkeypatch.setattr(link, "ACK_INTERVAL_S", 0.01)
+    monkeypatch.setattr(link, "SILENCE_S", 0.5)
+    acks = []
+
+    def silent(socket):
+        opened(socket)
+        say(socket, "a", 9)
+        acks.extend(map(json.loads, socket))
+
+    def gone(socket):
+        socket.recv()
+        send(socket, "error", error={"code": "resume_failed", "message": "No such call."})
+
+    with peer(lambda socket: (gone if "resume" in socket.request.path else silent)(socket)) as url:
+        async with connect(url, extensions=ASKED) as call:
+            assert await call.receive() == Text("a")
+            with pytest.raises(CallFailedError, match="No such call") as caught:
+                await call.receive()
+    assert (caught.value.code, acks[-1]) == ("resume_failed", {"type": "session.ack", "seq": 9})
+
+
+async def test_it_gives_up_on_a_server_that_never_takes_the_call_back(monkeypatch):
+    monkeypatch.setattr(link, "RESUME_WITHIN_S", 0.2)
+    with peer(lambda socket: "resume" in socket.request.path or opened(socket)) as url:
+        async with connect(url, extensions=ASKED) as call:
+            with pytest.raises(CallFailedError, match=r"no other could be made within 0\.2 s"):
+                await call.receive()
+
+
+async def test_a_call_that_the_server_closes_is_not_resumed():
+    with in_turn(lambda socket: (opened(socket), send(socket, "session.closed", reason="timeout", seq=3))) as url:
+        async with connect(url, extensions=ASKED) as call:
+            with pytest.raises(CallFailedError, match="closed the call: timeout"):
+                await call.receive()
