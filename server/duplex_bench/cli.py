@@ -200,9 +200,7 @@ def table(
 @app.command(epilog="Flags after -- go to the server that it starts: duplex-bench turns -- --engine cascade")
 def turns(
     context: typer.Context,
-    kinds: Annotated[
-        list[Kind] | None, typer.Argument(metavar="[KIND]...", help=f"Of {', '.join(Kind)}. Default: all.")
-    ] = None,
+    kinds: Annotated[list[Kind] | None, typer.Argument(help="Of trial. Default: all.")] = None,
     url: _Url = None,
     clips: Annotated[int, typer.Option(min=1, max=MOST_CLIPS, help="Of each kind.")] = MOST_CLIPS,
     config: _Config = None,

@@ -26,7 +26,7 @@ FILES = str(ASSETS / "check_question.wav"), str(ASSETS / "backchannel.wav")
 # A decoder holds a few samples back. Without this lead, each unit would end in the packet after its last.
 LEAD_IN = append_message(np.zeros(PACKET_SAMPLES // 2, np.float32))
 
-# From the first sample of a turn's first unit. Its reply is heard from about 1.3 s to about 6.6 s.
+# From the first sample of a turn's first unit. Its reply is heard from about 1.3 s to 7 s at the latest.
 _BACKCHANNEL_AT = int(3.3 * INPUT_RATE)
 _QUESTION_AT = int(7.6 * INPUT_RATE)
 _CYCLE_SAMPLES = CYCLE_UNITS * UNIT_SAMPLES

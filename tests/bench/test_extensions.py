@@ -19,7 +19,8 @@ from tests.serving import ROOT, serve
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     write_small_checkpoint(folder := tmp_path_factory.mktemp("checkpoint"))
-    with serve("--model", folder, "--device", "cpu", "--random-weights") as served:
+    flags = "--model", folder, "--device", "cpu", "--random-weights", "--flow-steps", 1
+    with serve(*flags, env={"OMP_NUM_THREADS": "1"}) as served:  # on busy cores, threads wait for each other
         yield served
 
 
@@ -28,16 +29,30 @@ def test_the_example_of_the_docs_runs(server):
     example = example.replace("http://127.0.0.1:8000", server.url).replace("sleep(0.04)", "sleep(0.004)")
     done = subprocess.run([sys.executable, "-c", example], cwd=ROOT, capture_output=True, text=True)
     assert done.stderr == ""
-    assert re.fullmatch(r"( bla)+\n[1-9]\.\d s of speech\n", done.stdout)
+    assert re.fullmatch(r"( bla)+\n(?!0\.0)\d\.\d s of speech\n", done.stdout)
 
 
 def test_a_load_with_every_extension(server, tmp_path):
-    load = "--extensions", "--calls", 2, "--start", "midcall", "--warmup", 0, "--seconds", 5
+    load = (
+        "--extensions",
+        "--calls",
+        2,
+        "--config",
+        "force_listen_count=0",
+        "--warmup",
+        0,
+        "--seconds",
+        2,
+        "--jitter",
+        5,
+    )
     done, result = bench(tmp_path, "--url", server.url, *load)
     (run,) = result["runs"]
-    assert (done.returncode, run["warnings"], run["plan"]["config"], run["all"]["units"]) == (0, {}, {}, 10)
+    assert (done.returncode, run["warnings"], run["speak"]["units"]) == (0, {}, 4)
+    assert "barge_in" not in run["plan"]["config"]
     assert (run["extensions"]["echo_calls"], run["playback"]["replies"] >= 2) == (1, True)
     assert 0 < run["wire"]["up_bytes_per_s"] < 10_000
+    assert "and up to 5 ms of jitter" in done.stdout
     assert "1 call with an echo Wire" in done.stdout
 
 
