@@ -2,11 +2,12 @@
 
 import asyncio
 import base64
+import inspect
 import json
 import struct
 from collections import deque
 from dataclasses import replace
-from functools import cache
+from functools import cache, wraps
 
 import numpy as np
 import soxr
@@ -14,21 +15,30 @@ import soxr
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.resources import ASSETS
 from duplex_model.speech.activity import VoiceActivity
+from duplex_model.speech.glimpse import Glimpse, words_of
 from duplex_model.speech.media import read_audio
-from duplex_model.speech.recognition import Glimpse
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.protocols.openbmb import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from duplex_server.turn_taking.ears import Ears
-from tests.model.cascade.stand_ins import SPOKEN_WORD_S, stand_in_engine
+from tests.model.cascade.stand_ins import SPOKEN_WORD_S, simulate, stand_in_engine
 
 CHUNK = 640
 STORY = "First we count a little, then we count some more, then we count again, and at last we rest."
-QUESTION = read_audio(ASSETS / "check_question.wav")
-QUESTION = QUESTION[np.flatnonzero(np.abs(QUESTION) > 0.01)[0] :]
+QUESTION = read_audio(ASSETS / "check_question.wav")[-24_500:]  # 1.3 s of speech without a pause
 VOICE = read_audio(ASSETS / "default_voice.wav", 24_000) / 2
 activity = cache(lambda: VoiceActivity.load().stream)
+
+
+def simulated(test):
+    @wraps(test)
+    def run(**arguments):
+        simulate(test(**arguments))
+
+    del run.__wrapped__  # or pytest-asyncio would run it on a real clock
+    run.__signature__ = inspect.signature(test)
+    return run
 
 
 class ScriptedRecogniser:
@@ -41,7 +51,10 @@ class ScriptedRecogniser:
         return language in ("en", "zh")
 
     def glimpse(self, samples, language):
-        return None if self.text is None else Glimpse(self.text, -0.3)
+        if self.text is None:
+            return None
+        words = words_of([(self.text, 0.9)])
+        return Glimpse(words, words[:1])
 
     def transcribe(self, samples, language):
         return self.text
@@ -125,8 +138,8 @@ class Phone:
         self.switchboard = Switchboard()
         self.switchboard.admission.engine, self.switchboard.admission.ears = engine, ears
         self.echo, self.reports, self.latency_s, self.buffer_s = echo, reports, latency_s, buffer_s
-        self.events, self.speech, self.tasks = [], [], []
-        self.sent = self.last_seq = self.flushed = 0
+        self.events, self.speech, self.said, self.tasks = [], [], [], []
+        self.sent = self.last_seq = self.flushed = self.repeats = 0
         self.paused = False
         self.loudspeaker = np.zeros(24_000 * 2, np.float32)
         self._queue, self._gain, self._played, self._reply = deque(), 1.0, {}, 0
@@ -198,6 +211,13 @@ class Phone:
                 texts[delta["response_id"]] = texts.get(delta["response_id"], "") + delta.get("text", "")
         return list(texts.values())
 
+    def played_ms(self, reply):
+        return self._played[reply] / 24
+
+    async def wait(self, seconds):
+        """With the microphone off."""
+        await asyncio.sleep(seconds)
+
     async def stay(self, seconds, saying=None):
         """Returns the time at which it began."""
         began = asyncio.get_running_loop().time()
@@ -218,9 +238,10 @@ class Phone:
         sound = np.pad(said, (0, CHUNK - len(said))) + self._noise.normal(0, 3e-4, CHUNK)
         if self.echo:
             sound += self._echo(played)
-        self.send("input.append", input={"audio": base64.b64encode(sound.astype("<f4").tobytes()).decode()})
-        if self.extensions.get("playback") and self.reports and self._ticks % 6 == 0 and played.any():
-            self.send("playback.ack", reply=self._reply, played_ms=self._played[self._reply] / 24)
+        self.said.append(sound.astype("<f4"))
+        self.send("input.append", input={"audio": base64.b64encode(self.said[-1].tobytes()).decode()})
+        if self.extensions.get("playback") and self.reports and self._ticks % 6 == 0 and self._reply and played.any():
+            self.send("playback.ack", reply=self._reply, played_ms=self.played_ms(self._reply))
         if self.extensions.get("resume") and self._ticks % 25 == 0:
             self.send("session.ack", seq=self.last_seq)
 
@@ -249,19 +270,25 @@ class Phone:
 
     def _on_message(self, message):
         if isinstance(message, bytes):
-            _, _, reply, self.last_seq = struct.unpack_from("<BBHI", message)
-            return self._take_speech(reply, np.frombuffer(message[8:], "<i2").astype(np.float32) / 2**15)
+            _, _, reply, seq = struct.unpack_from("<BBHI", message)
+            if self._is_new(seq):
+                self._take_speech(reply, np.frombuffer(message[8:], "<i2").astype(np.float32) / 2**15)
+            return
         event = json.loads(message)
+        if "seq" in event and event["type"] != "session.ack" and not self._is_new(event["seq"]):
+            return
         self.events.append((asyncio.get_running_loop().time(), event))
-        if event["type"] != "session.ack":
-            self.last_seq = event.get("seq", self.last_seq)
         if event["type"] == "playback.flush":
             self.flushed = event["reply"]
             self._queue.clear()
         elif event.get("kind") == "audio":
             reply = int(event["response_id"].rpartition("-")[2])
             self._take_speech(reply, np.frombuffer(base64.b64decode(event["audio"]), "<f4"))
-        return None
+
+    def _is_new(self, seq):
+        new, self.last_seq = seq > self.last_seq, max(seq, self.last_seq)
+        self.repeats += not new
+        return new
 
     def _take_speech(self, reply, samples):
         if not self.speech or self.speech[-1][0] != reply:  # a player's buffer is never quite what the server thinks

@@ -1,26 +1,44 @@
 """Takes the assistant's own voice out of the microphone's sound, with WebRTC's canceller (AEC3).
 
-That canceller expects to sit beside the loudspeaker: it looks back half a second at most, and takes about a second to
-follow a change of delay. Across a network the delay is longer, and differs with each reply. So the delay is found here,
-by correlation, and the canceller is given the loudspeaker's sound already in step.
+That canceller expects to sit beside the loudspeaker: it looks back half a second at most, and leaks for a second or
+two whenever the delay changes. Across a network the delay is longer, and differs with each reply. So the delay is found
+here, the canceller is given the loudspeaker's sound already in step, and what is no louder than the echo is muted.
+It also mutes a caller who talks over its first seconds, so its output is used only where there is a sign of an echo.
 """
+
+from collections import deque
+from statistics import median
 
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
 
-_WINDOW = INPUT_RATE * 192 // 1000  # of the microphone, which is looked for in the loudspeaker's sound
-_LONGEST_DELAY = INPUT_RATE * 6 // 5
+_MS = INPUT_RATE // 1000
+_WINDOW = 192 * _MS  # of the microphone, which is looked for in the loudspeaker's sound
+_LONGEST_DELAY = 1200 * _MS
 BEFORE_SAMPLES = _LONGEST_DELAY + _WINDOW
-AFTER_SAMPLES = INPUT_RATE * 3 // 10  # a player may be ahead of where it is thought to be
+AFTER_SAMPLES = 300 * _MS  # a player may be ahead of where it is thought to be
 
-_BLOCK = INPUT_RATE // 100  # the canceller's
-_HEADROOM = INPUT_RATE * 24 // 1000  # it needs each sound before that sound's echo
-_COARSE = 4  # the search runs at a quarter of the rate
+_BLOCK = 10 * _MS  # the canceller's
+_LAG = 8 * _MS  # of its output
+_HEADROOM = 12 * _MS  # it needs each sound before that sound's echo
+_STEP = 32 * _MS  # the least between two looks at the delay and the levels
+_LEVEL = 40 * _MS
 _QUIET_POWER = 10 ** (-60 / 10)
-_MATCH = 0.6  # of a correlation; other speech seldom comes as high
-_ONLY_ECHO = 0.9
-_REMNANT = 10 ** (-18 / 10)  # of the microphone's power; what the canceller leaves under this is echo too
+_AUDIBLE_POWER = 10 ** (-45 / 10)
+_INAUDIBLE_ECHO = 10 ** (-25 / 10)
+_SUSPICION = 200 * _MS
+_PROOF, _VERDICTS = 13, 128  # in steps
+
+_COARSE = 4  # the search runs at a quarter of the rate
+_MATCH = 0.5  # of a correlation
+_CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
+_MEMORY = 200 * _MS  # of the evidence for each delay
+
+_ABOVE_ECHO = 10 ** (7 / 10)
+_REVERBERATION = 80 * _MS  # in which a room's power falls to 1/e
+_HANGOVER = 240 * _MS
+_GAINS, _EARLY_GAINS = 64, 40  # in steps; the echo may not have arrived during the early ones
 
 
 class EchoCanceller:
@@ -30,8 +48,10 @@ class EchoCanceller:
         import pywebrtc_audio
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
-        self._delay = 0
+        self._delay, self._presence, self._gate = _Delay(), _Presence(), _Gate()
         self._recent: Samples = np.zeros(_WINDOW, np.float32)
+        self._unseen = 0
+        self._lagging: Samples = np.zeros(_LAG, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
         self._ready: Samples = np.zeros(_BLOCK, np.float32)
 
@@ -39,41 +59,114 @@ class EchoCanceller:
         """`loudspeaker` is what was played from `BEFORE_SAMPLES` before these samples to `AFTER_SAMPLES` after them."""
         count = len(microphone)
         self._recent = np.concatenate([self._recent, microphone])[-_WINDOW:]
-        match = self._follow(loudspeaker[count:])
-        start = BEFORE_SAMPLES - max(self._delay - _HEADROOM, -AFTER_SAMPLES)
+        self._unseen += count
+        if self._unseen >= _STEP:
+            self._look(loudspeaker[count:])
+        start = BEFORE_SAMPLES - max(self._delay.samples - _HEADROOM, -AFTER_SAMPLES)
         both = np.concatenate([self._unblocked, [microphone, loudspeaker[start : start + count]]], axis=1)
         whole = both.shape[1] - both.shape[1] % _BLOCK
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
-        if whole:
-            clean = np.asarray(self._canceller.process(near, far), np.float32)
-            if match > _ONLY_ECHO or _power(clean) < _REMNANT * _power(self._recent[-whole - _BLOCK :]):
-                clean = np.zeros_like(clean)
-            self._ready = np.concatenate([self._ready, clean.clip(-1, 1)])
+        raw, self._lagging = np.split(np.concatenate([self._lagging, near]), [whole])
+        if whole and not self._presence.ruled_out:
+            clean = np.asarray(self._canceller.process(near, far), np.float32).clip(-1, 1)
+            if self._presence.suspected and not self._gate.only_caller:
+                raw = clean * np.float32(self._gate.open)
+        self._ready = np.concatenate([self._ready, raw])
         done, self._ready = self._ready[:count], self._ready[count:]
         return done
 
-    def _follow(self, loudspeaker: Samples) -> float:
-        """Moves the delay to where the recent sound matches clearly better, and says how well it then does."""
-        if _power(self._recent) < _QUIET_POWER:
-            return 0
-        sharp = np.diff(self._recent)  # without this, any two vowels of one pitch would match
+    def _look(self, loudspeaker: Samples) -> None:
+        elapsed, self._unseen, before = self._unseen, 0, self._delay.samples
+        matches = self._delay.follow(self._recent, loudspeaker, elapsed)
+        if self._delay.samples != before:
+            self._gate.forget_if_early()
+        end, length = BEFORE_SAMPLES - self._delay.samples, min(max(elapsed, _LEVEL), _WINDOW)
+        played = _power(loudspeaker[end - length : end + _HEADROOM])
+        heard = _power(self._recent[-length:])
+        self._gate.step(heard, played, elapsed, is_echo=matches)
+        self._presence.step(heard, played, elapsed, matches=matches, certain=matches and self._delay.certain)
 
-        def match(delay: int) -> float:
-            start = _LONGEST_DELAY - delay
-            played = np.diff(loudspeaker[start : start + _WINDOW])
-            return abs(float(sharp @ played)) / float(np.sqrt(sharp @ sharp * (played @ played)) + 1e-9)
 
-        if (present := match(self._delay)) > _ONLY_ECHO:
-            return present
-        place, likeness = _search(_coarse(self._recent), _coarse(loudspeaker))
-        if likeness < _MATCH:
-            return present
-        near = _LONGEST_DELAY - place * _COARSE
-        delays = range(max(near - _COARSE, -AFTER_SAMPLES), min(near + _COARSE, _LONGEST_DELAY) + 1)
-        best, delay = max((match(delay), delay) for delay in delays)
-        if best > max(_MATCH, present + 0.1):
-            self._delay, present = delay, best
-        return present
+class _Presence:
+    """Whether there is an echo at all."""
+
+    def __init__(self) -> None:
+        self._unheard: deque[bool] = deque(maxlen=_VERDICTS)  # whether the loudspeaker was, at each step that it played
+        self._found = False
+        self._since_match = _SUSPICION
+
+    @property
+    def ruled_out(self) -> bool:
+        """No caller talks over half of all the verdicts, so that would be an echo too warped to match."""
+        return sum(self._unheard) >= (_PROOF if len(self._unheard) < _VERDICTS else _VERDICTS // 2)
+
+    @property
+    def suspected(self) -> bool:
+        return self._found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
+
+    def step(self, heard: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
+        self._since_match = 0 if matches else self._since_match + elapsed
+        if certain:
+            self._found = True
+            self._unheard.clear()
+        elif played > _AUDIBLE_POWER:
+            self._unheard.append(heard < _INAUDIBLE_ECHO * played)
+
+
+class _Delay:
+    """By how many samples the microphone lags behind the loudspeaker."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self._evidence: Samples = np.zeros((_LONGEST_DELAY + AFTER_SAMPLES) // _COARSE + 1, np.float32)
+
+    @property
+    def certain(self) -> bool:
+        return bool(self._evidence.max() > _CERTAIN)
+
+    def follow(self, recent: Samples, loudspeaker: Samples, elapsed: int) -> bool:
+        """Says whether `recent` is mostly echo. One vowel matches many of its pitch, so evidence is gathered."""
+        self._evidence *= np.exp(-elapsed / _MEMORY)
+        if _power(recent) < _QUIET_POWER:
+            return False
+        likeness = _likeness(_coarse(recent), _coarse(loudspeaker))
+        self._evidence += likeness**2
+        place, best = (_LONGEST_DELAY - self.samples) // _COARSE, int(self._evidence.argmax())
+        near = slice(max(0, place - 1), place + 3)
+        if likeness[best] < _MATCH or self._evidence[best] < 1.3 * self._evidence[near].max():
+            return bool(likeness[near].max() >= _MATCH)
+        starts = range(max(0, (best - 1) * _COARSE), min((best + 1) * _COARSE, len(loudspeaker) - _WINDOW) + 1)
+        self.samples = _LONGEST_DELAY - max(starts, key=lambda start: abs(recent @ loudspeaker[start:][:_WINDOW]))
+        return True
+
+
+class _Gate:
+    """Open while the microphone is clearly louder than the echo should be."""
+
+    def __init__(self) -> None:
+        self.open = True
+        self.only_caller = False  # so loud that the canceller could only do harm
+        self._gains: deque[float] = deque(maxlen=_GAINS)  # in power, from the loudspeaker to the microphone
+        self._steps = 0
+        self._ringing = 0.0
+        self._hangover = 0
+
+    def forget_if_early(self) -> None:
+        """Later on, a chance likeness must not undo the knowledge that there is no echo."""
+        if self._steps < _EARLY_GAINS:
+            self._gains.clear()
+            self._hangover = 0
+
+    def step(self, heard: float, played: float, elapsed: int, *, is_echo: bool) -> None:
+        self._ringing = max(played, self._ringing * np.exp(-elapsed / _REVERBERATION))
+        if played > _AUDIBLE_POWER and (is_echo or heard < _QUIET_POWER or not self.open):
+            self._gains.append(heard / self._ringing)
+            self._steps += 1
+        expected = median(self._gains) * self._ringing if self._gains else 0
+        louder = heard > max(_ABOVE_ECHO * expected, _QUIET_POWER)
+        self._hangover = _HANGOVER if louder else self._hangover - elapsed
+        self.only_caller = louder and not is_echo and expected > _QUIET_POWER
+        self.open = self._hangover > 0 or expected < _QUIET_POWER
 
 
 def _power(samples: Samples) -> float:
@@ -84,12 +177,12 @@ def _coarse(samples: Samples) -> Samples:
     return np.diff(samples[: len(samples) // _COARSE * _COARSE].reshape(-1, _COARSE) @ np.ones(_COARSE, np.float32))
 
 
-def _search(part: Samples, whole: Samples) -> tuple[int, float]:
-    """Where in `whole` the `part` fits best, and their correlation there."""
+def _likeness(part: Samples, whole: Samples) -> Samples:
+    """The correlation of `part` with each stretch of `whole`, without its sign."""
     size, places = 1 << (len(whole) - 1).bit_length(), len(whole) - len(part) + 1
     products = np.fft.irfft(np.fft.rfft(whole, size) * np.fft.rfft(part, size).conj(), size)[:places]
     running = np.concatenate([[0], np.cumsum(whole * whole, dtype=np.float64)])
     energies = running[len(part) :] - running[:places]
-    likeness = np.abs(products) / np.sqrt((energies + 1e-4 * energies.max() + 1e-12) * (part @ part + 1e-12))
-    place = int(likeness.argmax())
-    return place, float(likeness[place])
+    scale = np.sqrt((energies + 1e-4 * energies.max() + 1e-12) * (part @ part + 1e-12))
+    likeness: Samples = (np.abs(products) / scale).astype(np.float32)
+    return likeness

@@ -9,7 +9,8 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.speech import whisper_files
-from duplex_model.speech.recognition import Glimpse, Recogniser, window_seconds
+from duplex_model.speech.glimpse import Glimpse
+from duplex_model.speech.recognition import Recogniser, window_seconds
 
 _WIDTH, _LAYERS, _HEADS, _TEXT_TOKENS, _TOKENS = 512, 6, 8, 50_257, 51_865
 _SPECIAL = (
@@ -42,8 +43,6 @@ class RandomRecogniser(Recogniser):
 
     @classmethod
     def make(cls, workers: int) -> "RandomRecogniser":
-        from ctranslate2.models import Whisper
-
         noise = np.random.default_rng(0).standard_normal(_WIDTH * 1021, np.float32) / 50
 
         def read(name: str) -> Samples:
@@ -57,8 +56,7 @@ class RandomRecogniser(Recogniser):
             whisper_files.write_model(Path(folder), config, read, tied=True)
             (Path(folder) / "vocabulary.json").write_text(json.dumps([*names, *map(str, range(len(names), _TOKENS))]))
             (Path(folder) / "config.json").write_text(json.dumps(settings))
-            whisper = Whisper(folder, device="cpu", compute_type="auto", intra_threads=1, inter_threads=workers)
-        return cls(whisper, "auto", ("en",), "random weights of whisper-base's size")
+            return cls(Path(folder), "auto", "random weights of whisper-base's size", 1, workers)
 
     def speaks(self, language: str) -> bool:
         return True
@@ -70,4 +68,4 @@ class RandomRecogniser(Recogniser):
 
     def glimpse(self, samples: Samples, language: str | None = None) -> Glimpse:
         super().glimpse(samples)
-        return Glimpse("", 0)
+        return Glimpse()

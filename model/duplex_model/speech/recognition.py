@@ -4,9 +4,8 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,7 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
-
-if TYPE_CHECKING:
-    from ctranslate2.models import Whisper
+from duplex_model.speech.glimpse import Glimpse, words_of
 
 MAX_SECONDS = 30
 
@@ -27,28 +24,38 @@ _TRAILING_S = 4
 _TOKENS_PER_S = 12
 _MAX_TOKENS = 224
 _SILENT_PEAK = 1e-3
-_GLIMPSE_TOKENS = 4
+
+_GLIMPSE_TOKENS_PER_S = 5
+_GLIMPSE_OPENINGS = 30
+# Shown as what was said before, so that Whisper expects such short words. Its tokens mark a space with U+0120.
+_GLIMPSE_HINT = [
+    "<|startofprev|>",
+    *re.findall(
+        r"\u0120?[A-Za-z]+|[-.]", " Mm-hmm. Stop. Yeah. Wait. Uh-huh. Wow. Pause. Yep. Okay.".replace(" ", "\u0120")
+    ),
+]
 
 _SOUND_TAG = re.compile(r"\[[^\]]*\]?|\([^)\d]*(?:\)|$)|\*[^\W\d][^*\d]*\*|[♪♫]+")  # and not a sum
 _LOOP = re.compile(r"(.{3,}?)\1{2,}.*", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Glimpse:
-    """The first words of some speech, perhaps repeated."""
-
-    text: str
-    confidence: float  # the mean log-probability of their tokens
-
-
 class Recogniser:
     """Holds no state between utterances, so all calls share one. Threads that call it share its workers."""
 
-    def __init__(self, whisper: "Whisper", language: str, known: Sequence[str], name: str) -> None:
+    def __init__(self, folder: Path, language: str, name: str, threads: int, workers: int) -> None:
+        """`folder` is in CTranslate2's format. Raises `RuntimeError` if it is damaged."""
+        from ctranslate2.models import Whisper
         from tokenizers.decoders import ByteLevel
 
-        self._whisper, self._language, self._known, self.name = whisper, language, known, name
-        self._decoder = ByteLevel()
+        self.name, self._language, self._decoder = name, language, ByteLevel()
+        self._whisper = Whisper(
+            str(folder), device="cpu", compute_type="auto", intra_threads=threads, inter_threads=workers
+        )
+        self._vocabulary: list[str] = json.loads((folder / "vocabulary.json").read_bytes())
+        self._known = ["en"]
+        if self._whisper.is_multilingual:
+            ids = json.loads((folder / "config.json").read_bytes())["lang_ids"]
+            self._known = sorted(self._vocabulary[i][2:-2] for i in ids)
 
     @classmethod
     def load(cls, model: str, language: str, threads: int, workers: int = 1) -> "Recogniser":
@@ -60,21 +67,14 @@ class Recogniser:
                 f"{model} cannot be used to recognise speech: {error}.",
                 "Choose a Whisper in Hugging Face format with safetensors weights, such as openai/whisper-base.",
             ) from None
-        from ctranslate2.models import Whisper
-
         try:
-            whisper = Whisper(
-                str(folder), device="cpu", compute_type="auto", intra_threads=threads, inter_threads=workers
-            )
+            recogniser = cls(folder, language, Path(model).name, threads, workers)
         except RuntimeError as error:
             raise StartupError(f"Could not load {model}: {error}.", f"Delete {folder} and run again.") from None
-        known = ["en"]
-        if whisper.is_multilingual:
-            vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
-            known = sorted(vocabulary[i][2:-2] for i in json.loads((folder / "config.json").read_bytes())["lang_ids"])
-        if language not in ("auto", *known):
-            raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {', '.join(known)}.")
-        return cls(whisper, language, known, Path(model).name)
+        if not recogniser.speaks(language):
+            known = ", ".join(recogniser._known)
+            raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {known}.")
+        return recogniser
 
     def speaks(self, language: str) -> bool:
         return language in ("auto", *self._known)
@@ -91,43 +91,66 @@ class Recogniser:
         if len(samples) < mel.WINDOW_SAMPLES or np.abs(samples).max() < _SILENT_PEAK:
             return ""
         window_s, most_tokens = window_seconds(seconds), min(int(_TOKENS_PER_S * (seconds + 1)), _MAX_TOKENS)
-        text, ended, _ = self._decode(samples, window_s, most_tokens, language)
+        text, ended = self._decode(samples, window_s, most_tokens, language)
         if not ended and window_s < MAX_SECONDS:  # a loop, or a script that takes many tokens
-            text, ended, _ = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
+            text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
         return tidy(text, ended)
 
     def glimpse(self, samples: Samples, language: str | None = None) -> Glimpse:
         """Takes a quarter of the time of `transcribe`, by a short window in which Whisper repeats itself. Blocks."""
-        language = language or self._language
-        window_s = max(2, math.ceil(len(samples) / INPUT_RATE + 0.5))
-        # A word or two cannot show their language.
-        text, _, confidence = self._decode(samples, window_s, _GLIMPSE_TOKENS, "en" if language == "auto" else language)
-        return Glimpse(tidy(text, ended=True), confidence)
+        language, seconds = language or self._language, len(samples) / INPUT_RATE
+        english = language in ("en", "auto")  # a word or two cannot show their language
+        result = self._generate(
+            samples,
+            max(2, math.ceil(seconds + 0.5)),
+            max(4, int(_GLIMPSE_TOKENS_PER_S * seconds)),
+            "en" if english else language,
+            _GLIMPSE_HINT if english else [],
+            return_logits_vocab=True,
+        )
+        tokens, ids = result.sequences[0], result.sequences_ids[0]
+        if not tokens or result.no_speech_prob > 0.6:
+            return Glimpse()
+        chances = [_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
+        texts = ((self._text(tokens[: step + 1]), float(chances[step][token])) for step, token in enumerate(ids))
+        likeliest = np.argpartition(chances[0], -_GLIMPSE_OPENINGS)[-_GLIMPSE_OPENINGS:]
+        openings = (words_of([(self._text([self._vocabulary[i]]), float(chances[0][i]))])[:1] for i in likeliest)
+        return Glimpse(words_of(texts), sum(openings, ()))
 
-    def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool, float]:
-        """The text, whether Whisper came to its end, and its confidence."""
+    def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
+        """The text, and whether Whisper came to its end."""
+        result = self._generate(samples, window_s, max_tokens, language, [], return_scores=True)
+        # Whisper invents words for noise, but doubts them. Speech stays under 0.25, and a rumble can be as low as 0.5.
+        if result.no_speech_prob > (0.4 if result.scores[0] < -1 else 0.6):
+            return "", True
+        return self._text(result.sequences[0]), len(result.sequences[0]) < max_tokens
+
+    def _generate(
+        self, samples: Samples, window_s: int, max_tokens: int, language: str, hint: list[str], **wanted: bool
+    ) -> Any:
         from ctranslate2 import StorageView
 
         features = _features(samples, window_s, self._whisper.n_mels)
         encoded = self._whisper.encode(StorageView.from_array(features))
-        prompt = ["<|startoftranscript|>", "<|notimestamps|>"]
+        prompt = [*hint, "<|startoftranscript|>", "<|notimestamps|>"]
         if self._whisper.is_multilingual:
             token = self._whisper.detect_language(encoded)[0][0][0] if language == "auto" else f"<|{language}|>"
-            prompt[1:1] = [token, "<|transcribe|>"]
+            prompt[-1:-1] = [token, "<|transcribe|>"]
+        length = max(2 * max_tokens, len(prompt) - 1 + max_tokens)  # CTranslate2 keeps half of it for a prompt
         (result,) = self._whisper.generate(
-            encoded,
-            [prompt],
-            beam_size=1,
-            max_length=2 * max_tokens,  # CTranslate2 keeps half of it for a prompt
-            return_no_speech_prob=True,
-            return_scores=True,
+            encoded, [prompt], beam_size=1, max_length=length, return_no_speech_prob=True, **wanted
         )
-        tokens, confidence = result.sequences[0], result.scores[0]
-        # Whisper invents words for noise, but doubts them. Speech stays under 0.25, and a rumble can be as low as 0.5.
-        if result.no_speech_prob > (0.4 if confidence < -1 else 0.6):
-            return "", True, confidence
+        return result
+
+    def _text(self, tokens: Sequence[str]) -> str:
         text: str = self._decoder.decode([token for token in tokens if not token.startswith("<|")])
-        return text, len(tokens) < max_tokens, confidence
+        return text
+
+
+def _softmax(logits: Samples) -> Samples:
+    weights = np.exp(logits - logits.max())
+    chances: Samples = weights / weights.sum()
+    return chances
 
 
 def window_seconds(speech_s: float) -> int:

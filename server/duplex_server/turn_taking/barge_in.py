@@ -7,13 +7,14 @@ from enum import Enum, auto
 import numpy as np
 
 from duplex_model.engine import Samples
-from duplex_model.speech.recognition import Glimpse
+from duplex_model.speech.glimpse import Glimpse
 from duplex_model.speech.turns import FRAME_MS, Cue, TurnDetector
 from duplex_server.turn_taking.settings import Sensitivity
 from duplex_server.turn_taking.words import interrupts
 
 _LASTING_MS = {"low": 1800, "normal": 1100, "high": 700}  # of speech, which then interrupts whatever its words
 _END_MS = 320
+_SILENT = 0.2
 _FIRST_WORD_MS = 256  # of speech, before it is worth asking for its words
 _NEXT_WORD_MS = 96
 _CLICK_MS = 128  # speech that ends sooner has no word in it
@@ -54,6 +55,7 @@ class BargeIn:
         self._detector = TurnDetector(_END_MS)
         self._frames: deque[Samples] = deque(maxlen=_MOST_FRAMES)
         self._talking = False
+        self._silent_ms = 0
         self._overlap: _Overlap | None = None
         self.interrupting = False  # from an interruption until its speaker stops
 
@@ -61,11 +63,17 @@ class BargeIn:
     def undecided(self) -> bool:
         return self._overlap is not None
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether nothing has lately come near to speech."""
+        return self._silent_ms >= _END_MS and not self._overlap
+
     def hear(self, frame: Samples, probability: float, *, playing: bool) -> Verdict | None:
         speech_ms, cue = self._detector.speech_ms, self._detector.step(probability)
         new_ms = max(0, self._detector.speech_ms - speech_ms)
         self._talking = cue is Cue.SPEECH or (self._talking and cue is None)
         self.interrupting &= self._detector.in_turn
+        self._silent_ms = self._silent_ms + FRAME_MS if probability < _SILENT else 0
         self._frames.append(frame)
         if not (overlap := self._overlap):
             while len(self._frames) > _MARGIN_FRAMES:

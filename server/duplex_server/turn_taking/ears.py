@@ -13,8 +13,9 @@ from duplex_model.engine import EngineInfo, Samples
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import VoiceActivity
+from duplex_model.speech.glimpse import Glimpse
 from duplex_model.speech.random_recogniser import RandomRecogniser
-from duplex_model.speech.recognition import Glimpse, Recogniser
+from duplex_model.speech.recognition import Recogniser
 
 log = logging.getLogger(__name__)
 

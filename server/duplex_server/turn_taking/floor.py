@@ -61,7 +61,8 @@ class Floor:
         if caller.wants_transcripts and has_words and not engine.transcripts:
             self._transcriber = Transcriber(partial(ears.transcribe, language=settings.language), caller.tell)
             caller.spawn(self._transcriber.run())
-        self._microphone = Microphone(ears.activity() if ears.activity else None)
+        self._microphone = Microphone(ears.activity)
+        self._detecting = False
         self._samples = 0
         self._live = True
         self._ducked = False
@@ -116,6 +117,10 @@ class Floor:
             barge_in = self._barge_in
             judging = self._judges and self._live and self.playback.under_way
             detect = judging or barge_in.undecided or barge_in.interrupting or self._transcriber is not None
+            if self._detecting and not detect:
+                self._microphone.forget()
+                barge_in.forget()
+            self._detecting = detect
             echoing = self._cancels_echo and self._live and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or echoing else len(samples)
             piece, samples = samples[:size], samples[size:]
@@ -130,6 +135,8 @@ class Floor:
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
             if ends_unit and barge_in.interrupting:  # or the model might take the floor straight back
                 await self._conversation.send(Interrupt(self._cut_reply))
+            elif ends_unit and judging and barge_in.at_rest and self.playback.playing:
+                await self._conversation.send(Aside())  # the engine's own detector may have taken a blip for a turn
             self._samples += len(piece)
             await self._conversation.send(Audio(piece, audio.input_id))
 

@@ -17,8 +17,9 @@ class Hearing:
 
 
 class Microphone:
-    def __init__(self, activity: Callable[[Samples], float] | None) -> None:
-        self._activity = activity
+    def __init__(self, new_detector: Callable[[], Callable[[Samples], float]] | None) -> None:
+        self._new_detector = new_detector
+        self._detector: Callable[[Samples], float] | None = None
         self._canceller: EchoCanceller | None = None
         self._unframed: Samples = np.zeros(0, np.float32)
 
@@ -27,9 +28,14 @@ class Microphone:
         if loudspeaker is not None:
             self._canceller = self._canceller or EchoCanceller()
             samples = self._canceller.process(samples, loudspeaker)
-        if not (detect and self._activity):
+        if not (detect and self._new_detector):
             return Hearing(samples, [])
+        self._detector = self._detector or self._new_detector()
         sound = np.concatenate([self._unframed, samples])
         whole = len(sound) - len(sound) % FRAME_SAMPLES
         frames, self._unframed = sound[:whole].reshape(-1, FRAME_SAMPLES), sound[whole:]
-        return Hearing(samples, [(frame, self._activity(frame)) for frame in frames])
+        return Hearing(samples, [(frame, self._detector(frame)) for frame in frames])
+
+    def forget(self) -> None:
+        """Some sound goes unheard here, so the detector must start afresh."""
+        self._detector, self._unframed = None, self._unframed[:0]

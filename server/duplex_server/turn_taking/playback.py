@@ -58,7 +58,7 @@ class Playback:
         """Whether more of the latest reply will come or be played."""
         if self.reply == self._flushed_reply:
             return False
-        return self._open or self._position() < self._sent
+        return self._open or max(self._position(), self._starts[-1][1]) < self._sent
 
     @property
     def playing(self) -> bool:

@@ -1,8 +1,9 @@
 """Whether a few words, in English or Chinese, are more than a listener's "mm-hm"."""
 
 import re
+from collections.abc import Callable
 
-from duplex_model.speech.recognition import Glimpse
+from duplex_model.speech.glimpse import Glimpse
 from duplex_server.turn_taking.settings import Sensitivity
 
 
@@ -13,33 +14,43 @@ def _words(text: str) -> frozenset[str]:
 _COMMANDS = _words("stop wait hold hang pause cancel enough quiet silence shut shush hush halt skip 停 等 别 別 闭 閉")
 # These open a question or an objection, so what follows need not be waited for.
 _OPENERS = _words("""
-    no not nope never don't wrong sorry excuse pardon actually but hey hello listen please let let's just
+    no not nope never don don't wrong sorry excuse pardon actually but hey hello listen please let let's just
     what what's why how who where when which can can't could would will did does tell say give want need repeat
-    不 什 为 為 怎 谁 誰 哪 请 請 但 可
+    不 什 为 為 怎 谁 誰 哪 请 請 但
 """)
 _BACKCHANNELS = _words("""
     yeah yea yes yep yup ya yah okay ok kay right alright all sure see got gotcha cool nice good great fine fair
-    wow whoa really true exactly indeed totally absolutely definitely certainly interesting interest makes make sense
-    go on of course know understand understood agree sounds amazing awesome perfect lovely neat thanks thank bye
-    i i'm you it it's that that's is a the and so well very too my
-    嗯 恩 哦 噢 喔 啊 呃 哈 对 對 好 是 的 行 了 呀 吧 明 白 知 道 没 沒 错 錯 真 这 這 样 樣
+    wow wah whoa really true exactly indeed totally absolutely definitely certainly interesting interest makes make
+    sense go on of course know understand understood agree sounds amazing awesome excellent perfect lovely neat
+    thanks thank bye i i'm you it it's that that's is a the and so well very too my
+    嗯 恩 哦 噢 喔 啊 呃 哈 对 對 好 是 的 行 了 呀 吧 明 白 知 道 没 沒 错 錯 真 这 這 样 樣 可 以
 """)
-_IDIOMS = re.compile(r"\b(?:no way|no kidding|not bad|how (?:nice|lovely|interesting))\b|不错|不錯|可以")
-_MURMUR = re.compile(r"[aeou]*[hmn]+(?:[aeou]+[hmn]*)?|[aeou]+|er+m*")  # mm, mhm, uh, huh, aha, ooh
-_WORD = re.compile(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+(?:'\w+)?")
+_IDIOMS = {("no", "way"), ("no", "kidding"), ("not", "bad"), ("how", "nice"), ("how", "lovely"), ("不", "错")}
+_MURMUR = re.compile(r"[aeou]*[hmn]+(?:[aeou]+h?|uhu?h?)?|[aeou]+|er+m*")  # mm, mhm, uh, huh, aha, ooh
 
-# The least confidence at which unknown words count: murmurs and coughs are heard as words too, but doubtfully.
-_SURE = {"low": -0.5, "normal": -0.8, "high": -1.3}
-_LIKELY = -1.6
+_SCALE = {"low": 1.6, "normal": 1.0, "high": 0.6}  # of the probabilities that it takes
+
+
+def _is_backchannel(word: str) -> bool:
+    return word in _BACKCHANNELS or (word not in _OPENERS and _MURMUR.fullmatch(word) is not None)
 
 
 def interrupts(glimpse: Glimpse, sensitivity: Sensitivity, *, finished: bool) -> bool:
-    """Unless the speech has `finished`, its last word may be cut short and so misheard."""
-    said = dict.fromkeys(_WORD.findall(_IDIOMS.sub(" ", glimpse.text.lower().replace("\u2019", "'"))))
-    if glimpse.confidence > _LIKELY and not _COMMANDS.isdisjoint(said):
+    """Weighs the recogniser's doubts, since half a word or a murmur is easily misheard."""
+
+    def chance(kind: Callable[[str], bool]) -> float:
+        return sum(probability for word, probability in glimpse.openings if kind(word))
+
+    words, scale = glimpse.words, _SCALE[sensitivity]
+    if not words or tuple(word for word, _ in words[:2]) in _IDIOMS:
+        return False
+    backchannel = chance(_is_backchannel)
+    if chance(_COMMANDS.__contains__) > scale * max(0.3, 2 * backchannel):
         return True
-    if glimpse.confidence > _LIKELY and sensitivity != "low" and not _OPENERS.isdisjoint(said):
+    if sensitivity != "low" and chance(_OPENERS.__contains__) > scale * max(0.45, 3 * backchannel):
         return True
-    telling = [word for word in said if word in _OPENERS or not (word in _BACKCHANNELS or _MURMUR.fullmatch(word))]
-    needed = (1 if finished else 2) + (sensitivity == "low")
-    return glimpse.confidence > _SURE[sensitivity] and len(telling) >= needed
+    first, first_chance = words[0]
+    telling = {word for word, probability in words if probability > scale / 2 and not _is_backchannel(word)}
+    if (telling - {first}) & (_COMMANDS | _OPENERS):
+        return True
+    return first_chance > scale * 0.4 and len(telling) >= (1 if finished and backchannel < 0.05 else 2)

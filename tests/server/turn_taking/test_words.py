@@ -1,0 +1,64 @@
+import pytest
+
+from duplex_model.speech.glimpse import Glimpse, words_of
+from duplex_model.speech.spoken_text import SpokenText
+from duplex_server.turn_taking.words import interrupts
+
+
+def glimpse(text, chance=0.9, **others):
+    words = words_of([(text, chance)])
+    return Glimpse(words, (*words[:1], *others.items()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Mm-hmm.", "Uh-huh", "yeah yeah", "I see.", "Oh, really?", "That\u2019s right", "No way!", "嗯嗯", "好的", ""],
+)
+def test_a_backchannel_does_not_interrupt(text):
+    assert not interrupts(glimpse(text), "high", finished=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["Stop. Stop.", "Hold", "No.", "What", "Okay, but", "Yes, stop", "Paris instead", "停", "等一下", "不对"]
+)
+def test_a_command_or_a_question_interrupts_before_it_is_finished(text):
+    assert interrupts(glimpse(text), "normal", finished=False)
+
+
+def test_one_unknown_word_counts_only_when_it_is_whole_and_sure():
+    assert interrupts(glimpse("Louder"), "normal", finished=True)
+    assert not interrupts(glimpse("Louder"), "normal", finished=False)
+    assert not interrupts(glimpse("Louder", 0.2), "normal", finished=True)
+    assert not interrupts(glimpse("Yet", 0.6, yeah=0.3), "normal", finished=True)
+
+
+def test_doubts_are_weighed_by_the_sensitivity():
+    assert interrupts(glimpse("Tours", 0.3, pause=0.25, stop=0.1), "normal", finished=False)
+    assert not interrupts(glimpse("Stop", 0.5, yeah=0.4), "normal", finished=True)
+    assert interrupts(glimpse("Stop", 0.5, yeah=0.4), "high", finished=True)
+    assert not interrupts(glimpse("What"), "low", finished=False)
+    assert interrupts(glimpse("Stop"), "low", finished=False)
+
+
+def test_a_word_has_the_chance_of_its_first_token():
+    texts = [(" Can", 0.5), (" Cancel", 0.9), (" Cancel it", 0.7), (" Cancel it.", 1)]
+    assert words_of(texts) == (("cancel", 0.5), ("it", 0.7))
+
+
+@pytest.mark.parametrize(
+    ("pieces", "played_s", "heard"),
+    [
+        (["one tw", "o three"], 0, ""),
+        (["one tw", "o three"], 1, "one"),
+        (["one tw", "o three"], 1.2, "one two"),
+        (["one tw", "o three"], 9, "one two three"),
+        (["今天 OK", "天气很好"], 1.5, "今天 OK天气"),
+        (["word "] * 1000, 999, "word " * 998 + "word"),
+    ],
+    ids=range(6),
+)
+def test_a_word_that_was_cut_in_two_was_not_heard(pieces, played_s, heard):
+    spoken = SpokenText()
+    for piece in pieces:
+        spoken.add(piece, 24_000)
+    assert spoken.heard(played_s) == heard
