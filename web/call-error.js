@@ -1,4 +1,4 @@
-/** Why a call could not start or go on. The code is the server's own, or one of those in explain.js. */
+/** Why a call could not start or go on. The code is the server's own, or one of those in ui/explain.js. */
 export class CallError extends Error {
   /**
    * @param {string} code
@@ -8,5 +8,10 @@ export class CallError extends Error {
     super(detail);
     this.name = "CallError";
     this.code = code;
+  }
+
+  /** @param {unknown} error */
+  static from(error) {
+    return error instanceof CallError ? error : new CallError("start_failed", String(error));
   }
 }

@@ -1,38 +1,57 @@
 import { AudioDevices } from "./audio/devices.js";
-import { INPUT_RATE } from "./audio/format.js";
+import { Progress } from "./audio/progress.js";
+import { Recording } from "./audio/recording.js";
 import { CallError } from "./call-error.js";
-import { checkReady, RealtimeClient } from "./client.js";
+import { INPUT_RATE, RealtimeClient } from "./client/index.js";
+import { checkReady, keysToTry, rememberKey } from "./server.js";
 import { stayAwake } from "./wake-lock.js";
+
+/** @import { PlayerStatus } from "./audio/playback-buffer.js" */
+/** @import { ClientEvent, Engine, Options } from "./client/index.js" */
 
 const METER_FLOOR_DB = -60;
 
-/** @typedef {"permission" | "connecting" | "queued" | "listening" | "speaking"} CallState */
+/** @typedef {"permission" | "connecting" | "queued" | "live" | "reconnecting"} Phase */
+
+/**
+ * @typedef {object} CallStatus
+ * @property {Exclude<Phase, "live"> | "listening" | "speaking" | "paused"} state
+ * @property {boolean} muted
+ * @property {boolean} paused
+ * @property {number} queuePosition
+ */
 
 /**
  * @typedef {object} CallListener
- * @property {(state: CallState, queuePosition?: number) => void} onState
- * @property {(engine: import("./client.js").Engine) => void} onEngine
- * @property {(level: number) => void} onLevel of the microphone, from 0 to 1
- * @property {(muted: boolean) => void} onMuted
- * @property {(item: string, text: string) => void} onTranscript of the caller
- * @property {(text: string) => void} onText
- * @property {() => void} onTurnEnd
+ * @property {(status: CallStatus) => void} onStatus
+ * @property {(event: ClientEvent) => void} onEvent
+ * @property {(caller: number, assistant: number) => void} onLevels from 0 to 1
+ * @property {(status: PlayerStatus) => void} onPlayer
+ * @property {(echoCancellation: boolean | undefined) => void} onMicrophone
  * @property {(message: string) => void} onWarning
  * @property {(error?: CallError) => void} onEnd the last event, sent once
  */
 
 /** Joins the audio devices and the camera to the server for one call. Construct it during a click. */
 export class Call {
+  /** The caller on the left and the assistant on the right, as they were heard. */
+  recording = new Recording(2);
   #listener;
   #devices;
   #camera;
   /** @type {RealtimeClient | undefined} */
   #client;
+  #progress = new Progress((reply, ms) => this.#client?.reportPlayed(reply, ms));
   #ending = new AbortController();
+  /** @type {Phase} */
+  #phase = "connecting";
+  #queuePosition = 0;
   #muted = false;
-  #samplesToFrame = 0;
+  #paused = false;
+  #latestReply = 0;
   #writing = false;
   #playing = false;
+  #samplesToFrame = 0;
 
   /**
    * @param {CallListener} listener
@@ -42,14 +61,13 @@ export class Call {
     this.#listener = listener;
     this.#camera = camera;
     this.#devices = new AudioDevices({
-      onCapture: (chunk) => {
-        listener.onLevel(loudness(chunk));
-        this.#client?.sendAudio(chunk);
-        void this.#sendPicture(chunk.length);
-      },
-      onPlaying: (playing) => {
-        this.#playing = playing;
-        this.#reportSpeaker();
+      onCapture: (microphone, loudspeaker) => this.#capture(microphone, loudspeaker),
+      onPlayer: (status) => {
+        this.#progress.update(status, this.#devices.outputLatencyMs);
+        listener.onPlayer(status);
+        if (this.#playing === status.playing) return;
+        this.#playing = status.playing;
+        this.#report();
       },
       onFailure: (error) => this.end(error),
     });
@@ -59,27 +77,32 @@ export class Call {
     return !this.#ending.signal.aborted;
   }
 
-  /** @param {string | URL} base the address of the server's page */
-  async start(base) {
+  /**
+   * @param {{microphone: string, loudspeaker: string}} devices
+   * @param {(engine: Engine) => Promise<Options>} optionsFor
+   */
+  async start({ microphone, loudspeaker }, optionsFor) {
     try {
-      this.#listener.onState("connecting");
-      const { transcripts } = await checkReady(base);
+      this.#report();
+      const options = await optionsFor(await checkReady());
       if (!this.active) return;
       // The microphone comes before the socket, so that an unanswered prompt holds no place on the server.
-      this.#listener.onState("permission");
-      await this.#devices.open();
+      this.#report("permission");
+      await this.#devices.open(microphone);
+      if (loudspeaker) await this.useLoudspeaker(loudspeaker);
       if (!this.active) return;
-      this.#listener.onState("connecting");
-      this.#client = this.#connect(base, transcripts);
+      this.#listener.onMicrophone(this.#devices.echoCancellation);
+      this.#report("connecting");
+      this.#connect({ ...options, video: this.#camera.source !== null }, keysToTry());
       stayAwake(this.#ending.signal);
     } catch (error) {
-      this.end(error instanceof CallError ? error : new CallError("start_failed", String(error)));
+      this.end(CallError.from(error));
     }
   }
 
   /**
    * @param {string} text
-   * @returns {boolean} whether it was sent
+   * @returns {boolean} whether it was taken
    */
   sendText(text) {
     return this.#client?.sendText(text) ?? false;
@@ -88,8 +111,36 @@ export class Call {
   /** A muted call sends silence, since the model acts only while it hears something. */
   toggleMute() {
     this.#muted = !this.#muted;
-    this.#devices.mute(this.#muted);
-    this.#listener.onMuted(this.#muted);
+    this.#devices.mute(this.#muted || this.#paused);
+    this.#report();
+  }
+
+  togglePause() {
+    if (this.#paused) this.#client?.unpause();
+    else this.#client?.pause();
+    this.#setPaused(!this.#paused);
+  }
+
+  interrupt() {
+    if (!this.#speaking) return;
+    this.#progress.reportNow(this.#latestReply);
+    this.#client?.interrupt();
+  }
+
+  /** @param {string} id */
+  async useMicrophone(id) {
+    try {
+      await this.#devices.useMicrophone(id);
+      this.#listener.onMicrophone(this.#devices.echoCancellation);
+    } catch (error) {
+      this.end(CallError.from(error));
+    }
+  }
+
+  /** @param {string} id */
+  async useLoudspeaker(id) {
+    if ((await this.#devices.useLoudspeaker(id)) || !this.active) return;
+    this.#listener.onWarning("The loudspeaker chosen in the settings cannot be used.");
   }
 
   /** @param {CallError} [error] */
@@ -102,37 +153,92 @@ export class Call {
     this.#listener.onEnd(error);
   }
 
+  /** The server ends a reply before the user has heard it out, so the player has a say. */
+  get #speaking() {
+    return this.#writing || this.#playing;
+  }
+
   /**
-   * @param {string | URL} base
-   * @param {boolean} [transcripts]
+   * @param {Options} options
+   * @param {string[]} keys
    */
-  #connect(base, transcripts) {
-    /** @type {import("./client.js").ClientListener} */
-    const listener = {
-      onQueued: (position) => this.#listener.onState("queued", position),
-      onReady: (engine) => {
-        this.#samplesToFrame = 0;
-        if (typeof engine.playback_buffer_ms === "number") this.#devices.setLead(engine.playback_buffer_ms);
-        this.#listener.onEngine(engine);
-        this.#reportSpeaker();
-      },
-      onTranscript: (item, text) => this.#listener.onTranscript(item, text),
-      onText: (text) => {
-        this.#writing = true;
-        this.#listener.onText(text);
-        this.#reportSpeaker();
-      },
-      onAudio: (samples) => this.#devices.play(samples),
-      onTurnEnd: () => {
-        this.#writing = false;
-        this.#devices.endTurn();
-        this.#listener.onTurnEnd();
-        this.#reportSpeaker();
-      },
-      onWarning: ({ message }) => this.#listener.onWarning(message),
-      onFailure: (error) => this.end(error),
+  #connect(options, [key, ...otherKeys]) {
+    /** @param {ClientEvent} event */
+    const onEvent = (event) => {
+      if (event.type === "failure" && event.code === "unauthorized" && otherKeys.length) {
+        return this.#connect(options, otherKeys);
+      }
+      if (event.type === "ready" && key) rememberKey(key);
+      this.#listener.onEvent(event);
+      this.#follow(event);
+      this.#report();
     };
-    return new RealtimeClient(base, listener, { transcripts, video: this.#camera.source !== null });
+    this.#client = new RealtimeClient(location.href, onEvent, { ...options, key });
+  }
+
+  /** @param {ClientEvent} event */
+  #follow(event) {
+    switch (event.type) {
+      case "queued":
+        this.#phase = "queued";
+        this.#queuePosition = event.position;
+        break;
+      case "ready": {
+        const ms = event.engine.playback_buffer_ms;
+        if (typeof ms === "number") this.#devices.tellPlayer({ type: "lead", ms });
+        this.#phase = "live";
+        break;
+      }
+      case "reconnecting":
+      case "resumed":
+        this.#phase = event.type === "resumed" ? "live" : "reconnecting";
+        break;
+      case "paused":
+      case "unpaused":
+        this.#setPaused(event.type === "paused");
+        break;
+      case "text":
+      case "audio":
+        this.#latestReply = event.reply;
+        this.#writing = true;
+        if (event.type === "audio") this.#devices.tellPlayer(event);
+        break;
+      case "duck":
+      case "unduck":
+        this.#devices.tellPlayer(event);
+        break;
+      case "flush":
+      case "reply_end":
+        if (event.reply >= this.#latestReply) this.#writing = false;
+        this.#devices.tellPlayer(event);
+        if (event.type === "flush") this.#progress.reportNow(event.reply);
+        break;
+      case "warning":
+        this.#listener.onWarning(event.message);
+        break;
+      case "failure":
+        this.end(new CallError(event.code, event.message));
+    }
+  }
+
+  /** @param {boolean} paused */
+  #setPaused(paused) {
+    this.#paused = paused;
+    this.#devices.mute(this.#muted || paused);
+    this.#devices.tellPlayer({ type: "hold", held: paused });
+    this.#report();
+  }
+
+  /**
+   * @param {Float32Array} microphone
+   * @param {Float32Array} loudspeaker
+   */
+  #capture(microphone, loudspeaker) {
+    this.#listener.onLevels(loudness(microphone), loudness(loudspeaker));
+    if (this.#paused || (this.#phase !== "live" && this.#phase !== "reconnecting")) return;
+    this.recording.add(microphone, loudspeaker);
+    this.#client?.sendAudio(microphone);
+    void this.#sendPicture(microphone.length);
   }
 
   /**
@@ -144,12 +250,19 @@ export class Call {
     const due = this.#samplesToFrame <= 0;
     this.#samplesToFrame += (due ? INPUT_RATE : 0) - samples;
     const image = due ? await this.#camera.frame() : null;
-    if (image) this.#client?.sendImage(image);
+    if (image && !this.#paused) this.#client?.sendImage(image);
   }
 
-  /** The server ends a turn about a second before the user has heard it out, so the player has a say. */
-  #reportSpeaker() {
-    this.#listener.onState(this.#writing || this.#playing ? "speaking" : "listening");
+  #report(phase = this.#phase) {
+    this.#phase = phase;
+    if (!this.active) return;
+    const live = this.#paused ? "paused" : this.#speaking ? "speaking" : "listening";
+    this.#listener.onStatus({
+      state: phase === "live" ? live : phase,
+      muted: this.#muted,
+      paused: this.#paused,
+      queuePosition: this.#queuePosition,
+    });
   }
 }
 

@@ -1,3 +1,5 @@
+import { listDevices, openDevice, release } from "./media.js";
+
 const LONG_SIDE = 640; // the model scales a frame to about this area anyway
 const QUALITY = 0.7;
 
@@ -36,19 +38,26 @@ export class Camera {
     this.#listener = listener;
   }
 
-  /** @param {Source} source */
-  async open(source) {
+  /**
+   * @param {Source} source
+   * @param {string} [id] of a camera, which wins over the side that `source` names
+   */
+  async open(source, id = "") {
     this.close(); // first, because a phone runs one camera at a time
     const request = this.#requests;
-    const devices = navigator.mediaDevices;
     try {
       const stream = await (source === "screen"
-        ? devices.getDisplayMedia({ video: true })
-        : devices.getUserMedia({ video: { facingMode: source, width: { ideal: LONG_SIDE } } }));
-      const cameras = (await devices.enumerateDevices()).filter(({ kind }) => kind === "videoinput");
-      if (request !== this.#requests) return stop(stream); // it was closed while the browser was asking
+        ? navigator.mediaDevices.getDisplayMedia({ video: true })
+        : openDevice("video", { facingMode: source, width: { ideal: LONG_SIDE } }, id));
+      const cameras = await listDevices("videoinput");
+      if (request !== this.#requests) return release(stream); // it was closed while the browser was asking
       for (const track of stream.getTracks()) track.onended = () => this.close();
-      this.#show(stream, source, source !== "screen" && cameras.length > 1);
+      const facing = stream.getTracks()[0].getSettings().facingMode;
+      this.#show(
+        stream,
+        facing === "user" || facing === "environment" ? facing : source,
+        source !== "screen" && cameras.length > 1,
+      );
     } catch (error) {
       const name = error instanceof Error ? error.name : "";
       if (source !== "screen") this.#listener.onWarning(PROBLEMS[name] ?? "The camera could not be opened.");
@@ -56,9 +65,23 @@ export class Camera {
     }
   }
 
+  /** Whether a camera is on, as against a screen or nothing. */
+  get filming() {
+    return this.source === "user" || this.source === "environment";
+  }
+
+  /** Turns to the other side, or where cameras have no sides, as on a desktop, to the next one. */
+  async flip() {
+    const { facingMode, deviceId } = this.#stream?.getTracks()[0].getSettings() ?? {};
+    if (facingMode) return this.open(facingMode === "user" ? "environment" : "user");
+    const cameras = await listDevices("videoinput");
+    const next = cameras[(cameras.findIndex((camera) => camera.deviceId === deviceId) + 1) % cameras.length];
+    if (this.filming) await this.open("user", next?.deviceId);
+  }
+
   close() {
     this.#requests++;
-    if (this.#stream) stop(this.#stream);
+    if (this.#stream) release(this.#stream);
     this.#show(null, null, false);
   }
 
@@ -88,9 +111,4 @@ export class Camera {
     this.source = source;
     this.#listener.onSource(source, canFlip);
   }
-}
-
-/** @param {MediaStream} stream */
-function stop(stream) {
-  for (const track of stream.getTracks()) track.stop();
 }

@@ -2,7 +2,7 @@
 
 import base64
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,11 +13,15 @@ from playwright.sync_api import Browser, Page, expect, sync_playwright
 from tests.paths import VECTORS
 
 MICROPHONE = VECTORS / "inputs" / "speech.wav"
+DESKTOP = {"width": 1280, "height": 800}
+PHONE = {"width": 360, "height": 640}
+WITHOUT_OPUS = "delete window.AudioEncoder; delete window.AudioDecoder;"
+SCRIPTED_MICROPHONE = "addEventListener('DOMContentLoaded', () => { tap.scripted = true; })"
 PATIENCE_MS = 60_000  # only a failure waits this long
 
 
 @contextmanager
-def chromium(microphone: Path = MICROPHONE) -> Iterator[Browser]:
+def chromium() -> Iterator[Browser]:
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     executable = next(found, None)
     if not executable:
@@ -28,7 +32,7 @@ def chromium(microphone: Path = MICROPHONE) -> Iterator[Browser]:
             executable_path=executable,
             args=[
                 "--use-fake-device-for-media-stream=device-count=2",
-                f"--use-file-for-fake-audio-capture={microphone}",
+                f"--use-file-for-fake-audio-capture={MICROPHONE}",
                 "--disable-gpu",
                 "--disable-quic",
             ],
@@ -56,6 +60,20 @@ def expect_state(page: Page, label: str) -> None:
     expect(page.locator("#state")).to_have_text(label)
 
 
+def wait_until(page: Page, condition: Callable[[], object]) -> None:
+    """For what is seen from outside the page. Playwright delivers its events only while it is being called."""
+    for _ in range(PATIENCE_MS // 50):
+        if condition():
+            return
+        page.wait_for_timeout(50)
+    raise TimeoutError
+
+
+def expect_to_fit(page: Page) -> None:
+    size = page.locator("html").evaluate("root => ({ width: root.scrollWidth, height: root.scrollHeight })")
+    assert size == page.viewport_size
+
+
 def expect_devices_released(page: Page) -> None:
     page.wait_for_function("""() =>
         tap.microphones.length > 0
@@ -74,8 +92,13 @@ def heard(page: Page) -> tuple[np.ndarray, int]:
     return decode(encoded), rate
 
 
-def encode(samples: np.ndarray) -> str:
-    return base64.b64encode(samples.astype("<f4").tobytes()).decode()
+def tone(hertz: float, seconds: float, rate: int = 24_000) -> np.ndarray:
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)
+
+
+def say(page: Page, file: Path) -> None:
+    """Speaks into the microphone of a page that was given `SCRIPTED_MICROPHONE`."""
+    page.evaluate("file => tap.say(file)", base64.b64encode(file.read_bytes()).decode())
 
 
 def decode(encoded: str) -> np.ndarray:

@@ -1,99 +1,79 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { checkReady, RealtimeClient } from "../../web/client.js";
+import * as library from "../../web/client/index.js";
+import { ALL, BASE, brief, connect, delta, frame, live } from "./sockets.js";
 
-const BASE = "http://127.0.0.1:8000/";
 const CHUNK = new Float32Array(640);
+const STEERED = { ...ALL, resume: false };
 
-/** A client on a fake socket, and all that its listener hears. */
-function connect(base = BASE) {
-  let socket;
-  class Socket {
-    OPEN = 1;
-    readyState = 1;
-    bufferedAmount = 0;
-    sent = [];
-    constructor(url) {
-      this.url = url;
-      socket = this;
-    }
-    send(data) {
-      this.sent.push(typeof data === "string" ? JSON.parse(data) : Buffer.from(data).toString("hex"));
-      this.bufferedAmount += data.length;
-    }
-    close() {
-      this.readyState = 3;
-      this.onclose();
-    }
-  }
-  const events = [];
-  const listener = { onFailure: (error) => events.push(["Failure", error.code, error.message]) };
-  for (const name of ["Queued", "Ready", "Text", "Audio", "TurnEnd", "Warning"]) {
-    listener[`on${name}`] = (...values) => events.push([name, ...values]);
-  }
-  const client = new RealtimeClient(base, listener, { Socket });
-  const receive = (event) => socket.onmessage({ data: JSON.stringify(event) });
-  return { client, socket, events, receive };
-}
-
-function live() {
-  const call = connect();
-  call.receive({ type: "session.created" });
-  call.events.length = 0;
-  return call;
-}
-
-const delta = (kind, fields) => ({ type: "response.output.delta", kind, ...fields });
-
-test("the socket lies beside the page, behind TLS and a path prefix too", () => {
-  assert.equal(connect().socket.url, "ws://127.0.0.1:8000/v1/realtime?mode=audio");
-  const { socket } = connect("https://localhost/voice/index.html?a=1#b");
-  assert.equal(socket.url, "wss://localhost/voice/v1/realtime?mode=audio");
-});
-
-test("init waits for the queue, and audio for the session", () => {
-  const { client, socket, events, receive } = connect();
-  receive({ type: "session.queued", position: 2 });
-  receive({ type: "session.queue_update", position: 1 });
-  assert.deepEqual(socket.sent, []);
-  receive({ type: "session.queue_done" });
-  client.sendAudio(CHUNK);
-  assert.deepEqual(
-    socket.sent.map(({ type }) => type),
-    ["session.init"],
-  );
-  receive({ type: "session.created", engine: { speech: false } });
-  assert.deepEqual(events, [
-    ["Queued", 2],
-    ["Queued", 1],
-    ["Ready", { speech: false }],
+test("the public names are those of the manual", () => {
+  assert.deepEqual(Object.keys(library), ["INPUT_RATE", "OUTPUT_RATE", "RealtimeClient"]);
+  assert.deepEqual(Object.getOwnPropertyNames(library.RealtimeClient.prototype).sort(), [
+    ...["close", "constructor", "interrupt", "pause", "reportPlayed"],
+    ...["sendAudio", "sendImage", "sendText", "unpause"],
   ]);
 });
 
-test("audio is little-endian float32 in base64, both ways", () => {
-  const { client, socket, events, receive } = live();
+test("the socket lies beside the page, behind TLS and a path prefix too", async (t) => {
+  assert.equal((await connect(t)).socket.url, "ws://127.0.0.1:8000/v1/realtime?mode=audio");
+  const { socket } = await connect(
+    t,
+    { key: "k-1", video: true },
+    "https://localhost/voice/index.html?a=1#b",
+  );
+  assert.equal(socket.url, "wss://localhost/voice/v1/realtime?mode=video");
+  assert.deepEqual(socket.protocols, ["map.realtime", "bearer.k-1"]);
+  assert.throws(() => new library.RealtimeClient(BASE, () => {}, { key: "a b", WebSocket: Object }), /A key/);
+});
+
+test("init waits for the queue, however long, and audio for the session", async (t) => {
+  const options = { prompt: "Be brief.", voice: Float32Array.of(1), settings: { seed: 1 } };
+  const { client, socket, events, wait } = await connect(t, options);
+  socket.accept();
+  socket.receive({ type: "session.queued", position: 2 });
+  wait(60_000);
+  socket.receive({ type: "session.queue_update", position: 1 });
+  assert.deepEqual(socket.sent, []);
+  socket.receive({ type: "session.queue_done" });
+  client.sendAudio(CHUNK);
+  assert.equal(client.sendText("Early"), false);
+  const payload = {
+    system_prompt: "Be brief.",
+    voice: { ref_audio_base64: "AACAPw==" },
+    config: { seed: 1 },
+    extensions: { ...ALL, audio: { ...ALL.audio, frame_ms: 40 }, transcripts: false },
+  };
+  assert.deepEqual(socket.sent, [{ type: "session.init", payload }]);
+  socket.receive({ type: "session.created", engine: { speech: false } });
+  assert.deepEqual(events, [
+    { type: "queued", position: 2 },
+    { type: "queued", position: 1 },
+    { type: "ready", engine: { speech: false }, extensions: {} },
+  ]);
+});
+
+test("without extensions, audio is little-endian float32 in base64, both ways", async (t) => {
+  const { client, socket, events } = await live(t);
   const audio = Buffer.from("0000803f000000bf", "hex").toString("base64");
   client.sendAudio(Float32Array.of(9, 1, -0.5, 9).subarray(1, 3));
+  client.reportPlayed(1, 10);
+  client.pause();
   assert.deepEqual(socket.sent, [{ type: "input.append", input: { audio } }]);
-  receive(delta("audio", { audio }));
-  assert.deepEqual(events, [["Audio", Float32Array.of(1, -0.5)]]);
+  socket.receive(delta("audio", { audio }));
+  assert.deepEqual(events, [{ type: "audio", reply: 1, samples: Float32Array.of(1, -0.5) }]);
 });
 
-test("where it is granted, media goes in numbered binary frames", () => {
-  const { client, socket, events, receive } = connect();
-  receive({ type: "session.queue_done" });
-  receive({ type: "session.created", extensions: { audio: { input: "pcm16", output: "pcm16" } } });
+test("where it is granted, media goes in numbered binary frames", async (t) => {
+  const { client, socket, events } = await live(t, STEERED);
   client.sendAudio(Float32Array.of(2, -0.5));
   client.sendImage(Uint8Array.of(0xff, 0xd8));
-  assert.deepEqual(socket.sent.slice(1), ["0100000002000000ff7f00c0", "0300000003000000ffd8"]);
-  socket.onmessage({ data: Uint8Array.of(1, 0, 1, 0, 3, 0, 0, 0, 0, 0x40).buffer });
-  socket.onmessage({ data: Uint8Array.of(1, 0).buffer });
-  assert.deepEqual(events[1], ["Audio", Float32Array.of(0.5)]);
-  assert.equal(events[2][1].code, "bad_event");
+  assert.deepEqual(socket.sent, ["0100000002000000ff7f00c0", "0300000003000000ffd8"]);
+  socket.receive(frame(1, 1, 3, 0, 0x40));
+  assert.deepEqual(events, [{ type: "audio", reply: 1, samples: Float32Array.of(0.5) }]);
 });
 
-test("on a slow line pictures are dropped before sound is", () => {
-  const { client, socket } = live();
+test("on a slow line pictures are dropped before sound is", async (t) => {
+  const { client, socket } = await live(t);
   client.sendImage(Uint8Array.of(0xff, 0xd8));
   assert.deepEqual(socket.sent, [{ type: "input.append", input: { video_frames: ["/9g="] } }]);
   socket.bufferedAmount = 50_000;
@@ -102,84 +82,136 @@ test("on a slow line pictures are dropped before sound is", () => {
   assert.deepEqual(Object.keys(socket.sent[1].input), ["audio"]);
 });
 
-test("a turn ends once, and listening alone ends none", () => {
-  const { events, receive } = live();
-  receive(delta("listen"));
-  receive(delta("text", { text: "Hello" }));
-  receive(delta("text", { text: "" }));
-  receive(delta("listen", { text: "" }));
-  receive(delta("listen"));
-  assert.deepEqual(events, [["Text", "Hello"], ["TurnEnd"]]);
+test("a reply ends once, listening alone ends none, and unnumbered replies are counted", async (t) => {
+  const { events, socket } = await live(t);
+  for (const text of [undefined, "Hello", "", undefined, undefined, "Again"]) {
+    socket.receive(delta(text === undefined ? "listen" : "text", { text }));
+  }
+  assert.deepEqual(brief(events), ["text 1 Hello", "reply_end 1", "text 2 Again"]);
 });
 
-test("warnings, unknown events and unreadable ones leave the call running", () => {
-  const { socket, events, receive } = live();
-  receive({ type: "session.warning", code: "bad_audio", message: "Dropped." });
-  receive({ type: "something.new" });
+test("a flush comes once, and the reply's late sound and words are dropped", async (t) => {
+  const { events, socket } = await live(t, STEERED);
+  for (const message of [
+    frame(1, 1, 3, 0, 1),
+    { type: "playback.duck", reply: 1 },
+    { type: "playback.flush", reply: 1 },
+    frame(1, 1, 4, 0, 1),
+    delta("text", { reply: 1, text: "Late" }),
+    { type: "playback.flush", reply: 1 },
+    { type: "response.truncated", reply: 1, text: "Heard" },
+    delta("listen", { reply: 1, text: "" }),
+    frame(1, 2, 5, 0, 1),
+  ]) {
+    socket.receive(message);
+  }
+  assert.deepEqual(brief(events), [
+    "audio 1",
+    "duck 1",
+    "flush 1",
+    "truncated 1 Heard",
+    "reply_end 1",
+    "audio 2",
+  ]);
+});
+
+test("an interruption flushes at once and tells the server what was played", async (t) => {
+  const { client, events, socket } = await live(t, STEERED);
+  client.interrupt();
+  socket.receive(frame(1, 1, 3, 0, 1));
+  client.reportPlayed(1, 120.4);
+  client.interrupt();
+  client.interrupt();
+  assert.deepEqual(brief(events), ["audio 1", "flush 1"]);
+  assert.deepEqual(socket.sent, [
+    { type: "playback.ack", reply: 1, played_ms: 120 },
+    { type: "response.cancel", reply: 1, played_ms: 120 },
+  ]);
+});
+
+test("a server without the playback extension is made to listen instead", async (t) => {
+  const { client, socket } = await live(t);
+  socket.receive(delta("text", { text: "Hello" }));
+  client.interrupt();
+  assert.deepEqual(socket.sent, [{ type: "input.append", input: { force_listen: true } }]);
+});
+
+test("reply numbers keep rising where the wire's wrap", async (t) => {
+  const { client, events, socket } = await live(t, STEERED);
+  for (const reply of [30_000, 60_000, 65_535]) socket.receive(frame(1, reply, 0, 0, 1));
+  socket.receive({ type: "playback.flush", reply: 65_535 });
+  socket.receive(frame(1, 0, 0, 0, 1));
+  assert.equal(brief(events).at(-1), "audio 65536");
+  client.reportPlayed(65_536, 5);
+  assert.equal(socket.sent[0].reply, 0);
+});
+
+test("warnings, unknown events and unreadable ones leave the call running", async (t) => {
+  const { socket, events } = await live(t);
+  socket.receive({ type: "session.warning", code: "bad_audio", message: "Dropped." });
+  socket.receive({ type: "something.new" });
   socket.onmessage({ data: "{" });
-  receive(null);
-  receive(delta("audio", { audio: "AAA=" }));
-  receive(delta("text", { text: "Still here" }));
-  assert.deepEqual(
-    events.map(([, value]) => value.code ?? value),
-    ["bad_audio", "bad_event", "bad_event", "bad_event", "Still here"],
-  );
+  for (const bad of [
+    null,
+    new ArrayBuffer(2),
+    frame(1, 1, 1, 0),
+    frame(9, 1, 1),
+    delta("audio", { audio: "AAA=" }),
+  ]) {
+    socket.receive(bad);
+  }
+  socket.receive(delta("text", { text: "Still here" }));
+  assert.deepEqual(brief(events), [
+    "warning bad_audio",
+    ...Array(6).fill("warning bad_event"),
+    "text 1 Still here",
+  ]);
 });
 
-test("a call fails once, with its first cause", () => {
-  const { socket, events, receive } = connect();
-  receive({ type: "error", error: { code: "queue_full", message: "No room." } });
-  receive({ type: "session.closed", reason: "backend_error" });
-  assert.deepEqual(events, [["Failure", "queue_full", "No room."]]);
+test("a call fails once, with its first cause", async (t) => {
+  const { socket, events } = await connect(t);
+  socket.accept();
+  socket.receive({ type: "error", error: { code: "queue_full", message: "No room." } });
+  socket.receive({ type: "session.closed", reason: "backend_error" });
+  assert.deepEqual(events, [{ type: "failure", code: "queue_full", message: "No room." }]);
   assert.equal(socket.readyState, 3);
 });
 
-test("a refused, a dropped and a closed call are told apart", () => {
-  const [refused, dropped, closed] = [connect(), live(), live()];
-  refused.socket.close();
-  dropped.socket.close();
-  closed.receive({ type: "session.closed", reason: "server_shutdown" });
-  assert.deepEqual(
-    [refused, dropped, closed].map(({ events }) => events[0][1]),
-    ["unreachable", "dropped", "server_shutdown"],
-  );
+test("a refused, an unanswered, a dropped and a closed call are told apart", async (t) => {
+  for (const [open, end, code] of [
+    [connect, ({ socket }) => socket.close(), "unreachable"],
+    [connect, ({ wait }) => wait(11_000), "unreachable"],
+    [live, ({ socket }) => socket.close(), "dropped"],
+    [live, ({ socket }) => socket.receive({ type: "session.closed", reason: "timeout" }), "timeout"],
+  ]) {
+    const call = await open(t);
+    end(call);
+    assert.deepEqual(brief(call.events), [`failure ${code}`]);
+  }
 });
 
-test("closing says goodbye and silences the listener", () => {
-  const { client, socket, events, receive } = live();
+test("closing says goodbye, and no event follows", async (t) => {
+  const { client, socket, events } = await live(t);
   client.close();
-  receive(delta("text", { text: "Late" }));
+  client.close();
+  socket.receive(delta("text", { text: "Late" }));
   assert.deepEqual(socket.sent, [{ type: "session.close", reason: "user_stop" }]);
   assert.equal(socket.readyState, 3);
   assert.deepEqual(events, []);
 });
 
-test("a stalled socket's backlog is bounded, with one warning, and sending resumes", () => {
-  const { client, socket, events } = live();
+test("a stalled socket's backlog is bounded, with one warning, and sending resumes", async (t) => {
+  const { client, socket, events } = await live(t);
   for (let i = 0; i < 250; i++) client.sendAudio(CHUNK);
   assert.ok(socket.bufferedAmount < 270_000);
-  assert.deepEqual(
-    events.map(([, warning]) => warning.code),
-    ["slow_connection"],
-  );
+  assert.deepEqual(brief(events), ["warning slow_connection"]);
   socket.bufferedAmount = 0;
   client.sendAudio(CHUNK);
   assert.ok(socket.bufferedAmount > 0);
 });
 
-test("a socket that stays stalled counts as dropped", () => {
-  const { client, events } = live();
+test("a socket that stays stalled counts as dropped", async (t) => {
+  const { client, events } = await live(t);
   for (let i = 0; i < 500; i++) client.sendAudio(CHUNK);
-  assert.deepEqual(events.at(-1), ["Failure", "dropped", ""]);
-});
-
-test("the readiness check tells a loading server from a missing one", async () => {
-  const answering = (status) => async (url) => {
-    return new Response(null, { status: url.href === `${BASE}readyz` ? status : 404 });
-  };
-  await checkReady(BASE, answering(200));
-  await assert.rejects(checkReady(BASE, answering(503)), { code: "not_ready" });
-  await assert.rejects(checkReady(BASE, answering(502)), { code: "unreachable" });
-  const offline = () => Promise.reject(new TypeError("Failed to fetch"));
-  await assert.rejects(checkReady(BASE, offline), { code: "unreachable" });
+  assert.equal(brief(events).at(-1), "failure dropped");
 });

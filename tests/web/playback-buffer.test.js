@@ -1,51 +1,31 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { PlaybackBuffer } from "../../web/audio/playback-buffer.js";
 import { concatenate, largestDifference, random } from "./signals.js";
+import { PER_MS, Speaker } from "./speaker.js";
 
-const PER_MS = 24;
+/** Each engine's lead, its pieces' length, and when it sends each. */
+const DELIVERIES = {
+  "MiniCPM-o": [250, 1000, (index) => 1000 * index],
+  "the CPU engine": [40, 200, (index) => Math.max(0, 200 * index - 300)],
+};
 
-/** A loudspeaker on a fake clock. Test speech is never zero, so every silence in `heard` is the buffer's. */
-class Speaker {
-  buffer = new PlaybackBuffer();
-  #samples = new Float32Array(120_000 * PER_MS);
-  #nowMs = 0;
-  #next = random(7);
-
-  get heard() {
-    return this.#samples.subarray(0, this.#nowMs * PER_MS);
-  }
-
-  wait(ms) {
-    this.buffer.read(this.#samples.subarray(this.#nowMs * PER_MS, (this.#nowMs + ms) * PER_MS));
-    this.#nowMs += ms;
-  }
-
-  push(ms) {
-    const piece = Float32Array.from({ length: ms * PER_MS }, () => 0.5 + 0.001 * this.#next());
-    this.buffer.push(piece);
-    return piece;
-  }
-
-  /** Plays out a turn whose pieces are made once a second and arrive after these lags. */
-  turn(lagsMs, lastMs = 1000) {
-    const startMs = this.#nowMs;
-    const pieces = lagsMs.map((lagMs, index) => {
-      this.wait(Math.max(0, startMs + index * 1000 + lagMs - this.#nowMs));
-      return this.push(index === lagsMs.length - 1 ? lastMs : 1000);
+for (const [engine, [leadMs, pieceMs, sentMs]] of Object.entries(DELIVERIES)) {
+  for (const packetMs of [pieceMs, 40]) {
+    test(`150 ms of jitter leaves no gap in the speech of ${engine}, in packets of ${packetMs} ms`, () => {
+      for (let seed = 0; seed < 30; seed++) {
+        const next = random(seed);
+        // The first seeds are the worst cases: the first few packets, which set the pace, are quick and all else slow.
+        const lagMs = (index) => (seed < 6 ? 150 * (index > seed) : Math.round(150 * next()));
+        const arrivals = Array.from({ length: 4000 / packetMs }, (_, index) => {
+          return [sentMs(Math.floor((index * packetMs) / pieceMs)) + lagMs(index), packetMs];
+        });
+        const speaker = new Speaker();
+        speaker.buffer.setLead(leadMs);
+        const { sent, speech, leadMs: waitedMs } = speaker.play(arrivals);
+        assert.deepEqual(speech, sent, `seed ${seed}`);
+        assert.ok(waitedMs <= (packetMs === pieceMs ? leadMs : Math.max(leadMs, 120)), `seed ${seed}`);
+      }
     });
-    this.buffer.endTurn();
-    while (this.buffer.playing) this.wait(1);
-    const heard = this.heard.subarray(startMs * PER_MS);
-    this.wait(10);
-    const onset = heard.findIndex(Boolean);
-    const speech = heard.subarray(onset);
-    return {
-      sent: concatenate(pieces),
-      speech,
-      leadMs: onset / PER_MS - lagsMs[0],
-      gapMs: speech.filter((sample) => sample === 0).length / PER_MS,
-    };
   }
 }
 
@@ -92,9 +72,15 @@ test("an underrun does not click", () => {
   assert.ok(largestDifference(speech.subarray(1), speech) < 0.01);
 });
 
-test("the lead is bounded after a long stall, and clean turns win it back", () => {
+test("an outage is counted as a gap, but does not slow the next turn", () => {
   const speaker = new Speaker();
   speaker.turn([0, 5000]);
+  assert.deepEqual([speaker.buffer.status.gaps, speaker.turn([0]).leadMs], [1, 250]);
+});
+
+test("the lead is bounded after a stall, and clean turns win it back", () => {
+  const speaker = new Speaker();
+  speaker.turn([0, 1200]);
   const leads = Array.from({ length: 18 }, () => speaker.turn([0]).leadMs);
   assert.equal(leads[0], 1000);
   assert.deepEqual(leads.slice(-2), [250, 250]);
@@ -105,7 +91,7 @@ test("running dry before a turn's end is announced is not an underrun", () => {
   speaker.push(100);
   speaker.wait(2000);
   assert.equal(speaker.buffer.playing, true);
-  speaker.buffer.endTurn();
+  speaker.end();
   assert.equal(speaker.buffer.playing, false);
   assert.equal(speaker.turn([0]).leadMs, 250);
 });
@@ -113,7 +99,7 @@ test("running dry before a turn's end is announced is not an underrun", () => {
 test("a turn that starts over the last one's tail waits for it and no longer", () => {
   const speaker = new Speaker();
   const first = speaker.push(1200);
-  speaker.buffer.endTurn();
+  speaker.end();
   speaker.wait(1000);
   const second = speaker.push(1000);
   speaker.wait(1450);
@@ -123,7 +109,7 @@ test("a turn that starts over the last one's tail waits for it and no longer", (
 test("a flood keeps only the newest 30 s", () => {
   const speaker = new Speaker();
   const pieces = Array.from({ length: 40 }, () => speaker.push(1000));
-  speaker.buffer.endTurn();
+  speaker.end();
   speaker.wait(30_000);
   assert.equal(speaker.buffer.playing, false);
   assert.deepEqual(speaker.heard, concatenate(pieces.slice(10)));

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { Resampler } from "../../web/audio/resampler.js";
+import { Resampler } from "../../web/client/resampler.js";
 import { concatenate, largestDifference, random, tone } from "./signals.js";
 
 const DEVICE_RATES = [8000, 16_000, 22_050, 44_100, 48_000, 96_000];

@@ -16,5 +16,6 @@ export function largestDifference(a, b) {
 }
 
 export function concatenate(pieces) {
-  return Float32Array.from(pieces.flatMap((piece) => [...piece]));
+  const bytes = pieces.map((piece) => new Uint8Array(piece.buffer, piece.byteOffset, piece.byteLength));
+  return new Float32Array(new Uint8Array(Buffer.concat(bytes)).buffer);
 }

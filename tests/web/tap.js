@@ -7,17 +7,34 @@ const RECORDER = `registerProcessor("tap", class extends AudioWorkletProcessor {
   }
 });`;
 
-const tap = { microphones: [], contexts: [], blocks: [], audibleSeconds: 0, silentSeconds: 0 };
+const tap = { microphones: [], contexts: [], blocks: [], audibleSeconds: 0, silentSeconds: 0, peak: 0 };
 globalThis.tap = tap;
 
 if (navigator.mediaDevices) {
   const getUserMedia = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
   navigator.mediaDevices.getUserMedia = async (constraints) => {
-    const stream = await getUserMedia(constraints);
+    const stream = tap.scripted && constraints.audio ? scriptedMicrophone() : await getUserMedia(constraints);
     tap.microphones.push(...stream.getTracks());
     await tap.permission;
     return stream;
   };
+}
+
+const PlainContext = AudioContext;
+
+/** A microphone that is silent until `tap.say` is given a sound file in base64. */
+function scriptedMicrophone() {
+  const context = new PlainContext({ latencyHint: "playback" });
+  const microphone = context.createMediaStreamDestination();
+  tap.say = async (file) => {
+    const bytes = Uint8Array.from(atob(file), (character) => character.charCodeAt(0));
+    const source = new AudioBufferSourceNode(context, {
+      buffer: await context.decodeAudioData(bytes.buffer),
+    });
+    source.connect(microphone);
+    source.start();
+  };
+  return microphone.stream;
 }
 
 const connect = AudioNode.prototype.connect;
@@ -46,6 +63,7 @@ globalThis.AudioContext = class extends AudioContext {
     recorder.port.onmessage = ({ data }) => {
       const seconds = data.length / this.sampleRate;
       const audible = data.some((sample) => sample !== 0);
+      tap.peak = Math.max(...data.map(Math.abs));
       tap.audibleSeconds += audible ? seconds : 0;
       tap.silentSeconds = audible ? 0 : tap.silentSeconds + seconds;
       if (tap.audibleSeconds > 0) tap.blocks.push(data);

@@ -11,9 +11,20 @@ from PIL import Image
 from playwright.sync_api import expect
 from scipy.signal import correlate
 
+from duplex_server.protocols.codecs import OpusDecoder
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.serving import serve
-from tests.web.browsing import MICROPHONE, expect_devices_released, expect_state, heard, press
+from tests.web.browsing import (
+    DESKTOP,
+    MICROPHONE,
+    PHONE,
+    WITHOUT_OPUS,
+    expect_devices_released,
+    expect_state,
+    expect_to_fit,
+    heard,
+    press,
+)
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +36,11 @@ def server(tmp_path_factory):
         yield served
 
 
-def samples_of(frame):
-    return np.frombuffer(frame[8:], "<i2") / 32768
+def decoded(frames):
+    """A stream of Opus frames, at 16 kHz."""
+    assert {frame[0] for frame in frames} == {2}
+    decoder = OpusDecoder()
+    return np.concatenate([decoder.decode(frame[8:]) for frame in frames])
 
 
 class Wire:
@@ -45,7 +59,7 @@ class Wire:
 
     def _receive(self, frame):
         if isinstance(frame, bytes):
-            self.speech.append(samples_of(frame))
+            self.speech.append(frame)
         else:
             self.received.append(json.loads(frame))
 
@@ -53,8 +67,8 @@ class Wire:
         while not any(event.get("chunk_index", -1) >= index for event in self.received):
             self.socket.wait_for_event("framereceived")
 
-    def chunks(self):
-        return [samples_of(frame) for frame in self.sent if frame[0] == 1]
+    def last_chunk(self):
+        return np.frombuffer(next(frame for frame in reversed(self.sent) if frame[0] == 1)[8:], "<i2")
 
     def pictures(self):
         return [Image.open(io.BytesIO(frame[8:])) for frame in self.sent if frame[0] == 3]
@@ -86,31 +100,37 @@ def loudest(samples, length):
     return samples[start : start + length]
 
 
-def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech(page, server):
+def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus(page, server):
     wire = Wire(page)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(server.url)
+    press(page, "Settings")
+    page.get_by_label("Stop when I speak over it").uncheck()  # this microphone never stops
+    page.get_by_label("Speak like").select_option("john")
+    press(page, "Done")
     press(page, "Start call")
     expect(page.get_by_text("random weights")).to_be_visible()
     page.wait_for_function("() => document.querySelector('meter').value > 0.2")
     assert page.evaluate("tap.microphones[0].getSettings().echoCancellation")
     page.wait_for_function("() => tap.audibleSeconds > 2")
-    expect(page.get_by_role("log")).not_to_be_empty()
+    expect(page.locator(".assistant").first).not_to_be_empty()
     wire.wait_for_unit(3)
     press(page, "End call")
     expect_devices_released(page)
 
-    shown = "".join(page.get_by_role("log").text_content().split())
+    shown = "".join("".join(page.locator(".assistant").all_text_contents()).split())
     assert "".join("".join(wire.deltas("text")).split()).startswith(shown)
 
     # One piece only: on a busy machine the model may fall behind, which rightly leaves gaps between them.
-    speech = np.trim_zeros(next(piece for piece in wire.speech if piece.any()))
-    assert likeness(voice_band(speech, 24_000), voice_band(*heard(page))) > 0.95
+    speech = loudest(decoded(wire.speech[:25]), 4000)
+    assert likeness(voice_band(speech, 16_000), voice_band(*heard(page))) > 0.95
 
-    assert {len(chunk) for chunk in wire.chunks()} == {640}
+    microphone = decoded(wire.sent)
+    assert len(microphone) / len(wire.sent) == pytest.approx(640, abs=5)
+    assert sum(len(frame) - 8 for frame in wire.sent) * 8 / (len(microphone) / 16_000) < 30_000
     # The browser's noise suppression reshapes the sound, and a busy machine may drop some of it.
-    sent = loudest(np.concatenate(wire.chunks()), 4000)
+    sent = loudest(microphone, 4000)
     assert likeness(voice_band(sent, 16_000), voice_band(*soundfile.read(MICROPHONE))) > 0.7
 
     assert not [event for event in wire.received if event["type"] in ("session.warning", "error")]
@@ -130,10 +150,11 @@ def test_a_second_call_works(page, server):
     assert page.evaluate("tap.microphones.length") == 2
 
 
-@pytest.mark.parametrize(("width", "height", "scheme"), [(1280, 800, "light"), (360, 640, "dark")])
-def test_the_model_sees_either_camera_and_a_muted_call_sends_silence(page, server, tmp_path, width, height, scheme):
+@pytest.mark.parametrize(("size", "scheme"), [(DESKTOP, "light"), (PHONE, "dark")], ids=["desktop", "phone"])
+def test_the_model_sees_either_camera_and_a_muted_call_sends_silence(page, server, size, scheme):
     wire = Wire(page)
-    page.set_viewport_size({"width": width, "height": height})
+    page.add_init_script(WITHOUT_OPUS)
+    page.set_viewport_size(size)
     page.emulate_media(color_scheme=scheme)
     page.goto(server.url)
     press(page, "Camera")
@@ -151,10 +172,10 @@ def test_the_model_sees_either_camera_and_a_muted_call_sends_silence(page, serve
     press(page, "Mute")
     expect(page.locator("#hint")).to_have_text("You are muted.")
     wire.wait_for_pictures(2)
-    assert not wire.chunks()[-1].any()
+    assert (len(wire.last_chunk()), wire.last_chunk().any()) == (640, False)
     assert page.evaluate("tap.microphones.map((track) => track.readyState)") == ["ended", "live", "live"]
-    assert page.locator("html").evaluate("root => [root.scrollWidth, root.scrollHeight]") == [width, height]
-    page.screenshot(path=tmp_path / "page.png")
+    assert page.evaluate("tap.microphones[0].label !== tap.microphones[2].label")
+    expect_to_fit(page)
 
     press(page, "End call")
     expect_devices_released(page)
@@ -172,8 +193,8 @@ def test_a_shared_screen_is_sent_until_the_browser_stops_it(page, server):
     page.goto(server.url)
     with page.expect_websocket():
         press(page, "Start call")
-    press(page, "Share the screen")
+    press(page, "Screen")
     wire.wait_for_pictures(1)
     assert wire.pictures()[0].size == (640, 360)
     page.evaluate("tap.screen.getTracks()[0].dispatchEvent(new Event('ended'))")
-    expect(page.get_by_role("button", name="Share the screen")).to_have_attribute("aria-pressed", "false")
+    expect(page.get_by_role("button", name="Screen")).to_have_attribute("aria-pressed", "false")

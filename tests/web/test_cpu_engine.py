@@ -1,35 +1,76 @@
-"""A spoken and a typed question on the page, answered by the CPU engine's real models."""
+"""Conversations on the page with the CPU engine's real models, in Opus."""
+
+import re
+import subprocess
 
 import numpy as np
-import soundfile
+import pytest
 from playwright.sync_api import expect
 
 from duplex_model.resources import ASSETS
-from tests.serving import serve
-from tests.web.browsing import chromium, heard, press, tapped_page
+from tests.serving import ROOT, serve
+from tests.web.browsing import DESKTOP, PHONE, SCRIPTED_MICROPHONE, expect_state, expect_to_fit, heard, press, say
+from tests.web.proxy import proxy_to
 
 
-def test_a_spoken_question_is_shown_and_answered_aloud(tmp_path):
-    question, rate = soundfile.read(ASSETS / "check_question.wav")
-    # The browser plays the file in a loop, so a question that is lost while the call opens is asked again.
-    soundfile.write(tmp_path / "microphone.wav", np.pad(question, (3 * rate, 25 * rate)), rate)
-    with (
-        serve("--engine", "cascade") as server,
-        chromium(tmp_path / "microphone.wav") as browser,
-        tapped_page(browser, viewport={"width": 360, "height": 640}) as page,
-    ):
-        page.goto(server.url)
-        press(page, "Start call")
+@pytest.fixture(scope="module")
+def server():
+    with serve("--engine", "cascade") as served:
+        yield served
+
+
+def start_call(page, url, size):
+    page.set_viewport_size(size)
+    page.add_init_script(SCRIPTED_MICROPHONE)
+    page.goto(url)
+    press(page, "Start call")
+    expect_state(page, "Listening")
+
+
+def test_a_spoken_question_is_shown_and_answered_aloud_after_a_reconnection(page, server):
+    with proxy_to(server.url) as network:
+        start_call(page, network.url, PHONE)
         expect(page.get_by_text("a small fallback")).to_be_visible()
-        expect(page.locator(".caller", has_text="capital of France").first).to_be_visible()
-        expect(page.locator("#transcript p:not(.caller)", has_text="Paris").first).to_be_visible()
-        page.wait_for_function("() => tap.audibleSeconds > 0.5 && tap.silentSeconds > 0.5")
-        assert np.abs(heard(page)[0]).max() > 0.1
+        network.cut()
+        expect_state(page, "Reconnecting")
+        network.mend()
+        expect_state(page, "Listening")
 
-        page.get_by_role("textbox").fill("What is the capital of Italy?")
-        press(page, "Send")
-        expect(page.get_by_role("log")).to_contain_text("Rome")
-        expect(page.locator(".caller", has_text="Italy")).to_have_count(1)
+        say(page, ASSETS / "check_question.wav")
+        expect(page.locator(".caller")).to_contain_text(["capital of France"])
+        expect(page.locator(".assistant")).to_contain_text(["Paris"])
+        page.wait_for_function("() => tap.audibleSeconds > 1")
+        assert np.abs(heard(page)[0]).max() > 0.1
+        expect(page.locator("#codec")).to_have_text("Opus both ways")
+        expect(page.locator("#stages")).to_contain_text("Recognition")
         expect(page.locator("#warning")).to_be_empty()
-        assert page.locator("html").evaluate("root => [root.scrollWidth, root.scrollHeight]") == [360, 640]
-        page.screenshot(path=tmp_path / "page.png")
+        expect_to_fit(page)
+        press(page, "End call")
+
+
+def test_speaking_over_a_reply_stops_it_and_the_new_question_is_answered(page, server):
+    start_call(page, server.url, DESKTOP)
+    page.get_by_role("textbox").fill("Please list all twelve months of the year, and then all the days of the week.")
+    press(page, "Send")
+    page.wait_for_function("() => tap.audibleSeconds > 1")
+    say(page, ASSETS / "check_question.wav")
+    expect(page.locator(".interrupted")).to_be_visible()
+    expect(page.locator(".assistant").last).to_contain_text("Paris")
+    expect(page.locator("#transcript p")).to_have_class(["caller", "assistant interrupted", "caller", "assistant"])
+    expect(page.locator(".interrupted")).not_to_contain_text("December")
+    expect_to_fit(page)
+    press(page, "End call")
+
+
+def test_the_manuals_example_runs_in_node(server):
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs" / "page.md").read_text(), re.DOTALL)[1]
+    assert "http://127.0.0.1:8000" in example
+    run = subprocess.run(
+        ["node", "--experimental-websocket", "--input-type=module"],
+        input=example.replace("http://127.0.0.1:8000", server.url),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "Rome" in run.stdout, run.stderr

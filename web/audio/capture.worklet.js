@@ -1,10 +1,12 @@
-import { CHUNK_SAMPLES, INPUT_RATE } from "./format.js";
-import { Resampler } from "./resampler.js";
+import { INPUT_RATE } from "../client/rates.js";
+import { Resampler } from "../client/resampler.js";
 
-/** Posts the microphone's sound as chunks at `INPUT_RATE`. Its own output stays silent. */
+const CHUNK_SAMPLES = 0.04 * INPUT_RATE;
+
+/** Posts its two inputs, the microphone and the player, as chunks of the same 40 ms. Its own output stays silent. */
 class CaptureProcessor extends AudioWorkletProcessor {
-  #resampler = new Resampler(sampleRate, INPUT_RATE);
-  #chunk = new Float32Array(CHUNK_SAMPLES);
+  #resamplers = [new Resampler(sampleRate, INPUT_RATE), new Resampler(sampleRate, INPUT_RATE)];
+  #chunks = [new Float32Array(CHUNK_SAMPLES), new Float32Array(CHUNK_SAMPLES)];
   #filled = 0;
 
   /**
@@ -12,11 +14,14 @@ class CaptureProcessor extends AudioWorkletProcessor {
    * @param {Float32Array[][]} outputs
    */
   process(inputs, outputs) {
-    // An idle source has no channels, but the model steps only on input, so silence must still be sent.
-    this.#resampler.write(inputs[0][0] ?? outputs[0][0]);
-    this.#filled = this.#resampler.read(this.#chunk, this.#filled);
+    const start = this.#filled;
+    for (let side = 0; side < this.#chunks.length; side++) {
+      // An idle source has no channels, but the model steps only on input, so silence must still be sent.
+      this.#resamplers[side].write(inputs[side][0] ?? outputs[0][0]);
+      this.#filled = this.#resamplers[side].read(this.#chunks[side], start);
+    }
     if (this.#filled === CHUNK_SAMPLES) {
-      this.port.postMessage(this.#chunk);
+      this.port.postMessage(this.#chunks);
       this.#filled = 0;
     }
     return true;

@@ -1,4 +1,7 @@
 import { CallError } from "../call-error.js";
+import { openDevice, release } from "../media.js";
+
+/** @import { PlayerCommand, PlayerStatus } from "./playback-buffer.js" */
 
 /** @type {Record<string, string>} */
 const MICROPHONE_ERRORS = {
@@ -8,11 +11,12 @@ const MICROPHONE_ERRORS = {
   NotReadableError: "microphone_busy",
   AbortError: "microphone_busy",
 };
+const PROCESSING = { channelCount: 1, echoCancellation: true, noiseSuppression: true, autoGainControl: true };
 
 /**
  * @typedef {object} DeviceListener
- * @property {(chunk: Float32Array) => void} onCapture 40 ms of the microphone at `INPUT_RATE`
- * @property {(playing: boolean) => void} onPlaying
+ * @property {(microphone: Float32Array, loudspeaker: Float32Array) => void} onCapture 40 ms at `INPUT_RATE`
+ * @property {(status: PlayerStatus) => void} [onPlayer]
  * @property {(error: CallError) => void} onFailure
  */
 
@@ -29,8 +33,12 @@ export class AudioDevices {
   #context = new AudioContext();
   #listener;
   #closed = false;
-  /** @type {MediaStreamTrack[]} */
-  #tracks = [];
+  #muted = false;
+  #requests = 0;
+  /** @type {MediaStreamAudioSourceNode | undefined} */
+  #source;
+  /** @type {AudioWorkletNode | undefined} */
+  #capture;
   /** @type {AudioWorkletNode | undefined} */
   #player;
 
@@ -39,44 +47,72 @@ export class AudioDevices {
     this.#listener = listener;
   }
 
-  async open() {
+  /** Whether the browser granted it, or undefined where it does not say. */
+  get echoCancellation() {
+    const mode = this.#source?.mediaStream.getTracks()[0].getSettings().echoCancellation;
+    return mode === undefined ? undefined : Boolean(mode);
+  }
+
+  get outputLatencyMs() {
+    return 1000 * (this.#context.baseLatency + (this.#context.outputLatency ?? 0));
+  }
+
+  /** @param {string} microphone a device's id, or empty for the default */
+  async open(microphone) {
     await Promise.all(
       ["capture.worklet.js", "playback.worklet.js"].map((file) =>
         this.#context.audioWorklet.addModule(new URL(file, import.meta.url)),
       ),
     );
     if (this.#closed) return;
-    const stream = await requestMicrophone();
-    this.#tracks = stream.getTracks();
-    // The call may have been ended while the browser was asking for permission.
-    if (this.#closed) return this.#releaseMicrophone();
-    for (const track of this.#tracks) {
-      track.onended = () => this.#listener.onFailure(new CallError("microphone_lost"));
+    const listener = this.#listener;
+    this.#capture = this.#addWorklet("capture", 2, ([heard, played]) => listener.onCapture(heard, played));
+    this.#player = this.#addWorklet("playback", 0, (status) => listener.onPlayer?.(status));
+    this.#player.connect(this.#capture, 0, 1);
+    await this.useMicrophone(microphone);
+    if (!this.#closed) await this.#context.resume();
+  }
+
+  /** @param {string} id */
+  async useMicrophone(id) {
+    if (!this.#capture) return;
+    const request = ++this.#requests;
+    this.#releaseMicrophone(); // first, because a phone runs one microphone at a time
+    const stream = await openDevice("audio", PROCESSING, id).catch((error) => {
+      const code = MICROPHONE_ERRORS[error.name];
+      throw code ? new CallError(code) : error;
+    });
+    // The call may have been ended, or another microphone picked, while the browser was asking for permission.
+    if (this.#closed || request !== this.#requests) return release(stream);
+    stream.getTracks()[0].onended = () => this.#listener.onFailure(new CallError("microphone_lost"));
+    this.#source = this.#context.createMediaStreamSource(stream);
+    this.#source.connect(this.#capture);
+    this.mute(this.#muted);
+  }
+
+  /**
+   * @param {string} id
+   * @returns {Promise<boolean>} false if the browser refused that loudspeaker
+   */
+  async useLoudspeaker(id) {
+    const context = /** @type {{setSinkId?: (id: string) => Promise<void>}} */ (this.#context);
+    try {
+      await context.setSinkId?.(id);
+      return true;
+    } catch {
+      return false;
     }
-
-    const capture = this.#addWorklet("capture", this.#listener.onCapture);
-    this.#context.createMediaStreamSource(stream).connect(capture);
-    this.#player = this.#addWorklet("playback", this.#listener.onPlaying);
-    await this.#context.resume();
   }
 
-  /** @param {number} ms how long a turn's first sound is held, so that the rest plays without gaps */
-  setLead(ms) {
-    this.#player?.port.postMessage(ms);
-  }
-
-  /** @param {Float32Array} samples at `OUTPUT_RATE` */
-  play(samples) {
-    this.#player?.port.postMessage(samples);
+  /** @param {PlayerCommand} command */
+  tellPlayer(command) {
+    this.#player?.port.postMessage(command);
   }
 
   /** @param {boolean} muted */
   mute(muted) {
-    for (const track of this.#tracks) track.enabled = !muted;
-  }
-
-  endTurn() {
-    this.#player?.port.postMessage(null);
+    this.#muted = muted;
+    for (const track of this.#source?.mediaStream.getTracks() ?? []) track.enabled = !muted;
   }
 
   close() {
@@ -87,16 +123,20 @@ export class AudioDevices {
   }
 
   #releaseMicrophone() {
-    for (const track of this.#tracks) track.stop();
+    if (!this.#source) return;
+    this.#source.disconnect();
+    release(this.#source.mediaStream);
+    this.#source = undefined;
   }
 
   /**
-   * @template T
    * @param {string} name
-   * @param {(message: T) => void} onMessage
+   * @param {number} numberOfInputs
+   * @param {(message: any) => void} onMessage
    */
-  #addWorklet(name, onMessage) {
+  #addWorklet(name, numberOfInputs, onMessage) {
     const node = new AudioWorkletNode(this.#context, name, {
+      numberOfInputs,
       channelCount: 1,
       channelCountMode: "explicit",
       outputChannelCount: [1],
@@ -108,16 +148,5 @@ export class AudioDevices {
     // Capture too: only a node that leads to the destination is sure to be run.
     node.connect(this.#context.destination);
     return node;
-  }
-}
-
-async function requestMicrophone() {
-  try {
-    return await navigator.mediaDevices.getUserMedia({
-      audio: { channelCount: 1, echoCancellation: true, noiseSuppression: true, autoGainControl: true },
-    });
-  } catch (error) {
-    const code = error instanceof Error && MICROPHONE_ERRORS[error.name];
-    throw code ? new CallError(code) : error;
   }
 }

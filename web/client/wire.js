@@ -2,6 +2,7 @@
 // The wire is little-endian, as typed arrays are on every platform with a browser.
 
 export const PCM16 = 1;
+export const OPUS = 2;
 export const IMAGE = 3;
 const HEADER_BYTES = 8;
 const FULL_SCALE = 2 ** 15;
@@ -14,11 +15,16 @@ export function toBase64(data) {
 }
 
 /** @param {string} base64 */
-export function samplesFromBase64(base64) {
+export function fromBase64(base64) {
   const binary = atob(base64);
   const bytes = new Uint8Array(binary.length);
   for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
-  return new Float32Array(bytes.buffer);
+  return bytes.buffer;
+}
+
+/** @param {ArrayBuffer} bytes */
+export function fromPcm16(bytes) {
+  return Float32Array.from(new Int16Array(bytes), (sample) => sample / FULL_SCALE);
 }
 
 /** @param {Float32Array} samples */
@@ -42,9 +48,14 @@ export function binaryFrame(kind, seq, body) {
 }
 
 /** @param {ArrayBuffer} frame */
-export function samplesFromFrame(frame) {
-  if (new Uint8Array(frame)[0] !== PCM16) throw new RangeError("The frame is not PCM16.");
-  return Float32Array.from(new Int16Array(frame, HEADER_BYTES), (sample) => sample / FULL_SCALE);
+export function readFrame(frame) {
+  const header = new DataView(frame, 0, HEADER_BYTES);
+  return {
+    kind: header.getUint8(0),
+    reply: header.getUint16(2, true),
+    seq: header.getUint32(4, true),
+    body: frame.slice(HEADER_BYTES),
+  };
 }
 
 /** @param {ArrayBufferView} data */

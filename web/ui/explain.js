@@ -45,18 +45,27 @@ const FAILURES = new Map(
     queue_full: FULL,
     worker_busy: FULL,
     dropped: ["The call was dropped", "The connection to the server was lost. Start a new call to go on."],
+    resume_failed: [
+      "The call is gone",
+      "The connection came back, but the server no longer has this call. Start a new one to go on.",
+    ],
+    pause_timeout: [
+      "The pause was too long",
+      "The server keeps a paused call for 5 minutes. Start a new one.",
+    ],
+    invalid_request: ["The server refused the settings", "Change or reset them, and start the call again."],
     timeout: ["The call timed out", "The server ended it. Start a new call to go on."],
     server_shutdown: ["The server shut down", "Start a new call once it is running again."],
   }),
 );
 
-/** @param {import("./call-error.js").CallError} error */
+/** @param {import("../call-error.js").CallError} error */
 export function explainFailure({ code, message }) {
   const [title, advice] = FAILURES.get(code) ?? ["The server ended the call", "Start a new call to go on."];
   return { title, advice, detail: message || (FAILURES.has(code) ? "" : code) };
 }
 
-/** @param {import("./client.js").Engine} engine */
+/** @param {import("../client/index.js").Engine} engine */
 export function explainEngine({ name, scripted, speech }) {
   const notes = [];
   if (name === "cascade") notes.push("This is the CPU engine, a small fallback. It can be wrong.");

@@ -1,0 +1,128 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { ALL, brief, delta, frame, live } from "./sockets.js";
+
+const CHUNK = new Float32Array(2);
+
+/** Accepts the newest socket as the server would, and returns it. */
+function resume({ sockets, wait }, lastSeq, token = "second") {
+  wait(50);
+  const socket = sockets.at(-1);
+  socket.accept();
+  socket.receive({ type: "session.resumed", last_seq: lastSeq, resume_token: token });
+  return socket;
+}
+
+const seqOf = (message) => message.seq ?? Buffer.from(message, "hex").readUInt32LE(4);
+
+test("the last number that came is acknowledged each second", async (t) => {
+  const { socket, wait } = await live(t, ALL);
+  wait(1000);
+  socket.receive(frame(1, 1, 7, 0, 1));
+  wait(1000);
+  assert.deepEqual(socket.sent, [
+    { type: "session.ack", seq: 2 },
+    { type: "session.ack", seq: 7 },
+  ]);
+});
+
+test("a dropped call is taken up, each time with the newest token, and nothing is heard twice", async (t) => {
+  const call = await live(t, ALL);
+  call.socket.receive(frame(1, 1, 3, 0, 1));
+  call.socket.close();
+  const second = resume(call, 1);
+  assert.match(second.url, /\?mode=audio&resume=1$/);
+  assert.deepEqual(second.sent, [
+    { type: "session.resume", session_id: "s", resume_token: "first", last_seq: 3 },
+  ]);
+  second.receive(frame(1, 1, 3, 0, 1));
+  second.receive(delta("text", { reply: 1, text: "Hello", seq: 5 }));
+  second.receive(delta("text", { reply: 1, text: "Hello", seq: 5 }));
+  assert.deepEqual(brief(call.events), ["audio 1", "reconnecting", "resumed", "text 1 Hello"]);
+  second.close();
+  assert.equal(resume(call, 1).sent[0].resume_token, "second");
+});
+
+test("what the server missed is repeated in order, but not old sound", async (t) => {
+  const call = await live(t, ALL);
+  const { client, socket, wait } = call;
+  client.sendText("Arrived");
+  client.sendText("Lost");
+  client.sendAudio(CHUNK);
+  client.reportPlayed(1, 10);
+  socket.close();
+  wait(2500);
+  client.sendAudio(CHUNK);
+  client.pause();
+  const [, ...repeated] = resume(call, 2).sent;
+  assert.deepEqual(repeated.map(seqOf), [3, 6, 7]);
+  assert.equal(repeated[0].contents[0].text, "Lost");
+});
+
+test("a line that falls silent is left for another, and one with acknowledgements alone is not", async (t) => {
+  const { socket, sockets, events, wait } = await live(t, ALL);
+  for (let second = 0; second < 10; second++) {
+    wait(1000);
+    socket.receive({ type: "session.ack", seq: 1 });
+  }
+  wait(3000);
+  assert.deepEqual(events, []);
+  wait(1050);
+  assert.deepEqual([brief(events), sockets.length, socket.readyState], [["reconnecting"], 2, 3]);
+});
+
+test("attempts back off, and stop once the server can no longer have the call", async (t) => {
+  const { sockets, events, wait } = await live(t, ALL);
+  const attemptsMs = [];
+  for (let ms = 0; ms < 40_000; ms += 50) {
+    if (sockets.at(-1).readyState !== 3) {
+      sockets.at(-1).close();
+      attemptsMs.push(ms);
+    }
+    wait(50);
+  }
+  const pausesMs = attemptsMs.slice(1).map((ms, i) => ms - attemptsMs[i]);
+  assert.deepEqual(pausesMs.slice(0, 6), [50, 250, 500, 1000, 2000, 2000]);
+  assert.ok(attemptsMs.at(-1) >= 30_000 && attemptsMs.at(-1) <= 32_000);
+  assert.deepEqual(brief(events), ["reconnecting", "failure dropped"]);
+});
+
+test("an attempt that hangs is replaced", async (t) => {
+  const call = await live(t, ALL);
+  call.socket.close();
+  call.wait(5000);
+  assert.equal(call.sockets.length, 3);
+  resume(call, 1);
+  assert.deepEqual(brief(call.events), ["reconnecting", "resumed"]);
+});
+
+test("a refusal means that the call is gone", async (t) => {
+  const { socket, sockets, events, wait } = await live(t, ALL);
+  socket.close();
+  wait(50);
+  sockets[1].accept();
+  sockets[1].receive({ type: "error", error: { code: "not_ready" }, seq: 1 });
+  wait(10_000);
+  assert.deepEqual([brief(events), sockets.length], [["reconnecting", "failure resume_failed"], 2]);
+});
+
+test("closing stops the attempts", async (t) => {
+  const { client, socket, sockets, wait } = await live(t, ALL);
+  socket.close();
+  client.close();
+  wait(10_000);
+  assert.equal(sockets.length, 1);
+});
+
+test("what is kept is bounded: sound gives way to text, and then text is refused", async (t) => {
+  const call = await live(t, ALL);
+  call.socket.close();
+  for (let i = 0; i < 100; i++) call.client.sendAudio(new Float32Array(16_000));
+  const taken = Array.from({ length: 600 }, () => call.client.sendText("Hello"));
+  assert.deepEqual([taken.indexOf(false), taken.lastIndexOf(true)], [500, 499]);
+  const [, ...repeated] = resume(call, 1).sent;
+  assert.deepEqual(
+    repeated.map(({ type }) => type),
+    Array(500).fill("input.standalone"),
+  );
+});

@@ -1,0 +1,122 @@
+"""The settings, from the dialog to `session.init` and the devices."""
+
+import io
+
+import numpy as np
+import pytest
+import soundfile
+from playwright.sync_api import expect
+
+from tests.web.browsing import PHONE, decode, expect_state, press, tone
+
+MINICPMO = {"name": "minicpmo", "languages": ["en", "zh"], "vision": True, "voice_cloning": True}
+CASCADE = {"name": "cascade", "languages": ["en"]}
+
+
+def open_settings(stand_in, engine):
+    stand_in.engine |= engine
+    stand_in.page.goto(stand_in.url)
+    press(stand_in.page, "Settings")
+
+
+def payload_after_a_reload(stand_in):
+    stand_in.received.clear()
+    stand_in.start_call()
+    return stand_in.latest("session.init")["payload"]
+
+
+def upload(page, samples):
+    file = io.BytesIO()
+    soundfile.write(file, samples, 44_100, format="WAV")
+    page.locator("#voice-file").set_input_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": file.getvalue()})
+
+
+def test_choices_are_remembered_sent_and_reset(page, stand_in):
+    page.set_viewport_size(PHONE)
+    open_settings(stand_in, MINICPMO)
+    page.get_by_label("Preset").select_option(label="中文助手")
+    assert "中文" in page.get_by_label("Prompt").input_value()
+    page.get_by_label("Prompt").fill("<b>请讲故事。</b>")
+    page.get_by_label("Speak like").select_option("cori")
+    page.get_by_label("How readily it stops").select_option("low")
+    page.get_by_label("Tendency to listen").fill("1.5")
+    expect(page.get_by_label("Silence that ends my turn")).to_be_hidden()
+    assert page.locator(".fields").evaluate("fields => fields.scrollWidth <= 360")
+
+    payload = payload_after_a_reload(stand_in)
+    assert payload["system_prompt"] == "<b>请讲故事。</b>"
+    assert payload["config"] == {"language": "zh", "barge_in_sensitivity": "low", "listen_prob_scale": 1.5}
+    assert 3 < len(decode(payload["voice"]["ref_audio_base64"])) / 16_000 < 10
+
+    press(page, "Settings")
+    press(page, "Reset all settings")
+    payload = payload_after_a_reload(stand_in)
+    assert (payload.keys(), payload["config"]) == ({"config", "extensions"}, {})
+
+
+def test_the_cpu_engine_is_offered_only_what_it_has(page, stand_in):
+    open_settings(stand_in, CASCADE)
+    page.get_by_label("Silence that ends my turn").fill("1200")
+    page.get_by_label("Stop when I speak over it").uncheck()
+    expect(page.get_by_label("Preset")).to_contain_text("English")
+    expect(page.get_by_label("Preset")).not_to_contain_text("中文")
+    for absent in ("Speak like", "Tendency to listen", "Camera"):
+        expect(page.get_by_role("dialog").get_by_label(absent)).to_be_hidden()
+    assert payload_after_a_reload(stand_in)["config"] == {"barge_in": False, "end_of_turn_ms": 1200}
+
+
+def test_an_uploaded_voice_is_checked_cut_and_sent_at_16_khz(page, stand_in):
+    open_settings(stand_in, MINICPMO)
+    note = page.locator("#voice-note")
+    page.locator("#voice-file").set_input_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": b"no sound"})
+    expect(note).to_contain_text("cannot read")
+    upload(page, np.zeros(100_000))
+    expect(note).to_contain_text("silent")
+    upload(page, tone(300, 0.5, 44_100))
+    expect(note).to_contain_text("less than 1 second")
+    expect(page.get_by_label("Speak like")).to_have_value("default")
+    upload(page, np.stack([tone(300, 12, 44_100)] * 2, axis=1))
+    expect(note).to_contain_text("cut to its first 10 seconds")
+
+    voice = decode(payload_after_a_reload(stand_in)["voice"]["ref_audio_base64"])
+    assert len(voice) == 160_000
+    assert np.abs(np.fft.rfft(voice)).argmax() / 10 == 300
+    assert voice.std() == pytest.approx(0.5 / np.sqrt(2), abs=0.01)
+
+
+def test_a_voice_is_recorded_and_the_microphone_let_go(page, stand_in):
+    open_settings(stand_in, MINICPMO)
+    press(page, "Record")
+    page.wait_for_function("() => /[3-9] of 10/.test(document.querySelector('#voice-note').textContent)")
+    press(page, "Stop")
+    expect(page.get_by_label("Speak like")).to_have_value("own")
+    assert page.evaluate("tap.microphones.map((track) => track.readyState)") == ["ended"]
+    voice = decode(payload_after_a_reload(stand_in)["voice"]["ref_audio_base64"])
+    assert len(voice) >= 16_000
+    assert np.abs(voice).max() > 0.02
+
+
+def test_devices_change_during_a_call_and_one_that_has_gone_is_passed_over(page, stand_in):
+    stand_in.engine |= MINICPMO
+    stand_in.start_call()
+    press(page, "Mute")
+    press(page, "Camera")
+    expect(page.get_by_label("What the assistant sees")).to_be_visible()
+    press(page, "Settings")
+    dialog = page.get_by_role("dialog")
+    picked = [dialog.get_by_label(name).select_option(index=2)[0] for name in ("Microphone", "Camera", "Loudspeaker")]
+    page.wait_for_function(
+        """([microphone, camera, loudspeaker]) => {
+            const live = tap.microphones.filter((track) => track.readyState === "live");
+            const ids = live.map((track) => track.getSettings().deviceId);
+            const muted = live.every((track) => track.enabled === (track.kind === "video"));
+            const routed = tap.contexts[0].sinkId === loudspeaker;
+            return muted && routed && `${ids.sort()}` === `${[microphone, camera].sort()}`;
+        }""",
+        arg=picked,
+    )
+
+    page.evaluate("""localStorage["duplex-server.settings"] = '{"version":1,"microphone":"x","loudspeaker":"x"}'""")
+    stand_in.start_call()
+    expect(page.locator("#warning")).to_contain_text("loudspeaker")
+    expect_state(page, "Listening")

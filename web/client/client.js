@@ -1,0 +1,307 @@
+import { Link } from "./link.js";
+import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
+import { INPUT_RATE } from "./rates.js";
+import { fromBase64, fromPcm16, IMAGE, OPUS, PCM16, toBase64, toPcm16 } from "./wire.js";
+
+/** @import { ClientEvent, Extensions, Options } from "./index.js" */
+/** @import { Message } from "./link.js" */
+
+const MAX_BUFFERED_BYTES = { json: 256 * 1024, binary: 128 * 1024 }; // three seconds of PCM, or two with pictures
+const FRAME_BUFFERED_BYTES = 32 * 1024; // on a slow line, pictures give way to sound
+const MAX_STALL_SAMPLES = 15 * INPUT_RATE;
+const REPLY_MODULUS = 2 ** 16;
+
+/** One call, which starts connecting at once. */
+export class RealtimeClient {
+  #onEvent;
+  #link;
+  #payload = {};
+  /** @type {"connecting" | "live" | "closed"} */
+  #state = "connecting";
+  /** @type {Extensions} */
+  #granted = {};
+  /** @type {OpusEncoder | undefined} */
+  #encoder;
+  #ordered = new OrderedDecoder((event) => this.#emit(event));
+  #stalledSamples = 0;
+  #reply = 0;
+  #inReply = false;
+  #flushedReply = 0;
+  #played = { reply: 0, ms: 0 };
+
+  /**
+   * @param {string | URL} address of the server's page
+   * @param {(event: ClientEvent) => void} onEvent
+   * @param {Options} [options]
+   */
+  constructor(address, onEvent, options = {}) {
+    const { key, video, WebSocket = globalThis.WebSocket } = options;
+    if (!WebSocket) throw new TypeError("This runtime has no WebSocket. Pass one as an option.");
+    if (key && !/^[\w-]+$/.test(key)) throw new TypeError("A key has only letters, digits, - and _.");
+    const url = new URL(`v1/realtime?mode=${video ? "video" : "audio"}`, address);
+    url.protocol = url.protocol.replace("http", "ws");
+    this.#onEvent = onEvent;
+    this.#link = new Link(url.href, key ? ["map.realtime", `bearer.${key}`] : [], WebSocket, {
+      onMessage: (message) => this.#receive(message),
+      onUnreadable: () => this.#warnUnreadable(),
+      onConnection: (connected) => this.#emit({ type: connected ? "resumed" : "reconnecting" }),
+      onLost: (code) => this.#fail(code),
+    });
+    this.#open(options).catch((error) => this.#fail("unreachable", String(error)));
+  }
+
+  /**
+   * Sound is dropped before the call is ready, and while the network is seconds behind: an answer to it would
+   * come too late to be of use.
+   *
+   * @param {Float32Array} samples at `INPUT_RATE`
+   */
+  sendAudio(samples) {
+    if (this.#state !== "live" || !samples.length) return;
+    if (this.#behind) return this.#stall(samples.length);
+    this.#stalledSamples = 0;
+    if (this.#encoder?.encode(samples)) return;
+    if (this.#granted.audio) this.#link.sendFrame(PCM16, toPcm16(samples));
+    else this.#append({ audio: toBase64(samples) });
+  }
+
+  /** @param {Uint8Array} image a JPEG or PNG file, for the second that the next sound belongs to */
+  sendImage(image) {
+    if (this.#state !== "live" || this.#link.bufferedBytes > FRAME_BUFFERED_BYTES) return;
+    if (this.#granted.audio) this.#link.sendFrame(IMAGE, image);
+    else this.#append({ video_frames: [toBase64(image)] });
+  }
+
+  /**
+   * @param {string} text
+   * @returns {boolean} whether it was taken, which it is not before the call is ready or while the network is behind
+   */
+  sendText(text) {
+    if (this.#state !== "live" || this.#behind) return false;
+    return this.#link.send({ type: "input.standalone", contents: [{ kind: "text", text }] });
+  }
+
+  /**
+   * @param {number} reply
+   * @param {number} ms how much of its sound has left the loudspeaker
+   */
+  reportPlayed(reply, ms) {
+    this.#played = { reply, ms: Math.max(0, Math.round(ms)) };
+    if (!this.#granted.playback) return;
+    const ack = { type: "playback.ack", reply: reply % REPLY_MODULUS, played_ms: this.#played.ms };
+    this.#link.send(ack, { perishable: true });
+  }
+
+  /** Stops the latest reply. Its `flush` event comes at once. */
+  interrupt() {
+    const reply = this.#reply;
+    if (this.#state !== "live" || reply <= this.#flushedReply) return;
+    if (this.#granted.playback) {
+      const played = this.#played.reply === reply ? { played_ms: this.#played.ms } : {};
+      this.#link.send({ type: "response.cancel", reply: reply % REPLY_MODULUS, ...played });
+    } else {
+      this.#append({ force_listen: true });
+    }
+    this.#flush(reply);
+  }
+
+  pause() {
+    if (this.#granted.pause) this.#link.send({ type: "session.pause" });
+  }
+
+  unpause() {
+    if (this.#granted.pause) this.#link.send({ type: "session.unpause" });
+  }
+
+  /** Ends the call. No event follows. */
+  close() {
+    this.#link.send({ type: "session.close", reason: "user_stop" });
+    this.#shut();
+  }
+
+  /** @param {Options} options */
+  async #open({ prompt, voice, settings, transcripts = false, opus = true }) {
+    const formats = await bestFormats();
+    const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
+    this.#payload = {
+      system_prompt: prompt,
+      voice: voice && { ref_audio_base64: toBase64(voice) },
+      config: settings,
+      extensions: { audio, transcripts, playback: true, pause: true, resume: true },
+    };
+    this.#link.open();
+  }
+
+  get #behind() {
+    return this.#link.bufferedBytes > MAX_BUFFERED_BYTES[this.#granted.audio ? "binary" : "json"];
+  }
+
+  /** @param {number} samples that were dropped */
+  #stall(samples) {
+    if (this.#stalledSamples === 0) {
+      const message = "The connection cannot keep up, so some of what you said was not sent.";
+      this.#emit({ type: "warning", code: "slow_connection", message });
+    }
+    this.#stalledSamples += samples;
+    // TCP can take minutes to notice a dead peer.
+    if (this.#stalledSamples > MAX_STALL_SAMPLES) this.#link.drop();
+  }
+
+  /** @param {object} input */
+  #append(input) {
+    this.#link.send({ type: "input.append", input }, { perishable: true });
+  }
+
+  /** @param {Message} message */
+  #receive(message) {
+    const ordered = this.#ordered;
+    switch (message.type) {
+      case "session.queued":
+      case "session.queue_update":
+        return ordered.pass({ type: "queued", position: message.position });
+      case "session.queue_done":
+        return void this.#link.send({ type: "session.init", payload: this.#payload });
+      case "session.created":
+        return this.#begin(message);
+      case "frame":
+        return this.#receiveFrame(message);
+      case "response.output.delta":
+        return this.#receiveDelta(message);
+      case "input.transcript": {
+        const { item_id: item, text = "", final = true } = message;
+        return ordered.pass({ type: "transcript", item, text, final });
+      }
+      case "playback.duck":
+        return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
+      case "playback.unduck":
+        return ordered.pass({ type: "unduck", reply: this.#unwrap(message.reply) });
+      case "playback.flush":
+        return this.#flush(this.#unwrap(message.reply));
+      case "response.truncated":
+        return ordered.pass({
+          type: "truncated",
+          reply: this.#unwrap(message.reply),
+          text: message.text ?? "",
+        });
+      case "session.paused":
+        return ordered.pass({ type: "paused" });
+      case "session.unpaused":
+        return ordered.pass({ type: "unpaused" });
+      case "session.warning":
+        return ordered.pass({ type: "warning", code: message.code, message: message.message });
+      case "error":
+        return this.#fail(message.error?.code ?? "session_failed", message.error?.message);
+      case "session.closed":
+        return this.#fail(message.reason);
+    }
+  }
+
+  /** @param {Message} created */
+  #begin({ engine, extensions }) {
+    if (this.#state !== "connecting") return;
+    this.#state = "live";
+    this.#granted = extensions ?? {};
+    if (this.#granted.audio?.input === "opus") {
+      this.#encoder = new OpusEncoder((packet) => this.#link.sendFrame(OPUS, packet));
+    }
+    this.#emit({ type: "ready", engine: engine ?? {}, extensions: this.#granted });
+  }
+
+  /** @param {Message} frame */
+  #receiveFrame({ kind, reply, body }) {
+    // A flushed reply's packets are decoded too, since each packet builds on the one before.
+    if (kind === OPUS && this.#granted.audio?.output === "opus")
+      this.#ordered.decode(this.#enter(reply), body);
+    else if (kind === PCM16) this.#receiveSound(reply, () => fromPcm16(body));
+    else this.#warnUnreadable();
+  }
+
+  /** @param {Message} delta */
+  #receiveDelta({ kind, text, audio, reply, metrics, chunk_index: unit = null, chunk_usage: first }) {
+    if (kind === "text" && text) this.#ordered.pass({ type: "text", reply: this.#enter(reply), text });
+    else if (kind === "audio") this.#receiveSound(reply, () => new Float32Array(fromBase64(audio)));
+    // Any listen will do: other servers of this protocol do not mark the one that ends a turn.
+    else if (kind === "listen") this.#endReply();
+    if (metrics && first) this.#ordered.pass({ type: "metrics", unit, metrics });
+  }
+
+  /**
+   * @param {number | null | undefined} reply
+   * @param {() => Float32Array} read
+   */
+  #receiveSound(reply, read) {
+    let samples;
+    try {
+      samples = read();
+    } catch {
+      return this.#warnUnreadable();
+    }
+    this.#ordered.pass({ type: "audio", reply: this.#enter(reply), samples });
+  }
+
+  /** @param {number | null | undefined} wireReply of some text or sound; a server without extensions has none */
+  #enter(wireReply) {
+    const reply = this.#unwrap(wireReply ?? this.#reply + (this.#inReply ? 0 : 1));
+    if (reply > this.#reply) {
+      this.#endReply();
+      this.#reply = reply;
+      this.#inReply = true;
+    }
+    return reply;
+  }
+
+  /** @param {number} wireReply becomes the nearest number that does not wrap */
+  #unwrap(wireReply) {
+    return this.#reply + (((wireReply - this.#reply) << 16) >> 16);
+  }
+
+  #endReply() {
+    if (!this.#inReply) return;
+    this.#inReply = false;
+    this.#ordered.pass({ type: "reply_end", reply: this.#reply });
+  }
+
+  /**
+   * This overtakes the decoder, since all that it overtakes of the reply is dropped.
+   *
+   * @param {number} reply
+   */
+  #flush(reply) {
+    if (reply <= this.#flushedReply) return;
+    this.#flushedReply = reply;
+    this.#emit({ type: "flush", reply });
+  }
+
+  /** @param {ClientEvent} event */
+  #emit(event) {
+    const flushed = "reply" in event && event.reply <= this.#flushedReply;
+    if (this.#state === "closed" || (flushed && ["text", "audio", "duck"].includes(event.type))) return;
+    this.#onEvent(event);
+  }
+
+  #warnUnreadable() {
+    this.#emit({
+      type: "warning",
+      code: "bad_event",
+      message: "A message from the server could not be read.",
+    });
+  }
+
+  /**
+   * @param {string} code
+   * @param {string} [message] the server's own words
+   */
+  #fail(code, message = "") {
+    this.#ordered.reset();
+    if (this.#state === "closed") return;
+    this.#shut();
+    this.#onEvent({ type: "failure", code, message });
+  }
+
+  #shut() {
+    this.#state = "closed";
+    this.#link.close();
+    this.#encoder?.close();
+    this.#ordered.reset();
+  }
+}

@@ -1,0 +1,50 @@
+// All that is public, and so must stay compatible. It touches neither the DOM nor audio devices.
+
+export { RealtimeClient } from "./client.js";
+export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
+
+/**
+ * @typedef {object} Options
+ * @property {string} [key] for a server that has one
+ * @property {string} [prompt] replaces the engine's own
+ * @property {Float32Array} [voice] a clip to speak like, at `INPUT_RATE`
+ * @property {Record<string, unknown>} [settings] by the protocol's names
+ * @property {boolean} [video] picks the engine's prompt for a call with pictures
+ * @property {boolean} [transcripts] asks for the caller's words
+ * @property {boolean} [opus] false keeps to PCM16 even where WebCodecs has Opus
+ * @property {typeof WebSocket} [WebSocket] for a runtime that has none
+ */
+
+/**
+ * @typedef {object} Engine as the server describes it
+ * @property {string} [name]
+ * @property {boolean} [vision]
+ * @property {boolean} [speech]
+ * @property {boolean} [voice_cloning]
+ * @property {boolean} [transcripts]
+ * @property {string[]} [languages]
+ * @property {number} [playback_buffer_ms] how long to hold a reply's first sound
+ * @property {boolean} [scripted] the weights are random, and a script decides when to speak
+ * @property {{window_tokens?: number}} [details]
+ */
+
+/**
+ * @typedef {object} Extensions what the server granted
+ * @property {{input: string, output: string}} [audio]
+ * @property {boolean} [playback]
+ * @property {boolean} [transcripts]
+ * @property {boolean} [pause]
+ * @property {boolean} [resume]
+ */
+
+/**
+ * @typedef {{type: "queued", position: number}
+ *   | {type: "ready", engine: Engine, extensions: Extensions}
+ *   | {type: "transcript", item: string, text: string, final: boolean}
+ *   | {type: "text" | "truncated", reply: number, text: string}
+ *   | {type: "audio", reply: number, samples: Float32Array}
+ *   | {type: "reply_end" | "duck" | "unduck" | "flush", reply: number}
+ *   | {type: "metrics", unit: number | null, metrics: Record<string, number>}
+ *   | {type: "paused" | "unpaused" | "reconnecting" | "resumed"}
+ *   | {type: "warning" | "failure", code: string, message: string}} ClientEvent
+ */

@@ -1,0 +1,100 @@
+import { presetsFor } from "./presets.js";
+import { recall, remember } from "./storage.js";
+
+/** @import { Engine } from "./client/index.js" */
+
+export const MAX_PROMPT_CHARACTERS = 2000;
+
+const DEFAULTS = {
+  preset: "default",
+  /** The user's own, in place of the preset's. */
+  prompt: /** @type {string | null} */ (null),
+  voice: "default",
+  barge_in: true,
+  barge_in_sensitivity: "normal",
+  end_of_turn_ms: 600,
+  listen_prob_scale: 1,
+  microphone: "",
+  loudspeaker: "",
+  camera: "",
+};
+
+/** @typedef {typeof DEFAULTS} Values */
+
+/** @param {unknown} value */
+const isText = (value) => typeof value === "string" && value.length <= MAX_PROMPT_CHARACTERS;
+/** @type {(low: number, high: number) => (value: unknown) => boolean} */
+const within = (low, high) => (value) => typeof value === "number" && value >= low && value <= high;
+
+/** @type {Record<keyof Values, (value: any) => boolean>} */
+const CHECKS = {
+  preset: isText,
+  prompt: isText,
+  voice: isText,
+  barge_in: (value) => typeof value === "boolean",
+  barge_in_sensitivity: (value) => ["low", "normal", "high"].includes(value),
+  end_of_turn_ms: (value) => Number.isInteger(value) && within(200, 5000)(value),
+  listen_prob_scale: within(0.1, 10),
+  microphone: isText,
+  loudspeaker: isText,
+  camera: isText,
+};
+
+/** @type {Map<string | undefined, "end_of_turn_ms" | "listen_prob_scale">} */
+const TURN_SETTINGS = new Map([
+  ["cascade", "end_of_turn_ms"],
+  ["minicpmo", "listen_prob_scale"],
+]);
+
+/** @param {Engine} engine */
+export function turnSettingOf(engine) {
+  return TURN_SETTINGS.get(engine.name);
+}
+
+/** The user's choices. One origin may serve another engine tomorrow, so they are fitted to it only when used. */
+export class Settings {
+  /** @type {Readonly<Values>} */
+  values;
+
+  constructor() {
+    const stored = recall("settings");
+    const valid = Object.entries(CHECKS).filter(([name, check]) => check(stored[name]));
+    this.values = { ...DEFAULTS, ...Object.fromEntries(valid.map(([name]) => [name, stored[name]])) };
+  }
+
+  /** @param {Partial<Values>} changes */
+  change(changes) {
+    this.values = { ...this.values, ...changes };
+    remember("settings", this.values);
+  }
+
+  reset() {
+    this.change(DEFAULTS);
+  }
+
+  /** @param {Engine} engine */
+  preset(engine) {
+    const presets = presetsFor(engine);
+    return presets.find(({ id }) => id === this.values.preset) ?? presets[0];
+  }
+
+  /** @param {Engine} engine */
+  prompt(engine) {
+    return this.values.prompt ?? this.preset(engine).prompt;
+  }
+
+  /**
+   * @param {Engine} engine
+   * @returns {import("./client/index.js").Options} with only what differs from the defaults, which stay the server's
+   */
+  optionsFor(engine) {
+    /** @type {Record<string, unknown>} */
+    const settings = {};
+    for (const name of /** @type {const} */ (["barge_in", "barge_in_sensitivity", turnSettingOf(engine)])) {
+      if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
+    }
+    const { language } = this.preset(engine);
+    if (language) settings.language = language;
+    return { prompt: this.prompt(engine).trim() || undefined, settings, transcripts: engine.transcripts };
+  }
+}

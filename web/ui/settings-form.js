@@ -1,0 +1,125 @@
+import { listDevices } from "../media.js";
+import { presetsFor } from "../presets.js";
+import { MAX_PROMPT_CHARACTERS, turnSettingOf } from "../settings.js";
+import { control, element, setChoices, setText } from "./dom.js";
+import { VoicePicker } from "./voice-picker.js";
+
+/** @import { Engine } from "../client/index.js" */
+/** @typedef {"microphone" | "loudspeaker" | "camera"} Device */
+
+/** @type {[Device, MediaDeviceKind][]} */
+const DEVICES = [
+  ["microphone", "audioinput"],
+  ["loudspeaker", "audiooutput"],
+  ["camera", "videoinput"],
+];
+
+/** @type {["end_of_turn_ms" | "listen_prob_scale", (value: number) => string][]} */
+const SLIDERS = [
+  ["end_of_turn_ms", (ms) => `${(ms / 1000).toFixed(1)} s`],
+  ["listen_prob_scale", (scale) => `${scale.toFixed(1)} ×`],
+];
+
+/** The dialog of settings. Each change is stored as it is made. */
+export class SettingsForm {
+  #settings;
+  #voicePicker;
+  /** @type {Engine} */
+  #engine = {};
+
+  /**
+   * @param {import("../settings.js").Settings} settings
+   * @param {import("../voices.js").Voices} voices
+   * @param {(device: Device, id: string) => void} onDevice
+   */
+  constructor(settings, voices, onDevice) {
+    this.#settings = settings;
+    this.#voicePicker = new VoicePicker(settings, voices);
+    const dialog = /** @type {HTMLDialogElement} */ (element("settings"));
+    element("show-settings").addEventListener("click", () => {
+      this.#show();
+      dialog.showModal();
+    });
+    // The form fills the dialog, so only a press on the backdrop has the dialog as its target.
+    dialog.addEventListener("mousedown", ({ target }) => target === dialog && dialog.close());
+    dialog.addEventListener("close", () => this.#voicePicker.stop());
+    navigator.mediaDevices?.addEventListener("devicechange", () => this.#showDevices());
+
+    control("prompt").maxLength = MAX_PROMPT_CHARACTERS;
+    this.#bind("preset", ({ value }) => ({ preset: value, prompt: null }));
+    this.#bind("prompt", ({ value }) => ({ prompt: value }));
+    this.#bind("barge_in", ({ checked }) => ({ barge_in: checked }));
+    this.#bind("barge_in_sensitivity", ({ value }) => ({ barge_in_sensitivity: value }));
+    for (const [name] of SLIDERS) this.#bind(name, ({ valueAsNumber }) => ({ [name]: valueAsNumber }));
+    for (const [device] of DEVICES) {
+      this.#bind(`${device}-device`, ({ value }) => {
+        onDevice(device, value);
+        return { [device]: value };
+      });
+    }
+    element("reset").addEventListener("click", () => {
+      for (const [device] of DEVICES) if (settings.values[device]) onDevice(device, "");
+      settings.reset();
+      this.#voicePicker.forget();
+      this.#show();
+    });
+  }
+
+  /** @param {Engine} engine only what it can use is shown */
+  offer(engine) {
+    this.#engine = engine;
+    this.#show();
+  }
+
+  /**
+   * @param {string} id
+   * @param {(input: HTMLInputElement) => Partial<import("../settings.js").Values>} read
+   */
+  #bind(id, read) {
+    element(id).addEventListener("input", () => {
+      this.#settings.change(read(control(id)));
+      this.#showValues();
+    });
+  }
+
+  #show() {
+    const engine = this.#engine;
+    /** @type {[string, string][]} */
+    const presets = presetsFor(engine).map(({ id, name }) => [id, name]);
+    setChoices("preset", presets, this.#settings.preset(engine).id);
+    element("voice-fields").hidden = !engine.voice_cloning;
+    for (const [name] of SLIDERS) element(`${name}-field`).hidden = name !== turnSettingOf(engine);
+    element("loudspeaker-field").hidden = !(globalThis.AudioContext && "setSinkId" in AudioContext.prototype);
+    element("camera-field").hidden = !engine.vision;
+    this.#voicePicker.show();
+    this.#showValues();
+    void this.#showDevices();
+  }
+
+  #showValues() {
+    const { values } = this.#settings;
+    const prompt = this.#settings.prompt(this.#engine);
+    // Writing even the same text would break off the composition of a Chinese character.
+    if (control("prompt").value !== prompt) control("prompt").value = prompt;
+    control("barge_in").checked = values.barge_in;
+    control("barge_in_sensitivity").value = values.barge_in_sensitivity;
+    control("barge_in_sensitivity").disabled = !values.barge_in;
+    for (const [name, describe] of SLIDERS) {
+      control(name).valueAsNumber = values[name];
+      control(name).ariaValueText = describe(values[name]);
+      setText(`${name}-value`, describe(values[name]));
+    }
+  }
+
+  async #showDevices() {
+    for (const [device, kind] of DEVICES) {
+      /** @type {[string, string][]} */
+      const found = (await listDevices(kind)).map(({ deviceId, label }, i) => [
+        deviceId,
+        label || `Number ${i + 1}`,
+      ]);
+      setChoices(`${device}-device`, [["", "The system's default"], ...found], this.#settings.values[device]);
+      if (device === "microphone") element("devices-note").hidden = found.length > 0;
+    }
+  }
+}

@@ -1,0 +1,213 @@
+import { Details } from "./details.js";
+import { control, element, setText } from "./dom.js";
+import { explainEngine, explainFailure } from "./explain.js";
+import { Transcript } from "./transcript.js";
+
+/** @import { CallListener, CallStatus } from "../call.js" */
+/** @import { CallError } from "../call-error.js" */
+/** @import { ClientEvent, Engine, Extensions } from "../client/index.js" */
+
+const WARNING_MS = 10_000;
+const LEVEL_RELEASE = 0.85; // per chunk; a meter that falls as fast as it rises flickers
+
+/** @type {Record<CallStatus["state"] | "idle" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
+const STATES = {
+  idle: ["Ready when you are", "Start a call and just talk."],
+  loading: ["The server is loading", "A first start downloads its models, which can take minutes."],
+  permission: ["Opening the microphone", "Allow it if your browser asks."],
+  connecting: ["Connecting", "This takes a moment."],
+  queued: ["Waiting for a free line", "The call starts by itself."],
+  listening: ["Listening", "Go ahead and talk."],
+  speaking: ["Speaking", "It can still hear you."],
+  paused: ["Paused", "Nothing is sent until you go on."],
+  reconnecting: ["Reconnecting", "The call is kept for 30 seconds."],
+  failed: ["Not connected", "The microphone is off."],
+  ended: ["Call ended", "The microphone is off."],
+};
+const WAITING = ["loading", "permission", "connecting", "queued", "reconnecting"];
+const STILL = ["paused", "reconnecting", "failed", "ended"];
+
+/**
+ * Shows a call on the page.
+ *
+ * @implements {CallListener}
+ */
+export class View {
+  preview = /** @type {HTMLVideoElement} */ (element("preview"));
+  transcript = new Transcript(element("transcript"));
+  #details = new Details();
+  #connected = false;
+  #warningTimer = 0;
+
+  constructor() {
+    this.showState("idle");
+  }
+
+  /**
+   * @param {string} button
+   * @param {() => void} action
+   */
+  onPress(button, action) {
+    element(button).addEventListener("click", action);
+    control(button).disabled = false;
+  }
+
+  /**
+   * @param {"message" | "link"} box
+   * @param {(text: string) => boolean} take returns whether it did; if not, the text stays in the box
+   */
+  onSubmit(box, take) {
+    const input = control(box);
+    input.form?.addEventListener("submit", (event) => {
+      event.preventDefault();
+      const text = input.value.trim();
+      if (text && take(text)) input.value = "";
+    });
+  }
+
+  /** @param {Engine} engine only what it can use is shown */
+  offer(engine) {
+    element("camera").hidden = !engine.vision;
+    element("screen").hidden = !(engine.vision && "getDisplayMedia" in navigator.mediaDevices);
+    this.#details.showEngine(engine);
+  }
+
+  /**
+   * @param {import("../camera.js").Source | null} source
+   * @param {boolean} canFlip
+   */
+  onSource(source, canFlip) {
+    document.body.dataset.source = source ?? "none";
+    element("camera").ariaPressed = String(source !== null && source !== "screen");
+    element("screen").ariaPressed = String(source === "screen");
+    element("flip").hidden = !canFlip;
+  }
+
+  /**
+   * @param {keyof typeof STATES} state
+   * @param {string} [hint] in place of the usual one
+   */
+  showState(state, hint = STATES[state][1]) {
+    const inCall = !["idle", "loading", "failed", "ended"].includes(state);
+    document.body.dataset.state = state;
+    document.body.classList.toggle("in-call", inCall);
+    document.body.classList.toggle("waiting", WAITING.includes(state));
+    document.body.classList.toggle("still", STILL.includes(state));
+    setText("state", STATES[state][0]);
+    setText("hint", hint);
+    setText("call-label", inCall ? "End call" : "Start call");
+  }
+
+  /** @param {CallStatus} status */
+  onStatus({ state, muted, paused, queuePosition }) {
+    document.body.classList.toggle("muted", muted);
+    element("mute").ariaPressed = String(muted);
+    element("pause").ariaPressed = String(paused);
+    // Not `disabled`, which would take the keyboard's focus away as soon as it had been pressed.
+    element("interrupt").ariaDisabled = String(state !== "speaking");
+    if (state === "queued") this.showState(state, `You are number ${queuePosition} in the queue.`);
+    else if (muted && (state === "listening" || state === "speaking"))
+      this.showState(state, "You are muted.");
+    else this.showState(state);
+  }
+
+  /** @param {ClientEvent} event */
+  onEvent(event) {
+    switch (event.type) {
+      case "ready":
+        return this.#begin(event.engine, event.extensions);
+      case "transcript":
+        return this.transcript.addSpoken(event.item, event.text, event.final);
+      case "text":
+        return this.transcript.addReply(event.reply, event.text);
+      case "reply_end":
+        return this.transcript.endReplies();
+      case "flush":
+        return this.transcript.interruptReply(event.reply);
+      case "truncated":
+        return this.transcript.interruptReply(event.reply, event.text);
+      case "metrics":
+        return this.#details.showMetrics(event.unit, event.metrics);
+    }
+  }
+
+  /**
+   * @param {number} caller
+   * @param {number} assistant
+   */
+  onLevels(caller, assistant) {
+    showLevel("caller-disc", caller, LEVEL_RELEASE);
+    showLevel("assistant-disc", assistant, LEVEL_RELEASE);
+  }
+
+  /** @param {import("../audio/playback-buffer.js").PlayerStatus} status */
+  onPlayer(status) {
+    this.#details.showPlayer(status);
+  }
+
+  /** @param {boolean | undefined} echoCancellation */
+  onMicrophone(echoCancellation) {
+    this.#details.showEchoCancellation(echoCancellation);
+  }
+
+  /** @param {string} message */
+  onWarning(message) {
+    setText("warning", message);
+    clearTimeout(this.#warningTimer);
+    this.#warningTimer = setTimeout(() => setText("warning", ""), WARNING_MS);
+  }
+
+  /** @param {CallError} [error] */
+  onEnd(error) {
+    this.showState(error && !this.#connected ? "failed" : "ended");
+    this.#connected = false;
+    this.transcript.endReplies();
+    document.body.classList.remove("muted");
+    for (const disc of ["caller-disc", "assistant-disc"]) showLevel(disc, 0, 0);
+    const focused = document.activeElement;
+    for (const id of ["compose", "mute", "pause", "interrupt"]) element(id).hidden = true;
+    if (focused?.closest("[hidden]")) element("call").focus();
+    setText("warning", "");
+    setText("engine-note", "");
+    this.showFailure(error);
+  }
+
+  /** @param {CallError} [error] without one, the last is taken away */
+  showFailure(error) {
+    element("failure").hidden = !error;
+    element("link-form").hidden = error?.code !== "unauthorized";
+    if (!error) return;
+    const { title, advice, detail } = explainFailure(error);
+    setText("failure-title", title);
+    setText("failure-advice", advice);
+    setText("failure-detail", detail);
+  }
+
+  /**
+   * @param {Engine} engine
+   * @param {Extensions} extensions
+   */
+  #begin(engine, extensions) {
+    this.#connected = true;
+    // Not before now, so that a failed attempt to call again leaves the last call's text to read.
+    this.transcript.clear();
+    // A screen reader would otherwise say the same words over the assistant's voice.
+    this.transcript.announce(engine.speech === false);
+    for (const id of ["compose", "mute", "interrupt", "downloads"]) element(id).hidden = false;
+    element("pause").hidden = !extensions.pause;
+    this.offer(engine);
+    this.#details.begin(extensions);
+    setText("engine-note", explainEngine(engine));
+  }
+}
+
+/**
+ * @param {string} disc
+ * @param {number} level
+ * @param {number} release the share of the last level that is kept
+ */
+function showLevel(disc, level, release) {
+  const meter = /** @type {HTMLMeterElement} */ (element(disc).firstElementChild);
+  meter.value = Math.max(level, meter.value * release);
+  element(disc).style.setProperty("--level", meter.value.toFixed(2));
+}

@@ -1,0 +1,51 @@
+// The voices that an engine with voice cloning can be given.
+
+import { decodeClip, MAX_CLIP_SAMPLES } from "./audio/voice-clip.js";
+import { fromBase64, fromPcm16, toBase64, toPcm16 } from "./client/wire.js";
+import { recall, remember } from "./storage.js";
+
+const SHIPPED = new Map([
+  ["cori", "Cori, British"],
+  ["john", "John, American"],
+]);
+
+export class Voices {
+  /** @type {Float32Array | undefined} */
+  #own = recallOwn();
+
+  /** @returns {[id: string, name: string][]} */
+  get choices() {
+    /** @type {[string, string][]} */
+    const own = this.#own ? [["own", "Your clip"]] : [];
+    return [["default", "The server's own"], ...SHIPPED, ...own];
+  }
+
+  /**
+   * @param {Float32Array | undefined} samples
+   * @returns {boolean} whether they will outlast this page
+   */
+  setOwn(samples) {
+    this.#own = samples;
+    return remember("voice", { pcm16: samples && toBase64(toPcm16(samples)) });
+  }
+
+  /**
+   * @param {string} id
+   * @returns {Promise<Float32Array | undefined>} nothing for the server's own
+   */
+  async clip(id) {
+    if (id === "own") return this.#own;
+    if (!SHIPPED.has(id)) return undefined;
+    const response = await fetch(new URL(`voices/${id}.mp3`, import.meta.url));
+    return decodeClip(await response.blob());
+  }
+}
+
+function recallOwn() {
+  const { pcm16 } = recall("voice");
+  try {
+    return typeof pcm16 === "string" ? fromPcm16(fromBase64(pcm16)).slice(0, MAX_CLIP_SAMPLES) : undefined;
+  } catch {
+    return undefined;
+  }
+}
