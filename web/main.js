@@ -3,7 +3,8 @@ import { MAX_RECORDING_MINUTES } from "./audio/recording.js";
 import { Call } from "./call.js";
 import { CallError } from "./call-error.js";
 import { Camera } from "./camera.js";
-import { checkReady, keyIn, keysToTry, rememberKey } from "./server.js";
+import { offerInstalling } from "./install.js";
+import { checkReady, keyIn } from "./server.js";
 import { Settings } from "./settings.js";
 import { download } from "./ui/dom.js";
 import { SettingsForm } from "./ui/settings-form.js";
@@ -117,8 +118,6 @@ if (obstacle) {
     call?.end();
     camera.close();
   });
-  // The page may be installed before its first call. A second key has yet to prove itself against the first.
-  const keys = keysToTry();
-  if (keys.length === 1) rememberKey(keys[0]);
+  offerInstalling();
   void awaitEngine();
 }

@@ -20,11 +20,9 @@ if (navigator.mediaDevices) {
   };
 }
 
-const PlainContext = AudioContext;
-
 /** A microphone that is silent until `tap.say` is given a sound file in base64. */
 function scriptedMicrophone() {
-  const context = new PlainContext({ latencyHint: "playback" });
+  const context = tap.contexts.at(-1); // a second clock would slip against this one on a busy machine
   const microphone = context.createMediaStreamDestination();
   tap.say = async (file) => {
     const bytes = Uint8Array.from(atob(file), (character) => character.charCodeAt(0));

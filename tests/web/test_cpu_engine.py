@@ -48,8 +48,9 @@ def test_a_spoken_question_is_shown_and_answered_aloud_after_a_reconnection(page
         press(page, "End call")
 
 
-def test_speaking_over_a_reply_stops_it_and_the_new_question_is_answered(page, server):
-    start_call(page, server.url, DESKTOP)
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_speaking_over_a_reply_stops_it_and_the_new_question_is_answered(page, server, size):
+    start_call(page, server.url, size)
     page.get_by_role("textbox").fill("Please list all twelve months of the year, and then all the days of the week.")
     press(page, "Send")
     page.wait_for_function("() => tap.audibleSeconds > 1")

@@ -64,12 +64,20 @@ def test_an_installed_page_starts_with_the_key_and_has_its_icons(page, server, f
     page.goto(f"{server.url}/{fragment}")
     parsed = page.context.new_cdp_session(page).send("Page.getAppManifest")
     assert not parsed["errors"]
-    assert parsed["manifest"]["startUrl"].endswith(fragment)
     icons = {icon["src"]: icon["sizes"] for icon in json.loads(parsed["data"])["icons"]}
     icons[page.locator("[rel=apple-touch-icon]").get_attribute("href")] = "180x180"
     for path, size in icons.items():
         image = Image.open(io.BytesIO(page.request.get(f"{server.url}/{path}").body()))
         assert (image.format, f"{image.width}x{image.height}") == ("PNG", size)
+    page.goto(parsed["manifest"]["startUrl"])
+    assert "#" not in page.url
+    press(page, "Start call")
+    expect_state(page, "Listening")
+    press(page, "End call")
+
+    page.add_init_script("navigator.standalone = false")  # as in Safari, which then installs the address as it is
+    page.goto(f"{server.url}/?safari{fragment}")
+    assert (page.locator("[rel=manifest]").count(), page.url.endswith(fragment)) == (0, True)
 
 
 @pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])

@@ -167,10 +167,8 @@ export class RealtimeClient {
         return this.#receiveFrame(message);
       case "response.output.delta":
         return this.#receiveDelta(message);
-      case "input.transcript": {
-        const { item_id: item, text = "", final = true } = message;
-        return ordered.pass({ type: "transcript", item, text, final });
-      }
+      case "input.transcript":
+        return ordered.pass({ type: "transcript", item: message.item_id, text: message.text ?? "" });
       case "playback.duck":
         return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
       case "playback.unduck":

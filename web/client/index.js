@@ -40,7 +40,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 /**
  * @typedef {{type: "queued", position: number}
  *   | {type: "ready", engine: Engine, extensions: Extensions}
- *   | {type: "transcript", item: string, text: string, final: boolean}
+ *   | {type: "transcript", item: string, text: string}
  *   | {type: "text" | "truncated", reply: number, text: string}
  *   | {type: "audio", reply: number, samples: Float32Array}
  *   | {type: "reply_end" | "duck" | "unduck" | "flush", reply: number}

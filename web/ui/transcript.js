@@ -57,13 +57,11 @@ export class Transcript {
   /**
    * @param {string} item names a spoken turn, whose earlier text this replaces
    * @param {string} text
-   * @param {boolean} final
    */
-  addSpoken(item, text, final) {
+  addSpoken(item, text) {
     const known = this.#find(`item-${item}`);
     if (!text.trim()) return known?.remove();
     const turn = known ?? this.#add("caller", `item-${item}`, this.#replyWithoutQuestion());
-    turn.classList.toggle("tentative", !final);
     this.#write(turn, text);
   }
 

@@ -117,7 +117,7 @@ export class View {
       case "ready":
         return this.#begin(event.engine, event.extensions);
       case "transcript":
-        return this.transcript.addSpoken(event.item, event.text, event.final);
+        return this.transcript.addSpoken(event.item, event.text);
       case "text":
         return this.transcript.addReply(event.reply, event.text);
       case "reply_end":
