@@ -146,6 +146,7 @@ class EngineInfo:
     voice_cloning: bool
     transcripts: bool = False
     languages: tuple[str, ...] = ("en",)  # that it speaks
+    whole_units: bool = False  # it acts on sound only at the end of each second
     playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps
     scripted: bool = False  # a script decides when to speak, because the weights are random
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state

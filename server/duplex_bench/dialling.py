@@ -17,7 +17,7 @@ from duplex_bench.head_start import run_ahead
 from duplex_bench.ledger import Ledger
 from duplex_bench.plan import Plan
 from duplex_bench.player import Player
-from duplex_bench.polite import EXTENSIONS, LEAD_IN, PoliteCaller, PoliteTape
+from duplex_bench.polite import EXTENSIONS, PoliteCaller, PoliteTape
 from duplex_bench.room import Room
 from duplex_bench.tape import Tape
 from duplex_model.engine import Samples
@@ -74,7 +74,6 @@ class Dialler:
             ledger.open_ms = round(1000 * (clock() - dialled_s), 2)
             if plan.extensions:
                 _check_grants(line, ledger)
-                await line.send(LEAD_IN)
             await run_ahead(line, tape, plan, ledger)
         except CallFailedError as error:
             ledger.fail(error)

@@ -10,7 +10,7 @@ from duplex_bench.caller import Caller
 from duplex_bench.client.opus import PACKET_MS, PACKET_SAMPLES, MicrophoneEncoder
 from duplex_bench.client.wire import OPUS
 from duplex_bench.clips import Clip, read_clip
-from duplex_bench.tape import UNIT_SAMPLES, Tape, append_message
+from duplex_bench.tape import UNIT_SAMPLES, Tape
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.resources import ASSETS
 from duplex_server.script import CYCLE_UNITS
@@ -23,8 +23,6 @@ EXTENSIONS = {
     "resume": True,
 }
 FILES = str(ASSETS / "check_question.wav"), str(ASSETS / "backchannel.wav")
-# A decoder holds a few samples back. Without this lead, each unit would end in the packet after its last.
-LEAD_IN = append_message(np.zeros(PACKET_SAMPLES // 2, np.float32))
 
 # From the first sample of a turn's first unit. Its reply is heard from about 1.3 s to 7 s at the latest.
 _BACKCHANNEL_AT = int(3.3 * INPUT_RATE)

@@ -13,7 +13,7 @@ from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, EngineInfo, Input, Output, Usage
 from duplex_model.errors import EngineFaultError, StartupError
-from duplex_server.link import Flow, Kind, Link
+from duplex_server.link import Flow, Kind, Link, UnitGatherer
 
 EngineFactory = Callable[[], Awaitable[Engine]]
 """Runs in the engine's process, so it must survive pickling."""
@@ -58,7 +58,7 @@ class EngineProcess:
             raise EngineFaultError(self._watcher.result())
         number = next(self._numbers)
         self._link.send(Kind.OPEN, number, options)
-        conversation = self._conversations[number] = _RemoteConversation(self._link, number)
+        conversation = self._conversations[number] = _RemoteConversation(self._link, number, self.info.whole_units)
         try:
             await conversation.wait_until_open()
         except BaseException:
@@ -123,7 +123,8 @@ class EngineProcess:
 
 
 class _RemoteConversation:
-    def __init__(self, link: Link, number: int) -> None:
+    def __init__(self, link: Link, number: int, whole_units: bool) -> None:
+        self._gathered = UnitGatherer() if whole_units else None
         self.prompt_usage = Usage()
         self._link = link
         self._number = number
@@ -140,7 +141,8 @@ class _RemoteConversation:
 
     async def send(self, item: Input) -> None:
         """After a failure input is dropped: `outputs` reports it, behind the answers that came before."""
-        await self._flow.put(item)
+        for each in self._gathered.take(item) if self._gathered else [item]:
+            await self._flow.put(each)
 
     async def outputs(self) -> AsyncIterator[Output]:
         while (output := await self._flow.get()) is not None:

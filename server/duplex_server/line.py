@@ -88,6 +88,8 @@ class Line:
 
     async def receive(self) -> str | bytes:
         """Raises `EndOfCallError` once the caller has gone for good."""
+        if self._socket and not self._backlog:
+            return await self._socket.receive()
         self._waiting_since = asyncio.get_running_loop().time()
         while True:
             if socket := self._socket:

@@ -12,10 +12,13 @@ from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar, cast
 
-from duplex_model.engine import Audio, Frames, Input, Output, Step, Text
+import numpy as np
+
+from duplex_model.engine import INPUT_RATE, Audio, Frames, Input, Output, Step, Text
 
 WINDOW_BYTES = 512 * 1024  # in flight for one call in one direction, plus the item that crosses this mark
 _ITEM_BYTES = 1024  # charged on top of an item's media, so that empty items are bounded too
+_MOST_PIECES = 100
 _LENGTH = struct.Struct("<Q")
 
 
@@ -134,6 +137,29 @@ class Flow(Generic[Sent, Received]):
         self._ended = True
         self._readable.set()
         self._writable.set()
+
+
+class UnitGatherer:
+    """Joins a second's pieces of sound, for an engine that would only do the same. It spares both ends 24 messages."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Audio] = []
+        self._samples = 0
+
+    def take(self, item: Input) -> list[Input]:
+        """What must be sent now. Any other item keeps its place among the samples."""
+        if not isinstance(item, Audio):
+            return [*self._joined(), item]
+        units, self._samples = divmod(self._samples + len(item.samples), INPUT_RATE)
+        if units and self._samples:  # it reaches into the next unit, which must not get an earlier piece's id
+            return [*self._joined(), item]
+        self._pieces.append(item)
+        return self._joined() if units or len(self._pieces) >= _MOST_PIECES else []
+
+    def _joined(self) -> list[Input]:
+        pieces, self._pieces = self._pieces, []
+        input_id = next((piece.input_id for piece in reversed(pieces) if piece.input_id), None)
+        return [Audio(np.concatenate([piece.samples for piece in pieces]), input_id)] if pieces else []
 
 
 def _cost(item: Input | Output) -> int:

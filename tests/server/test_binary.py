@@ -85,7 +85,7 @@ def test_opus_of_any_kind_becomes_the_engines_sound(rate, frame_ms, layout):
     adapter, _ = started(input="opus")
     packets = opus_packets(read_audio(ASSETS / "default_voice.wav", rate), rate, frame_ms, layout)
     heard = np.concatenate([audio.samples for packet in packets for audio in adapter.decode(frame(OPUS, packet))])
-    assert 0 <= len(packets) * frame_ms * 16 - len(heard) < 32
+    assert len(heard) == len(packets) * frame_ms * 16  # or a unit would wait for the next packet
     assert likeness(heard, read_audio(ASSETS / "default_voice.wav")) > 0.85
 
 

@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from duplex_model.engine import Audio, CallOptions, EndOfInput
+from duplex_model.engine import Audio, CallOptions, EndOfInput, Interrupt
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_server.engine_process import EngineProcess
-from duplex_server.link import WINDOW_BYTES
+from duplex_server.link import WINDOW_BYTES, UnitGatherer
 from tests.server import fakes
 from tests.server.client import second
 
@@ -136,3 +138,29 @@ async def test_a_failed_load_is_a_startup_error_and_leaves_no_process(model, cau
     with pytest.raises(StartupError, match=cause):
         await EngineProcess.start(partial(fakes.load, model))
     assert psutil.Process().children() == before
+
+
+_SOUNDS = st.tuples(st.sampled_from([1, 640, 8000, 16_000, 17_000]), st.sampled_from([None, "a", "b"]))
+
+
+@given(st.lists(_SOUNDS | st.just(Interrupt()), max_size=40))
+def test_gathered_sound_gives_the_same_units_just_as_soon(steps):
+    def units(items):
+        """Each whole unit's samples, id, and whether it listens."""
+        done, samples, input_id, forced = [], [], None, False
+        for item in items:
+            forced |= isinstance(item, Interrupt)
+            rest = getattr(item, "samples", [])
+            while len(rest):
+                room = 16_000 - sum(map(len, samples))
+                samples, rest, input_id = [*samples, rest[:room]], rest[room:], item.input_id or input_id
+                if len(samples[-1]) == room:
+                    done.append((np.concatenate(samples).tobytes(), input_id, forced))
+                    samples, input_id, forced = [], None, False
+        return done
+
+    gatherer, given_items, sent = UnitGatherer(), [], []
+    for number, step in enumerate(steps):
+        given_items.append(Audio(np.full(step[0], number, np.float32), step[1]) if isinstance(step, tuple) else step)
+        sent += gatherer.take(given_items[-1])
+    assert units(sent) == units(given_items)

@@ -18,6 +18,7 @@ from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.paths import TINY, VECTORS
 from tests.server.client import append, b64, dial, init, second
 from tests.server.clips import grey, write_clip
+from tests.server.phone import QUESTION
 from tests.serving import PROGRAM, ROOT, TINY_FLAGS, environment, serve
 
 
@@ -64,13 +65,13 @@ def messages(units, chunk_bytes):
 
 async def replay(server, name, chunk_bytes, *, settings_in_url=False):
     recorded = vector(name)
-    settings = {name: value for name, value in recorded["settings"].items() if value is not None}
+    settings = {name: value for name, value in recorded["settings"].items() if value is not None} | {"barge_in": False}
     query = {"mode": "audio"} | (settings if settings_in_url else {})
     async with dial(server, urlencode(query)) as caller:
         await caller.start(
             system_prompt=recorded["prepare"]["system_prompt"],
             voice={"ref_audio_base64": b64(sound(recorded["prepare"]["ref_audio"]))},
-            config={} if settings_in_url else recorded["settings"],
+            config={} if settings_in_url else recorded["settings"] | {"barge_in": False},
         )
 
         async def speak():
@@ -163,7 +164,9 @@ async def test_the_official_sdk_holds_a_call_with_speech(small_checkpoint, monke
     last = next(unit["index"] for unit in recorded["units"] if unit["end_of_turn"])
     units = recorded["units"][: last + 1]
     with serve("--model", small_checkpoint, "--device", "cpu", "--max-calls", 2) as server:
-        client = sdk.RealtimeClient(api_key="unused", base_url=f"{server.url}?decode_mode=greedy&tts_temperature=0")
+        client = sdk.RealtimeClient(
+            api_key="unused", base_url=f"{server.url}?decode_mode=greedy&tts_temperature=0&barge_in=0"
+        )
         session = await client.audio.connect(
             model="minicpm-o-4.5-realtime",
             system_prompt=recorded["prepare"]["system_prompt"],
@@ -187,6 +190,26 @@ async def test_the_official_sdk_holds_a_call_with_speech(small_checkpoint, monke
     assert 0 < np.abs(np.concatenate(speech)).max() <= 1
     assert (len(of(sdk.TurnCompleted)), of(sdk.ErrorEvent), events[-1].reason) == (1, [], "user_stop")
     assert session.usage.audio_output_tokens == sum(unit["usage"]["output_audio_tokens"] for unit in units)
+
+
+async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcribed(small_checkpoint):
+    events, speech = [], np.tile(QUESTION[:20_000], 2)[:32_000]
+    with serve("--model", small_checkpoint, "--device", "cpu", "--random-weights", "--max-calls", 1) as server:
+        async with dial(server) as caller:
+            extensions = {"playback": True, "transcripts": True}
+            await caller.start(config={"seed": 0, "force_listen_count": 0}, extensions=extensions)
+            assert caller.created["extensions"] == extensions
+            for index, unit in enumerate([second(0), second(0), speech[:16_000], speech[16_000:], second(0)]):
+                await caller.send(append(unit))
+                while sum(event.get("unit_done", False) for event in events) <= index:
+                    events.append(await caller.event())
+            while not any(event["type"] == "input.transcript" for event in events):
+                events.append(await caller.event())
+    others = {event["type"]: event for event in events if event["type"] != "response.output.delta"}
+    assert list(others) == ["playback.duck", "playback.flush", "response.truncated", "input.transcript"]
+    assert others["response.truncated"]["text"] in ("bla", "bla bla", "bla bla bla")
+    assert "s of speech" in others["input.transcript"]["text"]
+    assert [event["kind"] for event in events if "chunk_index" in event] == ["text", "text", "text", "listen", "text"]
 
 
 def test_talk_on_a_wav_gives_the_recorded_replies_with_speech(small_checkpoint, tmp_path):

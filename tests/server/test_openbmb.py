@@ -11,7 +11,7 @@ from openbmb_realtime.types import RealtimeConnectOptions
 
 from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, Step, Text, Usage
 from duplex_server import limits
-from duplex_server.events import Answer, Cause, Ended, EndOfCallError, Request
+from duplex_server.events import Answer, Cause, Ended, EndOfCallError, Played, Request
 from duplex_server.protocols.openbmb import OpenBMBAdapter
 from tests.server.client import append, b64, init
 
@@ -176,7 +176,7 @@ def test_a_sample_may_span_messages():
 
 _NAMES = """audio video_frames force_listen max_slice_nums hints input_id system_prompt instructions config
     voice ref_audio_base64 tts_ref_audio_base64 vision_hd barge_in max_tokens extensions transcripts
-    kind text other""".split()  # noqa: SIM905
+    playback pause resume kind text other""".split()  # noqa: SIM905
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.binary().map(b64),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(_NAMES), inner, max_size=4),
@@ -205,6 +205,26 @@ def test_any_message_gives_valid_requests_or_a_typed_refusal(message):
             assert np.abs(request.samples).max() <= 1
         if isinstance(request, Notice):
             assert encode(request)[0]["type"] == "session.warning"
+
+
+_CONTROLS = ["playback.ack", "response.cancel", "session.pause", "session.ack", "session.resume"]
+_CONTROL_FIELDS = st.sampled_from(["reply", "played_ms", "seq", "last_seq", "session_id", "resume_token"])
+
+
+@given(st.sampled_from(_CONTROLS), st.dictionaries(_CONTROL_FIELDS, _VALUES))
+def test_any_control_event_gives_one_request_or_one_warning(kind, fields):
+    (request,) = decode(json.dumps({"type": kind} | fields))
+    assert isinstance(request, Request)
+    assert 0 <= (getattr(request, "played_s", 0) or 0) < 1e13
+
+
+def test_reply_numbers_wrap_on_the_wire_and_not_inside():
+    adapter = OpenBMBAdapter({})
+    list(adapter.decode(init(extensions={"playback": True})))
+    (delta,) = adapter.encode(Answer(Step(0, False, "a"), 2**16 + 1, Usage()))
+    assert json.loads(delta.data)["reply"] == 1
+    reports = (json.dumps({"type": "playback.ack", "reply": reply, "played_ms": 250}) for reply in (1, 65_535))
+    assert [next(adapter.decode(report)) for report in reports] == [Played(65_537, 0.25), Played(65_535, 0.25)]
 
 
 SOUND = np.array([0.5, -0.25], np.float32)

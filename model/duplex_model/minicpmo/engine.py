@@ -33,6 +33,7 @@ class MiniCPMOEngine:
             speech=speech,
             voice_cloning=speech,
             languages=("en", "zh"),
+            whole_units=True,
             scripted=script is not None,
             details=model.details,
         )

@@ -55,6 +55,14 @@ class EchoCanceller:
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
         self._ready: Samples = np.zeros(_BLOCK, np.float32)
 
+    @property
+    def needed(self) -> bool:
+        """If not, `skip` may take the place of `process` while the microphone is quiet."""
+        return not self._presence.ruled_out
+
+    def skip(self) -> None:
+        self._presence.note_unheard()
+
     def process(self, microphone: Samples, loudspeaker: Samples) -> Samples:
         """`loudspeaker` is what was played from `BEFORE_SAMPLES` before these samples to `AFTER_SAMPLES` after them."""
         count = len(microphone)
@@ -103,6 +111,9 @@ class _Presence:
     @property
     def suspected(self) -> bool:
         return self._found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
+
+    def note_unheard(self) -> None:
+        self._unheard.append(True)
 
     def step(self, heard: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed

@@ -12,6 +12,12 @@ _FULL_SCALE = 2**15
 _OPUS_BIT_RATE = 32_000
 _OPUS_DELAY_SAMPLES = OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
 
+# FFmpeg decodes Opus at 48 kHz, whatever is asked. A library's resampler holds samples back, so that each second would
+# be complete only with the next packet, and costs more than the decoder. This filter only delays them, by 0.5 ms.
+_DECIMATION = 48_000 // INPUT_RATE
+_LOW_PASS = np.sinc((np.arange(48) - 23.5) * 2 * 7200 / 48_000) * np.kaiser(48, 6)
+_LOW_PASS = (_LOW_PASS / _LOW_PASS.sum() / _FULL_SCALE).astype(np.float32)
+
 
 def has_opus() -> bool:
     return importlib.util.find_spec("av") is not None
@@ -46,7 +52,7 @@ class OpusDecoder:
 
         self._codec = av.AudioCodecContext.create("libopus", "r")
         self._codec.layout = "mono"
-        self._resampler = av.AudioResampler("flt", "mono", INPUT_RATE)  # FFmpeg decodes at 48 kHz, whatever is asked
+        self._unfiltered: Samples = np.zeros(len(_LOW_PASS) - _DECIMATION, np.float32)
 
     def decode(self, packet: bytes) -> Samples:
         import av
@@ -57,8 +63,11 @@ class OpusDecoder:
             frames = self._codec.decode(av.Packet(packet))
         except av.FFmpegError:
             raise MalformedError("bad_audio", "A frame that is not one raw Opus packet was ignored.") from None
-        pieces = [each.to_ndarray()[0] for frame in frames for each in self._resampler.resample(frame)]
-        return np.concatenate([np.zeros(0), *pieces], dtype=np.float32).clip(-1, 1)
+        decoded = (np.frombuffer(memoryview(frame.planes[0]), np.int16, frame.samples) for frame in frames)
+        sound = np.concatenate([self._unfiltered, *decoded], dtype=np.float32)
+        self._unfiltered = sound[len(sound) - len(self._unfiltered) :]
+        samples: Samples = np.correlate(sound, _LOW_PASS)[::_DECIMATION].clip(-1, 1)
+        return samples if frames else samples[:0]
 
 
 class OpusEncoder:

@@ -62,7 +62,6 @@ class Floor:
             self._transcriber = Transcriber(partial(ears.transcribe, language=settings.language), caller.tell)
             caller.spawn(self._transcriber.run())
         self._microphone = Microphone(ears.activity)
-        self._detecting = False
         self._samples = 0
         self._live = True
         self._ducked = False
@@ -83,7 +82,7 @@ class Floor:
                 played_s = playback.played_s
                 playback.flush()
                 await self._conversation.send(Interrupt(played_s=played_s))
-            case Text() if playback.under_way and self._live and self._settings.barge_in:
+            case Text() if self._can_be_cut and self._settings.barge_in:
                 await self._cut(flushed=self._caller.obeys)
                 await self._conversation.send(request)
             case _:
@@ -96,7 +95,9 @@ class Floor:
             return answer
         if reply <= self._cut_reply:
             answer = replace(answer, step=replace(step, text="", audio=None))
-        self._live = self._samples / INPUT_RATE - step.heard_s < _LIVE_S
+        if reply > self.playback.reply:
+            self._live, self._barge_in.interrupting = True, False
+        self._live &= self._samples / INPUT_RATE - step.heard_s < _LIVE_S
         self.playback.add(reply, answer.step.audio, last=step.end_of_turn)
         return answer
 
@@ -111,27 +112,20 @@ class Floor:
         if self._sound_stopped:
             self._sound_stopped.cancel()
 
+    @property
+    def _can_be_cut(self) -> bool:
+        return self._live and self.playback.under_way and self.playback.reply > self._cut_reply
+
     async def _take_audio(self, audio: Audio) -> None:
-        samples = audio.samples
+        samples, barge_in = audio.samples, self._barge_in
         while len(samples):
-            barge_in = self._barge_in
-            judging = self._judges and self._live and self.playback.under_way
-            detect = judging or barge_in.undecided or barge_in.interrupting or self._transcriber is not None
-            if self._detecting and not detect:
-                self._microphone.forget()
+            judging = self._judges and self._can_be_cut
+            if not (judging or barge_in.undecided or barge_in.interrupting):
                 barge_in.forget()
-            self._detecting = detect
+            detect = judging or barge_in.undecided or barge_in.interrupting or self._transcriber is not None
             echoing = self._cancels_echo and self._live and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or echoing else len(samples)
-            piece, samples = samples[:size], samples[size:]
-            loudspeaker = self.playback.hear(len(piece), echo.BEFORE_SAMPLES, echo.AFTER_SAMPLES, wanted=echoing)
-            if detect or loudspeaker is not None:
-                hearing = await self._ears.process(partial(self._microphone.hear, piece, loudspeaker, detect=detect))
-                piece = hearing.samples
-                for frame, probability in hearing.frames:
-                    await self._take_frame(frame, probability)
-                self._ask()
-                self._expect_sound()
+            piece, samples = await self._listen(samples[:size], echoing=echoing, detect=detect), samples[size:]
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
             if ends_unit and barge_in.interrupting:  # or the model might take the floor straight back
                 await self._conversation.send(Interrupt(self._cut_reply))
@@ -140,11 +134,28 @@ class Floor:
             self._samples += len(piece)
             await self._conversation.send(Audio(piece, audio.input_id))
 
+    async def _listen(self, piece: Samples, *, echoing: bool, detect: bool) -> Samples:
+        """Returns what the engine should hear."""
+        start = self.playback.hear(len(piece), echo.BEFORE_SAMPLES)
+        hearing = self._microphone.hear_quickly(piece, may_echo=echoing and start is not None, detect=detect)
+        if hearing is None:
+            played = None
+            if echoing and start is not None:
+                played = self.playback.loudspeaker(start - echo.BEFORE_SAMPLES, start + len(piece) + echo.AFTER_SAMPLES)
+            hearing = await self._ears.process(partial(self._microphone.hear, piece, played, detect=detect))
+        for frame, probability in hearing.frames:
+            await self._take_frame(frame, probability)
+        if detect:
+            self._ask()
+            self._expect_sound()
+        return hearing.samples
+
     async def _take_frame(self, frame: Samples, probability: float) -> None:
         if self._transcriber:
             self._transcriber.hear(frame, probability)
-        if self._judges:
-            await self._act(self._barge_in.hear(frame, probability, playing=self._live and self.playback.playing))
+        playing = self._can_be_cut and self.playback.playing
+        if self._judges and (verdict := self._barge_in.hear(frame, probability, playing=playing)):
+            await self._act(verdict)
 
     def _ask(self) -> None:
         if question := self._barge_in.question():
@@ -157,7 +168,7 @@ class Floor:
             self._ask()
 
     async def _act(self, verdict: Verdict | None) -> None:
-        if verdict is Verdict.INTERRUPTION and self.playback.under_way:
+        if verdict is Verdict.INTERRUPTION and self._can_be_cut:
             await self._cut(flushed=self._caller.obeys)
         elif verdict is Verdict.ASIDE:
             if self._transcriber:

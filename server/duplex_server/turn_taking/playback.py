@@ -14,6 +14,7 @@ from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 
 DUCKED_GAIN = 0.2
 _FADE = INPUT_RATE // 50
+_GAIN_STEP = 16
 _LATE = INPUT_RATE * 5 // 4  # how far live sound may lag behind the clock: some clients send a second at a time
 _ADRIFT = INPUT_RATE * 3 // 10  # a report this far from the schedule replaces it
 _KEPT = 5 * INPUT_RATE  # of what has been played, for its echo and for a player that turns out to be behind
@@ -131,20 +132,33 @@ class Playback:
         if seconds and self._held_at is None and self.reply > self._flushed_reply:
             self._seek(max(self._starts[-1][1], self._sent - round(seconds * INPUT_RATE)))
 
-    def hear(self, samples: int, before: int, after: int, *, wanted: bool) -> Samples | None:
-        """Places the microphone's next `samples` in time, and gives what played from `before` them to `after` them.
+    def hear(self, samples: int, echo_samples: int) -> int | None:
+        """Places the microphone's next `samples` in time. Gives their start, unless nothing played so shortly before.
 
-        That is None if nothing did, or if it is not `wanted`. While anything plays, the microphone's pieces follow each
-        other exactly, however unevenly they arrive.
+        While anything plays, the microphone's pieces follow each other exactly, however unevenly they arrive.
         """
         now = self._now()
-        silent = not self._spans or self._spans[-1].ends_at < self._heard_until - before
+        silent = not self._spans or self._spans[-1].ends_at < self._heard_until - echo_samples
         if silent or self._heard_until + samples < now - _LATE:
             self._heard_until = now - samples
-        start = self._heard_until
         self._heard_until += samples
         self._skipped += max(0, self._heard_until - now)
-        return None if silent or not wanted else self._loudspeaker(start - before, self._heard_until + after)
+        return None if silent else self._heard_until - samples
+
+    def loudspeaker(self, begin: int, end: int) -> Samples:
+        sound = np.zeros(end - begin, np.float32)
+        for span in reversed(self._spans):
+            if span.ends_at <= begin:
+                break
+            shift = span.start - span.at - self._sound_start  # from a time to its place in `_sound`
+            first, stop = max(begin, span.at, -shift), min(end, span.ends_at, len(self._sound) - shift)
+            if first < stop:
+                sound[first - begin : stop - begin] = self._sound[first + shift : stop + shift]
+        if self._gains and (self._gains[-1][0] > begin or self._gains[-1][1] != 1):
+            times, gains = zip(*self._gains, strict=True)
+            coarse = np.interp(np.arange(begin, end, _GAIN_STEP), times, gains).astype(np.float32)
+            sound *= coarse.repeat(_GAIN_STEP)[: len(sound)]
+        return sound
 
     @property
     def _sent(self) -> int:
@@ -192,17 +206,3 @@ class Playback:
         self._stop()
         if position < self._sent:
             self._spans.append(_Span(self._now(), position, self._sent))
-
-    def _loudspeaker(self, begin: int, end: int) -> Samples:
-        sound = np.zeros(end - begin, np.float32)
-        for span in reversed(self._spans):
-            if span.ends_at <= begin:
-                break
-            shift = span.start - span.at - self._sound_start  # from a time to its place in `_sound`
-            first, stop = max(begin, span.at, -shift), min(end, span.ends_at, len(self._sound) - shift)
-            if first < stop:
-                sound[first - begin : stop - begin] = self._sound[first + shift : stop + shift]
-        if self._gains and (self._gains[-1][0] > begin or self._gains[-1][1] != 1):
-            times, gains = zip(*self._gains, strict=True)
-            sound *= np.interp(np.arange(begin, end), times, gains).astype(np.float32)
-        return sound

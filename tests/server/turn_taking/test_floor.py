@@ -81,10 +81,12 @@ async def test_sensitivity_is_the_calls_own(config, steering):
     await caller.hang_up()
 
 
+@pytest.mark.parametrize("later_s", [0, 0.12, 0.24, 0.36])
 @simulated
-async def test_a_plain_client_is_not_steered_and_has_heard_all_that_it_was_sent():
+async def test_a_plain_client_is_not_steered_and_has_heard_all_that_it_was_sent(later_s):
     caller = await in_mid_story("stop", None)
-    await caller.stay(3, BRIEF)
+    await caller.stay(later_s)
+    await caller.stay(3, BRIEF[:5000])
     assert {event["type"] for _, event in caller.events} == {
         "session.queue_done",
         "session.created",

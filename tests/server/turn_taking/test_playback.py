@@ -49,11 +49,10 @@ def test_a_report_moves_the_estimate(reported_s):
 
 def test_the_loudspeaker_has_the_speech_where_it_played_and_as_loud():
     rig = Rig()
-    rig.playback.hear(640, 0, 0, wanted=True)
     rig.playback.add(1, SECOND, last=True)
     rig.after(0.5).duck(True)
     rig.after(0.25).flush()
-    sound = rig.after(0.25).hear(16_000, 0, 0, wanted=True)
+    sound = rig.playback.loudspeaker(100 * 16_000, 101 * 16_000)
     assert sound[[2000, 6000, 10_000, 14_000]] == pytest.approx([0, 0.5, 0.5 * DUCKED_GAIN, 0], abs=0.01)
 
 
@@ -80,8 +79,8 @@ def test_whatever_happens_the_position_is_within_the_reply_and_it_ends(steps):
             case "repeat":
                 playback.repeat(amount)
             case "hear":
-                sound = playback.hear(int(amount * 1600), 300, 200, wanted=True)
-                assert sound is None or (len(sound) == int(amount * 1600) + 500 and np.abs(sound).max() < 0.7)
+                if (start := playback.hear(int(amount * 1600), 300)) is not None:
+                    assert np.abs(playback.loudspeaker(start - 300, start + 5000)).max() < 0.7
             case "flush":
                 playback.flush()
                 assert not playback.under_way
