@@ -1,7 +1,6 @@
 """The HTTP routes and the WebSocket."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from fastapi.websockets import WebSocketState
 from duplex_model.resources import shipped_folder
 from duplex_server.access import check_key
 from duplex_server.call import Call
-from duplex_server.events import Cause, EndOfCallError
+from duplex_server.events import Cause, EndOfCallError, public_facts
 from duplex_server.protocols.openbmb import SUBPROTOCOL, OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 
@@ -34,7 +33,7 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
         if admission.engine is None:
             return JSONResponse({"ready": False}, status_code=503)
         vitals = {"server_loop_lag_ms": switchboard.loop_lag_ms, **admission.engine.vitals()}
-        engine = asdict(admission.ears.describe(admission.engine.info))
+        engine = public_facts(admission.ears.describe(admission.engine.info))
         return JSONResponse({"ready": True, "engine": engine, "calls": admission.calls, "vitals": vitals})
 
     @app.websocket("/v1/realtime")

@@ -1,6 +1,5 @@
 """The `duplex-server` command. Each command imports what it needs, so that `--help` answers at once."""
 
-import os
 import sys
 from collections.abc import Coroutine
 from pathlib import Path
@@ -43,7 +42,7 @@ def serve(
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert.", param_hint="--tls-key")
     from duplex_server import serving, tls
-    from duplex_server.turn_taking.ears import EarOptions
+    from duplex_server.turn_taking.listener import EarOptions
 
     certificate = tls.Certificate(tls_cert, tls_key) if tls_cert else None
     host = host or ("0.0.0.0" if share else "127.0.0.1")
@@ -83,8 +82,6 @@ def check(choice: EngineChoice) -> None:
 
 
 def main() -> None:
-    # numpy's products here are small, and its threads would spin on every core after each. The engine inherits this.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     arguments = sys.argv[1:]
     if not arguments or arguments[0] not in _COMMANDS:
         arguments.insert(0, "serve")

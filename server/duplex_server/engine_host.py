@@ -4,15 +4,14 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
-import threading
 from typing import Any
 
 from duplex_model.engine import CallOptions, Conversation, Engine, Input, Output
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_server import runtime
+from duplex_server.child import live
 from duplex_server.engine_process import EngineFactory
 from duplex_server.link import Flow, Kind, Link
 from duplex_server.loop_lag import worst_lag_ms
@@ -134,22 +133,5 @@ def _for_caller(error: BaseException) -> Exception:
     return EngineFaultError("The engine failed. The server's log has the cause.")
 
 
-def _exit_with_parent() -> None:
-    """Runs in a thread, because loading may hold the loop for minutes."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-async def _main(descriptor: int) -> None:
-    end = socket.socket(fileno=descriptor)
-    end.set_inheritable(False)
-    await _Host().run(end)
-
-
 if __name__ == "__main__":
-    # A service manager signals every process at once. The server stops this one after its goodbyes.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is the server's, for its results
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    runtime.run(_main(int(sys.argv[1])))
+    live(lambda end: _Host().run(end))

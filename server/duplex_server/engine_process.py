@@ -2,34 +2,26 @@
 
 import asyncio
 import itertools
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, EngineInfo, Input, Output, Usage
 from duplex_model.errors import EngineFaultError, StartupError
+from duplex_server.child import Child
 from duplex_server.link import Flow, Kind, Link, UnitGatherer
 
 EngineFactory = Callable[[], Awaitable[Engine]]
 """Runs in the engine's process, so it must survive pickling."""
 
-_EXIT_TIMEOUT_S = 5.0
-
 
 class EngineProcess:
     info: EngineInfo
-    _process: asyncio.subprocess.Process
-    _watcher: asyncio.Task[str]
 
     def __init__(self) -> None:
         self.free_calls = 0
         self._vitals: Mapping[str, float] = {}
         self._link = Link(self._on_message)
+        self._process = Child("The engine process", self._link, self._on_exit)
         self._loaded: asyncio.Future[EngineInfo | StartupError] = asyncio.get_running_loop().create_future()
         self._conversations: dict[int, _RemoteConversation] = {}
         self._numbers = itertools.count(1)
@@ -38,14 +30,14 @@ class EngineProcess:
     async def start(cls, factory: EngineFactory) -> "EngineProcess":
         """Returns once the engine has loaded. Raises `StartupError`."""
         self = cls()
-        await self._spawn()
+        await self._process.spawn("duplex_server.engine_host")
         try:
             self._link.send(Kind.LOAD, payload=factory)
             loaded = await self._loaded
             if isinstance(loaded, StartupError):
                 raise loaded
         except BaseException:
-            await self._kill()
+            await self._process.kill()
             raise
         self.info = loaded
         return self
@@ -54,8 +46,8 @@ class EngineProcess:
         return self._vitals
 
     async def open(self, options: CallOptions) -> "_RemoteConversation":
-        if self._watcher.done():
-            raise EngineFaultError(self._watcher.result())
+        if ending := self._process.ending:
+            raise EngineFaultError(ending)
         number = next(self._numbers)
         self._link.send(Kind.OPEN, number, options)
         conversation = self._conversations[number] = _RemoteConversation(self._link, number, self.info.whole_units)
@@ -68,37 +60,12 @@ class EngineProcess:
 
     async def wait(self) -> str:
         """Waits for the process to end, and says how it did."""
-        return await asyncio.shield(self._watcher)
+        return await self._process.wait()
 
     async def close(self) -> None:
-        self._link.close()  # which tells the process to close its engine and leave
-        try:
-            await asyncio.wait([self._watcher], timeout=_EXIT_TIMEOUT_S)
-        finally:
-            await self._kill()
+        await self._process.close()
 
-    async def _spawn(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "duplex_server.engine_host", str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # never written: its closing tells the process that we are gone
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C reaches us alone, and we say goodbye to the callers first
-            )
-        await self._link.connect(ours)
-        self._watcher = asyncio.create_task(self._watch())
-
-    async def _kill(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-        await self.wait()
-
-    async def _watch(self) -> str:
-        cause = _describe_exit(await self._process.wait())
-        self._link.close()
+    def _on_exit(self, cause: str) -> None:
         self.free_calls = 0
         if not self._loaded.done():
             fix = "Check the messages above and the free memory."
@@ -107,7 +74,6 @@ class EngineProcess:
             conversation.on_message(Kind.END, EngineFaultError(cause))
             conversation.on_message(Kind.CLOSED, None)
         self._conversations.clear()
-        return cause
 
     def _on_message(self, kind: Kind, number: int, payload: Any) -> None:
         if conversation := self._conversations.get(number):
@@ -170,11 +136,3 @@ class _RemoteConversation:
                 self._answered.set()
             case Kind.CLOSED:
                 self._closed.set()
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"The engine process exited with code {code}."
-    if -code == signal.SIGKILL:
-        return "The engine process was killed, which often means that the machine ran out of memory."
-    return f"The engine process died of signal {-code} ({signal.strsignal(-code)})."

@@ -1,7 +1,7 @@
 """What a protocol adapter and a call say to each other. No wire format appears here."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -97,6 +97,10 @@ Request = Start | HangUp | Input | Played | Cancel | Pause | Acknowledged | Resu
 @dataclass(frozen=True)
 class Admitted:
     """The call has a slot and may start."""
+
+
+def public_facts(engine: EngineInfo) -> dict[str, object]:
+    return {name: value for name, value in asdict(engine).items() if name != "whole_units"}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Messages between the server and its engine process, over one socket that every call shares.
+"""Messages between the server and a process of its own, such as the engine's, over one socket that every call shares.
 
 Both ends always read the socket. A call that is slow is held back by its own `Flow`, so it blocks no other.
 """

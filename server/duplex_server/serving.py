@@ -8,25 +8,22 @@ import logging
 import secrets
 import signal
 import socket
-import sys
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Awaitable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import uvicorn
 
 from duplex_model.errors import EngineFaultError, StartupError
-from duplex_server import limits, runtime
+from duplex_server import limits
 from duplex_server.app import create_app
 from duplex_server.engine_process import EngineFactory, EngineProcess
 from duplex_server.events import Cause
 from duplex_server.sharing import invitation, reachable_addresses
 from duplex_server.switchboard import Switchboard
 from duplex_server.tls import Certificate, self_signed
-from duplex_server.turn_taking.ears import EarOptions, Ears
+from duplex_server.turn_taking.ears import open_ears
+from duplex_server.turn_taking.listener import EarOptions
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +35,7 @@ T = TypeVar("T")
 async def serve(
     factory: EngineFactory, ears: EarOptions, host: str, port: int, certificate: Certificate | None, *, share: bool
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if the engine dies."""
+    """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if one of its processes dies."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -77,38 +74,24 @@ def warn_if_exposed(address: str) -> None:
 async def _take_calls(
     engine: EngineProcess, ears: EarOptions, switchboard: Switchboard, greeting: str, stop: asyncio.Event
 ) -> None:
-    watching = asyncio.create_task(switchboard.watch_loop())
-    try:
-        if not (loaded := await _unless(stop, _in_background(partial(Ears.load, ears, engine.info)))):
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(engine.close)
+        if not (opened := await _unless(stop, stack.enter_async_context(open_ears(ears, engine.info)))):
             return
+        switchboard.admission.ears, workers = opened
+        deaths = [asyncio.create_task(wait()) for wait in (engine.wait, *(each.process.wait for each in workers))]
+        for task in (asyncio.create_task(switchboard.watch_loop()), *deaths):
+            stack.callback(task.cancel)
         gc.freeze()
-        sys.setswitchinterval(runtime.SWITCH_INTERVAL_S)
-        switchboard.admission.engine, switchboard.admission.ears = engine, loaded
+        switchboard.admission.engine = engine
         print(greeting, flush=True)
-        death = await _unless(stop, engine.wait())
+        ended = await _unless(stop, asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED))
+        death = ended[0].pop().result() if ended else None
         with suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYES_TIMEOUT_S):
                 await switchboard.end_all(Cause.FAULT if death else Cause.SHUTDOWN, death or "")
-    finally:
-        watching.cancel()
-        await engine.close()
     if death:
         raise EngineFaultError(death)
-
-
-async def _in_background(work: Callable[[], T]) -> T:
-    """As `asyncio.to_thread`, but the program may end without waiting for a download."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 async def _unless(stop: asyncio.Event, work: Awaitable[T]) -> T | None:

@@ -22,6 +22,7 @@ from duplex_server.events import Cause, EndOfCallError
 from duplex_server.protocols.openbmb import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from duplex_server.turn_taking.ears import Ears
+from duplex_server.turn_taking.listener import Listener
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, simulate, stand_in_engine
 
 CHUNK = 640
@@ -42,13 +43,10 @@ def simulated(test):
 
 
 class ScriptedRecogniser:
-    name = "scripted"
+    name, languages = "scripted", ("en", "zh")
 
     def __init__(self, text):
         self.text = text
-
-    def speaks(self, language):
-        return language in ("en", "zh")
 
     def glimpse(self, samples, language):
         if self.text is None:
@@ -61,22 +59,21 @@ class ScriptedRecogniser:
 
 
 class SimulatedEars(Ears):
-    """The real detector and canceller, without threads."""
+    """The real detector and canceller, without processes or threads."""
 
     def __init__(self, recogniser, delay_s=0.1):
-        super().__init__(activity(), recogniser, cancels_echo=True)
-        self.delay_s = delay_s
+        self.listener = Listener(activity(), recogniser, cancels_echo=True)
+        self.recogniser, self.delay_s = recogniser, delay_s
+        super().__init__([self], self.listener.abilities())
 
-    async def process(self, work):
-        return work()
+    def tell(self, method, *arguments):
+        return getattr(self.listener, method)(*arguments)
 
-    async def glimpse(self, samples, language):
+    async def ask(self, method, *arguments):
+        if method == "hear":
+            return self.tell(method, *arguments)
         await asyncio.sleep(self.delay_s)
-        return self.recogniser.glimpse(samples, language)
-
-    async def transcribe(self, samples, language):
-        await asyncio.sleep(self.delay_s)
-        return self.recogniser.transcribe(samples, language)
+        return getattr(self.recogniser, method)(*arguments)
 
 
 def storyteller(voice=VOICE):

@@ -1,6 +1,7 @@
 """Spoken conversations with the CPU engine's real models, through the server and the unmodified SDK."""
 
 import asyncio
+import json
 import re
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser
 from tests.paths import DATA
+from tests.server.client import dial
 from tests.serving import serve
 
 ANSWERS = {
@@ -135,3 +137,19 @@ async def test_ten_seconds_of_noise_get_no_reply(talk, kind):
         "silence": 0 * white,
     }[kind]
     assert await talk(noise.astype(np.float32)) == ([], [])
+
+
+async def test_a_row_of_interruptions_does_not_teach_it_to_break_off(server):
+    async with dial(server) as caller:
+        await caller.start(system_prompt="Tell stories.", extensions={"playback": True}, config={"max_turn_tokens": 16})
+        for reply, topic in enumerate(["the moon", "bees", "the moon", "bees", "the sea"], 1):
+            contents = [{"kind": "text", "text": f"Tell me a long story about {topic}."}]
+            await caller.send(json.dumps({"type": "input.standalone", "contents": contents}))
+            text, event = "", {}
+            while not (event.get("end_of_turn") and event["reply"] == reply):
+                event = await caller.event()
+                if event.get("kind") == "text":
+                    if not text and topic != "the sea":
+                        await caller.send(json.dumps({"type": "response.cancel", "played_ms": 250}))
+                    text += event["text"]
+    assert len(words(text)) >= 8

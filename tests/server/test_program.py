@@ -66,6 +66,7 @@ async def test_readyz_and_session_created_describe_the_engine(server):
         "speech",
         "voice_cloning",
         "transcripts",
+        "languages",
         "playback_buffer_ms",
         "scripted",
         "details",

@@ -30,7 +30,7 @@ from duplex_model.engine import (
     Usage,
 )
 from duplex_model.errors import BadInputError
-from duplex_model.speech.activity import FRAME_SAMPLES
+from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
 
 _FRAME_S = FRAME_SAMPLES / INPUT_RATE
 _LATE_S = 1.25  # how far live sound may lag behind the clock: some clients send a second at a time
@@ -64,7 +64,7 @@ class CascadeConversation:
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._clock = CallClock()
         self._dialogue = Dialogue(parts, memory, settings, self._clock, self._outputs)
-        self._unframed = np.zeros(0, np.float32)
+        self._unframed: Samples = np.zeros(0, np.float32)
         self._samples = 0
         self._frame_time_s = 0.0
         self._input_id: str | None = None
@@ -123,8 +123,7 @@ class CascadeConversation:
             taken, samples = np.split(samples, [INPUT_RATE - self._samples % INPUT_RATE])
             self._samples += len(taken)
             self._input_id = input_id or self._input_id
-            sound = np.concatenate([self._unframed, taken])
-            *frames, self._unframed = np.split(sound, range(FRAME_SAMPLES, len(sound) + 1, FRAME_SAMPLES))
+            frames, self._unframed = whole_frames(self._unframed, taken)
             for frame in frames:
                 await self._take_frame(frame)
             if self._samples % INPUT_RATE == 0:

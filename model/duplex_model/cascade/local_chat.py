@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duplex_model import hub
+from duplex_model.cascade.broken_answers import is_whole, mended
 from duplex_model.cascade.chat import ChatError, Message
 from duplex_model.cascade.chat_decoder import Decoder, KeyCache
 from duplex_model.cascade.chat_template import ChatTemplate, convert_template
@@ -127,7 +128,7 @@ class LocalChat:
         self._turn = asyncio.Lock()  # two requests that took turns by the slice could undo each other for ever
 
     async def prepare(self, messages: Sequence[Message]) -> None:
-        tokens = self._model.template.before_user(messages)[: self._model.window_tokens]
+        tokens = self._model.template.before_user(mended(messages))[: self._model.window_tokens]
         async with self._turn:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
@@ -136,14 +137,19 @@ class LocalChat:
         self, messages: Sequence[Message], *, max_tokens: int, temperature: float, seed: int
     ) -> AsyncGenerator[str]:
         template, window = self._model.template, self._model.window_tokens
-        request = template.request(messages)
+        request = template.request(mended(messages))
         if len(request) >= window:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
         random = np.random.default_rng(seed % 2**64)
         answer: list[int] = []
-        sent = 0
+        sent, text = 0, ""
+        tempted = any(each.role == "assistant" and not is_whole(each.text) for each in messages)
         while len(answer) < min(max_tokens, window - len(request)) and not is_looping(answer):
-            token = _choose(await self._logits(request + answer), temperature, random)
+            logits = await self._logits(request + answer)
+            if tempted and not is_whole(text):
+                logits = logits.copy()
+                logits[list(template.stops)] = -np.inf
+            token = _choose(logits, temperature, random)
             if token in template.stops:
                 return
             answer.append(token)

@@ -17,6 +17,13 @@ FRAME_SAMPLES = 512
 _CONTEXT_SAMPLES = 64  # the model sees the end of the frame before
 
 
+def whole_frames(unframed: Samples, samples: Samples) -> tuple[list[Samples], Samples]:
+    """The frames that the two make up, and what is left over."""
+    sound = np.concatenate([unframed, samples])
+    whole = len(sound) - len(sound) % FRAME_SAMPLES
+    return list(sound[:whole].reshape(-1, FRAME_SAMPLES)), sound[whole:]
+
+
 class VoiceActivity:
     """The weights, which all calls share."""
 

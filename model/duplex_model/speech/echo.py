@@ -50,22 +50,28 @@ class EchoCanceller:
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
         self._delay, self._presence, self._gate = _Delay(), _Presence(), _Gate()
         self._recent: Samples = np.zeros(_WINDOW, np.float32)
+        self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
         self._unseen = 0
         self._lagging: Samples = np.zeros(_LAG, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
         self._ready: Samples = np.zeros(_BLOCK, np.float32)
 
     @property
-    def needed(self) -> bool:
-        """If not, `skip` may take the place of `process` while the microphone is quiet."""
-        return not self._presence.ruled_out
+    def ruled_out(self) -> bool:
+        """Whether there is plainly no echo. Pieces in which the microphone is quiet may then be left out."""
+        return self._presence.ruled_out
 
-    def skip(self) -> None:
-        self._presence.note_unheard()
+    def skip(self, pieces: int) -> None:
+        self._presence.note_unheard(pieces)
 
-    def process(self, microphone: Samples, loudspeaker: Samples) -> Samples:
-        """`loudspeaker` is what was played from `BEFORE_SAMPLES` before these samples to `AFTER_SAMPLES` after them."""
+    def process(self, microphone: Samples, played: Samples) -> Samples:
+        """`played` is the loudspeaker's sound up to `AFTER_SAMPLES` after these samples.
+
+        It starts where the last `microphone` ended, or `BEFORE_SAMPLES` before this one.
+        """
         count = len(microphone)
+        loudspeaker = np.concatenate([self._played, played])[-(BEFORE_SAMPLES + count + AFTER_SAMPLES) :]
+        self._played = loudspeaker[count:-AFTER_SAMPLES]
         self._recent = np.concatenate([self._recent, microphone])[-_WINDOW:]
         self._unseen += count
         if self._unseen >= _STEP:
@@ -112,8 +118,8 @@ class _Presence:
     def suspected(self) -> bool:
         return self._found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
 
-    def note_unheard(self) -> None:
-        self._unheard.append(True)
+    def note_unheard(self, steps: int) -> None:
+        self._unheard.extend([True] * min(steps, _VERDICTS))
 
     def step(self, heard: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed

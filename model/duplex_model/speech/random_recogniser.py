@@ -17,6 +17,7 @@ _SPECIAL = (
     "endoftext",
     "startoftranscript",
     "en",
+    "zh",
     "translate",
     "transcribe",
     "startofprev",
@@ -51,15 +52,16 @@ class RandomRecogniser(Recogniser):
         sides = ("encoder", "decoder")
         config = {f"{side}_{key}": n for side in sides for key, n in (("layers", _LAYERS), ("attention_heads", _HEADS))}
         names = [*map(str, range(_TEXT_TOKENS)), *(f"<|{name}|>" for name in _SPECIAL)]
-        settings = {"suppress_ids": [], "suppress_ids_begin": [], "lang_ids": [names.index("<|en|>")]}
+        settings = {
+            "suppress_ids": [],
+            "suppress_ids_begin": [],
+            "lang_ids": [names.index("<|en|>"), names.index("<|zh|>")],
+        }
         with TemporaryDirectory() as folder:
             whisper_files.write_model(Path(folder), config, read, tied=True)
             (Path(folder) / "vocabulary.json").write_text(json.dumps([*names, *map(str, range(len(names), _TOKENS))]))
             (Path(folder) / "config.json").write_text(json.dumps(settings))
             return cls(Path(folder), "auto", "random weights of whisper-base's size", 1, workers)
-
-    def speaks(self, language: str) -> bool:
-        return True
 
     def transcribe(self, samples: Samples, language: str | None = None) -> str:
         seconds = len(samples) / INPUT_RATE

@@ -52,10 +52,10 @@ class Recogniser:
             str(folder), device="cpu", compute_type="auto", intra_threads=threads, inter_threads=workers
         )
         self._vocabulary: list[str] = json.loads((folder / "vocabulary.json").read_bytes())
-        self._known = ["en"]
+        self.languages = ["en"]
         if self._whisper.is_multilingual:
             ids = json.loads((folder / "config.json").read_bytes())["lang_ids"]
-            self._known = sorted(self._vocabulary[i][2:-2] for i in ids)
+            self.languages = sorted(self._vocabulary[i][2:-2] for i in ids)
 
     @classmethod
     def load(cls, model: str, language: str, threads: int, workers: int = 1) -> "Recogniser":
@@ -71,13 +71,10 @@ class Recogniser:
             recogniser = cls(folder, language, Path(model).name, threads, workers)
         except RuntimeError as error:
             raise StartupError(f"Could not load {model}: {error}.", f"Delete {folder} and run again.") from None
-        if not recogniser.speaks(language):
-            known = ", ".join(recogniser._known)
+        if language not in ("auto", *recogniser.languages):
+            known = ", ".join(recogniser.languages)
             raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {known}.")
         return recogniser
-
-    def speaks(self, language: str) -> bool:
-        return language in ("auto", *self._known)
 
     def warm_up(self) -> None:
         """A runtime's first call takes its memory and picks its kernels, which no caller should wait for."""

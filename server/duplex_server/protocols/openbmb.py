@@ -25,6 +25,7 @@ from duplex_server.events import (
     Resumed,
     Start,
     Started,
+    public_facts,
 )
 from duplex_server.protocols.decoding import MalformedError, json_object, quoted
 from duplex_server.protocols.openbmb_binary import BinaryMedia
@@ -175,7 +176,7 @@ class OpenBMBAdapter:
             "mode": "full_duplex",
             "metrics": {},
             "usage": usage_object(started.usage),
-            "engine": asdict(started.engine),
+            "engine": public_facts(started.engine),
         }
         if asked := self._extensions:
             transcripts = self._has("transcripts") and started.engine.transcripts

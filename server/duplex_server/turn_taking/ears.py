@@ -1,128 +1,104 @@
-"""What all calls share to make sense of their callers' sound: a voice detector, a recogniser, and their threads."""
+"""Shares the listeners among all calls."""
 
 import asyncio
-import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
-from typing import TypeVar
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
 
-from duplex_model.cascade.options import CascadeOptions
 from duplex_model.engine import EngineInfo, Samples
-from duplex_model.errors import BadInputError, StartupError
+from duplex_model.errors import BadInputError
 from duplex_model.resources import usable_cores
-from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.glimpse import Glimpse
-from duplex_model.speech.random_recogniser import RandomRecogniser
-from duplex_model.speech.recognition import Recogniser
+from duplex_server.turn_taking.listener import Abilities, EarOptions, Finding, Listener, Sound
+from duplex_server.worker import Worker
 
-log = logging.getLogger(__name__)
-
-_WAITING_TRANSCRIPTS = 8  # for each thread
-
-T = TypeVar("T")
+_CORES_PER_LISTENER = 4
+_MOST_LISTENERS = 8
+_PLACES = {"glimpse": 2, "transcribe": 8}  # the jobs that one listener may have
 
 
-@dataclass(frozen=True)
-class EarOptions:
-    """None is a flag that was not given."""
+class Remote(Protocol):
+    """Calls the methods of a `Listener`."""
 
-    asr_model: str | None = None
-    asr_language: str | None = None
-    recognise: bool = True
+    def ask(self, method: str, *arguments: object) -> Awaitable[Any]: ...
 
-
-class _Lane:
-    """Threads that refuse work once they have `places` jobs."""
-
-    def __init__(self, name: str, threads: int, places: int) -> None:
-        self._threads, self._free = ThreadPoolExecutor(threads, name), places
-
-    async def run(self, work: Callable[[], T]) -> T | None:
-        if not self._free:
-            return None
-        self._free -= 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        finally:
-            self._free += 1
+    def tell(self, method: str, *arguments: object) -> None: ...
 
 
 class Ears:
-    """Each job has threads of its own: sound never waits for words, nor an interruption for a transcript."""
-
-    def __init__(
-        self,
-        activity: Callable[[], Callable[[Samples], float]] | None = None,
-        recogniser: Recogniser | None = None,
-        *,
-        cancels_echo: bool = False,
-        threads: int = 1,
-    ) -> None:
-        self.activity, self.recogniser, self.cancels_echo = activity, recogniser, cancels_echo
-        self._sound = ThreadPoolExecutor(threads, "sound")
-        self._glimpses = _Lane("glimpses", threads, 2 * threads)
-        self._transcripts = _Lane("transcripts", threads, _WAITING_TRANSCRIPTS * threads)
-
-    @classmethod
-    def load(cls, options: EarOptions, engine: EngineInfo) -> "Ears":
-        """Blocks. What is not installed is done without, since MiniCPM-o runs without the CPU engine's libraries."""
-        threads = min(max(1, usable_cores() // 4), 8)
-        cancels_echo = _has("pywebrtc_audio", "echo is not cancelled")
-        if not _has("silero_vad", "the server cannot tell when a caller interrupts"):
-            return cls(cancels_echo=cancels_echo, threads=threads)
-        recogniser = _recogniser(options, engine, threads)
-        return cls(VoiceActivity.load().stream, recogniser, cancels_echo=cancels_echo, threads=threads)
+    def __init__(self, listeners: Sequence[Remote] = (), abilities: Abilities | None = None) -> None:
+        self._listeners, self.abilities = listeners, abilities or Abilities()
+        self._jobs: Counter[tuple[str, Remote]] = Counter()
+        self._microphones: dict[int, Remote] = {}
+        self._numbers = itertools.count()
 
     def describe(self, engine: EngineInfo) -> EngineInfo:
         """What a caller gets from that engine on this server."""
-        if not self.recogniser:
+        if not (name := self.abilities.recogniser):
             return engine
-        return replace(engine, transcripts=True, details={"recogniser": self.recogniser.name, **engine.details})
+        return replace(engine, transcripts=True, details={"recogniser": name, **engine.details})
 
     def check_language(self, language: str | None) -> None:
-        if language is not None and self.recogniser and not self.recogniser.speaks(language):
-            raise BadInputError(f"The recogniser has no language {language[:16]!r}. Give a code such as en or zh.")
+        if self.abilities.recogniser and language not in (None, "auto", *self.abilities.languages):
+            raise BadInputError(f"The recogniser has no language {str(language)[:16]!r}. Give a code such as en or zh.")
 
-    async def process(self, work: Callable[[], T]) -> T:
+    def new_microphone(self) -> int:
+        return next(self._numbers)
+
+    async def hear(self, microphone: int, sound: Sound) -> Finding:
         """A call has one such job at a time, so their number is bounded."""
-        return await asyncio.get_running_loop().run_in_executor(self._sound, work)
+        if microphone not in self._microphones:
+            listener = self._microphones[microphone] = self._least_busy("hear")
+            self._jobs["hear", listener] += 1
+        finding: Finding = await self._microphones[microphone].ask("hear", microphone, sound)
+        return finding
+
+    def forget(self, microphone: int) -> None:
+        if listener := self._microphones.pop(microphone, None):
+            self._jobs["hear", listener] -= 1
+            listener.tell("forget", microphone)
 
     async def glimpse(self, samples: Samples, language: str | None) -> Glimpse | None:
         """None if the recogniser is overloaded."""
-        recogniser = self.recogniser
-        assert recogniser
-        return await self._glimpses.run(lambda: recogniser.glimpse(samples, language))
+        glimpse: Glimpse | None = await self._recognise("glimpse", samples, language)
+        return glimpse
 
     async def transcribe(self, samples: Samples, language: str | None) -> str | None:
         """None if the recogniser is overloaded."""
-        recogniser = self.recogniser
-        assert recogniser
-        return await self._transcripts.run(lambda: recogniser.transcribe(samples, language))
+        text: str | None = await self._recognise("transcribe", samples, language)
+        return text
+
+    def _least_busy(self, job: str) -> Remote:
+        return min(self._listeners, key=lambda listener: self._jobs[job, listener])
+
+    async def _recognise(self, job: str, samples: Samples, language: str | None) -> Any:
+        listener = self._least_busy(job)
+        if self._jobs[job, listener] >= _PLACES[job]:
+            return None
+        answer = asyncio.ensure_future(listener.ask(job, samples, language))
+        self._jobs[job, listener] += 1
+        answer.add_done_callback(lambda _: self._jobs.subtract([(job, listener)]))
+        return await asyncio.shield(answer)  # the job keeps its place even if its call ends
 
 
-def _has(module: str, loss: str) -> bool:
-    if find_spec(module) is None:
-        log.warning("The package %s is not installed, so %s.", module.replace("_", "-"), loss)
-        return False
-    return True
+@asynccontextmanager
+async def open_ears(options: EarOptions, engine: EngineInfo) -> AsyncIterator[tuple[Ears, list[Worker]]]:
+    """Raises `StartupError`."""
+    count = min(max(1, usable_cores() // _CORES_PER_LISTENER), _MOST_LISTENERS)
+    workers = [Worker("A listening process") for _ in range(count)]
+    async with AsyncExitStack() as stack:
 
+        async def start(worker: Worker) -> None:
+            await worker.start(partial(Listener.load, options, engine, quietly=worker is not workers[0]))
+            stack.push_async_callback(worker.process.kill)
 
-def _recogniser(options: EarOptions, engine: EngineInfo, threads: int) -> Recogniser | None:
-    loss = "interruptions are judged by their length alone, and the server makes no transcripts"
-    if not options.recognise or not _has("ctranslate2", loss):
-        return None
-    workers = threads if engine.transcripts else 2 * threads
-    if engine.scripted and options.asr_model is None:
-        return RandomRecogniser.make(workers)
-    language = options.asr_language or (CascadeOptions.asr_language if engine.transcripts else "auto")
-    try:
-        recogniser = Recogniser.load(options.asr_model or CascadeOptions.asr_model, language, 1, workers)
-    except StartupError as error:
-        if options != EarOptions():
-            raise
-        log.warning("%s Until then, %s.", error, loss)
-        return None
-    recogniser.warm_up()
-    return recogniser
+        for outcome in await asyncio.gather(*map(start, workers), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        abilities = await asyncio.gather(*(worker.ask("abilities") for worker in workers))
+        # A download can fail for one and then succeed for another.
+        yield Ears(workers, min(abilities, key=lambda each: each.recogniser is not None)), workers

@@ -17,7 +17,6 @@ from duplex_model.engine import (
     Samples,
     Text,
 )
-from duplex_model.speech import echo
 from duplex_server.events import Answer, Cancel, Duck, Event, Flush, Played
 from duplex_server.turn_taking.barge_in import BargeIn, Question, Verdict
 from duplex_server.turn_taking.ears import Ears
@@ -51,17 +50,17 @@ class Floor:
         caller: Caller,
     ) -> None:
         self._conversation, self._ears, self._settings, self._caller = conversation, ears, settings, caller
-        self._cancels_echo = settings.cancels_echo and ears.cancels_echo
+        self._cancels_echo = settings.cancels_echo and ears.abilities.cancels_echo
         clock = asyncio.get_running_loop().time
         self.playback = Playback(engine.playback_buffer_ms, clock, keep_sound=self._cancels_echo)
-        has_words = ears.recogniser is not None
+        has_words = ears.abilities.recogniser is not None
         self._barge_in = BargeIn(settings.barge_in_sensitivity, has_words=has_words)
-        self._judges = settings.barge_in and ears.activity is not None
+        self._judges = settings.barge_in and ears.abilities.detects
         self._transcriber = None
         if caller.wants_transcripts and has_words and not engine.transcripts:
             self._transcriber = Transcriber(partial(ears.transcribe, language=settings.language), caller.tell)
             caller.spawn(self._transcriber.run())
-        self._microphone = Microphone(ears.activity)
+        self._microphone = Microphone(ears, self.playback)
         self._samples = 0
         self._live = True
         self._ducked = False
@@ -109,6 +108,7 @@ class Floor:
         await self._duck(False)
 
     def close(self) -> None:
+        self._microphone.close()
         if self._sound_stopped:
             self._sound_stopped.cancel()
 
@@ -136,13 +136,7 @@ class Floor:
 
     async def _listen(self, piece: Samples, *, echoing: bool, detect: bool) -> Samples:
         """Returns what the engine should hear."""
-        start = self.playback.hear(len(piece), echo.BEFORE_SAMPLES)
-        hearing = self._microphone.hear_quickly(piece, may_echo=echoing and start is not None, detect=detect)
-        if hearing is None:
-            played = None
-            if echoing and start is not None:
-                played = self.playback.loudspeaker(start - echo.BEFORE_SAMPLES, start + len(piece) + echo.AFTER_SAMPLES)
-            hearing = await self._ears.process(partial(self._microphone.hear, piece, played, detect=detect))
+        hearing = await self._microphone.hear(piece, cancel_echo=echoing, detect=detect)
         for frame, probability in hearing.frames:
             await self._take_frame(frame, probability)
         if detect:
@@ -201,7 +195,8 @@ class Floor:
         await self._conversation.send(Interrupt(reply, played_s))
 
     def _expect_sound(self) -> None:
-        self.close()
+        if self._sound_stopped:
+            self._sound_stopped.cancel()
         if self._barge_in.undecided or (self._transcriber and self._transcriber.has_speech):
             loop = asyncio.get_running_loop()
             self._sound_stopped = loop.call_later(_STOPPED_S, lambda: self._caller.spawn(self.break_off()))

@@ -1,13 +1,15 @@
 """One caller's sound, freed of echo and marked where it is speech."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
-from duplex_model.speech.activity import FRAME_SAMPLES
-from duplex_model.speech.echo import EchoCanceller
+from duplex_model.speech import echo
+from duplex_model.speech.activity import whole_frames
+from duplex_server.turn_taking.ears import Ears
+from duplex_server.turn_taking.listener import Sound
+from duplex_server.turn_taking.playback import Playback
 
 _QUIET_POWER = 10 ** (-55 / 10)
 _SETTLING_SAMPLES = INPUT_RATE // 4  # of quiet, which the models must hear before they may rest
@@ -20,41 +22,50 @@ class Hearing:
 
 
 class Microphone:
-    def __init__(self, new_detector: Callable[[], Callable[[Samples], float]] | None) -> None:
-        self._new_detector = new_detector
-        self._detector: Callable[[Samples], float] | None = None
-        self._canceller: EchoCanceller | None = None
-        self._unframed: Samples = np.zeros(0, np.float32)
-        self._quiet_samples = 0
+    """Most of a call is too quiet to need a model. The rest goes to a listener."""
 
-    def hear_quickly(self, samples: Samples, *, may_echo: bool, detect: bool) -> Hearing | None:
-        """None if a model has to listen, which `hear` then does. Most of a call is too quiet to need one."""
+    def __init__(self, ears: Ears, playback: Playback) -> None:
+        self._ears, self._playback = ears, playback
+        self._number = ears.new_microphone()
+        self._unframed: Samples = np.zeros(0, np.float32)
+        self._afresh = True
+        self._quiet_samples = 0
+        self._echo_ruled_out = False
+        self._skipped = 0
+        self._told_until = 0  # the listener has the loudspeaker's sound up to this time
+
+    async def hear(self, samples: Samples, *, cancel_echo: bool, detect: bool) -> Hearing:
+        start = self._playback.hear(len(samples), echo.BEFORE_SAMPLES)
+        start = start if cancel_echo else None
+        if not detect:
+            self._unframed, self._afresh = samples[:0], True
+            if start is None:
+                return Hearing(samples, [])
         quiet = samples @ samples < _QUIET_POWER * len(samples)
         self._quiet_samples = self._quiet_samples + len(samples) if quiet else 0
-        if (detect or may_echo) and self._quiet_samples < _SETTLING_SAMPLES:
-            return None
-        if may_echo:
-            if not self._canceller or self._canceller.needed:
-                return None
-            self._canceller.skip()
-        return Hearing(samples, [(frame, 0) for frame in self._frames(samples, detect)])
-
-    def hear(self, samples: Samples, loudspeaker: Samples | None, *, detect: bool) -> Hearing:
-        """Blocks. `loudspeaker` is as `EchoCanceller.process` takes it, or None where there can be no echo."""
-        if loudspeaker is not None:
-            self._canceller = self._canceller or EchoCanceller()
-            samples = self._canceller.process(samples, loudspeaker)
-        frames = self._frames(samples, detect)
-        if not (frames and self._new_detector):
+        probabilities = None
+        if self._quiet_samples >= _SETTLING_SAMPLES and (start is None or self._echo_ruled_out):
+            self._skipped += start is not None
+        else:
+            samples, probabilities = await self._ask(samples, start, detect)
+        if not detect:
             return Hearing(samples, [])
-        self._detector = self._detector or self._new_detector()
-        return Hearing(samples, [(frame, self._detector(frame)) for frame in frames])
+        frames, self._unframed = whole_frames(self._unframed, samples)
+        return Hearing(samples, list(zip(frames, probabilities or [0.0] * len(frames), strict=True)))
 
-    def _frames(self, samples: Samples, wanted: bool) -> list[Samples]:
-        if not wanted:  # sound goes unheard here, so the detector must start afresh
-            self._detector, self._unframed = None, samples[:0]
-            return []
-        sound = np.concatenate([self._unframed, samples])
-        whole = len(sound) - len(sound) % FRAME_SAMPLES
-        self._unframed = sound[whole:]
-        return list(sound[:whole].reshape(-1, FRAME_SAMPLES))
+    def close(self) -> None:
+        self._ears.forget(self._number)
+
+    async def _ask(self, samples: Samples, start: int | None, detect: bool) -> tuple[Samples, list[float]]:
+        played, skipped = None, 0
+        if start is not None:
+            begin = start - echo.BEFORE_SAMPLES
+            begin = self._told_until if begin < self._told_until <= start else begin
+            self._told_until = start + len(samples)
+            played = self._playback.loudspeaker(begin, self._told_until + echo.AFTER_SAMPLES).tobytes()
+            skipped, self._skipped = self._skipped, 0
+        sound = Sound(samples.tobytes(), played, skipped, self._unframed.tobytes() if detect else None, self._afresh)
+        self._afresh = not detect
+        finding = await self._ears.hear(self._number, sound)
+        self._echo_ruled_out = finding.echo_ruled_out
+        return np.frombuffer(finding.samples, np.float32), finding.probabilities

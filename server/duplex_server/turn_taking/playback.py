@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import soxr
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 
@@ -51,7 +50,11 @@ class Playback:
         self._behind = 0  # the player against the spans, by its latest report
         self._held_at: int | None = None
         self._gains: deque[tuple[int, float]] = deque(maxlen=32)
-        self._resampler = soxr.ResampleStream(OUTPUT_RATE, INPUT_RATE, 1, quality="MQ") if keep_sound else None
+        self._resampler = None
+        if keep_sound:
+            import soxr
+
+            self._resampler = soxr.ResampleStream(OUTPUT_RATE, INPUT_RATE, 1, quality="MQ")
         self._sound, self._sound_start = np.zeros(0, np.float32), 0
 
     @property

@@ -14,7 +14,7 @@ def _words(text: str) -> frozenset[str]:
 _COMMANDS = _words("stop wait hold hang pause cancel enough quiet silence shut shush hush halt skip 停 等 别 別 闭 閉")
 # These open a question or an objection, so what follows need not be waited for.
 _OPENERS = _words("""
-    no not nope never don don't wrong sorry excuse pardon actually but hey hello listen please let let's just
+    no not nope never don don't wrong sorry excuse pardon actually but hey hello listen please just
     what what's why how who where when which can can't could would will did does tell say give want need repeat
     不 什 为 為 怎 谁 誰 哪 请 請 但
 """)
@@ -26,7 +26,7 @@ _BACKCHANNELS = _words("""
     嗯 恩 哦 噢 喔 啊 呃 哈 对 對 好 是 的 行 了 呀 吧 明 白 知 道 没 沒 错 錯 真 这 這 样 樣 可 以
 """)
 _IDIOMS = {("no", "way"), ("no", "kidding"), ("not", "bad"), ("how", "nice"), ("how", "lovely"), ("不", "错")}
-_MURMUR = re.compile(r"[aeou]*[hmn]+(?:[aeou]+h?|uhu?h?)?|[aeou]+|er+m*")  # mm, mhm, uh, huh, aha, ooh
+_MURMUR = re.compile(r"[aeou]*[hmn]+(?:[au]+[hm]*)?|[aeou]+|er+m*")  # mm, mhm, uh, huh, aha, ooh
 
 _SCALE = {"low": 1.6, "normal": 1.0, "high": 0.6}  # of the probabilities that it takes
 
@@ -44,6 +44,8 @@ def interrupts(glimpse: Glimpse, sensitivity: Sensitivity, *, finished: bool) ->
     words, scale = glimpse.words, _SCALE[sensitivity]
     if not words or tuple(word for word, _ in words[:2]) in _IDIOMS:
         return False
+    if words[0][0] == "no" and not finished and all(word == "no" or _is_backchannel(word) for word, _ in words):
+        return False  # the "oh" of "oh, I see" is often heard so
     backchannel = chance(_is_backchannel)
     if chance(_COMMANDS.__contains__) > scale * max(0.3, 2 * backchannel):
         return True

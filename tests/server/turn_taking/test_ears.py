@@ -1,6 +1,5 @@
 import asyncio
 import sys
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -10,38 +9,56 @@ import soxr
 from duplex_model import hub
 from duplex_model.cascade.synthesis import Synthesiser
 from duplex_model.engine import EngineInfo
-from duplex_model.errors import StartupError
-from duplex_server.turn_taking.ears import EarOptions, Ears
+from duplex_model.errors import EngineFaultError, StartupError
+from duplex_server.turn_taking.ears import Ears, open_ears
+from duplex_server.turn_taking.listener import Abilities, EarOptions, Listener, Sound
 from duplex_server.turn_taking.words import interrupts
 
 ENGINE = EngineInfo("any", 1, vision=False, speech=True, voice_cloning=False)
 
 
+SILENCE = Sound(bytes(4 * 512), None, 0, b"", True)
+
+
 async def test_the_real_recogniser_tells_commands_from_backchannels():
-    ears, voice = Ears.load(EarOptions(), ENGINE), Synthesiser.load("en_US-john-medium", 1)
-    assert ears.describe(ENGINE) == replace(ENGINE, transcripts=True, details={"recogniser": "whisper-base"})
-    cut = []
-    for text in ["Stop.", "Yeah.", "Wait.", "I see.", "Can you say that again?", "Okay."]:
-        sound = np.pad(soxr.resample(voice.speak(text), 24_000, 16_000), (3200, 0))[:11_200]
-        cut += [text] * interrupts(await ears.glimpse(sound, None), "normal", finished=False)
+    cut, voice = [], Synthesiser.load("en_US-john-medium", 1)
+    async with open_ears(EarOptions(), ENGINE) as (ears, _):
+        assert ears.describe(ENGINE) == replace(ENGINE, transcripts=True, details={"recogniser": "whisper-base"})
+        for text in ["Stop.", "Yeah.", "Wait.", "I see.", "Can you say that again?", "Okay."]:
+            sound = np.pad(soxr.resample(voice.speak(text), 24_000, 16_000), (3200, 0))[:11_200]
+            cut += [text] * interrupts(await ears.glimpse(sound, None), "normal", finished=False)
     assert cut == ["Stop.", "Wait.", "Can you say that again?"]
 
 
-async def test_a_recogniser_that_is_stuck_refuses_more_and_holds_up_no_sound():
+async def test_a_listeners_failure_is_a_typed_error_and_spares_the_next_job():
+    async with open_ears(EarOptions(recognise=False), ENGINE) as (ears, workers):
+        with pytest.raises(EngineFaultError, match="ValueError"):
+            await ears.hear(0, SILENCE._replace(samples=b"odd"))
+        assert (await ears.hear(0, SILENCE)).probabilities[0] < 0.1
+        asked = workers[0].ask("hear", 0, SILENCE)
+        workers[0].process._process.kill()
+        for each in (asked, ears.hear(0, SILENCE)):
+            with pytest.raises(EngineFaultError, match="listening process was killed"):
+                await each
+
+
+async def test_a_recogniser_that_cannot_load_is_named(tmp_path):
+    with pytest.raises(StartupError, match="cannot be used to recognise"):
+        async with open_ears(EarOptions(str(tmp_path)), ENGINE):
+            pass
+
+
+async def test_listeners_share_the_work_and_refuse_what_they_have_no_place_for():
     class Stuck:
-        def glimpse(self, samples, language):
-            return release.wait()
+        async def ask(self, method, *arguments):
+            return method == "hear" or await release.wait()
 
-        transcribe = glimpse
-
-    release, ears = threading.Event(), Ears(recogniser=Stuck())
-    asked = [asyncio.create_task(ask(None, None)) for ask in (ears.glimpse, ears.transcribe) for _ in range(12)]
-    try:
-        assert await ears.process(lambda: "sound") == "sound"
-    finally:
-        await asyncio.sleep(0)
-        release.set()
-    assert await asyncio.gather(*asked) == [True] * 2 + [None] * 10 + [True] * 8 + [None] * 4
+    release, ears = asyncio.Event(), Ears([Stuck(), Stuck()])
+    asked = [asyncio.create_task(ask(None, None)) for ask in (ears.glimpse, ears.transcribe) for _ in range(20)]
+    await asyncio.sleep(0)
+    assert await ears.hear(0, SILENCE)
+    release.set()
+    assert await asyncio.gather(*asked) == [True] * 4 + [None] * 16 + [True] * 16 + [None] * 4
     assert await ears.glimpse(None, None)
 
 
@@ -51,8 +68,8 @@ async def test_a_recogniser_that_is_stuck_refuses_more_and_holds_up_no_sound():
 )
 def test_what_is_not_installed_is_done_without_and_named(missing, parts, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, missing, None)
-    ears = Ears.load(EarOptions(recognise=missing != "pywebrtc_audio"), ENGINE)
-    assert (ears.cancels_echo, ears.activity is not None, ears.recogniser) == (*parts, None)
+    listener = Listener.load(EarOptions(recognise=missing != "pywebrtc_audio"), ENGINE)
+    assert listener.abilities() == Abilities(cancels_echo=parts[0], detects=parts[1])
     assert missing.replace("_", "-") in caplog.text
 
 
@@ -61,7 +78,7 @@ def test_a_recogniser_that_cannot_be_had_stops_the_start_only_if_it_was_asked_fo
         raise StartupError(f"Could not download {model}.", "Check the network.")
 
     monkeypatch.setattr(hub, "converted", offline)
-    assert not Ears.load(EarOptions(), ENGINE).describe(ENGINE).transcripts
+    assert not Listener.load(EarOptions(), ENGINE).abilities().recogniser
     assert "length alone" in caplog.text
     with pytest.raises(StartupError, match="some/whisper"):
-        Ears.load(EarOptions("some/whisper"), ENGINE)
+        Listener.load(EarOptions("some/whisper"), ENGINE)

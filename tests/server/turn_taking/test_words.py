@@ -19,7 +19,20 @@ def test_a_backchannel_does_not_interrupt(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["Stop. Stop.", "Hold", "No.", "What", "Okay, but", "Yes, stop", "Paris instead", "停", "等一下", "不对"]
+    "text",
+    [
+        "Stop. Stop.",
+        "Hold",
+        "No, wrong",
+        "One second",
+        "What",
+        "Okay, but",
+        "Yes, stop",
+        "Paris instead",
+        "停",
+        "等一下",
+        "不对",
+    ],
 )
 def test_a_command_or_a_question_interrupts_before_it_is_finished(text):
     assert interrupts(glimpse(text), "normal", finished=False)
@@ -30,6 +43,10 @@ def test_one_unknown_word_counts_only_when_it_is_whole_and_sure():
     assert not interrupts(glimpse("Louder"), "normal", finished=False)
     assert not interrupts(glimpse("Louder", 0.2), "normal", finished=True)
     assert not interrupts(glimpse("Yet", 0.6, yeah=0.3), "normal", finished=True)
+
+
+def test_a_bare_no_is_waited_for():
+    assert [interrupts(glimpse("No. No."), "normal", finished=finished) for finished in (False, True)] == [False, True]
 
 
 def test_doubts_are_weighed_by_the_sensitivity():

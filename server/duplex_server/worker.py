@@ -1,0 +1,92 @@
+"""An object in a process of its own, whose methods the server calls. A thread would share its interpreter."""
+
+import asyncio
+import inspect
+import itertools
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from duplex_model.errors import EngineFaultError, StartupError
+from duplex_server import runtime
+from duplex_server.child import Child, live
+from duplex_server.link import Kind, Link
+
+log = logging.getLogger("duplex_server.worker")
+
+
+class Worker:
+    def __init__(self, title: str) -> None:
+        self._link = Link(self._on_answer)
+        self.process = Child(title, self._link, self._on_exit)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+
+    async def start(self, make: Callable[[], object]) -> None:
+        """`make` must survive pickling. Raises `StartupError`."""
+        await self.process.spawn(__name__)
+        try:
+            await self._exchange(Kind.LOAD, make)
+        except BaseException as error:
+            await self.process.kill()
+            if isinstance(error, EngineFaultError):
+                raise StartupError(str(error), "Check the messages above and the free memory.") from None
+            raise
+
+    def ask(self, method: str, *arguments: object) -> asyncio.Future[Any]:
+        """The result fails with `EngineFaultError` if the method does, or the process."""
+        return self._exchange(Kind.ITEM, (method, arguments))
+
+    def tell(self, method: str, *arguments: object) -> None:
+        self._link.send(Kind.ITEM, next(self._numbers), (method, arguments))
+
+    def _exchange(self, kind: Kind, payload: object) -> asyncio.Future[Any]:
+        if ending := self.process.ending:
+            raise EngineFaultError(ending)
+        number = next(self._numbers)
+        self._link.send(kind, number, payload)
+        self._waiting[number] = answer = asyncio.get_running_loop().create_future()
+        return answer
+
+    def _on_answer(self, kind: Kind, number: int, payload: Any) -> None:
+        if (answer := self._waiting.pop(number, None)) and not answer.done():
+            (answer.set_exception if kind is Kind.END else answer.set_result)(payload)
+
+    def _on_exit(self, ending: str) -> None:
+        for number in list(self._waiting):
+            self._on_answer(Kind.END, number, EngineFaultError(ending))
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._link = Link(self._on_message)
+        self._hosted: object = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, end: socket.socket) -> None:
+        sys.setswitchinterval(runtime.SWITCH_INTERVAL_S)
+        await self._link.connect(end)
+        await self._link.lost.wait()
+
+    def _on_message(self, kind: Kind, number: int, payload: Any) -> None:
+        self._tasks.add(task := asyncio.create_task(self._answer(kind, number, payload)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, kind: Kind, number: int, payload: Any) -> None:
+        try:
+            if kind is Kind.LOAD:
+                self._hosted, result = payload(), None
+            else:
+                result = getattr(self._hosted, payload[0])(*payload[1])
+            self._link.send(Kind.ITEM, number, await result if inspect.isawaitable(result) else result)
+        except StartupError as error:
+            self._link.send(Kind.END, number, error)
+        except Exception as error:  # it ends the one call that asked
+            log.exception("A worker failed")
+            self._link.send(Kind.END, number, EngineFaultError(f"A worker failed with {type(error).__name__}."))
+
+
+if __name__ == "__main__":
+    live(lambda end: _Host().run(end))

@@ -1,0 +1,26 @@
+import pytest
+
+from duplex_model.cascade.broken_answers import is_whole, mended
+from duplex_model.cascade.chat import Message
+
+
+@pytest.mark.parametrize(
+    ("text", "whole"),
+    [
+        ("It is.", True),
+        ('He said "no!" ', True),
+        ("好。", True),
+        ("It is 3.5", False),
+        ("Yes. And", False),
+        ("", False),
+    ],
+)
+def test_an_answer_is_whole_if_it_ends_a_sentence(text, whole):
+    assert is_whole(text) == whole
+
+
+def test_only_the_latest_answer_stays_broken_and_no_question_is_lost():
+    texts = ["a?", "Once upon", "b?", "", "c?", "One. Two and", "d?", "In the", "e?"]
+    messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
+    assert [message.text for message in mended(messages)] == ["a?\nb?\nc?", "One.", "d?", "In the", "e?"]
+    assert mended(messages[:-1]) == mended(messages)[:-1]  # so what was prepared still serves
