@@ -207,10 +207,13 @@ class Call:
         return Answer(step, self._replies if in_reply else None, self._usage)
 
     async def _keep_in_touch(self) -> None:
-        while True:
-            await asyncio.sleep(_ACKNOWLEDGE_S)
+        sending = None  # apart, since a send can be stuck for as long as the caller is away
+        while self._line.silent_s <= limits.RESUME_TIMEOUT_S:
             await self._hold_if_absent()
-            await self._line.send(Acknowledge())
+            await asyncio.sleep(_ACKNOWLEDGE_S)
+            if sending is None or sending.done():
+                sending = self._spawn(self._line.send(Acknowledge()))
+        self.end(Cause.DISCONNECTED)
 
     async def _set_pause(self, floor: Floor, paused: bool) -> None:
         if paused and not self._pause:
@@ -236,4 +239,4 @@ class Call:
             self._held = held
             await self._floor.take(Hold(held))
             if held:
-                await self._floor.break_off()
+                self._floor.break_off()

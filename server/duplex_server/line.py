@@ -68,13 +68,16 @@ class Line:
         self._waiting_since: float | None = None
 
     @property
+    def silent_s(self) -> float:
+        """For how long nothing has come from a caller who should send something each second."""
+        if not self._acknowledges or self._waiting_since is None:
+            return 0
+        return asyncio.get_running_loop().time() - self._waiting_since
+
+    @property
     def away(self) -> bool:
         """Whether the caller seems unreachable. TCP can take minutes to say so."""
-        if self._socket is None:
-            return True
-        if not self._acknowledges or self._waiting_since is None:
-            return False
-        return asyncio.get_running_loop().time() - self._waiting_since > limits.QUIET_S
+        return self._socket is None or self.silent_s > limits.QUIET_S
 
     def keep(self) -> str:
         """Returns the token that resumes the call."""
@@ -122,7 +125,9 @@ class Line:
         self._switch(None)  # which frees the lock of a send that is stuck
         async with self._sending:
             self._switch(socket)
-            self._token, self._waiting_since = secrets.token_urlsafe(24), None
+            self._token = secrets.token_urlsafe(24)
+            if self._waiting_since is not None:
+                self._waiting_since = asyncio.get_running_loop().time()
             self._backlog.acknowledge(last_seq)
             missed = self._backlog.messages()
             on_back(sum(message.speech_s for message in missed))

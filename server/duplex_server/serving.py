@@ -35,7 +35,7 @@ T = TypeVar("T")
 async def serve(
     factory: EngineFactory, ears: EarOptions, host: str, port: int, certificate: Certificate | None, *, share: bool
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if one of its processes dies."""
+    """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if the engine dies."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -78,15 +78,12 @@ async def _take_calls(
         stack.push_async_callback(engine.close)
         if not (opened := await _unless(stop, stack.enter_async_context(open_ears(ears, engine.info)))):
             return
-        switchboard.admission.ears, workers = opened
-        deaths = [asyncio.create_task(wait()) for wait in (engine.wait, *(each.process.wait for each in workers))]
-        for task in (asyncio.create_task(switchboard.watch_loop()), *deaths):
-            stack.callback(task.cancel)
+        switchboard.admission.ears = opened
+        stack.callback(asyncio.create_task(switchboard.watch_loop()).cancel)
         gc.freeze()
         switchboard.admission.engine = engine
         print(greeting, flush=True)
-        ended = await _unless(stop, asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED))
-        death = ended[0].pop().result() if ended else None
+        death = await _unless(stop, engine.wait())
         with suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYES_TIMEOUT_S):
                 await switchboard.end_all(Cause.FAULT if death else Cause.SHUTDOWN, death or "")

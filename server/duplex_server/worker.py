@@ -16,35 +16,57 @@ from duplex_server.link import Kind, Link
 
 log = logging.getLogger("duplex_server.worker")
 
+_RESTART_S = 1.0
+
 
 class Worker:
-    def __init__(self, title: str) -> None:
-        self._link = Link(self._on_answer)
-        self.process = Child(title, self._link, self._on_exit)
+    """A process that dies is started again. Meanwhile whatever is asked of it fails at once."""
+
+    def __init__(self, title: str, make: Callable[[], object]) -> None:
+        """`make` must survive pickling."""
+        self._title, self._make = title, make
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
+        self._process: Child | None = None
+        self.ready = asyncio.Event()
 
-    async def start(self, make: Callable[[], object]) -> None:
-        """`make` must survive pickling. Raises `StartupError`."""
-        await self.process.spawn(__name__)
+    async def start(self) -> None:
+        """Raises `StartupError`."""
+        self._link = Link(self._on_answer)
+        process = Child(self._title, self._link, self._on_exit)
+        await process.spawn(__name__)
+        self._process = process
         try:
-            await self._exchange(Kind.LOAD, make)
-        except BaseException as error:
-            await self.process.kill()
-            if isinstance(error, EngineFaultError):
-                raise StartupError(str(error), "Check the messages above and the free memory.") from None
-            raise
+            await self._exchange(Kind.LOAD, self._make)
+        except EngineFaultError as error:
+            raise StartupError(str(error), "Check the messages above and the free memory.") from None
+        self.ready.set()
 
-    def ask(self, method: str, *arguments: object) -> asyncio.Future[Any]:
-        """The result fails with `EngineFaultError` if the method does, or the process."""
-        return self._exchange(Kind.ITEM, (method, arguments))
+    async def keep_alive(self) -> None:
+        while self._process:
+            log.error("%s It is started again.", await self._process.wait())
+            await asyncio.sleep(_RESTART_S)
+            try:
+                await self.start()
+            except StartupError as error:
+                log.error("%s", error)
+                await self.kill()
+
+    async def kill(self) -> None:
+        if self._process:
+            await self._process.kill()
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Raises `EngineFaultError` if the method fails, or the process."""
+        if not self.ready.is_set():
+            raise EngineFaultError(f"{self._title} is not running.")
+        return await self._exchange(Kind.ITEM, (method, arguments))
 
     def tell(self, method: str, *arguments: object) -> None:
-        self._link.send(Kind.ITEM, next(self._numbers), (method, arguments))
+        if self.ready.is_set():
+            self._link.send(Kind.ITEM, next(self._numbers), (method, arguments))
 
     def _exchange(self, kind: Kind, payload: object) -> asyncio.Future[Any]:
-        if ending := self.process.ending:
-            raise EngineFaultError(ending)
         number = next(self._numbers)
         self._link.send(kind, number, payload)
         self._waiting[number] = answer = asyncio.get_running_loop().create_future()
@@ -55,6 +77,7 @@ class Worker:
             (answer.set_exception if kind is Kind.END else answer.set_result)(payload)
 
     def _on_exit(self, ending: str) -> None:
+        self.ready.clear()
         for number in list(self._waiting):
             self._on_answer(Kind.END, number, EngineFaultError(ending))
 
@@ -83,7 +106,7 @@ class _Host:
             self._link.send(Kind.ITEM, number, await result if inspect.isawaitable(result) else result)
         except StartupError as error:
             self._link.send(Kind.END, number, error)
-        except Exception as error:  # it ends the one call that asked
+        except Exception as error:  # the one who asked does without
             log.exception("A worker failed")
             self._link.send(Kind.END, number, EngineFaultError(f"A worker failed with {type(error).__name__}."))
 

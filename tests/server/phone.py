@@ -86,7 +86,9 @@ def storyteller(voice=VOICE):
         spoken += (samples := round(24_000 * SPOKEN_WORD_S * len(text.split())))
         return voice.take(range(spoken - samples, spoken), mode="wrap")
 
-    parts = replace(engine._parts, activity=activity(), transcribe=lambda samples: "speech", speak=speak)
+    parts = replace(
+        engine._parts, activity=activity(), transcribe=lambda sound: "speech" * bool(sound.any()), speak=speak
+    )
     return CascadeEngine(parts, 2, embedded=False, details={}), chat
 
 

@@ -55,6 +55,18 @@ async def test_a_call_that_is_cut_in_mid_reply_goes_on_with_nothing_lost_or_repe
 
 
 @simulated
+async def test_a_line_that_dies_again_at_once_is_held_again():
+    caller = await in_mid_story()
+    for _ in range(2):
+        caller.wire.dead = True
+        await caller.wait(5 if caller.of("session.resumed") else 0.2)
+        await caller.redial()
+    await caller.stay(5)
+    assert_heard_once(caller)
+    await caller.hang_up()
+
+
+@simulated
 async def test_a_wrong_or_used_token_takes_nothing_over():
     caller = await in_mid_story()
     first_token = caller.of("session.created")[0]["resume_token"]
@@ -95,13 +107,14 @@ async def test_a_call_without_the_extension_cannot_be_resumed():
     assert caller.engine.free_calls == 2
 
 
+@pytest.mark.parametrize("noticed", [True, False])
 @simulated
-async def test_a_caller_who_stays_away_loses_the_slot():
+async def test_a_caller_who_stays_away_loses_the_slot(noticed):
     caller = await in_mid_story()
-    caller.wire.reset()
+    caller.wire.reset() if noticed else setattr(caller.wire, "dead", True)
     await caller.wait(limits.RESUME_TIMEOUT_S - 1)
     assert caller.engine.free_calls == 1
-    await caller.wait(2)
+    await caller.wait(2.1)
     assert (caller.engine.free_calls, caller.switchboard.admission.calls) == (2, 0)
     assert not caller.switchboard.admission.ears.listener._streams
     assert (await caller.redial())[0]["type"] == "refused"
@@ -158,6 +171,29 @@ async def test_typed_text_ends_a_pause():
     caller.type("again")
     await caller.stay(1)
     assert (len(caller.of("session.unpaused")), len(caller.replies)) == (1, 2)
+    await caller.hang_up()
+
+
+@simulated
+async def test_text_typed_while_a_reply_waits_for_a_pause_to_end_joins_its_turn():
+    engine, chat = storyteller()
+    caller = await Phone(engine, SimulatedEars(None)).dial(EVERYTHING)
+    await caller.stay(1.6, QUESTION)
+    caller.send("session.pause")
+    await caller.stay(4)
+    caller.type("and this")
+    await caller.stay(8)
+    assert (chat.requests[-1][-1].text, caller.replies) == ("speech and this", [STORY])
+    await caller.hang_up()
+
+
+@simulated
+async def test_a_second_init_is_ignored_whatever_it_holds():
+    caller = await in_mid_story()
+    caller.send("session.init", payload={"extensions": 1})
+    await caller.stay(5)
+    assert [event["code"] for event in caller.of("session.warning")] == ["already_started"]
+    assert_heard_once(caller)
     await caller.hang_up()
 
 

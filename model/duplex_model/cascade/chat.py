@@ -9,6 +9,7 @@ MAX_REPLY_TOKENS = 160
 class Message(NamedTuple):
     role: Literal["system", "user", "assistant"]
     text: str
+    cut_off: bool = False  # an answer that the caller interrupted
 
 
 class ChatError(RuntimeError):

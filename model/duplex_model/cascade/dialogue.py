@@ -33,7 +33,7 @@ class Dialogue:
         self._utterance = Utterance(parts)
         self._turn_over = asyncio.Event()
         self._turns = 0
-        self._turn_spoken = False  # and not only typed
+        self._turn_spoken = self._turn_typed = False
         self._reply: Reply | None = None
         self._replies = 0
         self._latest: Reply | None = None  # of which anything was sent
@@ -67,6 +67,7 @@ class Dialogue:
             self._start()
 
     def read(self, text: str) -> None:
+        self._turn_typed = True
         self._utterance.add_text(text)
         self._go_on()
         if not self._detector.in_turn:
@@ -86,9 +87,10 @@ class Dialogue:
             self._outputs.put_now(Heard(number, latest.heard(played_s), played_s))
 
     def pass_over(self) -> None:
-        """Forgets the caller's turn, and any reply to it that is not yet audible."""
-        self._close_turn()
-        self._go_on()
+        """Forgets the caller's turn, and any reply to it that is not yet audible. Typed text is never an aside."""
+        if not self._turn_typed:
+            self._close_turn()
+            self._go_on()
 
     async def close(self) -> None:
         tasks = self._cancel()
@@ -115,6 +117,7 @@ class Dialogue:
         if reply.said and self._turn_spoken:
             await self._outputs.put(Transcript(reply.said, self._turns + 1))
         await reply.begun.wait()
+        await self._clock.sleep_until(0)  # while the call is held, the caller may still add to their turn
         self._close_turn()
         self._turns += bool(reply.said)
         self.speaking = reply.clauses > 0
@@ -134,7 +137,7 @@ class Dialogue:
         assert self._reply
         said, heard, count = self._reply.said, self._reply.heard(played_s), self._parts.chat.count_tokens
         if self.speaking:
-            self._memory.remember(said, heard)
+            self._memory.remember(said, heard, cut_off=cut_off)
             usage = Usage(count(Message("user", said)), output_text_tokens=count(Message("assistant", heard)))
             tokens = self._memory.tokens
             self._outputs.put_now(
@@ -148,7 +151,7 @@ class Dialogue:
     def _close_turn(self) -> None:
         self._utterance.clear()
         self._turn_over.clear()
-        self._turn_spoken = False
+        self._turn_spoken = self._turn_typed = False
 
     def _rest(self) -> None:
         """Drops the reply, and lets the chat model catch up with the memory."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duplex_model import hub
-from duplex_model.cascade.broken_answers import is_whole, mended
+from duplex_model.cascade.broken_answers import is_broken, is_whole, mended
 from duplex_model.cascade.chat import ChatError, Message
 from duplex_model.cascade.chat_decoder import Decoder, KeyCache
 from duplex_model.cascade.chat_template import ChatTemplate, convert_template
@@ -143,7 +143,7 @@ class LocalChat:
         random = np.random.default_rng(seed % 2**64)
         answer: list[int] = []
         sent, text = 0, ""
-        tempted = any(each.role == "assistant" and not is_whole(each.text) for each in messages)
+        tempted = is_broken(next((each for each in reversed(messages) if each.role == "assistant"), messages[0]))
         while len(answer) < min(max_tokens, window - len(request)) and not is_looping(answer):
             logits = await self._logits(request + answer)
             if tempted and not is_whole(text):

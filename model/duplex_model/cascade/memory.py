@@ -30,11 +30,11 @@ class Memory:
         kept = self._newest(self.room_tokens - self._count(message))
         return [*self._opening, *(each for turn in kept for each in turn[:2]), message]
 
-    def remember(self, said: str, answered: str) -> None:
+    def remember(self, said: str, answered: str, *, cut_off: bool = False) -> None:
         """Past three quarters of the room, this cuts to half: the model must then read all that is kept again."""
         if self.prompt.refusal(said):
             return  # the model would go on to decline other questions
-        turn = Message("user", said), Message("assistant", answered)
+        turn = Message("user", said), Message("assistant", answered, cut_off)
         self._turns.append((*turn, sum(map(self._count, turn))))
         if self.tokens - self._opening_tokens > self.room_tokens * 3 // 4:
             self._turns = self._newest(max(self.room_tokens // 2, min(self._turns[-1][2], self.room_tokens)))
@@ -43,7 +43,7 @@ class Memory:
         """Replaces the answer of the latest turn, if that is the one in which the caller `said` this."""
         if self._turns and self._turns[-1][0].text == said:
             self._turns.pop()
-            self.remember(said, answered)
+            self.remember(said, answered, cut_off=True)
 
     def _newest(self, room: int) -> list[tuple[Message, Message, int]]:
         start = len(self._turns)

@@ -217,7 +217,7 @@ class RemoteChat:
         self, messages: Sequence[Message], *, max_tokens: int, temperature: float, seed: int
     ) -> AsyncGenerator[str]:
         request = {
-            "messages": [{"role": role, "content": text} for role, text in messages],
+            "messages": [{"role": role, "content": text} for role, text, _ in messages],
             "max_tokens": max_tokens,
             "temperature": temperature,
             "seed": seed % 2**31,

@@ -59,7 +59,7 @@ class DuplexConversation:
         self._filling = _UnitInput()
         self._units = Channel[_UnitInput](_WAITING_UNITS)
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
-        self._in_reply = False
+        self._in_reply = self._cut = False
         self._replies, self._spoken = 0, SpokenText()  # of the latest
         self._heard_s = 0
         self._worker = asyncio.create_task(self._answer_units())
@@ -75,9 +75,12 @@ class DuplexConversation:
             case Frames():
                 await self._take_frames(item)
             case Text():
-                await self._queue(_UnitInput(text=item))
+                # After a cut this unit ends the old turn, so that the answer to the text is a new one.
+                closes, self._cut = self._cut and self._filling.force_listen, False
+                self._filling.force_listen &= not closes
+                await self._queue(_UnitInput(text=item, force_listen=closes))
             case Interrupt(reply, played_s):
-                self._filling.force_listen = True
+                self._filling.force_listen, self._cut = True, reply is not None
                 if reply == self._replies and played_s is not None:
                     await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
             case EndOfInput():

@@ -15,8 +15,9 @@ from duplex_model.engine import INPUT_RATE, Samples
 
 _MS = INPUT_RATE // 1000
 _WINDOW = 192 * _MS  # of the microphone, which is looked for in the loudspeaker's sound
+_LONG_WINDOW = 640 * _MS  # over which a first match must hold
 _LONGEST_DELAY = 1200 * _MS
-BEFORE_SAMPLES = _LONGEST_DELAY + _WINDOW
+BEFORE_SAMPLES = _LONGEST_DELAY + _LONG_WINDOW
 AFTER_SAMPLES = 300 * _MS  # a player may be ahead of where it is thought to be
 
 _BLOCK = 10 * _MS  # the canceller's
@@ -27,11 +28,12 @@ _LEVEL = 40 * _MS
 _QUIET_POWER = 10 ** (-60 / 10)
 _AUDIBLE_POWER = 10 ** (-45 / 10)
 _INAUDIBLE_ECHO = 10 ** (-25 / 10)
-_SUSPICION = 200 * _MS
+_SUSPICION = 80 * _MS
 _PROOF, _VERDICTS = 13, 128  # in steps
 
 _COARSE = 4  # the search runs at a quarter of the rate
 _MATCH = 0.5  # of a correlation
+_LONG_MATCH = 0.4
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
 _MEMORY = 200 * _MS  # of the evidence for each delay
 
@@ -49,7 +51,7 @@ class EchoCanceller:
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
         self._delay, self._presence, self._gate = _Delay(), _Presence(), _Gate()
-        self._recent: Samples = np.zeros(_WINDOW, np.float32)
+        self._recent: Samples = np.zeros(_LONG_WINDOW, np.float32)
         self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
         self._unseen = 0
         self._lagging: Samples = np.zeros(_LAG, np.float32)
@@ -72,7 +74,7 @@ class EchoCanceller:
         count = len(microphone)
         loudspeaker = np.concatenate([self._played, played])[-(BEFORE_SAMPLES + count + AFTER_SAMPLES) :]
         self._played = loudspeaker[count:-AFTER_SAMPLES]
-        self._recent = np.concatenate([self._recent, microphone])[-_WINDOW:]
+        self._recent = np.concatenate([self._recent, microphone])[-_LONG_WINDOW:]
         self._unseen += count
         if self._unseen >= _STEP:
             self._look(loudspeaker[count:])
@@ -91,14 +93,17 @@ class EchoCanceller:
 
     def _look(self, loudspeaker: Samples) -> None:
         elapsed, self._unseen, before = self._unseen, 0, self._delay.samples
-        matches = self._delay.follow(self._recent, loudspeaker, elapsed)
+        matches = self._delay.follow(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed)
+        if matches and not self._presence.found:  # a caller's first vowel can match, but not the silence before it
+            played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
+            matches = _likeness(_coarse(self._recent), _coarse(played))[0] >= _LONG_MATCH
         if self._delay.samples != before:
             self._gate.forget_if_early()
         end, length = BEFORE_SAMPLES - self._delay.samples, min(max(elapsed, _LEVEL), _WINDOW)
-        played = _power(loudspeaker[end - length : end + _HEADROOM])
+        power = _power(loudspeaker[end - length : end + _HEADROOM])
         heard = _power(self._recent[-length:])
-        self._gate.step(heard, played, elapsed, is_echo=matches)
-        self._presence.step(heard, played, elapsed, matches=matches, certain=matches and self._delay.certain)
+        self._gate.step(heard, power, elapsed, is_echo=matches)
+        self._presence.step(heard, power, elapsed, matches=matches, certain=matches and self._delay.certain)
 
 
 class _Presence:
@@ -106,7 +111,7 @@ class _Presence:
 
     def __init__(self) -> None:
         self._unheard: deque[bool] = deque(maxlen=_VERDICTS)  # whether the loudspeaker was, at each step that it played
-        self._found = False
+        self.found = False
         self._since_match = _SUSPICION
 
     @property
@@ -116,7 +121,7 @@ class _Presence:
 
     @property
     def suspected(self) -> bool:
-        return self._found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
+        return self.found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
 
     def note_unheard(self, steps: int) -> None:
         self._unheard.extend([True] * min(steps, _VERDICTS))
@@ -124,7 +129,7 @@ class _Presence:
     def step(self, heard: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed
         if certain:
-            self._found = True
+            self.found = True
             self._unheard.clear()
         elif played > _AUDIBLE_POWER:
             self._unheard.append(heard < _INAUDIBLE_ECHO * played)

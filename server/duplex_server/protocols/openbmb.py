@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import orjson
 
-from duplex_model.engine import OUTPUT_RATE, Heard, Notice, Transcript
+from duplex_model.engine import OUTPUT_RATE, CallOptions, Heard, Notice, Transcript
 from duplex_server import limits
 from duplex_server.events import (
     Acknowledge,
@@ -156,14 +156,14 @@ class OpenBMBAdapter:
         return Message(_text(event | {"seq": self._sent} if self._has("resume") else event), self._sent, speech_s)
 
     def _init(self, payload: object) -> list[Request]:
+        if self._session_id is not None:
+            return [Start(CallOptions())]  # a call keeps its first options, whatever these are
         try:
             options, notices = read_options(payload, self._url_settings)
-            extensions = read_extensions(payload)
+            self._extensions = read_extensions(payload)
             self._sdk_transcripts = switch(self._url_transcripts, "transcripts")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
-        if self._session_id is None:  # a call keeps its first options
-            self._extensions = extensions
         transcripts = self._sdk_transcripts or self._has("transcripts")
         start = Start(options, self._mode == "video", transcripts, self._has("playback"), self._has("resume"))
         return [start, *notices]

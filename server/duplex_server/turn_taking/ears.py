@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from duplex_model.engine import EngineInfo, Samples
-from duplex_model.errors import BadInputError
+from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.resources import usable_cores
 from duplex_model.speech.glimpse import Glimpse
 from duplex_server.turn_taking.listener import Abilities, EarOptions, Finding, Listener, Sound
@@ -18,6 +18,7 @@ from duplex_server.worker import Worker
 
 _CORES_PER_LISTENER = 4
 _MOST_LISTENERS = 8
+_STUCK_S = 3.0  # over a piece of sound, which takes a millisecond
 _PLACES = {"glimpse": 2, "transcribe": 8}  # the jobs that one listener may have
 
 
@@ -27,6 +28,8 @@ class Remote(Protocol):
     def ask(self, method: str, *arguments: object) -> Awaitable[Any]: ...
 
     def tell(self, method: str, *arguments: object) -> None: ...
+
+    async def kill(self) -> None: ...
 
 
 class Ears:
@@ -49,13 +52,22 @@ class Ears:
     def new_microphone(self) -> int:
         return next(self._numbers)
 
-    async def hear(self, microphone: int, sound: Sound) -> Finding:
-        """A call has one such job at a time, so their number is bounded."""
+    async def hear(self, microphone: int, sound: Sound) -> Finding | None:
+        """None if the listener has failed. A call has one such job at a time, so their number is bounded."""
         if microphone not in self._microphones:
             listener = self._microphones[microphone] = self._least_busy("hear")
             self._jobs["hear", listener] += 1
-        finding: Finding = await self._microphones[microphone].ask("hear", microphone, sound)
-        return finding
+        listener = self._microphones[microphone]
+        try:
+            async with asyncio.timeout(_STUCK_S):
+                finding: Finding = await listener.ask("hear", microphone, sound)
+        except TimeoutError:
+            await listener.kill()
+        except EngineFaultError:
+            pass
+        else:
+            return finding
+        return None
 
     def forget(self, microphone: int) -> None:
         if listener := self._microphones.pop(microphone, None):
@@ -63,12 +75,12 @@ class Ears:
             listener.tell("forget", microphone)
 
     async def glimpse(self, samples: Samples, language: str | None) -> Glimpse | None:
-        """None if the recogniser is overloaded."""
+        """None if the recogniser is overloaded or has failed."""
         glimpse: Glimpse | None = await self._recognise("glimpse", samples, language)
         return glimpse
 
     async def transcribe(self, samples: Samples, language: str | None) -> str | None:
-        """None if the recogniser is overloaded."""
+        """None if the recogniser is overloaded or has failed."""
         text: str | None = await self._recognise("transcribe", samples, language)
         return text
 
@@ -79,26 +91,32 @@ class Ears:
         listener = self._least_busy(job)
         if self._jobs[job, listener] >= _PLACES[job]:
             return None
-        answer = asyncio.ensure_future(listener.ask(job, samples, language))
         self._jobs[job, listener] += 1
-        answer.add_done_callback(lambda _: self._jobs.subtract([(job, listener)]))
-        return await asyncio.shield(answer)  # the job keeps its place even if its call ends
+        return await asyncio.shield(self._finish(job, listener, samples, language))  # also if its call ends
+
+    async def _finish(self, job: str, listener: Remote, *arguments: object) -> Any:
+        try:
+            return await listener.ask(job, *arguments)
+        except EngineFaultError:
+            return None
+        finally:
+            self._jobs[job, listener] -= 1
 
 
 @asynccontextmanager
-async def open_ears(options: EarOptions, engine: EngineInfo) -> AsyncIterator[tuple[Ears, list[Worker]]]:
+async def open_ears(options: EarOptions, engine: EngineInfo) -> AsyncIterator[Ears]:
     """Raises `StartupError`."""
     count = min(max(1, usable_cores() // _CORES_PER_LISTENER), _MOST_LISTENERS)
-    workers = [Worker("A listening process") for _ in range(count)]
+    makers = (partial(Listener.load, options, engine, quietly=number > 0) for number in range(count))
+    workers = [Worker("A listening process", make) for make in makers]
     async with AsyncExitStack() as stack:
-
-        async def start(worker: Worker) -> None:
-            await worker.start(partial(Listener.load, options, engine, quietly=worker is not workers[0]))
-            stack.push_async_callback(worker.process.kill)
-
-        for outcome in await asyncio.gather(*map(start, workers), return_exceptions=True):
+        for worker in workers:
+            stack.push_async_callback(worker.kill)
+        for outcome in await asyncio.gather(*(worker.start() for worker in workers), return_exceptions=True):
             if outcome is not None:
                 raise outcome
+        for worker in workers:
+            stack.callback(asyncio.create_task(worker.keep_alive()).cancel)
         abilities = await asyncio.gather(*(worker.ask("abilities") for worker in workers))
         # A download can fail for one and then succeed for another.
-        yield Ears(workers, min(abilities, key=lambda each: each.recogniser is not None)), workers
+        yield Ears(workers, min(abilities, key=lambda each: each.recogniser is not None))

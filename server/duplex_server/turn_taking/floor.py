@@ -1,10 +1,12 @@
 """Stands between one caller and their conversation, and acts on who has the floor."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from duplex_model.engine import (
     INPUT_RATE,
@@ -17,6 +19,7 @@ from duplex_model.engine import (
     Samples,
     Text,
 )
+from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_server.events import Answer, Cancel, Duck, Event, Flush, Played
 from duplex_server.turn_taking.barge_in import BargeIn, Question, Verdict
 from duplex_server.turn_taking.ears import Ears
@@ -28,13 +31,14 @@ from duplex_server.turn_taking.transcriber import Transcriber
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
 _LIVE_S = 3.0  # sound further ahead of the engine is a recording, whose speaker cannot have heard the reply
 _STOPPED_S = 1.5  # without sound for this long, a client has stopped sending, as with push-to-talk
+_SILENT_FRAMES = 8
 
 
 @dataclass(frozen=True)
 class Caller:
     """What the floor needs of its call."""
 
-    tell: Callable[[Event], Awaitable[None]]
+    tell: Callable[[Event], Coroutine[Any, Any, None]]
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     obeys: bool  # their player ducks and flushes when told to
     wants_transcripts: bool
@@ -74,6 +78,8 @@ class Floor:
                 await self._take_audio(request)
             case Played(reply, played_s):
                 playback.report(reply, played_s)
+            case Cancel(None) if not playback.under_way:  # the reply may be in the making
+                await self._conversation.send(Interrupt())
             case Cancel(reply, played_s):
                 if playback.under_way and reply in (None, playback.reply):
                     await self._cut(played_s, flushed=True)
@@ -100,12 +106,12 @@ class Floor:
         self.playback.add(reply, answer.step.audio, last=step.end_of_turn)
         return answer
 
-    async def break_off(self) -> None:
+    def break_off(self) -> None:
         """No more sound is coming for now, so nothing may be left waiting for it."""
         self._barge_in.forget()
         if self._transcriber:
             self._transcriber.end_phrase()
-        await self._duck(False)
+        self._duck(False)
 
     def close(self) -> None:
         self._microphone.close()
@@ -164,18 +170,24 @@ class Floor:
     async def _act(self, verdict: Verdict | None) -> None:
         if verdict is Verdict.INTERRUPTION and self._can_be_cut:
             await self._cut(flushed=self._caller.obeys)
+        elif verdict:
+            self._duck(verdict is Verdict.ONSET)
+        if verdict is Verdict.ONSET and self._transcriber:
+            self._transcriber.mark_overlap()
         elif verdict is Verdict.ASIDE:
             if self._transcriber:
-                self._transcriber.drop_phrase()
+                self._transcriber.pass_over()
             await self._conversation.send(Aside())
-        if verdict:
-            await self._duck(verdict is Verdict.ONSET)
 
-    async def _duck(self, ducked: bool) -> None:
+    def _duck(self, ducked: bool) -> None:
         if self._caller.obeys and ducked != self._ducked:
             self._ducked = ducked
             self.playback.duck(ducked)
-            await self._caller.tell(Duck(self.playback.reply, ducked))
+            self._steer(Duck(self.playback.reply, ducked))
+
+    def _steer(self, event: Duck | Flush) -> None:
+        """Without waiting: a congested line must hold up neither the caller's sound nor the engine's stop."""
+        self._caller.spawn(self._caller.tell(event))
 
     async def _cut(self, played_s: float | None = None, *, flushed: bool) -> None:
         """A player that is not `flushed` plays out all that it was sent."""
@@ -191,12 +203,19 @@ class Floor:
         if self._ducked:  # a flush ends it
             self._ducked = False
             playback.duck(False)
-        await self._caller.tell(Flush(reply))
+        self._steer(Flush(reply))
         await self._conversation.send(Interrupt(reply, played_s))
 
-    def _expect_sound(self) -> None:
+    def _expect_sound(self, within_s: float = _STOPPED_S) -> None:
         if self._sound_stopped:
             self._sound_stopped.cancel()
         if self._barge_in.undecided or (self._transcriber and self._transcriber.has_speech):
             loop = asyncio.get_running_loop()
-            self._sound_stopped = loop.call_later(_STOPPED_S, lambda: self._caller.spawn(self.break_off()))
+            self._sound_stopped = loop.call_later(within_s, lambda: self._caller.spawn(self._hear_silence()))
+
+    async def _hear_silence(self) -> None:
+        """Stands in for the microphone until nothing is left to decide."""
+        for _ in range(_SILENT_FRAMES):
+            await self._take_frame(np.zeros(FRAME_SAMPLES, np.float32), 0)
+        self._ask()
+        self._expect_sound(_SILENT_FRAMES * FRAME_SAMPLES / INPUT_RATE)

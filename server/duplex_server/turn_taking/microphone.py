@@ -67,5 +67,7 @@ class Microphone:
         sound = Sound(samples.tobytes(), played, skipped, self._unframed.tobytes() if detect else None, self._afresh)
         self._afresh = not detect
         finding = await self._ears.hear(self._number, sound)
+        if finding is None:  # the call goes on, unguarded for now
+            return samples, []
         self._echo_ruled_out = finding.echo_ruled_out
         return np.frombuffer(finding.samples, np.float32), finding.probabilities

@@ -14,7 +14,8 @@ from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 DUCKED_GAIN = 0.2
 _FADE = INPUT_RATE // 50
 _GAIN_STEP = 16
-_LATE = INPUT_RATE * 5 // 4  # how far live sound may lag behind the clock: some clients send a second at a time
+_LATE = 3 * INPUT_RATE  # sound that is no later than this was held up on its way; after more, some is missing
+_BURST_S = 0.25  # after such a gap, in which a client sends what it had kept
 _ADRIFT = INPUT_RATE * 3 // 10  # a report this far from the schedule replaces it
 _KEPT = 5 * INPUT_RATE  # of what has been played, for its echo and for a player that turns out to be behind
 _MOST_SOUND = 30 * INPUT_RATE
@@ -41,7 +42,8 @@ class Playback:
         self.reply = 0  # the latest
         self._buffer = buffer_ms * INPUT_RATE // 1000
         self._clock, self._skipped = clock, 0
-        self._heard_until = 0
+        self._heard_until = -_LATE
+        self._burst_ends_s = 0.0
         self._open = False
         self._flushed_reply = 0
         self._starts: deque[tuple[int, int]] = deque(maxlen=8)  # of the latest replies: number and position
@@ -68,7 +70,8 @@ class Playback:
     def playing(self) -> bool:
         """Whether a reply that is under way has begun to sound."""
         unflushed = (start for reply, start in self._starts if reply > self._flushed_reply)
-        return self.under_way and self._position() > next(unflushed)
+        position = self._position()
+        return self.under_way and position > next(unflushed) and position != self._starts[-1][1]
 
     @property
     def played_s(self) -> float:
@@ -100,6 +103,8 @@ class Playback:
         start = dict(self._starts).get(reply)
         if start is None or reply <= self._flushed_reply or self._held_at is not None:
             return
+        if _ADRIFT < self._now() - self._heard_until < _LATE:
+            return  # it may have been held up just as the sound is
         position = start + round(played_s * INPUT_RATE)
         if not start < position < self._sent - len(_PADDING):
             return
@@ -142,7 +147,9 @@ class Playback:
         """
         now = self._now()
         silent = not self._spans or self._spans[-1].ends_at < self._heard_until - echo_samples
-        if silent or self._heard_until + samples < now - _LATE:
+        if self._heard_until + samples < now - _LATE:
+            self._burst_ends_s = self._clock() + _BURST_S
+        if silent or self._clock() < self._burst_ends_s:
             self._heard_until = now - samples
         self._heard_until += samples
         self._skipped += max(0, self._heard_until - now)

@@ -10,6 +10,7 @@ from duplex_model.engine import Notice, Samples, Transcript
 from duplex_model.speech.turns import FRAME_MS, Cue, TurnDetector
 
 _END_MS = 600
+_ONSET_MS = 128
 _MARGIN_FRAMES = 320 // FRAME_MS
 _LONG_FRAMES = 6_000 // FRAME_MS  # from here on any pause ends a phrase, so that a long turn's words keep coming
 _LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
@@ -26,7 +27,7 @@ class Transcriber:
         self._detector = TurnDetector(_END_MS)
         self._frames: deque[Samples] = deque()
         self._phrases: asyncio.Queue[Samples] = asyncio.Queue(_WAITING_PHRASES)
-        self._lost_words = False
+        self._lost_words = self._began_earlier = False
         self.has_speech = False
 
     def hear(self, frame: Samples, probability: float) -> None:
@@ -45,9 +46,18 @@ class Transcriber:
             self._lost_words = True
         elif self.has_speech:
             self._phrases.put_nowait(np.concatenate(self._frames))
-        self.drop_phrase()
+        self._clear()
 
-    def drop_phrase(self) -> None:
+    def mark_overlap(self) -> None:
+        self._began_earlier = self._detector.speech_ms > _ONSET_MS
+
+    def pass_over(self) -> None:
+        """The overlap was an aside. If it was only the end of a longer phrase, that is kept."""
+        if self._began_earlier:
+            self.end_phrase()
+        self._clear()
+
+    def _clear(self) -> None:
         self._frames.clear()
         self.has_speech = False
 

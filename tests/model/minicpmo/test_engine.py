@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from duplex_model.engine import Audio, CallOptions, EndOfInput, Frames, Interrupt, Notice, Step, Text
+from duplex_model.engine import Audio, CallOptions, EndOfInput, Frames, Heard, Interrupt, Notice, Step, Text
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_server.script import alternate_turns
@@ -116,3 +116,15 @@ async def test_a_fault_ends_its_own_call_alone(cpu_model):
     )
     assert isinstance(broken, EngineFaultError)
     assert len(healthy) == 6
+
+
+async def test_text_after_a_cut_ends_the_old_turn_and_leaves_the_next_unit_free(engine):
+    conversation = await engine.open(CallOptions(settings=QUIET))
+    outputs, second = conversation.outputs(), Audio(SPEECH[:16_000])
+    await conversation.send(second)
+    assert (await anext(outputs)).text == " bla"
+    for item in (Interrupt(1, 0.0), Text("enough"), second):
+        await conversation.send(item)
+    heard, closing, answer = [await anext(outputs) for _ in range(3)]
+    assert heard == Heard(1, "bla", 0.0)  # without speech, the text was there to read
+    assert (closing.listening, closing.end_of_turn, answer.text) == (True, True, " bla")

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import sys
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import soxr
 from duplex_model import hub
 from duplex_model.cascade.synthesis import Synthesiser
 from duplex_model.engine import EngineInfo
-from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.errors import StartupError
 from duplex_server.turn_taking.ears import Ears, open_ears
 from duplex_server.turn_taking.listener import Abilities, EarOptions, Listener, Sound
 from duplex_server.turn_taking.words import interrupts
@@ -22,7 +23,7 @@ SILENCE = Sound(bytes(4 * 512), None, 0, b"", True)
 
 async def test_the_real_recogniser_tells_commands_from_backchannels():
     cut, voice = [], Synthesiser.load("en_US-john-medium", 1)
-    async with open_ears(EarOptions(), ENGINE) as (ears, _):
+    async with open_ears(EarOptions(), ENGINE) as ears:
         assert ears.describe(ENGINE) == replace(ENGINE, transcripts=True, details={"recogniser": "whisper-base"})
         for text in ["Stop.", "Yeah.", "Wait.", "I see.", "Can you say that again?", "Okay."]:
             sound = np.pad(soxr.resample(voice.speak(text), 24_000, 16_000), (3200, 0))[:11_200]
@@ -30,16 +31,18 @@ async def test_the_real_recogniser_tells_commands_from_backchannels():
     assert cut == ["Stop.", "Wait.", "Can you say that again?"]
 
 
-async def test_a_listeners_failure_is_a_typed_error_and_spares_the_next_job():
-    async with open_ears(EarOptions(recognise=False), ENGINE) as (ears, workers):
-        with pytest.raises(EngineFaultError, match="ValueError"):
-            await ears.hear(0, SILENCE._replace(samples=b"odd"))
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_listener_that_fails_dies_or_is_stuck_costs_no_call_and_comes_back(fault, monkeypatch):
+    async with open_ears(EarOptions(recognise=False), ENGINE) as ears:
+        assert await ears.hear(0, SILENCE._replace(samples=b"odd")) is None
         assert (await ears.hear(0, SILENCE)).probabilities[0] < 0.1
-        asked = workers[0].ask("hear", 0, SILENCE)
-        workers[0].process._process.kill()
-        for each in (asked, ears.hear(0, SILENCE)):
-            with pytest.raises(EngineFaultError, match="listening process was killed"):
-                await each
+        worker = ears._microphones[0]
+        worker._process._process.send_signal(fault)
+        with monkeypatch.context() as patch:
+            patch.setattr("duplex_server.turn_taking.ears._STUCK_S", 0.1)
+            assert [await ears.hear(0, SILENCE) for _ in range(2)] == [None, None]
+        await worker.ready.wait()
+        assert (await ears.hear(0, SILENCE)).probabilities[0] < 0.1
 
 
 async def test_a_recogniser_that_cannot_load_is_named(tmp_path):

@@ -128,8 +128,8 @@ async def test_a_cancel_and_typed_text_each_cut_a_reply_and_a_late_one_is_harmle
 async def test_a_microphone_that_stops_in_mid_word_does_not_leave_the_reply_ducked():
     caller = await in_mid_story("")
     await caller.stay(0.32, BRIEF)
-    await caller.wait(2)
-    assert caller.steering == ["duck", "unduck"]
+    await caller.wait(8)
+    assert (caller.steering, caller.replies) == (["duck", "unduck"], [STORY])
     await caller.hang_up()
 
 
@@ -169,6 +169,31 @@ async def test_its_own_echo_neither_stops_nor_prompts_it_and_a_caller_still_can(
 async def test_that_echo_does_stop_it_without_the_canceller():
     caller = await in_mid_story("stop", phone={"echo": (0.2, np.array([MINUS_10_DB]))}, echo_cancellation=False)
     assert "flush" in caller.steering
+    await caller.hang_up()
+
+
+@pytest.mark.parametrize(("extensions", "stall_s"), [(None, 1.6), (PLAYBACK, 2.4)])
+@simulated
+async def test_sound_that_is_held_up_on_its_way_keeps_its_place_beside_the_echo(extensions, stall_s):
+    caller = await in_mid_story("stop", extensions, phone={"echo": (0.2, np.array([MINUS_10_DB]))})
+    deliver, held_up = caller.wire.put, []
+    caller.wire.put = held_up.append
+    await caller.stay(stall_s)
+    caller.wire.put = deliver
+    for message in held_up:
+        deliver(message)
+    await caller.stay(5)
+    assert ("flush" in caller.steering, caller.replies) == (False, [STORY])
+    await caller.hang_up()
+
+
+@simulated
+async def test_a_cancel_stops_a_reply_that_is_not_yet_audible():
+    caller = await Phone(storyteller()[0], SimulatedEars(None)).dial(PLAYBACK)
+    caller.type("go")
+    caller.send("response.cancel")
+    await caller.stay(2)
+    assert caller.replies == []
     await caller.hang_up()
 
 
@@ -222,6 +247,17 @@ async def test_the_server_transcribes_for_an_engine_that_does_not(words, told, w
     assert [event["code"] for event in caller.of("session.warning")] == warnings
     answered_at = [at for at, event in caller.events if event.get("unit_done")]
     assert np.diff(answered_at) == pytest.approx(1)  # slow recognition delays no unit
+    await caller.hang_up()
+
+
+@simulated
+async def test_a_question_whose_last_word_is_talked_over_keeps_its_transcript():
+    caller = await Phone(unit_engine(), SimulatedEars(ScriptedRecogniser("yeah"))).dial(
+        PLAYBACK | {"transcripts": True}
+    )
+    await caller.stay(0.28)
+    await caller.stay(3, QUESTION)
+    assert (caller.steering, len(caller.of("input.transcript"))) == (["duck", "unduck"], 1)
     await caller.hang_up()
 
 

@@ -92,3 +92,10 @@ def test_whatever_happens_the_position_is_within_the_reply_and_it_ends(steps):
     playback.add(reply, None, last=True)
     playback.hold(False)
     assert not rig.after(600).under_way
+
+
+def test_a_later_reply_plays_only_from_its_own_first_sound():
+    rig = Rig()
+    rig.playback.add(1, SECOND, last=True)
+    rig.after(50).add(2, SECOND, last=False)
+    assert [rig.after(0.2).playing, rig.after(0.2).playing] == [False, True]
