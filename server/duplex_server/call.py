@@ -158,7 +158,9 @@ class Call:
         if isinstance(request, Notice):
             await self._line.send(request)
         elif isinstance(request, Resume):
-            await self._line.send(Notice("unknown_event", "Only a connection that was opened to resume a call may."))
+            await self._line.send(
+                Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
+            )
         elif self._floor is None:
             await self._line.send(Notice("not_started", "Input before the call's start is ignored."))
         elif isinstance(request, Acknowledged):

@@ -35,6 +35,7 @@ from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
 _FRAME_S = FRAME_SAMPLES / INPUT_RATE
 _LATE_S = 1.25  # how far live sound may lag behind the clock: some clients send a second at a time
 _STOPPED_S = 2.0  # without sound for this long, a client has stopped sending, as with push-to-talk
+_KEPT_FRAMES = round(2.5 / _FRAME_S)  # after a hold, this much sound may come at once because it is late, and not early
 _WAITING_OUTPUTS = 32
 _CHARACTERS_PER_TOKEN = 16  # four times what prose has
 
@@ -66,7 +67,7 @@ class CascadeConversation:
         self._dialogue = Dialogue(parts, memory, settings, self._clock, self._outputs)
         self._unframed: Samples = np.zeros(0, np.float32)
         self._samples = 0
-        self._frame_time_s = 0.0
+        self._frame_time_s, self._late_frames = 0.0, 0
         self._input_id: str | None = None
         self._open = True
         self._frames_refused = False
@@ -86,6 +87,8 @@ class CascadeConversation:
                 self._dialogue.pass_over()
             case Hold(held):
                 self._clock.hold(held)
+                self._await_sound(not held and self._dialogue.in_turn)
+                self._late_frames = _KEPT_FRAMES
             case Frames() if not self._frames_refused:
                 self._frames_refused = True
                 await self._outputs.put(Notice("unsupported", "The CPU engine has no vision, and ignores frames."))
@@ -133,6 +136,9 @@ class CascadeConversation:
         """Sound that is ahead of the clock waits while a reply is being composed, and otherwise moves the clock on."""
         clock, dialogue = self._clock, self._dialogue
         self._frame_time_s = max(self._frame_time_s + _FRAME_S, clock.now() - _LATE_S)
+        if self._late_frames:
+            self._late_frames -= 1
+            self._frame_time_s = min(self._frame_time_s, clock.now())
         if (early_s := self._frame_time_s - clock.now()) > 0:
             if dialogue.composing and not dialogue.composing.done():
                 await asyncio.wait([dialogue.composing], timeout=early_s)

@@ -60,8 +60,8 @@ def read_extensions(payload: object) -> Extensions | None:
         return None
     asked = _object(given, "payload.extensions")
     audio = None
-    if asked.get("audio") is not None:
-        formats = _object(asked["audio"], "extensions.audio")
+    if (given := asked.get("audio")) is not None and given is not False:
+        formats = _object(None if given is True else given, "extensions.audio")
         audio = AudioFormats.grant(formats.get("input"), formats.get("output"), formats.get("frame_ms"))
     named = (name for name in _SWITCHED_EXTENSIONS if name in asked)
     return Extensions({name: switch(asked[name], f"extensions.{name}") for name in named}, audio)

@@ -45,7 +45,7 @@ class Playback:
         self._heard_until = -_LATE
         self._burst_ends_s = 0.0
         self._open = False
-        self._flushed_reply = 0
+        self._finished_reply = 0
         self._starts: deque[tuple[int, int]] = deque(maxlen=8)  # of the latest replies: number and position
         self._output_samples = 0
         self._spans: deque[_Span] = deque(maxlen=64)
@@ -62,16 +62,16 @@ class Playback:
     @property
     def under_way(self) -> bool:
         """Whether more of the latest reply will come or be played."""
-        if self.reply == self._flushed_reply:
+        if self.reply == self._finished_reply:
             return False
         return self._open or max(self._position(), self._starts[-1][1]) < self._sent
 
     @property
     def playing(self) -> bool:
         """Whether a reply that is under way has begun to sound."""
-        unflushed = (start for reply, start in self._starts if reply > self._flushed_reply)
+        unfinished = (start for reply, start in self._starts if reply > self._finished_reply)
         position = self._position()
-        return self.under_way and position > next(unflushed) and position != self._starts[-1][1]
+        return self.under_way and position > next(unfinished) and position != self._starts[-1][1]
 
     @property
     def played_s(self) -> float:
@@ -101,11 +101,13 @@ class Playback:
     def report(self, reply: int, played_s: float) -> None:
         """A player that has yet to start, or has nothing left to play, says nothing about its pace."""
         start = dict(self._starts).get(reply)
-        if start is None or reply <= self._flushed_reply or self._held_at is not None:
+        if start is None or reply <= self._finished_reply or self._held_at is not None:
             return
         if _ADRIFT < self._now() - self._heard_until < _LATE:
             return  # it may have been held up just as the sound is
         position = start + round(played_s * INPUT_RATE)
+        if reply == self.reply and not self._open and position >= self._sent - len(_PADDING):
+            self._finished_reply = reply  # it was heard out
         if not start < position < self._sent - len(_PADDING):
             return
         due = [span.at + position - span.start for span in self._spans if span.start <= position < span.end]
@@ -117,7 +119,7 @@ class Playback:
     def flush(self) -> None:
         """The player drops all that it has, and whatever else comes of the latest reply."""
         self._stop()
-        self._flushed_reply = self.reply
+        self._finished_reply = self.reply
         if self._held_at is not None:
             self._held_at = self._sent
         self._extend(_PADDING)
@@ -137,7 +139,7 @@ class Playback:
 
     def repeat(self, seconds: float) -> None:
         """The last `seconds` of speech never arrived, and are being sent again."""
-        if seconds and self._held_at is None and self.reply > self._flushed_reply:
+        if seconds and self._held_at is None and self.reply > self._finished_reply:
             self._seek(max(self._starts[-1][1], self._sent - round(seconds * INPUT_RATE)))
 
     def hear(self, samples: int, echo_samples: int) -> int | None:

@@ -164,6 +164,13 @@ def test_a_held_reply_goes_on_where_it_was(after_s):
     assert done.pieces[-1][0] > 60 + SPOKEN_WORD_S * len(LONG.split()) - 0.6
 
 
+def test_a_hold_neither_ends_the_callers_turn_nor_lets_their_late_sound_hurry_the_reply():
+    done = call(say("one", 1), Hold(True), 10.0, Hold(False), say("two", 1), silence(2))
+    assert done.replies == ["You said one two."]
+    done = call(Text("go"), 2.0, Hold(True), 5.0, Hold(False), Audio(silence(2)), 9.0, answer=LONG)
+    assert sum(len(step.audio) for at, step in done.pieces if 7 <= at < 7.1) <= 0.2 * 24_000
+
+
 def test_noise_that_passes_for_speech_gets_no_reply():
     done = call(say("", 2), silence(2), say("one", 1), silence(1))
     assert (done.replies, done.of(Transcript)) == (["You said one."], [Transcript("one", 1)])

@@ -99,3 +99,10 @@ def test_a_later_reply_plays_only_from_its_own_first_sound():
     rig.playback.add(1, SECOND, last=True)
     rig.after(50).add(2, SECOND, last=False)
     assert [rig.after(0.2).playing, rig.after(0.2).playing] == [False, True]
+
+
+def test_a_reply_that_was_reported_whole_is_over():
+    rig = Rig()
+    rig.playback.add(1, SECOND, last=True)
+    rig.after(1.05).report(1, 1.0)
+    assert not rig.playback.under_way
