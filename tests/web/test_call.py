@@ -170,7 +170,7 @@ def test_the_model_sees_either_camera_and_a_muted_call_sends_silence(page, serve
 
     press(page, "Switch camera")
     press(page, "Mute")
-    expect(page.locator("#hint")).to_have_text("You are muted.")
+    expect(page.locator("#hint")).to_have_text("It cannot hear you.")
     wire.wait_for_pictures(2)
     assert (len(wire.last_chunk()), wire.last_chunk().any()) == (640, False)
     assert page.evaluate("tap.microphones.map((track) => track.readyState)") == ["ended", "live", "live"]

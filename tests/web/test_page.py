@@ -119,6 +119,11 @@ def test_the_drawer_shows_the_calls_figures(page, stand_in):
     expect(page.locator("#context")).to_have_text("2,000 of 8,000 tokens")
     expect(page.locator("#codec")).to_have_text("PCM16 both ways")
     expect(page.locator("#echo")).to_have_text("Granted")
+    page.keyboard.press("Escape")
+    expect(page.locator("#details")).to_be_hidden()
+    press(page, "Mute")
+    stand_in.delta("listen", text="", end_of_turn=True)
+    expect_state(page, "Muted")
 
 
 def test_history_is_bounded_and_the_newest_words_stay_in_view_on_a_phone(page, stand_in):

@@ -19,6 +19,11 @@ const STAGES = Object.entries({
   synthesis_ms: "Synthesis",
 });
 
+const ENGINES = new Map([
+  ["cascade", "CPU engine"],
+  ["minicpmo", "MiniCPM-o"],
+]);
+
 /** The drawer of a call's figures. */
 export class Details {
   #drawer = element("details");
@@ -30,22 +35,30 @@ export class Details {
   #stagesMs = {};
 
   constructor() {
-    const button = element("show-details");
-    button.addEventListener("click", () => {
-      const open = document.body.classList.toggle("detailed");
-      this.#drawer.hidden = !open;
-      button.ariaExpanded = String(open);
+    element("show-details").addEventListener("click", () => this.#setOpen(Boolean(this.#drawer.hidden)));
+    addEventListener("keydown", ({ key }) => {
+      if (key !== "Escape" || this.#drawer.hidden || document.querySelector("dialog[open]")) return;
+      this.#setOpen(false);
+      element("show-details").focus();
     });
+  }
+
+  /** @param {boolean} open */
+  #setOpen(open) {
+    document.body.classList.toggle("detailed", open);
+    this.#drawer.hidden = !open;
+    element("show-details").ariaExpanded = String(open);
   }
 
   /** @param {Engine} engine */
   showEngine({ name = "", details }) {
-    setText("engine", name);
+    setText("engine", ENGINES.get(name) ?? name);
     this.#windowTokens = details?.window_tokens ?? 0;
   }
 
   /** @param {Extensions} extensions */
   begin({ audio }) {
+    if (!element("transcript").offsetParent) this.#setOpen(false); // on a phone it hides the conversation
     this.#lagsMs = [];
     this.#stagesMs = {};
     this.showMetrics(null, {});

@@ -10,7 +10,7 @@ import { Transcript } from "./transcript.js";
 const WARNING_MS = 10_000;
 const LEVEL_RELEASE = 0.85; // per chunk; a meter that falls as fast as it rises flickers
 
-/** @type {Record<CallStatus["state"] | "idle" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
+/** @type {Record<CallStatus["state"] | "muted" | "idle" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
 const STATES = {
   idle: ["Ready when you are", "Start a call and just talk."],
   loading: ["The server is loading", "A first start downloads its models, which can take minutes."],
@@ -18,14 +18,15 @@ const STATES = {
   connecting: ["Connecting", "This takes a moment."],
   queued: ["Waiting for a free line", "The call starts by itself."],
   listening: ["Listening", "Go ahead and talk."],
+  muted: ["Muted", "It cannot hear you."],
   speaking: ["Speaking", "It can still hear you."],
-  paused: ["Paused", "Nothing is sent until you go on."],
+  paused: ["Paused", "Nothing is sent. Press Pause again, or type, to go on."],
   reconnecting: ["Reconnecting", "The call is kept for 30 seconds."],
   failed: ["Not connected", "The microphone is off."],
   ended: ["Call ended", "The microphone is off."],
 };
 const WAITING = ["loading", "permission", "connecting", "queued", "reconnecting"];
-const STILL = ["paused", "reconnecting", "failed", "ended"];
+const STILL = ["muted", "paused", "reconnecting", "failed", "ended"];
 
 /**
  * Shows a call on the page.
@@ -106,8 +107,8 @@ export class View {
     // Not `disabled`, which would take the keyboard's focus away as soon as it had been pressed.
     element("interrupt").ariaDisabled = String(state !== "speaking");
     if (state === "queued") this.showState(state, `You are number ${queuePosition} in the queue.`);
-    else if (muted && (state === "listening" || state === "speaking"))
-      this.showState(state, "You are muted.");
+    else if (muted && state === "listening") this.showState("muted");
+    else if (muted && state === "speaking") this.showState(state, STATES.muted[1]);
     else this.showState(state);
   }
 
