@@ -12,10 +12,28 @@ if TYPE_CHECKING:
     from duplex_model.minicpmo.model import MiniCPMO
     from duplex_model.minicpmo.options import ModelOptions
     from duplex_model.minicpmo.settings import DuplexSettings
+    from duplex_model.minicpmo.turns.answering import Piece
+    from duplex_model.minicpmo.turns.chat import Chat, voice_message
+    from duplex_model.minicpmo.turns.settings import ChatSettings
     from duplex_model.minicpmo.units import Unit
 
-__all__ = ["DuplexCapability", "DuplexSettings", "MiniCPMO", "ModelOptions", "Snapshot", "Unit"]
+__all__ = [
+    "Chat",
+    "ChatSettings",
+    "DuplexCapability",
+    "DuplexSettings",
+    "MiniCPMO",
+    "ModelOptions",
+    "Piece",
+    "Snapshot",
+    "Unit",
+    "voice_message",
+]
 _MODULES = {
+    "Chat": "turns.chat",
+    "ChatSettings": "turns.settings",
+    "Piece": "turns.answering",
+    "voice_message": "turns.chat",
     "DuplexCapability": "duplex",
     "DuplexSettings": "settings",
     "MiniCPMO": "model",

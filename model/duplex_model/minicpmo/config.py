@@ -81,6 +81,7 @@ class SpeechConfig:
     text_tokens: int
     audio_tokens: int  # the last one is EOS
     audio_bos: int
+    text_eos: int
     positions: int
 
 
@@ -149,6 +150,7 @@ def _tts(config: dict[str, Any]) -> SpeechConfig:
         text_tokens=config["num_text_tokens"],
         audio_tokens=config["num_audio_tokens"],
         audio_bos=config["audio_bos_token_id"],
+        text_eos=config["text_eos_token_id"],
         positions=config["max_position_embeddings"],
     )
 

@@ -17,15 +17,16 @@ from duplex_model.engine import Samples, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.cache.context import Context, Eviction, KeptUnit
 from duplex_model.minicpmo.call_state import CallState
-from duplex_model.minicpmo.hearing import Hearing, checked_samples, hear_clip
+from duplex_model.minicpmo.hearing import Hearing, checked_samples, hear_clips
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
-from duplex_model.minicpmo.runtime.llm import AUDIO, Ask, Fed, Turn
+from duplex_model.minicpmo.runtime.llm import AUDIO, Ask, Fed
 from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
 from duplex_model.minicpmo.runtime.stages import UNIT_SECONDS, Job
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.settings import DuplexSettings
+from duplex_model.minicpmo.sliding import slide
 from duplex_model.minicpmo.speaking import Speaking
 from duplex_model.minicpmo.units import Unit, frame_tokens, input_usage, show_tokens, show_unit, text_tokens
 from duplex_model.minicpmo.voices import checked_voice
@@ -114,10 +115,9 @@ class DuplexCapability:
         with self._step("new", "between units"):
             job = Job(self._runtime, _PROMPT_SECONDS)
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
-            if self._settings.generate_audio and (stages := self._runtime.speech) and model.voices:
-                primed = await model.voices.open(job, speech_voice)
-                state.speaking = Speaking(stages, self._settings, primed, stages.tts.pool.new())
-            embeddings = [] if clip is None else await hear_clip(job, clip, model.config.audio)
+            if self._settings.generate_audio and model.voices:
+                state.speaking = await Speaking.open(model, job, speech_voice, self._settings.code_controls)
+            embeddings = await hear_clips(job, [] if clip is None else [clip], model.config.audio)
             self._prefix = [
                 vocabulary.im_start,
                 *text,
@@ -281,19 +281,11 @@ class DuplexCapability:
 
     async def _evict(self, eviction: Eviction) -> None:
         context, job = self._state.context, Job(self._runtime)
-        if context.owed:
-            await job.feed(context.pages, context.offset, context.owed)
-            context.owed = ()
         if eviction.previous != context.previous:
             marker = self._vocabulary.encode(self._settings.context_previous_marker)
             context.prompt.truncate(len(self._prefix))
             await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
-        turned = context.prompt.pool.new()
-        try:
-            await job.run(self._runtime.llm, Turn(context.prompt, turned, context.prompt_position(eviction)))
-            context.evict(eviction, turned)
-        finally:
-            turned.clear()
+        await slide(job, context, eviction)
 
     def _open_unit(self) -> None:
         """A caller who runs ahead of real time gets later deadlines, and so yields to those who do not."""

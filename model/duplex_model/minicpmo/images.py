@@ -23,6 +23,7 @@ class Frame:
     """An image's overview, then its slices, each as [height, width, 3]."""
 
     pieces: tuple[NDArray[np.uint8], ...]
+    columns: int = 1  # of the slices
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def cut_frame(data: bytes, max_slices: int, config: VisionConfig) -> Frame:
         (columns, rows), (width, height) = plan.grid, plan.slice
         whole = np.asarray(image.resize((columns * width, rows * height), Image.Resampling.BICUBIC))
         pieces += [piece for band in np.split(whole, rows) for piece in np.split(band, columns, axis=1)]
-    return Frame(tuple(pieces))
+    return Frame(tuple(pieces), plan.grid[0] if plan.grid else 1)
 
 
 def _decode(data: bytes) -> Image.Image:

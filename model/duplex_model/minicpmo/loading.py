@@ -138,7 +138,7 @@ class Loader:
     def load(self, vocabulary: Vocabulary) -> Runtime:
         options, device = self._options, self._device
         rows = min(self.config.vocab_size, self.config.tts.text_tokens)
-        if (token := max(vocabulary.last_token, self.config.tts.audio_bos)) >= rows:
+        if (token := max(vocabulary.last_token, self.config.tts.audio_bos, self.config.tts.text_eos)) >= rows:
             raise StartupError(f"The checkpoint names token {token}, but has only {rows} embeddings.", RESTORE_FILES)
         logger.info("%s", self.plan)
         if options.gpu_memory:  # the plan keeps under the cap, and this holds the start's passing needs to it too

@@ -17,6 +17,7 @@ BLOCK_FRAMES = UNIT_FRAMES + 2 * OVERLAP_FRAMES
 _HALF_WINDOW = WINDOW_SAMPLES // 2
 _LEADING_ZEROS = 560
 _WAITING_SAMPLES = 80
+FIRST_TURN_SAMPLES = UNIT_SAMPLES + _LEADING_ZEROS
 _CARRIED_SAMPLES = OVERLAP_FRAMES * HOP_SAMPLES + _HALF_WINDOW + _LEADING_ZEROS
 _FIXED_FLOOR_UNITS = 4
 _BUFFER_UNITS, _DROPPED_UNITS = 30, 10
@@ -31,11 +32,17 @@ class MelStream:
     carried: Samples = field(default_factory=lambda: np.zeros(_LEADING_ZEROS, np.float32))
     # For each buffered second: the peak of its first two frames if the buffer began there, and that of the next 100.
     peaks: tuple[tuple[float, float], ...] = ()
+    waiting: int = _WAITING_SAMPLES  # at the end of what has come, and not yet looked at
+
+    @classmethod
+    def of_turn(cls, bins: int) -> "MelStream":
+        """For half-duplex (SPEC 9.2)."""
+        return cls(bins, waiting=0)
 
     def advance(self, samples: Samples) -> tuple["MelStream", Spectrogram]:
         """Takes one second, and returns the stream after it and its block: 102 frames at first, then 104."""
         stream = np.concatenate([self.carried, samples])
-        taken = stream[:-_WAITING_SAMPLES]
+        taken = stream[: len(stream) - self.waiting]
         padding = _HALF_WINDOW if self.units == 0 else 0, _HALF_WINDOW
         logs = log_energies(np.pad(taken, padding, mode="reflect"), self.bins)[:-1]
         block, last_frame = logs[:-1], logs[-1]
@@ -50,7 +57,7 @@ class MelStream:
             peaks = peaks[_DROPPED_UNITS:]
         peak = max(peaks[0][0], *(later for _, later in peaks), float(last_frame.max()))
         mel = normalise(block, -np.inf if self.units < _FIXED_FLOOR_UNITS else peak)
-        return MelStream(self.bins, self.units + 1, stream[-_CARRIED_SAMPLES:].copy(), peaks), mel
+        return MelStream(self.bins, self.units + 1, stream[-_CARRIED_SAMPLES:].copy(), peaks, self.waiting), mel
 
 
 def clip_mel(samples: Samples, bins: int) -> Spectrogram:

@@ -6,12 +6,10 @@ from pydantic import Field, model_validator
 
 from duplex_model.minicpmo.cache.context import Window
 from duplex_model.minicpmo.images import MAX_SLICES
-from duplex_model.minicpmo.nn.sampling import TextControls
+from duplex_model.minicpmo.nn.sampling import GREEDY_BELOW, CodeControls, TextControls
 from duplex_model.minicpmo.runtime.llm import MAX_HISTORY_TOKENS
 from duplex_model.minicpmo.runtime.tts import CONDITION_ROWS
 from duplex_model.settings import CallSettings
-
-_GREEDY_BELOW = 1e-3
 
 
 class DuplexSettings(CallSettings):
@@ -46,7 +44,7 @@ class DuplexSettings(CallSettings):
 
     @property
     def controls(self) -> TextControls:
-        greedy = self.decode_mode == "greedy" or self.temperature < _GREEDY_BELOW
+        greedy = self.decode_mode == "greedy" or self.temperature < GREEDY_BELOW
         return TextControls(
             temperature=0 if greedy else self.temperature,
             top_k=self.top_k,
@@ -56,6 +54,10 @@ class DuplexSettings(CallSettings):
             listen_scale=self.listen_prob_scale,
             listen_top_k=self.listen_top_k or 0,
         )
+
+    @property
+    def code_controls(self) -> CodeControls:
+        return CodeControls(self.tts_temperature, self.tts_repetition_penalty)
 
     def window(self, limit_tokens: int) -> Window:
         """In every mode the server's limit holds: a call may lower its window and not raise it."""

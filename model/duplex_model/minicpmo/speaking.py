@@ -8,11 +8,12 @@ from torch import Tensor
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.minicpmo.cache.pages import Pages
+from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.nn.sampling import CodeControls
 from duplex_model.minicpmo.nn.token2wav.config import LOOKAHEAD_CODES, SILENCE_CODE
 from duplex_model.minicpmo.runtime.stages import Job, SpeechStages
 from duplex_model.minicpmo.runtime.token2wav import Vocode, VoiceState
 from duplex_model.minicpmo.runtime.tts import UNIT_CODES, Speak
-from duplex_model.minicpmo.settings import DuplexSettings
 
 _OPENING_SILENCE = (SILENCE_CODE,) * LOOKAHEAD_CODES
 _FEWEST_CODES = 8
@@ -21,11 +22,18 @@ _FEWEST_CODES = 8
 @dataclass
 class Speaking:
     stages: SpeechStages
-    settings: DuplexSettings
+    controls: CodeControls
     voice: VoiceState  # just after the voice prompt
     pages: Pages
     turn: VoiceState | None = None
     buffered: tuple[int, ...] = _OPENING_SILENCE
+
+    @classmethod
+    async def open(cls, model: MiniCPMO, job: Job, clip: Samples, controls: CodeControls) -> "Speaking":
+        stages, voices = model.runtime.speech, model.voices
+        assert stages
+        assert voices
+        return cls(stages, controls, await voices.open(job, clip), stages.tts.pool.new())
 
     async def draw_codes(
         self,
@@ -36,16 +44,9 @@ class Speaking:
         *,
         end_of_turn: bool,
     ) -> list[int]:
-        request = Speak(
-            self.pages,
-            tokens,
-            hidden,
-            may_stop=end_of_turn or not self.pages,
-            temperature=self.settings.tts_temperature,
-            penalty=self.settings.tts_repetition_penalty,
-            luck=1 - rng.random(UNIT_CODES),
-        )
-        if len(self.pages) + request.new_pages > self.stages.tts.positions:
+        rows, least = [*tokens, self.stages.tts.config.audio_bos], 0 if end_of_turn or not self.pages else UNIT_CODES
+        request = Speak(self.pages, rows, hidden, self.controls, 1 - rng.random(UNIT_CODES), least)
+        if len(self.pages) + request.new_pages > self.stages.tts.config.positions:
             self.pages.clear()  # the turn has outlasted the decoder's positions (B7)
         spoken = await job.run(self.stages.tts, request)
         self.pages.truncate(len(self.pages) - UNIT_CODES + len(spoken.codes))
@@ -58,10 +59,10 @@ class Speaking:
         pieces = [np.zeros(0, np.float32)]
         while len(self.buffered) >= _FEWEST_CODES:
             chunk = self.buffered[: UNIT_CODES + LOOKAHEAD_CODES]
-            pieces.append(await self._call(job, chunk, rng, final=False))
+            pieces.append(await self.call(job, chunk, rng, final=False))
             self.buffered = self.buffered[len(chunk) - LOOKAHEAD_CODES :]
         if end_of_turn:
-            pieces.append(await self._call(job, self.buffered, rng, final=True))
+            pieces.append(await self.call(job, self.buffered, rng, final=True))
             self.end_turn()
         samples = np.concatenate(pieces).clip(-1, 1)
         return samples if end_of_turn else np.pad(samples, (max(0, OUTPUT_RATE - len(samples)), 0))
@@ -81,7 +82,7 @@ class Speaking:
         self.end_turn()
         self.voice.clear()
 
-    async def _call(self, job: Job, codes: Sequence[int], rng: np.random.Generator, *, final: bool) -> Samples:
+    async def call(self, job: Job, codes: Sequence[int], rng: np.random.Generator, *, final: bool) -> Samples:
         if self.turn is None:
             self.turn = self.voice.fork()
         request = Vocode(self.turn, codes, final, seed=int(rng.integers(2**31)))

@@ -48,9 +48,15 @@ class Vocabulary:
         self.turn_eos, self.chunk_eos = ids["<|turn_eos|>"], ids["<|chunk_eos|>"]
         self.terminators = frozenset({self.listen, self.chunk_eos, ids["<|chunk_tts_eos|>"]})
         self.forbidden: list[int] = [self.chunk_eos, ids["<|tts_pad|>"], *config["bad_token_ids"]]
+        self.think_start, self.think_end = self.think_marks = ids["<think>"], ids["</think>"]
+        self.image_id_start, self.image_id_end = ids["<image_id>"], ids["</image_id>"]
+        self.tts_eos = ids["<|tts_eos|>"]
+        self.message_ends = self.im_end, ids["<|endoftext|>"]
+        self.answer_ends = [self.tts_eos, self.im_end, *self._whole_tokens(["</s>"])]
+        self.unspeakable: list[int] = [*config["bad_token_ids"], ids["<unk>"], *self._whole_tokens(":#@*()[]&/$")]
         controls = (*config["additional_special_tokens"], "<|endoftext|>")
         self.not_words = frozenset({self.im_start, self.im_end, self.turn_eos, *(ids[name] for name in controls)})
-        self.last_token: int = max(*ids.values(), *self.forbidden)
+        self.last_token: int = max(*ids.values(), *self.forbidden, *self.unspeakable)
         self._names = {token: name for name, token in ids.items()}
 
     @classmethod
@@ -73,9 +79,15 @@ class Vocabulary:
 
     def encode_within(self, text: str, limit: int, what: str) -> list[int]:
         """Refuses more than `limit` tokens, without spending time on a text that is far too long."""
-        if len(text) > limit * _CHARACTERS_PER_TOKEN or len(tokens := self.encode(text)) > limit:
-            raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+        too_long = len(text) > limit * _CHARACTERS_PER_TOKEN
+        tokens = [] if too_long else self.encode(text)
+        self.check_length(limit + 1 if too_long else len(tokens), limit, what)
         return tokens
+
+    @staticmethod
+    def check_length(tokens: int, limit: int, what: str) -> None:
+        if tokens > limit:
+            raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
 
     def spell(self, tokens: Iterable[int]) -> bytes:
         """The UTF-8 of `tokens` without the special ones. It may start or end inside a character."""
@@ -87,6 +99,9 @@ class Vocabulary:
     def name(self, token: int) -> str:
         """Any token, readably and on one line."""
         return self._names.get(token) or repr(self.decode([token]))
+
+    def _whole_tokens(self, names: Iterable[str]) -> list[int]:
+        return [token for name in names if (token := self._plain.token_to_id(name)) is not None]
 
     def _bytes(self, token: int) -> bytes:
         if token in self._added_bytes:

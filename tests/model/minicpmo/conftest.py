@@ -18,7 +18,7 @@ def load_small(small_folder):
         options = ModelOptions(
             str(small_folder),
             device,
-            max_calls=10,
+            max_calls=13,
             precision=precision,
             token2wav_precision=precision,
             trace=True,

@@ -10,7 +10,7 @@ from PIL import Image
 
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.config import ModelConfig
-from duplex_model.minicpmo.hearing import hear_clip
+from duplex_model.minicpmo.hearing import clip_embeddings, hear_clips
 from duplex_model.minicpmo.images import MAX_ASPECT, cut_frame, geometry, most_patches
 from duplex_model.minicpmo.mel_stream import MelStream
 from duplex_model.minicpmo.runtime.stages import Job
@@ -48,9 +48,8 @@ def test_position_buckets_match():
 @pytest.mark.parametrize(("samples", "embeddings"), TABLES["audio_tokens"].items())
 async def test_audio_token_counts_match(cpu_model, samples, embeddings):
     clip = np.random.default_rng(0).uniform(-0.1, 0.1, int(samples)).astype(np.float32)
-    pieces = np.split(clip, range(480_000, len(clip), 480_000))
-    heard = [await hear_clip(Job(cpu_model.runtime), piece, cpu_model.config.audio) for piece in pieces]
-    assert sum(len(block) for blocks in heard for block in blocks) == embeddings
+    (heard,) = await hear_clips(Job(cpu_model.runtime), [clip], cpu_model.config.audio)
+    assert len(heard) == clip_embeddings(len(clip), cpu_model.config.audio) == embeddings
 
 
 @pytest.mark.parametrize("sample", TABLES["tokenizer"], ids=lambda sample: ascii(sample["text"]))

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from duplex_model.minicpmo import DuplexSettings
-from duplex_model.minicpmo.nn.sampling import CodeSampler, TextControls, TextSampler, draw
+from duplex_model.minicpmo.nn.sampling import CodeControls, CodeSampler, TextControls, TextSampler, draw
+from duplex_model.minicpmo.turns.settings import AnswerSettings
 from duplex_model.minicpmo.vocabulary import Vocabulary
 from tests.paths import TINY, VECTORS
 
@@ -26,8 +27,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def sampler(device="cpu"):
-    v = VOCABULARY
-    return TextSampler(v.forbidden, listen=v.listen, turn_eos=v.turn_eos, chunk_eos=v.chunk_eos, device=device)
+    return TextSampler(VOCABULARY, device)
 
 
 def odds_of(cases, device="cpu", candidates=1008, **overrides):
@@ -85,15 +85,28 @@ def test_a_listen_scale_above_one_favours_listening_whatever_the_sign(level):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", [case for case in CASES if case["sampler"] == "tts_duplex"], ids=lambda c: c["key"])
-def test_code_probabilities_match(device, case):
-    settings = case["settings"]
-    controls = [settings["temperature"], settings["repetition_penalty"], not settings["eos_blocked"]]
-    chances = CodeSampler(*torch.tensor(controls, device=device)[:, None]).chances(
-        TENSORS[f"{case['key']}.logits"][None].to(device),
-        torch.tensor([case["history"]], dtype=torch.long, device=device),
-    )
-    assert (chances[0].cpu() - TENSORS[f"{case['key']}.probs"]).abs().max() <= TOLERANCE
+@pytest.mark.parametrize("case", [case for case in CASES if case["sampler"] == "turn"], ids=lambda c: c["key"])
+def test_the_probabilities_of_an_answer_match(device, case):
+    given = case["settings"]
+    settings = AnswerSettings.parse(given | {"text_repetition_penalty": given["repetition_penalty"]})
+    inputs = TENSORS[f"{case['key']}.logits"], settings.controls(spoken=given["generate_audio"]), case["history"]
+    odds = sampler(device).odds(*(torch.as_tensor(each, device=device)[None] for each in inputs), 128)
+    chances = torch.zeros(1008).scatter(0, odds.tokens[0].cpu(), odds.chances[0].cpu())
+    assert (float(odds.chunk_eos), bool(odds.listens)) == (0, False)
+    assert (chances - TENSORS[f"{case['key']}.probs"]).abs().max() <= TOLERANCE
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", [case for case in CASES if "tts" in case["sampler"]], ids=lambda c: c["key"])
+def test_code_probabilities_match_in_a_batch_with_filters_or_without(device, case):
+    given, logits = case["settings"], TENSORS[f"{case['key']}.logits"][None].to(device)
+    controls = CodeControls(*(given.get(name, 0) for name in ("temperature", "repetition_penalty", "top_p", "top_k")))
+    eos_bias = torch.tensor([-torch.inf if given.get("eos_blocked") else 0], device=device)
+    for filtered in {True, "top_p" in given}:
+        history = torch.tensor([[logits.shape[1] - 1] * 16 * filtered + case["history"]], device=device).long()
+        codes = CodeSampler(torch.tensor([controls], device=device), filtered=filtered)
+        chances = codes.chances(logits, history, eos_bias)
+        assert (chances[0].cpu() - TENSORS[f"{case['key']}.probs"]).abs().max() <= TOLERANCE
 
 
 @given(

@@ -7,7 +7,15 @@ import pytest
 
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.runtime.memory import MemoryPlan, Planner, Pools
-from tests.model.minicpmo.scenarios import BF16_TOLERANCE, FP32_TOLERANCE, NAMES, Comparison
+from tests.model.minicpmo import scenarios
+from tests.model.minicpmo.scenarios import BF16_TOLERANCE, FP32_TOLERANCE
+from tests.model.minicpmo.turn_scenarios import TURN_NAMES, TurnComparison
+
+NAMES = [scenarios.NAMES[0], *TURN_NAMES, *scenarios.NAMES[1:]]
+
+
+def comparison(name, *arguments):
+    return (TurnComparison if name in TURN_NAMES else scenarios.Comparison)(name, *arguments)
 
 
 async def run_staggered(model, names, tolerance=FP32_TOLERANCE, after_unit=lambda: None):
@@ -22,7 +30,7 @@ async def run_staggered(model, names, tolerance=FP32_TOLERANCE, after_unit=lambd
                 started[place + 1].set()
 
         await started[place].wait()
-        await Comparison(name, model, tolerance).run(advance)
+        await comparison(name, model, tolerance).run(advance)
 
     async with asyncio.TaskGroup() as group:
         for place, name in enumerate(names):
@@ -44,7 +52,7 @@ def count_shared_batches(model, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 async def test_a_scenario_alone_matches_its_recording(model, name):
-    await Comparison(name, model).run()
+    await comparison(name, model).run()
 
 
 async def test_all_scenarios_match_while_sharing_batches(model, monkeypatch):

@@ -12,6 +12,9 @@ from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.encoder_layer import EncoderLayer, load_attention
 from duplex_model.minicpmo.nn.weights import LayerNorm, Linear, Weights
 
+BLOCK_POSITIONS = POSITIONS_PER_UNIT + 2
+"""With both overlaps, which only streamed half-duplex keeps (P11)."""
+
 
 class _Convolution:
     """Kernel 3 with zero padding, as a product on [batch, frames, channels], then GELU."""
@@ -51,22 +54,23 @@ class AudioEncoder:
     def __call__(
         self, mel: Tensor, frames: Tensor, cached: Tensor, overlap: Tensor, caches: Tensor, layout: Layout
     ) -> tuple[Tensor, Tensor]:
-        """Returns the encoder's states [batch, 50, width] and the embeddings [batch, 50 / pool step, LLM width].
+        """Returns the encoder's states [batch, 52, width] and the embeddings [batch, 50 / pool step, LLM width].
 
         Of `mel` [batch, 104, bins], a row's first `frames` are real and the rest zero. Its first `overlap` positions
-        (0 or 1) repeat the block before, and `cached` positions are in its cache.
+        (0 or 1) are left out, and `cached` positions come before the others.
         """
         device = mel.device
         real = torch.arange(mel.shape[1], device=device) < frames[:, None]
         x = self._conv2(self._conv1(mel.to(self._positions.dtype)) * real[..., None])
-        x = torch.where(overlap[:, None, None] > 0, x[:, 1 : POSITIONS_PER_UNIT + 1], x[:, :POSITIONS_PER_UNIT])
-        positions = cached[:, None] + torch.arange(POSITIONS_PER_UNIT, device=device)
+        x = torch.where(overlap[:, None, None] > 0, x.roll(-1, 1), x)
+        positions = cached[:, None] + torch.arange(BLOCK_POSITIONS, device=device)
         x = (x + self._positions[positions.clamp(max=self.config.positions - 1)]).flatten(0, 1)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer(x, partial(self._attend, cache, layout))
-        states = self._norm(x).view(len(mel), POSITIONS_PER_UNIT, -1)
+        states = self._norm(x).view(len(mel), BLOCK_POSITIONS, -1)
         # The last projection is linear, so pooling before it gives the same for a fifth of the work.
-        pooled = functional.relu(self._project_in(states)).unflatten(1, (-1, self.config.pool_step)).mean(2)
+        projected = functional.relu(self._project_in(states))[:, :POSITIONS_PER_UNIT]
+        pooled = projected.unflatten(1, (-1, self.config.pool_step)).mean(2)
         return states, self._project_out(pooled)
 
     def _attend(self, cache: Tensor, layout: Layout, qkv: Tensor) -> Tensor:

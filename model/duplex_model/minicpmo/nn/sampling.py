@@ -1,16 +1,28 @@
-"""Picking text tokens (SPEC 5.3) and speech codes (SPEC 7.2) for a batch, with no trip to the host.
+"""Picking text tokens (SPEC 5.3, 9.3) and speech codes (SPEC 7.2, 9.3) for a batch, with no trip to the host.
 
 Every row has its own controls. Chance enters only as `luck`, numbers in (0, 1] from the call's own random stream,
 so a call's picks do not depend on its neighbours.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from duplex_model.minicpmo.vocabulary import Vocabulary
+
 CODE_PENALTY_WINDOW = 16
+GREEDY_BELOW = 1e-3  # of a temperature
+_CODE_CANDIDATES = 32
+_FEWEST_CODES = 3  # that a filter keeps
+
+
+class Rules(IntEnum):
+    DUPLEX = 0
+    SPOKEN_TURN = 1
+    WRITTEN_TURN = 2
 
 
 class TextControls(NamedTuple):
@@ -21,6 +33,14 @@ class TextControls(NamedTuple):
     length_penalty: float = 1.0
     listen_scale: float = 1.0
     listen_top_k: float = 0  # 0: off
+    rules: float = Rules.DUPLEX
+
+
+class CodeControls(NamedTuple):
+    temperature: float = 1.0  # 0 picks greedily
+    penalty: float = 1.0
+    top_p: float = 0  # 0: neither filter
+    top_k: float = 0  # at most 32
 
 
 class TextOdds(NamedTuple):
@@ -42,27 +62,37 @@ def _lower(logits: Tensor, factor: Tensor) -> Tensor:
 
 
 class TextSampler:
-    def __init__(
-        self, forbidden: Sequence[int], *, listen: int, turn_eos: int, chunk_eos: int, device: torch.device
-    ) -> None:
-        self._forbidden = torch.tensor(forbidden, device=device)
-        self._listen, self._turn_eos, self._chunk_eos = listen, turn_eos, chunk_eos
+    def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
+        def table(*by_rules: Sequence[int]) -> tuple[Tensor, Tensor]:
+            """Every token that is named, and for each of the `Rules` whether it names it."""
+            tokens = sorted({token for named in by_rules for token in named})
+            return torch.tensor(tokens, device=device), torch.tensor(
+                [[token in named for token in tokens] for named in map(set, by_rules)], device=device
+            )
+
+        self._forbidden = table(vocabulary.forbidden, vocabulary.unspeakable, [])
+        self._ends = table([vocabulary.turn_eos], vocabulary.answer_ends, vocabulary.answer_ends)
+        self._listen, self._chunk_eos = vocabulary.listen, vocabulary.chunk_eos
 
     def odds(self, logits: Tensor, controls: Tensor, history: Tensor, candidates: int) -> TextOdds:
-        """`controls` holds a `TextControls` for each row, and `history` is padded with any forbidden token.
+        """`controls` holds a `TextControls` for each row. A token may be in `history` any number of times.
 
         Only the likeliest `candidates` are sorted, which changes nothing if every row's `top_k` keeps fewer.
         """
-        temperature, top_k, top_p, penalty, length_penalty, listen_scale, listen_top_k = controls[..., None].unbind(1)
-        greedy = temperature == 0
+        *sampling, rules = controls[..., None].unbind(1)
+        temperature, top_k, top_p, penalty, length_penalty, listen_scale, listen_top_k = sampling
+        greedy, duplex, rules = temperature == 0, rules == Rules.DUPLEX, rules[:, 0].long()
         logits = logits.to(torch.float32, copy=True)
         ends = logits.argmax(-1) == self._chunk_eos
-        chunk_eos = torch.where(greedy[:, 0], ends, logits.softmax(-1)[:, self._chunk_eos])
+        chunk_eos = torch.where(greedy[:, 0], ends, logits.softmax(-1)[:, self._chunk_eos]) * duplex[:, 0]
 
-        logits.index_fill_(1, self._forbidden, -torch.inf)
-        logits.scatter_(1, history, logits.gather(1, history) / penalty)
-        turn_eos, listen = logits[:, self._turn_eos, None], logits[:, self._listen, None]
-        turn_eos.copy_(_lower(turn_eos, length_penalty))
+        tokens, named = self._forbidden
+        logits[:, tokens] = logits[:, tokens].masked_fill(named[rules], -torch.inf)
+        repeated = logits.gather(1, history)
+        logits.scatter_(1, history, torch.where(duplex, repeated / penalty, _lower(repeated, penalty)))  # P4
+        tokens, named = self._ends
+        logits[:, tokens] = _lower(logits[:, tokens], torch.where(named[rules], length_penalty, 1))
+        listen = logits[:, self._listen, None]
         listen.copy_(_lower(listen, 1 / listen_scale))
         listens = (logits > listen).sum(-1) < listen_top_k[:, 0]
 
@@ -82,18 +112,31 @@ class TextSampler:
 
 
 class CodeSampler:
-    """The draws of one unit. Each argument has a value for each row; a temperature of 0 picks greedily."""
+    """The draws of one batch. `controls` holds a `CodeControls` for each row."""
 
-    def __init__(self, temperature: Tensor, penalty: Tensor, may_stop: Tensor) -> None:
-        self._temperature = temperature[:, None].clamp(min=1e-6)
-        self._penalty = penalty[:, None]
-        self._eos_bias = torch.where(may_stop > 0, 0, -torch.inf)
+    def __init__(self, controls: Tensor, *, filtered: bool) -> None:
+        """Without `filtered`, no row may have a filter or a padded history, and each draw takes fewer kernels."""
+        temperature, self._penalty, self._top_p, self._top_k = controls[..., None].unbind(1)
+        self._temperature, self._filtered = temperature.clamp(min=1e-6), filtered
 
-    def chances(self, logits: Tensor, history: Tensor) -> Tensor:
-        """`history` [rows, any] holds the unit's codes so far."""
+    def chances(self, logits: Tensor, history: Tensor, eos_bias: Tensor) -> Tensor:
+        """`history` [rows, any] holds the codes so far. It is padded in front with EOS, which is never a code."""
         logits = logits / self._temperature
         recent = history[:, -CODE_PENALTY_WINDOW:]
         counts = (recent[:, :, None] == recent[:, None, :]).sum(-1)
+        if self._filtered:
+            counts = counts * (recent != logits.shape[1] - 1)
         logits.scatter_(1, recent, _lower(logits.gather(1, recent), self._penalty**counts))
-        logits[:, -1].add_(self._eos_bias)
+        if self._filtered:
+            top = logits.topk(_CODE_CANDIDATES).values
+            chances, rank = (
+                (top - logits.logsumexp(-1, keepdim=True)).exp(),
+                torch.arange(top.shape[1], device=top.device),
+            )
+            kept = ((chances.cumsum(-1) - chances < self._top_p) & (rank < self._top_k)) | (rank < _FEWEST_CODES)
+            applies = (self._top_p > 0) & counts.any(-1, keepdim=True)  # an answer's first draw has no filter
+            logits = logits.masked_fill(
+                applies & (logits < top.masked_fill(~kept, torch.inf).amin(-1, True)), -torch.inf
+            )
+        logits[:, -1].add_(eos_bias)
         return logits.softmax(-1)

@@ -1,4 +1,4 @@
-"""The audio stage: one block of mel frames from each call through the Whisper encoder."""
+"""The audio stage: blocks of mel frames, each of about a second, through the Whisper encoder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,22 +6,31 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import PagePool, Pages
+from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT
-from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
+from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.mel_stream import BLOCK_FRAMES
-from duplex_model.minicpmo.nn.audio import AudioEncoder
+from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder
 from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
-from duplex_model.minicpmo.runtime.ragged import blank_layout, lay_out
+from duplex_model.minicpmo.runtime.ragged import blank_layout
 from duplex_model.speech.mel import Spectrogram
+
+_CLIP_BLOCKS = 32  # holds the longest clip
+
+
+@dataclass(frozen=True)
+class Block:
+    mel: Spectrogram  # at most BLOCK_FRAMES
+    overlaps: bool  # its first position is left out, since the block before had it
+    positions: int = POSITIONS_PER_UNIT  # fewer at the end of a clip
 
 
 @dataclass(frozen=True)
 class Hear:
+    """Each block attends to `pages` and to all the blocks, and joins `pages`."""
+
     pages: Pages
-    mel: Spectrogram  # at most BLOCK_FRAMES
-    overlaps: bool  # its first two frames were in the block before
-    positions: int = POSITIONS_PER_UNIT  # fewer at the end of a clip
+    blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)
@@ -35,26 +44,41 @@ class AudioStage:
         self.lane = Lane("audio", pool.data.device, urgent=True)
         self.pool, self.pools = pool, {"audio": pool}
         self._encoder = encoder
-        self._graphs = Graphs(self.lane, self._encode, self._blanks, sizes_up_to(max_calls, (1, 2, 4, 8, 16, 32)))
-        self.limits = self._graphs.sizes[-1], pool.capacity
+        sizes = sizes_up_to(max_calls, (1, 2, 4, 8, 16, 32))
+        self._graphs = Graphs(self.lane, self._encode, self._blanks, [*sizes, _CLIP_BLOCKS])
+        self.limits = _CLIP_BLOCKS, pool.capacity
 
     def cost(self, request: Hear) -> tuple[int, int]:
-        return 1, len(request.pages) + request.positions
+        return len(request.blocks), len(request.pages) + sum(block.positions for block in request.blocks)
 
-    def plan(self, batch: Sequence[Hear]) -> Callable[[], list[Heard]]:
-        blocks = np.array([(len(request.mel), len(request.pages), request.overlaps) for request in batch])
-        mel = np.zeros((len(batch), BLOCK_FRAMES, self._encoder.config.mel_bins), np.float32)
-        for row, request in zip(mel, batch, strict=True):
-            row[: len(request.mel)] = request.mel
-            request.pages.grow(request.positions)
+    def plan(self, batch: Sequence[Hear]) -> Callable[[], list[list[Heard]]]:
+        blocks = [block for request in batch for block in request.blocks]
+        mel = np.zeros((len(blocks), BLOCK_FRAMES, self._encoder.config.mel_bins), np.float32)
+        writes = np.full((len(blocks), BLOCK_POSITIONS), SCRATCH_SLOT, np.int64)
+        starts = [len(request.pages) for request in batch]
+        for request in batch:
+            request.pages.grow(sum(block.positions for block in request.blocks))
         slots = self.pool.place([request.pages for request in batch])
-        counts = [request.positions for request in batch]
-        layout = lay_out(slots, counts, TILE_ROWS, causal=False, stride=POSITIONS_PER_UNIT)
+        spans, tiles, first_key = list[tuple[int, int, bool]](), [], 0
+        for request, cached, mine in zip(batch, starts, slots, strict=True):
+            for block in request.blocks:
+                row = len(spans)
+                mel[row, : len(block.mel)] = block.mel
+                writes[row, : block.positions] = mine[cached : cached + block.positions]
+                spans.append((len(block.mel), cached, block.overlaps))
+                tiles.append((row * BLOCK_POSITIONS, block.positions, first_key, len(mine)))
+                cached += block.positions
+            first_key += len(mine)
+        layout = {"slots": np.concatenate(slots), "tiles": np.array(tiles), "writes": writes.ravel()}
 
-        def work() -> list[Heard]:
-            states, embeddings = (x.clone() for x in self._graphs.run(len(batch), mel=mel, blocks=blocks, **layout))
+        def work() -> list[list[Heard]]:
+            states, embeddings = (x.clone() for x in self._graphs.run(len(blocks), mel=mel, blocks=spans, **layout))
             step = self._encoder.config.pool_step
-            return [Heard(embeddings[i, : count // step], states[i, :count]) for i, count in enumerate(counts)]
+            heard = (
+                Heard(embeddings[row, : block.positions // step], states[row, : block.positions])
+                for row, block in enumerate(blocks)
+            )
+            return [[next(heard) for _ in request.blocks] for request in batch]
 
         return work
 
@@ -63,7 +87,7 @@ class AudioStage:
         return {
             "mel": np.zeros((rows, BLOCK_FRAMES, config.mel_bins), np.float32),
             "blocks": np.zeros((rows, 3), np.int64),
-            **blank_layout(rows * POSITIONS_PER_UNIT, rows, rows * config.positions),
+            **blank_layout(rows * BLOCK_POSITIONS, rows, rows * config.positions),
         }
 
     def _encode(

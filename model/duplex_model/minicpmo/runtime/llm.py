@@ -23,6 +23,7 @@ AUDIO, IMAGE = -1, -2
 """Stand for an embedding in a list of tokens."""
 
 MAX_FEED_TOKENS = 512
+CHAT_TOKENS = 8192
 MAX_HISTORY_TOKENS = 1024
 _TOKEN_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 _ROW_SIZES = (1, 4, 16, 64)
@@ -81,20 +82,13 @@ class LanguageStage:
         *,
         trace: bool,
     ) -> None:
-        """`longest` is the most pages that one call can have."""
+        """`longest` is the most pages that one call or chat can have."""
         device, config = pool.data.device, model.decoder.config
         self.lane = Lane("llm", device, urgent=True)
         self.pool, self.pools = pool, {"llm": pool}
-        self._model, self._longest, self._trace = model, longest, trace
+        self._model, self.longest, self._trace = model, longest, trace
         self._tile_rows = TILE_ROWS * config.key_heads // config.heads
-        self._no_token = vocabulary.chunk_eos  # pads a history: it is forbidden, so a penalty leaves it alone
-        self._sampler = TextSampler(
-            vocabulary.forbidden,
-            listen=vocabulary.listen,
-            turn_eos=vocabulary.turn_eos,
-            chunk_eos=vocabulary.chunk_eos,
-            device=device,
-        )
+        self._sampler = TextSampler(vocabulary, device)
         row_sizes = sizes_up_to(max_calls, _ROW_SIZES)
         self._rows = row_sizes[-1]
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
@@ -160,11 +154,13 @@ class LanguageStage:
         return answered + [Fed(state) for state in hidden[len(asks) :]]
 
     def _pack_asks(self, asks: Sequence[Ask]) -> dict[str, NDArray[Any]]:
-        history = np.full((len(asks), MAX_HISTORY_TOKENS), self._no_token)
+        history = np.zeros((len(asks), MAX_HISTORY_TOKENS), np.int64)
         for row, ask in zip(history, asks, strict=True):
+            row[:] = ask.history[0] if ask.history else 0
             row[: len(ask.history)] = ask.history
+        controls = [ask.controls if ask.history else ask.controls._replace(repetition_penalty=1) for ask in asks]
         return {
-            "controls": np.array([ask.controls for ask in asks]),
+            "controls": np.array(controls),
             "history": history,
             "luck": np.array([ask.luck for ask in asks]),
         }
@@ -185,7 +181,7 @@ class LanguageStage:
             "positions": np.zeros(tokens, np.int64),
             "embeddings": self._last.new_zeros(tokens, self._last.shape[1]),
             "last_rows": np.zeros(rows, np.int64),
-            **blank_layout(tokens, rows + (tokens - rows) // self._tile_rows, rows * self._longest),
+            **blank_layout(tokens, rows + (tokens - rows) // self._tile_rows, rows * self.longest),
         }
 
     def _run_decoder(
@@ -200,7 +196,7 @@ class LanguageStage:
     def _ask_blanks(self, rows: int) -> Blanks:
         return {
             "controls": np.array([TextControls()] * rows, np.float32),
-            "history": np.full((rows, MAX_HISTORY_TOKENS), self._no_token, np.int64),
+            "history": np.zeros((rows, MAX_HISTORY_TOKENS), np.int64),
             "luck": np.ones((rows, 2), np.float32),
         }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.runtime.audio import AudioStage
-from duplex_model.minicpmo.runtime.llm import MAX_FEED_TOKENS, Ask, Fed, Feed, LanguageStage
+from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS, MAX_FEED_TOKENS, Ask, Fed, Feed, LanguageStage
 from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, MemoryPlan
 from duplex_model.minicpmo.runtime.scheduler import Request, Result, Scheduler, Stage
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage
@@ -55,7 +55,7 @@ class Runtime:
             vocabulary,
             pool(plan.pools.llm_pages, llm.layers, llm.page_shape, cache_dtype),
             plan.calls,
-            longest=window_tokens + MAX_UNIT_TOKENS,
+            longest=min(max(window_tokens, CHAT_TOKENS) + MAX_UNIT_TOKENS, plan.pools.llm_pages),
             trace=trace,
         )
         self.audio = AudioStage(

@@ -1,7 +1,8 @@
-"""The speech-decoder stage: a unit's condition and all its draws in one replay (SPEC 7.2)."""
+"""The speech-decoder stage: a condition and 25 draws in one replay (SPEC 7.2, 9.3)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
-from duplex_model.minicpmo.nn.sampling import CodeSampler, draw
+from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeControls, CodeSampler, draw
 from duplex_model.minicpmo.nn.speech import SpeechModel
 from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
 
@@ -26,16 +27,21 @@ class Speak:
     """Afterwards `pages` ends with UNIT_CODES new pages. The caller drops those of codes that did not come."""
 
     pages: Pages
-    tokens: Sequence[int]  # fewer than CONDITION_ROWS
-    hidden: Sequence[Tensor]  # one [1, LLM width] for each token
-    may_stop: bool
-    temperature: float
-    penalty: float
+    tokens: Sequence[int]  # the condition, of at most CONDITION_ROWS
+    hidden: Sequence[Tensor]  # one [1, LLM width] for each token, but for the markers at the end
+    controls: CodeControls
     luck: NDArray[np.floating]  # [UNIT_CODES]
+    least: int = 0  # codes before it may stop
+    history: Sequence[int] = ()  # at most CODE_PENALTY_WINDOW earlier codes; they need `controls` with a filter
+    lead: int | None = None  # a code that is fed in place of a condition
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) if self.lead is None else 1
 
     @property
     def new_pages(self) -> int:
-        return len(self.tokens) + 1 + UNIT_CODES
+        return self.rows + UNIT_CODES
 
 
 @dataclass(frozen=True)
@@ -48,32 +54,40 @@ class SpeechStage:
     def __init__(self, model: SpeechModel, pool: PagePool, llm_width: int, max_calls: int, *, trace: bool) -> None:
         self.lane = Lane("tts", pool.data.device, urgent=True)
         self.pool, self.pools = pool, {"tts": pool}
-        self.positions = model.config.positions
+        self.config = model.config
         self._model, self._llm_width, self._trace = model, llm_width, trace
-        self._graphs = Graphs(self.lane, self._speak, self._blanks, sizes_up_to(max_calls, (1, 2, 4, 16, 32)))
-        self.limits = self._graphs.sizes[-1], pool.capacity
+        sizes = sizes_up_to(max_calls, (1, 2, 4, 16, 32))
+        # Filters slow every draw, so only batches with an answer of the turn-based modes pay for them.
+        self._plain = Graphs(self.lane, partial(self._speak, False), self._blanks, sizes)
+        self._filtered = Graphs(self.lane, partial(self._speak, True), self._blanks, {1, min(4, sizes[-1]), sizes[-1]})
+        self.limits = sizes[-1], pool.capacity
 
     def cost(self, request: Speak) -> tuple[int, int]:
         return 1, len(request.pages) + request.new_pages
 
     def plan(self, batch: Sequence[Speak]) -> Callable[[], list[Spoken]]:
-        tokens = np.full((len(batch), CONDITION_ROWS), self._model.config.audio_bos)
+        tokens = np.zeros((len(batch), CONDITION_ROWS), np.int64)
+        history = np.full((len(batch), CODE_PENALTY_WINDOW), self.config.audio_tokens - 1)
         spans, first_key = [], 0
-        for row, request in zip(tokens, batch, strict=True):
+        for row, recent, request in zip(tokens, history, batch, strict=True):
             row[: len(request.tokens)] = request.tokens
-            spans.append((first_key, len(request.pages), len(request.tokens) + 1))
+            recent[len(recent) - len(request.history) :] = request.history
+            lead = -1 if request.lead is None else request.lead
+            spans.append((first_key, len(request.pages), request.rows, len(request.hidden), request.least, lead))
             request.pages.grow(request.new_pages)
             first_key += len(request.pages)
+        graphs = self._filtered if any(request.controls.top_p for request in batch) else self._plain
         slots = np.concatenate(self.pool.place([request.pages for request in batch]))
 
         def work() -> list[Spoken]:
-            codes, *inner = self._graphs.run(
+            codes, *inner = graphs.run(
                 len(batch),
                 words=self._model.text_embeddings.rows(tokens),
                 hidden=[state for request in batch for state in request.hidden],
                 spans=spans,
                 slots=slots,
-                controls=[(request.temperature, request.penalty, request.may_stop) for request in batch],
+                controls=[request.controls for request in batch],
+                history=history,
                 luck=np.stack([request.luck for request in batch]),
             )
             drawn = codes.tolist()
@@ -88,7 +102,7 @@ class SpeechStage:
             return Spoken(codes)
         condition, states, first_logits = (tensor[row].clone() for tensor in inner)
         trace = {
-            "tts_condition": condition[: len(request.tokens) + 1],
+            "tts_condition": condition[: request.rows],
             "tts_hidden": states[: len(codes) + 1],
             "tts_first_logits": first_logits,
         }
@@ -98,18 +112,27 @@ class SpeechStage:
         return {
             "words": self._model.text_embeddings.rows(np.zeros((rows, CONDITION_ROWS), np.int64)),
             "hidden": self.pool.data.new_zeros(rows * CONDITION_ROWS, self._llm_width),
-            "spans": np.zeros((rows, 3), np.int64),  # first key, cached pages, rows of the condition
-            "controls": np.ones((rows, 3), np.float32),
+            "spans": np.zeros((rows, 6), np.int64),  # first key, cached pages, rows, rows of text, least codes, lead
+            "controls": np.array([CodeControls()] * rows, np.float32),
+            "history": np.zeros((rows, CODE_PENALTY_WINDOW), np.int64),
             "luck": np.ones((rows, UNIT_CODES), np.float32),
-            "slots": np.full(rows * self.positions, SCRATCH_SLOT, np.int32),
+            "slots": np.full(rows * self.config.positions, SCRATCH_SLOT, np.int32),
         }
 
     def _speak(
-        self, words: Tensor, hidden: Tensor, spans: Tensor, controls: Tensor, luck: Tensor, slots: Tensor
+        self,
+        filtered: bool,
+        words: Tensor,
+        hidden: Tensor,
+        spans: Tensor,
+        controls: Tensor,
+        history: Tensor,
+        luck: Tensor,
+        slots: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Returns the codes, and for tracing the condition, the state before each draw and the first logits."""
         model, caches = self._model, self.pool.data
-        first_key, cached, counts = spans.unbind(1)
+        first_key, cached, counts, texts, least, lead = spans.unbind(1)
         row = torch.arange(len(spans), device=spans.device)
 
         def layout(first_row: Tensor, rows: Tensor, positions: Tensor, fed: Tensor) -> Layout:
@@ -118,22 +141,27 @@ class SpeechStage:
             return Layout(slots, tiles, writes.flatten().long(), causal=True, splits=_SPLITS if len(row) <= 4 else 1)
 
         column = torch.arange(CONDITION_ROWS, device=spans.device)
-        is_text = column < counts[:, None] - 1  # the last row is `audio_bos`, which has no hidden state
+        is_text = column < texts[:, None]
         meanings = model.project(hidden)[(is_text.flatten().cumsum(0) - 1).clamp(min=0)].view(*is_text.shape, -1)
         condition = words.view(hidden.dtype) + torch.where(is_text[..., None], meanings, 0)
+        if filtered:
+            condition[:, 0] = torch.where(lead[:, None] < 0, condition[:, 0], model.code_embeddings[lead.clamp(min=0)])
         positions = cached[:, None] + column
         fed = layout(row * CONDITION_ROWS, counts, positions, column < counts[:, None])
         outputs = model.decoder(condition.flatten(0, 1).clone(), model.decoder.turns(positions.flatten()), caches, fed)
         states = [outputs[row * CONDITION_ROWS + (counts - 1).clamp(min=0)]]
 
-        temperature, penalty, may_stop = controls.unbind(1)
-        sampler = CodeSampler(temperature, penalty, may_stop)
+        sampler = CodeSampler(controls, filtered=filtered)
+        eos_bias = torch.where(column[:UNIT_CODES, None] < least, -torch.inf, 0)
         active = counts > 0
         positions = (cached + counts)[:, None] + column[:UNIT_CODES]
         turns = model.decoder.turns(positions.T.contiguous())
-        codes = spans.new_zeros(len(row), UNIT_CODES)
+        earlier = history.shape[1] * filtered
+        drawn = torch.cat([history[:, :earlier], spans.new_zeros(len(row), UNIT_CODES)], dim=1)
+        codes = drawn[:, earlier:]
         for step in range(UNIT_CODES):
-            codes[:, step] = draw(sampler.chances(model.head(states[-1]), codes[:, :step]), luck[:, step])
+            chances = sampler.chances(model.head(states[-1]), drawn[:, : earlier + step], eos_bias[step])
+            codes[:, step] = draw(chances, luck[:, step])
             fed = layout(row, active.long(), positions[:, step, None], active[:, None])
             states.append(model.decoder(model.code_embeddings[codes[:, step]], turns[step], caches, fed))
         return codes, condition, torch.stack(states, dim=1), model.head(states[0])

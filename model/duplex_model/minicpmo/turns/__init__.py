@@ -1,0 +1,1 @@
+"""The turn-based modes, half-duplex and chat (SPEC 9)."""

@@ -1,0 +1,164 @@
+"""One answer to a list of messages (SPEC 9.4)."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from duplex_model.engine import Samples, Usage
+from duplex_model.errors import BadInputError
+from duplex_model.messages import Message, Picture
+from duplex_model.minicpmo.hearing import checked_samples, clip_embeddings, hear_clips
+from duplex_model.minicpmo.images import Frame
+from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
+from duplex_model.minicpmo.runtime.stages import Job
+from duplex_model.minicpmo.seeing import see
+from duplex_model.minicpmo.speaking import Speaking
+from duplex_model.minicpmo.turns.answering import Answering, Piece, SteerAnswer
+from duplex_model.minicpmo.turns.rendering import Page, without_thoughts
+from duplex_model.minicpmo.turns.settings import ChatSettings
+from duplex_model.minicpmo.units import input_usage
+from duplex_model.minicpmo.voices import checked_voice
+
+_PROMPT_SECONDS = 5.0  # a later deadline than any live call's
+_COPY_THE_VOICE = "Copy the voice in this clip."
+_ROLES = {
+    "assistant": "You are a helpful assistant, and you speak in that voice.",
+    "roleplay": "You are the person in the clip. Talk as they would, in their voice and their manner.",
+    "read_aloud": None,
+}
+
+
+def voice_message(clip: Samples, preset: Literal["assistant", "roleplay", "read_aloud"] = "assistant") -> Message:
+    """A system message that gives the answer the voice of `clip`."""
+    if preset not in _ROLES:
+        raise BadInputError(f"A voice's preset is one of {', '.join(_ROLES)}.")
+    role = _ROLES[preset]
+    return Message("system", [_COPY_THE_VOICE, checked_voice(clip), *([role] if role else [])])
+
+
+@dataclass
+class _Prompt:
+    page: Page
+    media: list[Frame | tuple[int, slice]] = field(default_factory=list)  # a slice is of that message's joined sound
+    sounds: list[list[Samples]] = field(default_factory=list)  # of each message that has any
+
+
+class Chat:
+    """Call `stream` or `whole`, once. A system message's clip is also the voice to speak in."""
+
+    def __init__(
+        self,
+        model: MiniCPMO,
+        messages: Sequence[Message],
+        settings: ChatSettings | None = None,
+        *,
+        steer: SteerAnswer | None = None,
+    ) -> None:
+        self._model, self._messages, self._settings, self._steer = model, messages, settings or ChatSettings(), steer
+        self._tokens: list[int] = []
+        self._answering: Answering | None = None
+        self._used = False
+
+    @property
+    def usage(self) -> Usage:
+        return input_usage(self._tokens) + (self._answering.usage if self._answering else Usage())
+
+    @property
+    def finished(self) -> bool:
+        """Whether the answer came to its own end, and not to `max_turn_tokens`."""
+        return self._answering is not None and self._answering.ended
+
+    async def stream(self) -> AsyncGenerator[Piece]:
+        """Close the iterator if you leave it early, which returns the chat's memory."""
+        async with (
+            self._opened() as (answering, embeddings),
+            aclosing(answering.stream(self._tokens, embeddings)) as pieces,
+        ):
+            async for piece in pieces:
+                yield piece
+
+    async def whole(self) -> Piece:
+        async with self._opened() as (answering, embeddings):
+            return await answering.whole(self._tokens, embeddings)
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[tuple[Answering, list[Tensor]]]:
+        if self._used:
+            raise RuntimeError("A chat answers once.")
+        self._used = True
+        model, settings, job = self._model, self._settings, Job(self._model.runtime, _PROMPT_SECONDS)
+        if settings.generate_audio and not model.voices:
+            raise BadInputError("This model was loaded without speech.")
+        prompt = await self._render()
+        pages, speaking = model.runtime.llm.pool.new(), None
+        try:
+            if settings.generate_audio:
+                speaking = await Speaking.open(model, job, self._voice(), settings.code_controls)
+            embeddings = await self._embed(job, prompt)
+            self._tokens, rng = prompt.page.tokens, np.random.default_rng(settings.seed)
+            self._answering = Answering(job, model.vocabulary, pages, 0, settings, rng, speaking, self._steer)
+            yield self._answering, embeddings
+        finally:
+            pages.clear()
+            if speaking:
+                speaking.clear()
+
+    async def _render(self) -> _Prompt:
+        model, settings = self._model, self._settings
+        if not self._messages or not all(isinstance(message, Message) for message in self._messages):
+            raise BadInputError("A chat needs a list of at least one `Message`.")
+        limit = min(CHAT_TOKENS, model.runtime.llm.longest - settings.max_turn_tokens)
+        prompt, pictures = _Prompt(Page(model.vocabulary, limit, "The chat")), 0
+        page = prompt.page
+        for message in self._messages:
+            page.open_message(message.role)
+            sounds, rows = list[Samples](), 0
+            for index, part in enumerate(message.parts):
+                page.write("\n" if index else "")
+                if isinstance(part, str):
+                    page.write(without_thoughts(part) if message.role == "assistant" else part)
+                elif isinstance(part, Picture):
+                    prompt.media.append(
+                        frame := await model.frame(part.data, part.max_slices or settings.max_slice_nums)
+                    )
+                    page.add_picture(frame, model.config.vision.queries, pictures)
+                    pictures += 1
+                elif isinstance(part, np.ndarray):
+                    page.add_sound(count := clip_embeddings(len(part), model.config.audio))
+                    sounds.append(checked_samples(part, "A message's sound"))
+                    prompt.media.append((len(prompt.sounds), slice(rows, rows := rows + count)))
+                else:
+                    raise BadInputError(
+                        f"A message's part is a text, samples or a `Picture`, not a {type(part).__name__}."
+                    )
+            prompt.sounds += [sounds] if sounds else []
+            page.close_message()
+        self._open_answer(page, spoken=settings.generate_audio or bool(prompt.sounds))
+        return prompt
+
+    def _open_answer(self, page: Page, *, spoken: bool) -> None:
+        page.open_answer(thinking=self._settings.enable_thinking, spoken=spoken)
+        page.add()
+
+    async def _embed(self, job: Job, prompt: _Prompt) -> list[Tensor]:
+        with job.timed("audio"):
+            joined = await hear_clips(
+                job, [np.concatenate(sounds) for sounds in prompt.sounds], self._model.config.audio
+            )
+        embeddings = []
+        for medium in prompt.media:
+            if isinstance(medium, Frame):
+                with job.timed("vision"):
+                    embeddings += await see(job, [medium])
+            elif medium[1].stop > medium[1].start:
+                embeddings.append(joined[medium[0]][medium[1]])
+        return embeddings
+
+    def _voice(self) -> Samples:
+        parts = (part for message in self._messages if message.role == "system" for part in message.parts)
+        return next((checked_voice(part) for part in parts if isinstance(part, np.ndarray)), self._model.default_voice)
