@@ -10,6 +10,7 @@ const DEFAULTS = {
   /** The user's own, in place of the preset's. */
   prompt: /** @type {string | null} */ (null),
   voice: "default",
+  half_duplex: false,
   barge_in: true,
   barge_in_sensitivity: "normal",
   end_of_turn_ms: 600,
@@ -31,6 +32,7 @@ const CHECKS = {
   preset: isText,
   prompt: isText,
   voice: isText,
+  half_duplex: (value) => typeof value === "boolean",
   barge_in: (value) => typeof value === "boolean",
   barge_in_sensitivity: (value) => ["low", "normal", "high"].includes(value),
   end_of_turn_ms: (value) => Number.isInteger(value) && within(200, 5000)(value),
@@ -45,11 +47,6 @@ const TURN_SETTINGS = new Map([
   ["cascade", "end_of_turn_ms"],
   ["minicpmo", "listen_prob_scale"],
 ]);
-
-/** @param {Engine} engine */
-export function turnSettingOf(engine) {
-  return TURN_SETTINGS.get(engine.name);
-}
 
 /** The user's choices. One origin may serve another engine tomorrow, so they are fitted to it only when used. */
 export class Settings {
@@ -79,6 +76,16 @@ export class Settings {
   }
 
   /** @param {Engine} engine */
+  halfDuplex(engine) {
+    return Boolean(engine.half_duplex) && this.values.half_duplex;
+  }
+
+  /** @param {Engine} engine */
+  turnSetting(engine) {
+    return this.halfDuplex(engine) ? "end_of_turn_ms" : TURN_SETTINGS.get(engine.name);
+  }
+
+  /** @param {Engine} engine */
   prompt(engine) {
     return this.values.prompt ?? this.preset(engine).prompt;
   }
@@ -90,11 +97,13 @@ export class Settings {
   optionsFor(engine) {
     /** @type {Record<string, unknown>} */
     const settings = {};
-    for (const name of /** @type {const} */ (["barge_in", "barge_in_sensitivity", turnSettingOf(engine)])) {
+    for (const name of /** @type {const} */ (["barge_in", "barge_in_sensitivity", this.turnSetting(engine)])) {
       if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
     }
     const { language } = this.preset(engine);
     if (language) settings.language = language;
-    return { prompt: this.prompt(engine).trim() || undefined, settings, transcripts: engine.transcripts };
+    const prompt = this.prompt(engine).trim() || undefined;
+    const halfDuplex = this.halfDuplex(engine) || undefined;
+    return { prompt, settings, halfDuplex, transcripts: engine.transcripts };
   }
 }

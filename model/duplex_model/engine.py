@@ -135,6 +135,7 @@ class CallOptions:
     voice: Samples | Literal["default"] | None = "default"  # at INPUT_RATE; None: a prompt without a clip
     speech_voice: Samples | None = None  # the voice to speak in, where it is not `voice`
     settings: Mapping[str, object] = field(default_factory=dict)  # the engine checks them; values may be text
+    half_duplex: bool = False  # turn by turn, which an engine may be in any case
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,7 @@ class EngineInfo:
     speech: bool
     voice_cloning: bool
     transcripts: bool = False
+    half_duplex: bool = False  # it has that as a second mode
     languages: tuple[str, ...] = ("en",)  # that it speaks
     whole_units: bool = False  # it acts on sound only at the end of each second
     playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps

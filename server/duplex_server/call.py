@@ -176,13 +176,14 @@ class Call:
         if self._conversation is not None:
             await self._line.send(Notice("already_started", "The call has started, and keeps its first options."))
             return
-        options, info = start.options_for(engine.info), ears.describe(engine.info)
+        options, own = start.options_for(engine.info), start.engine_for(engine.info)
+        info = ears.describe(own)
         settings = TurnSettings.parse(options.settings)
         ears.check_language(settings.language)
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
         conversation = self._conversation = await engine.open(replace(options, settings=others))
         caller = Caller(self._line.send, self._spawn, obeys=start.playback, wants_transcripts=start.transcripts)
-        self._floor = Floor(conversation, engine.info, ears, settings, caller)
+        self._floor = Floor(conversation, own, ears, settings, caller)
         self._usage = conversation.prompt_usage
         log.info("Call %s started", self.id)
         await self._line.send(Started(self.id, info, self._usage, self._line.keep() if start.resumable else None))

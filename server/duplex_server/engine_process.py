@@ -50,7 +50,9 @@ class EngineProcess:
             raise EngineFaultError(ending)
         number = next(self._numbers)
         self._link.send(Kind.OPEN, number, options)
-        conversation = self._conversations[number] = _RemoteConversation(self._link, number, self.info.whole_units)
+        conversation = self._conversations[number] = _RemoteConversation(
+            self._link, number, self.info.whole_units and not options.half_duplex
+        )
         try:
             await conversation.wait_until_open()
         except BaseException:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, EngineInfo, Heard, Input, Notice, Step, Transcript, Usage
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
@@ -44,6 +45,9 @@ class Start:
     transcripts: bool = False
     playback: bool = False  # the caller's player ducks and flushes when told to
     resumable: bool = False
+
+    def engine_for(self, engine: EngineInfo) -> EngineInfo:
+        return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
 
     def options_for(self, engine: EngineInfo) -> CallOptions:
         """A video call has a default prompt of its own, which would only puzzle an engine that cannot see."""

@@ -67,6 +67,9 @@ class _EngineFlags:
     ] = None
 
     model: Annotated[str | None, _minicpmo("model", "a checkpoint folder, or a name on the Hugging Face hub.")] = None
+    weights: Annotated[str | None, _minicpmo("weights", "a file of fine-tuned tensors to lay over the checkpoint.")] = (
+        None
+    )
     random_weights: Annotated[
         bool, _minicpmo("random-weights", "measure speed without a download, on random weights and scripted turns.")
     ] = False
@@ -93,6 +96,7 @@ class _EngineFlags:
 _OWN_FLAGS = {
     EngineName.MINICPMO: (
         "model",
+        "weights",
         "random_weights",
         "flow_steps",
         "precision",

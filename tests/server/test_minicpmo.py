@@ -212,6 +212,26 @@ async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcr
     assert [event["kind"] for event in events if "chunk_index" in event] == ["text", "text", "text", "listen", "text"]
 
 
+async def test_a_half_duplex_call_answers_a_spoken_question_once_it_has_ended(server):
+    async with dial(server, "mode=half_duplex") as caller:
+        await caller.start(config={"seed": 0, "max_turn_tokens": 20}, extensions={"transcripts": True})
+        assert (caller.created["mode"], caller.created["engine"]["half_duplex"]) == ("turn_based", True)
+        for chunk in np.split(np.pad(QUESTION, (0, 48_000 - len(QUESTION))), 75):
+            await caller.send(append(chunk))
+        events = []
+        while not {"input.transcript", True} <= {event.get("end_of_turn") or event["type"] for event in events}:
+            events.append(await caller.event())
+    assert any("France" in event["text"] for event in events if event["type"] == "input.transcript")
+    first = next(event for event in events if event.get("kind") == "text")
+    assert "after_turn_ms" in first["metrics"]
+    assert (
+        next(event for event in events if event.get("end_of_turn"))["chunk_usage"]["input_token_details"][
+            "audio_tokens"
+        ]
+        == 20
+    )
+
+
 def test_talk_on_a_wav_gives_the_recorded_replies_with_speech(small_checkpoint, tmp_path):
     recorded = vector("audio")
     last = next(unit["index"] for unit in recorded["units"] if unit["end_of_turn"])

@@ -60,9 +60,20 @@ def test_the_cpu_engine_is_offered_only_what_it_has(page, stand_in):
     page.get_by_label("Stop when I speak over it").uncheck()
     expect(page.get_by_label("Preset")).to_contain_text("English")
     expect(page.get_by_label("Preset")).not_to_contain_text("中文")
-    for absent in ("Speak like", "Tendency to listen", "Camera"):
+    for absent in ("Speak like", "Tendency to listen", "Camera", "Answer only once"):
         expect(page.get_by_role("dialog").get_by_label(absent)).to_be_hidden()
     assert payload_after_a_reload(stand_in)["config"] == {"barge_in": False, "end_of_turn_ms": 1200}
+
+
+def test_half_duplex_is_a_choice_with_its_own_setting(page, stand_in):
+    open_settings(stand_in, MINICPMO | {"half_duplex": True})
+    page.get_by_label("Tendency to listen").fill("1.5")
+    page.get_by_label("Answer only once").check()
+    expect(page.get_by_label("Tendency to listen")).to_be_hidden()
+    page.get_by_label("Silence that ends my turn").fill("900")
+    with page.expect_websocket() as opened:
+        assert payload_after_a_reload(stand_in)["config"] == {"end_of_turn_ms": 900}
+    assert opened.value.url.endswith("mode=half_duplex")
 
 
 def test_an_uploaded_voice_is_checked_cut_and_sent_at_16_khz(page, stand_in):

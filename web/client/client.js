@@ -35,10 +35,11 @@ export class RealtimeClient {
    * @param {Options} [options]
    */
   constructor(address, onEvent, options = {}) {
-    const { key, video, WebSocket = globalThis.WebSocket } = options;
+    const { key, video, halfDuplex, WebSocket = globalThis.WebSocket } = options;
     if (!WebSocket) throw new TypeError("This runtime has no WebSocket. Pass one as an option.");
     if (key && !/^[\w-]+$/.test(key)) throw new TypeError("A key has only letters, digits, - and _.");
-    const url = new URL(`v1/realtime?mode=${video ? "video" : "audio"}`, address);
+    const mode = halfDuplex ? "half_duplex" : video ? "video" : "audio";
+    const url = new URL(`v1/realtime?mode=${mode}`, address);
     url.protocol = url.protocol.replace("http", "ws");
     this.#onEvent = onEvent;
     this.#link = new Link(url.href, key ? ["map.realtime", `bearer.${key}`] : [], WebSocket, {

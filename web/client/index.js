@@ -10,6 +10,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {Float32Array} [voice] a clip to speak like, at `INPUT_RATE`
  * @property {Record<string, unknown>} [settings] by the protocol's names
  * @property {boolean} [video] picks the engine's prompt for a call with pictures
+ * @property {boolean} [halfDuplex] takes turns, with an engine that has that mode
  * @property {boolean} [transcripts] asks for the caller's words
  * @property {boolean} [opus] false keeps to PCM16 even where WebCodecs has Opus
  * @property {typeof WebSocket} [WebSocket] for a runtime that has none
@@ -22,6 +23,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {boolean} [speech]
  * @property {boolean} [voice_cloning]
  * @property {boolean} [transcripts]
+ * @property {boolean} [half_duplex] it has that as a second mode
  * @property {string[]} [languages]
  * @property {number} [playback_buffer_ms] how long to hold a reply's first sound
  * @property {boolean} [scripted] the weights are random, and a script decides when to speak

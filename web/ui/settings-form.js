@@ -1,6 +1,6 @@
 import { listDevices } from "../media.js";
 import { presetsFor } from "../presets.js";
-import { MAX_PROMPT_CHARACTERS, turnSettingOf } from "../settings.js";
+import { MAX_PROMPT_CHARACTERS } from "../settings.js";
 import { control, element, setChoices, setText } from "./dom.js";
 import { VoicePicker } from "./voice-picker.js";
 
@@ -48,6 +48,7 @@ export class SettingsForm {
     control("prompt").maxLength = MAX_PROMPT_CHARACTERS;
     this.#bind("preset", ({ value }) => ({ preset: value, prompt: null }));
     this.#bind("prompt", ({ value }) => ({ prompt: value }));
+    this.#bind("half_duplex", ({ checked }) => ({ half_duplex: checked }));
     this.#bind("barge_in", ({ checked }) => ({ barge_in: checked }));
     this.#bind("barge_in_sensitivity", ({ value }) => ({ barge_in_sensitivity: value }));
     for (const [name] of SLIDERS) this.#bind(name, ({ valueAsNumber }) => ({ [name]: valueAsNumber }));
@@ -88,7 +89,7 @@ export class SettingsForm {
     const presets = presetsFor(engine).map(({ id, name }) => [id, name]);
     setChoices("preset", presets, this.#settings.preset(engine).id);
     element("voice-fields").hidden = !engine.voice_cloning;
-    for (const [name] of SLIDERS) element(`${name}-field`).hidden = name !== turnSettingOf(engine);
+    element("half_duplex-field").hidden = !engine.half_duplex;
     element("loudspeaker-field").hidden = !(globalThis.AudioContext && "setSinkId" in AudioContext.prototype);
     element("camera-field").hidden = !engine.vision;
     this.#voicePicker.show();
@@ -101,10 +102,12 @@ export class SettingsForm {
     const prompt = this.#settings.prompt(this.#engine);
     // Writing even the same text would break off the composition of a Chinese character.
     if (control("prompt").value !== prompt) control("prompt").value = prompt;
+    control("half_duplex").checked = values.half_duplex;
     control("barge_in").checked = values.barge_in;
     control("barge_in_sensitivity").value = values.barge_in_sensitivity;
     control("barge_in_sensitivity").disabled = !values.barge_in;
     for (const [name, describe] of SLIDERS) {
+      element(`${name}-field`).hidden = name !== this.#settings.turnSetting(this.#engine);
       control(name).valueAsNumber = values[name];
       control(name).ariaValueText = describe(values[name]);
       setText(`${name}-value`, describe(values[name]));

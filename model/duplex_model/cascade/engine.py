@@ -8,15 +8,17 @@ import numpy as np
 import psutil
 
 from duplex_model.cascade.chat import ChatModel
-from duplex_model.cascade.conversation import CascadeConversation, check_text
 from duplex_model.cascade.local_chat import LocalChatModel
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
 from duplex_model.cascade.parts import Parts
 from duplex_model.cascade.prompt import prompt_for
 from duplex_model.cascade.remote_chat import RemoteChatModel
+from duplex_model.cascade.responder import CascadeResponder, check_text
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.dialogue.conversation import DialogueConversation
+from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, EngineInfo, Notice
 from duplex_model.errors import BadInputError, EngineFullError, StartupError
 from duplex_model.resources import usable_cores
@@ -25,7 +27,6 @@ from duplex_model.speech.recognition import Recogniser
 
 _MOST_THREADS = 8  # models this small gain nothing from more
 _LEAST_ROOM_TOKENS = 96  # for the caller's words
-_PLAYBACK_BUFFER_MS = 40  # speech leaves ahead of its time, so a player need hardly wait
 
 
 class CascadeEngine:
@@ -33,7 +34,7 @@ class CascadeEngine:
         self, parts: Parts, max_calls: int, *, embedded: bool, details: Mapping[str, str | int], language: str = "en"
     ) -> None:
         self._parts, self._embedded = parts, embedded
-        self._conversations: set[CascadeConversation] = set()
+        self._conversations: set[DialogueConversation] = set()
         self.info = EngineInfo(
             "cascade",
             max_calls,
@@ -42,7 +43,7 @@ class CascadeEngine:
             voice_cloning=False,
             transcripts=True,
             languages=(language,),
-            playback_buffer_ms=_PLAYBACK_BUFFER_MS,
+            playback_buffer_ms=PLAYBACK_BUFFER_MS,
             details=details,
         )
 
@@ -82,13 +83,13 @@ class CascadeEngine:
     def vitals(self) -> dict[str, float]:
         return {}
 
-    async def open(self, options: CallOptions) -> CascadeConversation:
+    async def open(self, options: CallOptions) -> DialogueConversation:
         settings = CascadeSettings.parse(options.settings)
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
-        conversation = CascadeConversation(
-            self._parts,
-            self._memory(options.system_prompt, settings),
+        conversation = DialogueConversation(
+            CascadeResponder(self._parts, self._memory(options.system_prompt, settings), settings),
+            self._parts.activity(),
             settings,
             self._notices(options, settings),
             self._conversations.discard,

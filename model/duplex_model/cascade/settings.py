@@ -3,13 +3,11 @@
 from pydantic import Field
 
 from duplex_model.cascade.chat import MAX_REPLY_TOKENS
-from duplex_model.settings import CallSettings
+from duplex_model.dialogue.responder import DialogueSettings
 
 
-class CascadeSettings(CallSettings):
+class CascadeSettings(DialogueSettings):
     temperature: float = Field(default=0, ge=0, le=2)
-    speculate: bool = True
-    end_of_turn_ms: int = Field(default=600, ge=200, le=5000)
 
     @property
     def reply_tokens(self) -> int:

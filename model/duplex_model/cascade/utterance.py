@@ -9,7 +9,6 @@ from duplex_model.cascade.parts import Parts
 from duplex_model.engine import Samples
 from duplex_model.speech.turns import FRAME_MS
 
-_MARGIN_FRAMES = 320 // FRAME_MS  # kept on both sides of speech, since the detector is late and misses soft sounds
 _LONG_FRAMES = 6_000 // FRAME_MS
 _LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
 _MAX_PIECES = 32
@@ -20,30 +19,22 @@ class Utterance:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._margin: deque[Samples] = deque(maxlen=_MARGIN_FRAMES)
         self._frames: list[Samples] = []
         self._pieces: deque[asyncio.Future[str]] = deque()
         self._tentative: asyncio.Future[str] | None = None  # of `_frames`, at the latest pause
-        self._speaking = False
 
     def add(self, frame: Samples) -> None:
-        (self._frames if self._speaking else self._margin).append(frame)
+        self._frames.append(frame)
         if len(self._frames) >= _LONGEST_FRAMES:
             self._end_piece(self._recognise())
 
     def resume(self) -> None:
         """The caller speaks. A short piece will be recognised again with what follows, which is more accurate."""
-        self._speaking = True
         if self._tentative and len(self._frames) >= _LONG_FRAMES:
             self._end_piece(self._tentative)
         elif self._tentative:
             self._tentative.cancel()
         self._tentative = None
-        self._frames += self._margin
-        self._margin.clear()
-
-    def pause(self) -> None:
-        self._speaking = False
 
     def add_text(self, text: str) -> None:
         if self._frames:
@@ -60,7 +51,6 @@ class Utterance:
         return asyncio.gather(*map(asyncio.shield, pieces))
 
     def clear(self) -> None:
-        """Forgets the turn, but not the sound since its end."""
         for piece in [*self._pieces, *filter(None, [self._tentative])]:
             piece.cancel()
         self._frames, self._pieces, self._tentative = [], deque(), None

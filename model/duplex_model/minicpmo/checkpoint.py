@@ -1,8 +1,9 @@
 """A checkpoint's tensors, checked strictly before the first is loaded, or random ones of the same shapes."""
 
 import math
+import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +18,9 @@ from duplex_model.minicpmo.nn.token2wav.files import read_tensors
 from duplex_model.minicpmo.nn.weights import Shape
 
 _NAMED_PROBLEMS = 8
+_OVERLAY_FIX = (
+    "Give --weights a safetensors or .pt file with the checkpoint's own names and shapes. Merge a LoRA first."
+)
 
 
 class Tensors(Protocol):
@@ -53,7 +57,10 @@ class Shards(_Stored):
         names = ["model.safetensors"]
         if not (folder / names[0]).is_file():
             names = sorted(set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()))
-        for path in (require(folder / name) for name in names):
+        self._open(require(folder / name) for name in names)
+
+    def _open(self, paths: Iterable[Path]) -> None:
+        for path in paths:
             try:
                 shard = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
@@ -67,6 +74,12 @@ class Shards(_Stored):
         return tensor
 
 
+class _SafetensorsFile(Shards):
+    def __init__(self, path: Path) -> None:
+        self.origin, self.shapes, self._files = path, {}, {}
+        self._open([path])
+
+
 class TorchFile(_Stored):
     """`flow.pt` or `hift.pt`."""
 
@@ -77,6 +90,31 @@ class TorchFile(_Stored):
 
     def __call__(self, name: str, shape: Shape) -> Tensor:
         return self._tensors[name]
+
+
+class Overlay:
+    """A file's tensors in place of those with the same names."""
+
+    def __init__(self, base: Tensors, path: Path) -> None:
+        if not path.is_file():
+            raise StartupError(f"There is no file {path}.", _OVERLAY_FIX)
+        self._base = base
+        try:
+            self._top = TorchFile(path) if zipfile.is_zipfile(path) else _SafetensorsFile(path)
+        except StartupError as error:
+            raise StartupError(error.cause, _OVERLAY_FIX) from None
+
+    def __call__(self, name: str, shape: Shape) -> Tensor:
+        return (self._top if name in self._top.shapes else self._base)(name, shape)
+
+    def check(self, expected: Mapping[str, Shape], unused: tuple[str, ...] = ()) -> None:
+        self._base.check(expected, unused)
+        try:
+            self._top.check({name: shape for name, shape in expected.items() if name in self._top.shapes}, unused)
+        except StartupError as error:
+            raise StartupError(error.cause, _OVERLAY_FIX) from None
+        if not self._top.shapes:
+            raise StartupError(f"{self._top.origin} holds no tensors.", _OVERLAY_FIX)
 
 
 @dataclass(frozen=True)

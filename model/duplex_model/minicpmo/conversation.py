@@ -27,7 +27,6 @@ from duplex_model.minicpmo.duplex import DuplexCapability
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 from duplex_model.minicpmo.model import MiniCPMO
-from duplex_model.minicpmo.units import frame_tokens
 from duplex_model.speech.spoken_text import SpokenText
 
 _WAITING_UNITS = 2
@@ -111,15 +110,8 @@ class DuplexConversation:
                 await self._complete_unit()
 
     async def _take_frames(self, item: Frames) -> None:
-        limits = self._max_slices if item.max_slices is None else item.max_slices
-        limits = (limits,) * len(item.images) if isinstance(limits, int) else limits
         try:
-            if len(limits) != len(item.images):
-                raise BadInputError(f"There are {len(item.images)} frames and {len(limits)} slice limits.")
-            frames = []
-            for image, limit in zip(item.images, limits, strict=True):
-                frames.append(await self._model.frame(image, limit))
-                frame_tokens(frames, self._model.config.vision.queries, self._model.vocabulary)  # they must fit a unit
+            frames = await self._model.frames(item, self._max_slices)
         except BadInputError as error:
             await self._outputs.put(Notice("bad_frame", str(error)))
         else:

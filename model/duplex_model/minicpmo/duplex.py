@@ -29,7 +29,6 @@ from duplex_model.minicpmo.settings import DuplexSettings
 from duplex_model.minicpmo.sliding import slide
 from duplex_model.minicpmo.speaking import Speaking
 from duplex_model.minicpmo.units import Unit, frame_tokens, input_usage, show_tokens, show_unit, text_tokens
-from duplex_model.minicpmo.voices import checked_voice
 
 DEFAULT_PROMPT = "You are a helpful assistant."
 _UNIT_CHARACTERS = 28
@@ -104,12 +103,7 @@ class DuplexCapability:
     ) -> None:
         """Feeds the prompt with the `voice` clip. Speech takes `speech_voice`, else `voice`, else the default."""
         model, vocabulary, state = self._model, self._vocabulary, self._state
-        if isinstance(voice, str) and voice != "default":
-            raise BadInputError("A voice is a clip's samples, 'default' or None. `read_audio` reads a file.")
-        clip = None if voice is None else model.default_voice if isinstance(voice, str) else checked_voice(voice)
-        if speech_voice is None:
-            speech_voice = model.default_voice if clip is None else clip
-        speech_voice = checked_voice(speech_voice)
+        clip, speech_voice = model.choose_voices(voice, speech_voice)
         limit = model.options.window_tokens // 2
         text = vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
         with self._step("new", "between units"):

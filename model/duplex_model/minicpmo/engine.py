@@ -2,28 +2,40 @@
 
 import io
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 import numpy as np
 from PIL import Image
 
-from duplex_model.engine import INPUT_RATE, CallOptions, EngineInfo, Notice
-from duplex_model.errors import EngineFullError
+from duplex_model.dialogue.conversation import DialogueConversation
+from duplex_model.engine import INPUT_RATE, CallOptions, Conversation, EngineInfo, Notice, Samples
+from duplex_model.errors import BadInputError, EngineFullError
 from duplex_model.minicpmo.conversation import DuplexConversation
 from duplex_model.minicpmo.duplex import DEFAULT_PROMPT, DuplexCapability, Steer
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.settings import DuplexSettings
+from duplex_model.minicpmo.turns.answering import SteerAnswer
+from duplex_model.minicpmo.turns.chat import COPY_THE_VOICE
+from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
+from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
+from duplex_model.minicpmo.turns.settings import HalfDuplexSettings
 from duplex_model.minicpmo.vocabulary import Vocabulary
 from duplex_model.minicpmo.voices import MAX_VOICE_SECONDS
+from duplex_model.settings import CallSettings
+from duplex_model.speech.activity import VoiceActivity
 
 Script = Callable[[Vocabulary, int, str], Steer]
 """Makes the steering for one call from the vocabulary, the call's seed and its system prompt."""
 
+Activity = Callable[[], Callable[[Samples], float]]
+"""Makes one call's voice detector."""
+
 
 class MiniCPMOEngine:
-    def __init__(self, model: MiniCPMO, script: Script | None = None) -> None:
-        self._model, self._script = model, script
-        self._conversations: set[DuplexConversation] = set()
+    def __init__(self, model: MiniCPMO, script: Script | None = None, activity: Activity | None = None) -> None:
+        self._model, self._script, self._activity = model, script, activity
+        self._conversations: set[Conversation] = set()
         self._opening = 0
         speech = model.voices is not None
         self._info = EngineInfo(
@@ -33,6 +45,7 @@ class MiniCPMOEngine:
             speech=speech,
             voice_cloning=speech,
             languages=("en", "zh"),
+            half_duplex=activity is not None,
             whole_units=True,
             scripted=script is not None,
             details=model.details,
@@ -43,7 +56,8 @@ class MiniCPMOEngine:
         """`script` is used only if the weights are random."""
         model = MiniCPMO.load(options)
         await _warm_up(model)
-        return cls(model, script if model.details["weights"] == "random" else None)
+        activity = VoiceActivity.load().stream if find_spec("silero_vad") else None
+        return cls(model, script if model.details["weights"] == "random" else None, activity)
 
     @property
     def info(self) -> EngineInfo:
@@ -56,28 +70,15 @@ class MiniCPMOEngine:
     def vitals(self) -> dict[str, float]:
         return self._model.runtime.vitals()
 
-    async def open(self, options: CallOptions) -> DuplexConversation:
-        settings = DuplexSettings.parse(options.settings)
+    async def open(self, options: CallOptions) -> Conversation:
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self._model.max_calls} calls are taken.")
         prompt = DEFAULT_PROMPT if options.system_prompt is None else options.system_prompt
-        steer = self._script(self._model.vocabulary, settings.seed, prompt) if self._script else None
-        call = DuplexCapability(self._model, settings, steer=steer)
         self._opening += 1
         try:
-            await call.prepare(prompt, options.voice, options.speech_voice)
-        except BaseException:
-            call.close()
-            raise
+            conversation = await (self._open_half_duplex if options.half_duplex else self._open_duplex)(options, prompt)
         finally:
             self._opening -= 1
-        conversation = DuplexConversation(
-            self._model,
-            call,
-            settings.max_slice_nums,
-            self._notices(options, settings),
-            self._conversations.discard,
-        )
         self._conversations.add(conversation)
         return conversation
 
@@ -86,11 +87,43 @@ class MiniCPMOEngine:
             await conversation.close()
         await self._model.runtime.scheduler.idle()
 
-    def _notices(self, options: CallOptions, settings: DuplexSettings) -> Iterator[Notice]:
+    async def _open_duplex(self, options: CallOptions, prompt: str) -> Conversation:
+        settings = DuplexSettings.parse(options.settings)
+        steer = self._script(self._model.vocabulary, settings.seed, prompt) if self._script else None
+        call = DuplexCapability(self._model, settings, steer=steer)
+        try:
+            await call.prepare(prompt, options.voice, options.speech_voice)
+        except BaseException:
+            call.close()
+            raise
+        notices = self._notices(options, settings)
+        return DuplexConversation(self._model, call, settings.max_slice_nums, notices, self._conversations.discard)
+
+    async def _open_half_duplex(self, options: CallOptions, prompt: str) -> Conversation:
+        if not self._activity:
+            raise BadInputError("This server has no half-duplex mode, since the package silero-vad is missing.")
+        model, settings = self._model, HalfDuplexSettings.parse(options.settings)
+        clip, speech_voice = model.choose_voices(options.voice, options.speech_voice)
+        call = HalfDuplex(model, settings, steer=say_bla(model.vocabulary) if self._script else None)
+        try:
+            await call.prepare([prompt] if clip is None else [COPY_THE_VOICE, clip, prompt], speech_voice)
+        except BaseException:
+            call.close()
+            raise
+        responder, notices = HalfDuplexResponder(model, call, settings.max_slice_nums), self._notices(options, settings)
+        return DialogueConversation(responder, self._activity(), settings, notices, self._conversations.discard)
+
+    def _notices(self, options: CallOptions, settings: CallSettings) -> Iterator[Notice]:
         yield from settings.notices(options.settings, self._model.options.window_tokens)
         clips = [clip for clip in (options.voice, options.speech_voice) if isinstance(clip, np.ndarray)]
         if any(len(clip) > MAX_VOICE_SECONDS * INPUT_RATE for clip in clips):
             yield Notice("voice_cut", f"Only the first {MAX_VOICE_SECONDS} s of the voice clip are used.")
+
+
+def say_bla(vocabulary: Vocabulary) -> SteerAnswer:
+    """Random weights never end an answer, so a scripted one is three words."""
+    said = [*(vocabulary.encode(letter)[0] for letter in " bla" * 3), vocabulary.tts_eos]
+    return lambda pick, picked: said[pick]
 
 
 async def _warm_up(model: MiniCPMO) -> None:

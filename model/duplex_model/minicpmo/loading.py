@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from torch import Tensor
 
 from duplex_model.errors import StartupError
-from duplex_model.minicpmo.checkpoint import RandomTensors, Shards, Tensors, TorchFile
+from duplex_model.minicpmo.checkpoint import Overlay, RandomTensors, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require
 from duplex_model.minicpmo.kernels import kernels_for
@@ -112,6 +112,8 @@ class Loader:
 
         random = None if weights else RandomTensors(device)
         self._tensors: Tensors = random or Shards(folder)
+        if options.weights:
+            self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
         manifest = Manifest()
         networks = Networks(Weights(manifest, _META, self.dtype), self.config, speech=options.speech)
         self._tensors.check(manifest, networks.unused)

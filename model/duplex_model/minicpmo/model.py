@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 import torch
 
-from duplex_model.engine import Samples
+from duplex_model.engine import Frames, Samples
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.hub import local_folder
 from duplex_model.minicpmo.config import ModelConfig
@@ -17,6 +18,7 @@ from duplex_model.minicpmo.loading import Loader, open_device
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions
 from duplex_model.minicpmo.runtime.memory import CACHED_VOICES
 from duplex_model.minicpmo.runtime.stages import Runtime
+from duplex_model.minicpmo.units import frame_tokens
 from duplex_model.minicpmo.vocabulary import Vocabulary
 from duplex_model.minicpmo.voices import VoiceCache, checked_voice
 from duplex_model.resources import ASSETS
@@ -81,9 +83,32 @@ class MiniCPMO:
             details["flow_steps"] = options.flow_steps
         return cls(options, loader.config, vocabulary, runtime, default_voice, voices, loader.plan.calls, details)
 
+    def choose_voices(
+        self, voice: Samples | Literal["default"] | None, speech_voice: Samples | None
+    ) -> tuple[Samples | None, Samples]:
+        """The clip for the prompt, if any, and the one to speak like."""
+        if isinstance(voice, str) and voice != "default":
+            raise BadInputError("A voice is a clip's samples, 'default' or None. `read_audio` reads a file.")
+        clip = None if voice is None else self.default_voice if isinstance(voice, str) else checked_voice(voice)
+        if speech_voice is None:
+            speech_voice = self.default_voice if clip is None else clip
+        return clip, checked_voice(speech_voice)
+
     async def frame(self, image: bytes, max_slices: int = 1) -> Frame:
         """Decodes and slices a JPEG or PNG file for `DuplexCapability.prefill`."""
         return await asyncio.to_thread(cut_frame, image, max_slices, self.config.vision)
+
+    async def frames(self, given: Frames, max_slices: int) -> list[Frame]:
+        """Those of one message, which must fit a unit."""
+        limits = max_slices if given.max_slices is None else given.max_slices
+        limits = (limits,) * len(given.images) if isinstance(limits, int) else limits
+        if len(limits) != len(given.images):
+            raise BadInputError(f"There are {len(given.images)} frames and {len(limits)} slice limits.")
+        frames = []
+        for image, limit in zip(given.images, limits, strict=True):
+            frames.append(await self.frame(image, limit))
+            frame_tokens(frames, self.config.vision.queries, self.vocabulary)
+        return frames
 
 
 def _default_voice(folder: Path) -> Samples:

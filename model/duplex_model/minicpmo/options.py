@@ -16,6 +16,7 @@ class ModelOptions:
     _: KW_ONLY
     speech: bool = True
     random_weights: bool = False  # sizes come from `model` if it is a folder, and are the released ones otherwise
+    weights: str | None = None  # a file of fine-tuned tensors, which replace those of the same names
     max_calls: int | None = None  # None: as many as memory holds
     window_tokens: int = 4000  # the most context that a call keeps
     flow_steps: int = 5

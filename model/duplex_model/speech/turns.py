@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 FRAME_MS = 32
+MARGIN_FRAMES = 320 // FRAME_MS  # kept on both sides of speech, since the detector is late and misses soft sounds
 _ENTER, _LEAVE = 0.5, 0.35  # noises have been seen to reach 0.36
 _ONSET_MS = 64
 _PAUSE_MS = 96

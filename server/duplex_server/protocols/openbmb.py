@@ -42,7 +42,7 @@ from duplex_server.protocols.openbmb_options import Extensions, read_extensions,
 
 SUBPROTOCOL = "map.realtime"
 
-_MODES = ("audio", "video")
+_MODES = ("audio", "video", "half_duplex")
 _ADAPTER_PARAMETERS = ("mode", "model", "transcripts", "resume")
 
 
@@ -88,7 +88,7 @@ class OpenBMBAdapter:
         if self._mode not in _MODES:
             raise EndOfCallError(
                 Cause.UNSUPPORTED_MODE,
-                f"Mode {quoted(self._mode)} is not supported. Use mode=audio or mode=video.",
+                f"Mode {quoted(self._mode)} is not supported. Use mode=audio, mode=video or mode=half_duplex.",
             )
 
     def close_code(self, cause: Cause) -> int:
@@ -165,6 +165,7 @@ class OpenBMBAdapter:
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
         transcripts = self._sdk_transcripts or self._has("transcripts")
+        options = replace(options, half_duplex=self._mode == "half_duplex")
         start = Start(options, self._mode == "video", transcripts, self._has("playback"), self._has("resume"))
         return [start, *notices]
 
@@ -173,7 +174,7 @@ class OpenBMBAdapter:
         created: Json = {
             "type": "session.created",
             "session_id": started.call_id,
-            "mode": "full_duplex",
+            "mode": "turn_based" if self._mode == "half_duplex" else "full_duplex",
             "metrics": {},
             "usage": usage_object(started.usage),
             "engine": public_facts(started.engine),

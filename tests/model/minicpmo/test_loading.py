@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo import DuplexCapability, DuplexSettings, MiniCPMO, ModelOptions
@@ -16,7 +17,7 @@ from duplex_model.minicpmo.runtime.memory import GIB, Planner
 from tests.model.minicpmo.folders import edit_json, read_tensors, write_tensors
 from tests.model.minicpmo.scenarios import Scenario, audio
 from tests.model.minicpmo.test_snapshots import play
-from tests.paths import DATA, VECTORS
+from tests.paths import DATA, TINY, VECTORS
 
 
 @pytest.fixture
@@ -208,3 +209,16 @@ class TestMemoryPlan:
         held = 50 * np.random.default_rng(0).integers(29, size=(10_000, plan.calls)).sum(1)
         assert np.mean(held > 0.9 * plan.pools.audio_pages) > 0
         assert np.mean(held > plan.pools.audio_pages) < 0.01
+
+
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_fine_tuned_tensors_replace_their_namesakes_and_no_other_name_is_taken(tmp_path, save):
+    def load(tensors):
+        save(tensors, tmp_path / "tuned")
+        return MiniCPMO.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=1, weights=str(tmp_path / "tuned")))
+
+    head = torch.randn(1008, 256)
+    assert torch.equal(load({"llm.lm_head.weight": head}).runtime.llm._model.head.weight, head)
+    for tensors, cause in [({"llm.lm_head.weight": head[:3]}, "has the shape"), ({"lora_A": head}, "is unexpected")]:
+        with pytest.raises(StartupError, match=f"{cause}.*--weights"):
+            load(tensors)

@@ -25,7 +25,7 @@ from duplex_model.minicpmo.units import input_usage
 from duplex_model.minicpmo.voices import checked_voice
 
 _PROMPT_SECONDS = 5.0  # a later deadline than any live call's
-_COPY_THE_VOICE = "Copy the voice in this clip."
+COPY_THE_VOICE = "Copy the voice in this clip."
 _ROLES = {
     "assistant": "You are a helpful assistant, and you speak in that voice.",
     "roleplay": "You are the person in the clip. Talk as they would, in their voice and their manner.",
@@ -38,7 +38,7 @@ def voice_message(clip: Samples, preset: Literal["assistant", "roleplay", "read_
     if preset not in _ROLES:
         raise BadInputError(f"A voice's preset is one of {', '.join(_ROLES)}.")
     role = _ROLES[preset]
-    return Message("system", [_COPY_THE_VOICE, checked_voice(clip), *([role] if role else [])])
+    return Message("system", [COPY_THE_VOICE, checked_voice(clip), *([role] if role else [])])
 
 
 @dataclass

@@ -13,7 +13,7 @@ from duplex_model.minicpmo.hearing import Hearing, checked_samples, hear_at_once
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import FIRST_TURN_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
-from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
+from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, PROMPT_COPY_TOKENS
 from duplex_model.minicpmo.runtime.stages import Job
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.sliding import slide
@@ -41,7 +41,7 @@ class TurnState:
     has_sound: bool = False  # in this turn
     answers: int = 0
     answer_tokens: int = 0  # at the context's end
-    usage: Usage = Usage()
+    turn_usage: Usage = Usage()  # of the latest turn's input
 
     def fork(self) -> "TurnState":
         return replace(self, context=self.context.fork(), hearing=self.hearing.fork())
@@ -61,6 +61,7 @@ class HalfDuplex:
         self.state = TurnState(Context(pool.new(), pool.new()), hearing)
         self._speaking: Speaking | None = None
         self._window = Window(0, 0)
+        self.prompt_usage = Usage()
         self.job = Job(model.runtime)  # the latest step's
         self.answering: Answering | None = None  # the latest
 
@@ -74,7 +75,7 @@ class HalfDuplex:
         if self._settings.generate_audio and model.voices:
             self._speaking = await Speaking.open(model, self.job, speech_voice, self._settings.code_controls)
         self.job.keep(hidden=(await self.job.feed(context.prompt, 0, page.tokens, embeddings)).hidden)
-        context.pages, self.state.usage = context.prompt.fork(), input_usage(page.tokens)
+        context.pages, self.prompt_usage = context.prompt.fork(), input_usage(page.tokens)
         # After an eviction the prompt is held twice. A long one pays for that out of its own window.
         excess = max(0, len(context.prompt) - PROMPT_COPY_TOKENS)
         high = self._settings.window_tokens(model.options.window_tokens - excess)
@@ -144,7 +145,7 @@ class HalfDuplex:
 
     def _open_piece(self) -> Page:
         self.job = Job(self._model.runtime)
-        page = Page(self._model.vocabulary, MAX_INPUT_TOKENS, "The input")
+        page = Page(self._model.vocabulary, MAX_UNIT_TOKENS, "The input")
         if not self.state.in_turn:
             page.open_message("user")
         return page
@@ -174,9 +175,9 @@ class HalfDuplex:
         # A round is dropped whole, unless it alone would crowd the window.
         if not state.in_turn or not context.units or context.units[-1].tokens > self._window.high_tokens // 4:
             context.units += (KeptUnit(0, ()),)
+        state.turn_usage = (state.turn_usage if state.in_turn else Usage()) + input_usage(tokens)
         context.owed, state.in_turn, state.answer_tokens = (), True, 0
         self._count(len(tokens))
-        state.usage += input_usage(tokens)
         await self._slide(spare_newest=True)
 
     def _close_round(self, opening_tokens: int, answering: Answering) -> None:
@@ -185,7 +186,6 @@ class HalfDuplex:
         state.in_turn = state.has_sound = False
         state.answers, state.answer_tokens = state.answers + 1, len(answering.tokens)
         self._count(opening_tokens + state.answer_tokens + len(state.context.owed))
-        state.usage += Usage(opening_tokens) + answering.usage
 
     def _count(self, tokens: int) -> None:
         context = self.state.context

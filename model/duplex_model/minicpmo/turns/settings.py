@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.minicpmo.images import MAX_SLICES
 from duplex_model.minicpmo.nn.sampling import GREEDY_BELOW, CodeControls, Rules, TextControls
 from duplex_model.settings import CallSettings
@@ -37,6 +38,10 @@ class AnswerSettings(CallSettings):
     @property
     def code_controls(self) -> CodeControls:
         return CodeControls(self.tts_temperature, self.tts_repetition_penalty, top_p=0.85, top_k=25)
+
+
+class HalfDuplexSettings(AnswerSettings, DialogueSettings):
+    pass
 
 
 class ChatSettings(AnswerSettings):

@@ -1,4 +1,4 @@
-"""A call with the CPU engine behind the `Conversation` contract: cuts the input into frames and keeps its time."""
+"""A call that is held turn by turn, as a `Conversation`: cuts the input into frames and keeps its time."""
 
 import asyncio
 import time
@@ -6,13 +6,10 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 import numpy as np
 
-from duplex_model.cascade.chat import Message
-from duplex_model.cascade.clock import CallClock
-from duplex_model.cascade.dialogue import Dialogue
-from duplex_model.cascade.memory import Memory
-from duplex_model.cascade.parts import Parts
-from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.channel import Channel
+from duplex_model.dialogue.clock import CallClock
+from duplex_model.dialogue.policy import Dialogue
+from duplex_model.dialogue.responder import DialogueSettings, Responder
 from duplex_model.engine import (
     INPUT_RATE,
     Aside,
@@ -27,7 +24,6 @@ from duplex_model.engine import (
     Samples,
     Step,
     Text,
-    Usage,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
@@ -37,40 +33,27 @@ _LATE_S = 1.25  # how far live sound may lag behind the clock: some clients send
 _STOPPED_S = 2.0  # without sound for this long, a client has stopped sending, as with push-to-talk
 _KEPT_FRAMES = round(2.5 / _FRAME_S)  # after a hold, this much sound may come at once because it is late, and not early
 _WAITING_OUTPUTS = 32
-_CHARACTERS_PER_TOKEN = 16  # four times what prose has
 
 
-def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
-    if len(text) > limit * _CHARACTERS_PER_TOKEN:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
-    if count(Message("user", text)) > limit:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
-
-
-class CascadeConversation:
+class DialogueConversation:
     def __init__(
         self,
-        parts: Parts,
-        memory: Memory,
-        settings: CascadeSettings,
+        responder: Responder,
+        activity: Callable[[Samples], float],
+        settings: DialogueSettings,
         notices: Iterable[Notice],
-        on_close: Callable[["CascadeConversation"], None],
+        on_close: Callable[["DialogueConversation"], None],
     ) -> None:
-        self._parts, self._memory, self._on_close = parts, memory, on_close
-        self.prompt_usage = Usage(memory.tokens)
+        self._responder, self._on_close = responder, on_close
+        self.prompt_usage = responder.prompt_usage
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._clock = CallClock()
-        self._dialogue = Dialogue(parts, memory, settings, self._clock, self._outputs)
+        self._dialogue = Dialogue(responder, activity, settings, self._clock, self._outputs)
         self._unframed: Samples = np.zeros(0, np.float32)
         self._samples = 0
         self._frame_time_s, self._late_frames = 0.0, 0
         self._input_id: str | None = None
         self._open = True
-        self._frames_refused = False
         self._sound_stopped: asyncio.TimerHandle | None = None
 
     async def send(self, item: Input) -> None:
@@ -89,9 +72,9 @@ class CascadeConversation:
                 self._clock.hold(held)
                 self._await_sound(not held and self._dialogue.in_turn)
                 self._late_frames = _KEPT_FRAMES
-            case Frames() if not self._frames_refused:
-                self._frames_refused = True
-                await self._outputs.put(Notice("unsupported", "The CPU engine has no vision, and ignores frames."))
+            case Frames() as frames:
+                if notice := await self._responder.see(frames):
+                    await self._outputs.put(notice)
             case EndOfInput():
                 self._await_sound(False)
                 self._clock.hold(False)
@@ -130,6 +113,7 @@ class CascadeConversation:
             for frame in frames:
                 await self._take_frame(frame)
             if self._samples % INPUT_RATE == 0:
+                await self._responder.keep_up()
                 await self._answer_unit(1000 * (time.perf_counter() - started_at))
 
     async def _take_frame(self, frame: Samples) -> None:
@@ -155,7 +139,7 @@ class CascadeConversation:
                 index=self._samples // INPUT_RATE - 1,
                 listening=not self._dialogue.speaking,
                 timings_ms={"total": total_ms},
-                context_tokens=self._memory.tokens,
+                context_tokens=self._responder.context_tokens,
                 input_id=self._input_id,
                 heard_s=self._samples / INPUT_RATE,
             )
@@ -167,9 +151,7 @@ class CascadeConversation:
         try:
             if not text.strip():
                 raise BadInputError("The text is empty.")
-            check_text(text, "The text", self._parts.chat.count_tokens, self._memory.room_tokens)
-        except BadInputError as error:
-            self._outputs.put_now(Notice("bad_text", str(error)))
-        else:
             if self._open:
                 self._dialogue.read(text.strip())
+        except BadInputError as error:
+            self._outputs.put_now(Notice("bad_text", str(error)))

@@ -1,20 +1,18 @@
 """Whose turn it is: when a reply is started, thrown away, spoken and cut off."""
 
 import asyncio
-from collections.abc import Coroutine
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from duplex_model.cascade.chat import Message
-from duplex_model.cascade.clock import CallClock
-from duplex_model.cascade.memory import Memory
-from duplex_model.cascade.parts import Parts
-from duplex_model.cascade.reply import Reply
-from duplex_model.cascade.settings import CascadeSettings
-from duplex_model.cascade.utterance import Utterance
 from duplex_model.channel import Channel
-from duplex_model.engine import Heard, Notice, Output, Samples, Step, Transcript, Usage
+from duplex_model.dialogue.clock import CallClock
+from duplex_model.dialogue.reply import Reply
+from duplex_model.dialogue.responder import DialogueSettings, Responder
+from duplex_model.engine import Heard, Output, Samples, Step, Transcript
 from duplex_model.errors import EngineFaultError
-from duplex_model.speech.turns import Cue, TurnDetector
+from duplex_model.speech.turns import MARGIN_FRAMES, Cue, TurnDetector
 
 
 class Dialogue:
@@ -24,13 +22,18 @@ class Dialogue:
     """
 
     def __init__(
-        self, parts: Parts, memory: Memory, settings: CascadeSettings, clock: CallClock, outputs: Channel[Output]
+        self,
+        responder: Responder,
+        activity: Callable[[Samples], float],
+        settings: DialogueSettings,
+        clock: CallClock,
+        outputs: Channel[Output],
     ) -> None:
-        self._parts, self._memory, self._settings, self._clock, self._outputs = parts, memory, settings, clock, outputs
-        self._chat = parts.chat.open()
-        self._activity = parts.activity()
+        self._responder, self._activity, self._settings, self._clock = responder, activity, settings, clock
+        self._outputs = outputs
         self._detector = TurnDetector(settings.end_of_turn_ms)
-        self._utterance = Utterance(parts)
+        self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
+        self._talking = False
         self._turn_over = asyncio.Event()
         self._turns = 0
         self._turn_spoken = self._turn_typed = False
@@ -38,6 +41,7 @@ class Dialogue:
         self._replies = 0
         self._latest: Reply | None = None  # of which anything was sent
         self._tasks: list[asyncio.Task[None]] = []
+        self._ending: list[asyncio.Task[None]] = []  # cancelled, but perhaps still at the model
         self.composing: asyncio.Task[None] | None = None
         self.speaking = False
         self.heard_s = 0.0
@@ -52,14 +56,16 @@ class Dialogue:
         return self._detector.in_turn or self._reply is not None
 
     def hear(self, frame: Samples) -> None:
-        self._utterance.add(frame)
+        (self._responder.add_sound if self._talking else self._margin.append)(frame)
         cue = self._detector.step(self._activity(frame))
         if cue is Cue.SPEECH:
-            self._turn_spoken = True
-            self._utterance.resume()
+            self._talking = self._turn_spoken = True
+            self._responder.resume()
+            while self._margin:
+                self._responder.add_sound(self._margin.popleft())
             self._go_on()
         elif cue is Cue.PAUSE:
-            self._utterance.pause()
+            self._talking = False
             if self._settings.speculate:
                 self._start()
         elif cue is Cue.END:
@@ -67,8 +73,9 @@ class Dialogue:
             self._start()
 
     def read(self, text: str) -> None:
+        """Raises `BadInputError`."""
+        self._responder.add_text(text)
         self._turn_typed = True
-        self._utterance.add_text(text)
         self._go_on()
         if not self._detector.in_turn:
             self._turn_over.set()
@@ -82,7 +89,7 @@ class Dialogue:
                 self._close_turn()
             self._finish(cut_off=True, played_s=played_s)
         elif latest and played_s is not None:
-            self._memory.amend(latest.said, latest.heard(played_s))
+            self._responder.amend(latest, latest.heard(played_s))
         if latest and number and played_s is not None:
             self._outputs.put_now(Heard(number, latest.heard(played_s), played_s))
 
@@ -93,10 +100,8 @@ class Dialogue:
             self._go_on()
 
     async def close(self) -> None:
-        tasks = self._cancel()
-        self._utterance.clear()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        self._chat.close()
+        await asyncio.gather(*self._cancel(), *self._ending, return_exceptions=True)
+        await self._responder.close()
 
     def _go_on(self) -> None:
         """The caller's turn is not over after all."""
@@ -107,23 +112,25 @@ class Dialogue:
     def _start(self) -> None:
         if self._reply is None:
             self._cancel()
-            reply = self._reply = Reply(self._parts, self._chat, self._memory, self._settings, self._utterance.words())
+            reply = self._reply = self._responder.draft()
             self.composing = self._spawn(reply.compose())
             self._spawn(self._deliver(reply))
 
     async def _deliver(self, reply: Reply) -> None:
         await self._turn_over.wait()
+        turn_over_at = time.perf_counter()
         await reply.recognised.wait()
         if reply.said and self._turn_spoken:
             await self._outputs.put(Transcript(reply.said, self._turns + 1))
         await reply.begun.wait()
         await self._clock.sleep_until(0)  # while the call is held, the caller may still add to their turn
-        self._close_turn()
+        reply.timings_ms["after_turn"] = 1000 * (time.perf_counter() - turn_over_at)
+        self._close_turn(reply)
         self._turns += bool(reply.said)
         self.speaking = reply.clauses > 0
         await reply.play(self._clock, self._send)
         if reply.failure:
-            await self._outputs.put(Notice("chat_failed", str(reply.failure)))
+            await self._outputs.put(reply.failure)
         self._finish(cut_off=False)
 
     async def _send(self, text: str, audio: Samples | None) -> None:
@@ -135,11 +142,9 @@ class Dialogue:
 
     def _finish(self, *, cut_off: bool, played_s: float | None = None) -> None:
         assert self._reply
-        said, heard, count = self._reply.said, self._reply.heard(played_s), self._parts.chat.count_tokens
         if self.speaking:
-            self._memory.remember(said, heard, cut_off=cut_off)
-            usage = Usage(count(Message("user", said)), output_text_tokens=count(Message("assistant", heard)))
-            tokens = self._memory.tokens
+            usage = self._responder.remember(self._reply, self._reply.heard(played_s), cut_off=cut_off)
+            tokens = self._responder.context_tokens
             self._outputs.put_now(
                 Step(None, cut_off, end_of_turn=True, usage=usage, context_tokens=tokens, heard_s=self.heard_s)
             )
@@ -148,20 +153,21 @@ class Dialogue:
         if self._turn_over.is_set():  # the caller's next turn has been waiting
             self._start()
 
-    def _close_turn(self) -> None:
-        self._utterance.clear()
+    def _close_turn(self, answered_by: Reply | None = None) -> None:
+        self._responder.end_turn(answered_by)
         self._turn_over.clear()
         self._turn_spoken = self._turn_typed = False
 
     def _rest(self) -> None:
-        """Drops the reply, and lets the chat model catch up with the memory."""
+        """Drops the reply, and lets the model catch up."""
         self._cancel()
-        self._spawn(self._chat.prepare(self._memory.messages))
+        self._spawn(self._responder.rest())
 
     def _cancel(self) -> list[asyncio.Task[None]]:
         tasks, self._tasks, self._reply, self.composing = self._tasks, [], None, None
         for task in tasks:
             task.cancel()
+        self._ending = [task for task in (*self._ending, *tasks) if not task.done()]
         return tasks
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

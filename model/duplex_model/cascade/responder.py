@@ -1,0 +1,121 @@
+"""The CPU engine's models as the `Responder` of a call. A draft changes no memory, so it is simply cancelled."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+
+from duplex_model.cascade.chat import MAX_REPLY_TOKENS, ChatError, Message
+from duplex_model.cascade.clauses import Clauses
+from duplex_model.cascade.memory import Memory
+from duplex_model.cascade.parts import Parts
+from duplex_model.cascade.settings import CascadeSettings
+from duplex_model.cascade.utterance import Utterance
+from duplex_model.dialogue.reply import Reply
+from duplex_model.engine import Frames, Notice, Samples, Usage
+from duplex_model.errors import BadInputError
+
+_CHARACTERS_PER_TOKEN = 16  # four times what prose has
+
+
+def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
+    if len(text) > limit * _CHARACTERS_PER_TOKEN:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
+    if count(Message("user", text)) > limit:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+
+
+class CascadeResponder:
+    def __init__(self, parts: Parts, memory: Memory, settings: CascadeSettings) -> None:
+        self._parts, self._memory, self._settings = parts, memory, settings
+        self.prompt_usage = Usage(memory.tokens)
+        self._chat = parts.chat.open()
+        self._utterance = Utterance(parts)
+        self._frames_refused = False
+
+    @property
+    def context_tokens(self) -> int:
+        return self._memory.tokens
+
+    def resume(self) -> None:
+        self._utterance.resume()
+
+    def add_sound(self, frame: Samples) -> None:
+        self._utterance.add(frame)
+
+    def add_text(self, text: str) -> None:
+        check_text(text, "The text", self._parts.chat.count_tokens, self._memory.room_tokens)
+        self._utterance.add_text(text)
+
+    async def see(self, frames: Frames) -> Notice | None:
+        told, self._frames_refused = self._frames_refused, True
+        return None if told else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
+
+    async def keep_up(self) -> None:
+        """Recognition starts only when a piece of the turn is whole, and drafting waits for it."""
+
+    def draft(self) -> Reply:
+        return Reply(partial(self._compose, self._utterance.words(), _stopwatch()), MAX_REPLY_TOKENS)
+
+    def end_turn(self, answered_by: Reply | None) -> None:
+        self._utterance.clear()
+
+    def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
+        self._memory.remember(reply.said, heard, cut_off=cut_off)
+        count = self._parts.chat.count_tokens
+        return Usage(count(Message("user", reply.said)), output_text_tokens=count(Message("assistant", heard)))
+
+    def amend(self, reply: Reply, heard: str) -> None:
+        self._memory.amend(reply.said, heard)
+
+    async def rest(self) -> None:
+        await self._chat.prepare(self._memory.messages)
+
+    async def close(self) -> None:
+        self._utterance.clear()
+        self._chat.close()
+
+    async def _compose(self, words: Awaitable[list[str]], lap_ms: Callable[[], float], reply: Reply) -> None:
+        async def voice(text: str) -> None:
+            reply.timings_ms.setdefault("chat", lap_ms())
+            audio = None
+            if self._parts.speak and settings.generate_audio:
+                audio = await self._parts.run(self._parts.speak, text)
+                reply.timings_ms.setdefault("synthesis", lap_ms())
+            await reply.add(text, audio)
+
+        settings, clauses = self._settings, Clauses()
+        reply.recognise(" ".join(filter(None, await words)))
+        reply.timings_ms["recognition"] = lap_ms()
+        if refusal := self._memory.prompt.refusal(reply.said):
+            for clause in clauses.feed(refusal):
+                await voice(clause)
+        elif reply.said:
+            request, most = self._memory.request(reply.said), settings.reply_tokens
+            pieces = self._chat.reply(request, max_tokens=most, temperature=settings.temperature, seed=settings.seed)
+            try:
+                async with aclosing(pieces):
+                    async for piece in pieces:
+                        for clause in clauses.feed(piece):
+                            await voice(clause)
+            except ChatError as error:
+                reply.failure = Notice("chat_failed", str(error))
+                return
+        for clause in clauses.finish():
+            await voice(clause)
+
+
+def _stopwatch() -> Callable[[], float]:
+    """Gives the milliseconds since it was last read."""
+    read_at = time.perf_counter()
+
+    def lap_ms() -> float:
+        nonlocal read_at
+        before, read_at = read_at, time.perf_counter()
+        return 1000 * (read_at - before)
+
+    return lap_ms

@@ -1,0 +1,60 @@
+"""One attempt at an answer: composed as fast as the models go, and sent at the pace of speech."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from duplex_model.channel import Channel
+from duplex_model.dialogue.clock import CallClock
+from duplex_model.engine import OUTPUT_RATE, Notice, Samples
+from duplex_model.speech.spoken_text import SpokenText
+
+_PIECE_SAMPLES = OUTPUT_RATE // 5
+_LEAD_S = 0.3  # what a player has in hand when the next piece leaves; a player that cannot flush plays it out
+
+
+class Reply:
+    def __init__(self, write: Callable[["Reply"], Awaitable[None]], ready_clauses: int) -> None:
+        """`write` calls `recognise`, and then `add` for each clause. It waits once `ready_clauses` are unsent."""
+        self._write = write
+        self.said = ""
+        self.recognised, self.begun = asyncio.Event(), asyncio.Event()  # begun: a first clause is ready, or none comes
+        self.clauses = 0
+        self.failure: Notice | None = None
+        self.timings_ms: dict[str, float] = {}  # up to the first clause
+        self._ready = Channel[tuple[str, Samples | None]](ready_clauses)
+        self._sent = SpokenText()  # the clauses that have begun to leave
+        self._sent_samples = 0
+        self._played_out_at = 0.0
+
+    async def compose(self) -> None:
+        await self._write(self)
+        self._ready.end()
+        self.begun.set()
+
+    def recognise(self, said: str) -> None:
+        """`said` is empty if the caller's words are not known."""
+        self.said = said
+        self.recognised.set()
+
+    async def add(self, text: str, audio: Samples | None) -> None:
+        await self._ready.put((text, audio if audio is not None and len(audio) else None))
+        self.clauses += 1
+        self.begun.set()
+
+    async def play(self, clock: CallClock, send: Callable[[str, Samples | None], Awaitable[None]]) -> None:
+        """Sends each clause's text with the first piece of its sound."""
+        async for text, audio in self._ready:
+            length = 0 if audio is None else len(audio)
+            for start in range(0, max(1, length), _PIECE_SAMPLES):
+                await clock.sleep_until(self._played_out_at - _LEAD_S)
+                await send("" if start else text, None if audio is None else audio[start:][:_PIECE_SAMPLES])
+                if not start:
+                    self._sent.add(text, length)
+                samples = min(_PIECE_SAMPLES, length - start)
+                self._sent_samples += samples
+                self._played_out_at = max(self._played_out_at, clock.now()) + samples / OUTPUT_RATE
+
+    def heard(self, played_s: float | None = None) -> str:
+        """The words in the first `played_s` of the sound that has been sent."""
+        sent_s = self._sent_samples / OUTPUT_RATE
+        return self._sent.heard(sent_s if played_s is None else min(played_s, sent_s))

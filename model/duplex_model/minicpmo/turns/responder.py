@@ -1,0 +1,182 @@
+"""MiniCPM-o as the `Responder` of a half-duplex call. A premature reply is undone by going back to a snapshot."""
+
+import asyncio
+from collections import deque
+from contextlib import aclosing
+from itertools import accumulate
+
+import numpy as np
+
+from duplex_model.dialogue.reply import Reply
+from duplex_model.engine import Frames, Notice, Samples, Usage
+from duplex_model.errors import BadInputError
+from duplex_model.minicpmo.images import Frame
+from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
+from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.turns.answering import Answering
+from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
+from duplex_model.minicpmo.units import MAX_INPUT_TOKENS
+
+_WAITING_PIECES = 2  # beyond these, a caller who is ahead of real time waits
+_KEPT_PIECES = 120
+_READY_SECONDS = 8
+
+_Piece = Samples | str | list[Frame]
+
+
+class HalfDuplexResponder:
+    """The call's state is scratch space for whoever holds the lock, who first restores it from `_fed`."""
+
+    def __init__(self, model: MiniCPMO, call: HalfDuplex, max_slices: int) -> None:
+        self._model, self._call, self._max_slices = model, call, max_slices
+        self.prompt_usage = call.prompt_usage
+        self._spoken: Answering | None = None  # the latest answer that was audible
+        self._asked = Usage()  # by its turn
+        self._lock = asyncio.Lock()
+        self._before_turn, self._fed = call.state.fork(), call.state.fork()
+        self._done: deque[_Piece] = deque(maxlen=_KEPT_PIECES)  # of this turn, to be fed again after a rewind
+        self._waiting: deque[_Piece] = deque(maxlen=_KEPT_PIECES)
+        self._unfinished: list[Samples] = []  # of a second
+        self._frames: list[Frame] = []
+        self._changed, self._progress = asyncio.Event(), asyncio.Event()
+        self._turns = 0  # changes whenever pieces that are being fed lose their meaning
+        self._answered = self._rewind = self._resting = False
+        self._kept_tokens: int | None = None
+
+    @property
+    def context_tokens(self) -> int:
+        return len(self._call.state.context)
+
+    def resume(self) -> None:
+        if self._frames and not (self._done or self._waiting or self._unfinished):
+            self._queue(self._frames)
+            self._frames = []
+
+    def add_sound(self, frame: Samples) -> None:
+        self._unfinished.append(frame)
+        if sum(map(len, self._unfinished)) >= UNIT_SAMPLES:
+            second, rest = np.split(np.concatenate(self._unfinished), [UNIT_SAMPLES])
+            self._unfinished = [rest] if len(rest) else []
+            self._queue(second)
+
+    def add_text(self, text: str) -> None:
+        self._model.vocabulary.encode_within(text, MAX_INPUT_TOKENS, "The text")
+        self.resume()
+        if self._unfinished:
+            self._queue(self._last_second())
+            self._unfinished = []
+        self._queue(text)
+
+    async def see(self, frames: Frames) -> Notice | None:
+        """A turn opens with the latest frames, if any have come since the turn before."""
+        try:
+            self._frames = await self._model.frames(frames, self._max_slices) or self._frames
+        except BadInputError as error:
+            return Notice("bad_frame", str(error))
+        return None
+
+    async def keep_up(self) -> None:
+        while self._resting and len(self._waiting) > _WAITING_PIECES:
+            self._progress.clear()
+            await self._progress.wait()
+
+    def draft(self) -> Reply:
+        return Reply(self._compose, _READY_SECONDS)
+
+    def end_turn(self, answered_by: Reply | None) -> None:
+        if answered_by and answered_by.clauses:
+            self._answered, self._spoken, self._asked = True, self._call.answering, self._call.state.turn_usage
+        self._rewind, self._turns, self._unfinished = True, self._turns + 1, []
+        self._done.clear()
+        self._waiting.clear()
+        self._progress.set()
+
+    def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
+        if cut_off:
+            self.amend(reply, heard)
+        assert self._spoken
+        return self._asked + self._spoken.usage
+
+    def amend(self, reply: Reply, heard: str) -> None:
+        if self._spoken and len(self._done) < _KEPT_PIECES:
+            spelt = [self._model.vocabulary.spell([token]) for token in self._spoken.tokens]
+            limit = len(b"".join(spelt)) - len(b"".join(spelt).lstrip()) + len(heard.encode()) if heard else -1
+            self._kept_tokens = sum(end <= limit for end in accumulate(map(len, spelt)))
+            self._rewind, self._turns = True, self._turns + 1
+            self._changed.set()
+
+    async def rest(self) -> None:
+        try:
+            while True:
+                async with self._lock:
+                    self._resting = True
+                    await self._catch_up()
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            self._resting = False
+            self._progress.set()
+
+    async def close(self) -> None:
+        for state in (self._before_turn, self._fed):
+            state.clear()
+        self._call.close()
+
+    def _queue(self, piece: _Piece) -> None:
+        self._waiting.append(piece)
+        self._changed.set()
+
+    def _last_second(self) -> Samples:
+        sound = np.concatenate(self._unfinished)
+        return np.pad(sound, (0, UNIT_SAMPLES - len(sound)))
+
+    async def _compose(self, reply: Reply) -> None:
+        reply.recognise("")
+        last = self._last_second() if self._unfinished else None
+        async with self._lock:
+            await self._catch_up()
+            if last is not None:
+                await self._call.prefill_second(last)
+            if not self._call.state.in_turn:
+                return
+            async with aclosing(self._call.generate()) as pieces:
+                async for piece in pieces:
+                    reply.timings_ms = reply.timings_ms or dict(self._call.job.timings_ms)
+                    if piece.text or (piece.audio is not None and len(piece.audio)):
+                        await reply.add(piece.text, piece.audio)
+
+    async def _catch_up(self) -> None:
+        call = self._call
+        while True:
+            self._settle()
+            if not self._waiting:
+                return
+            turn, piece = self._turns, self._waiting[0]
+            if isinstance(piece, np.ndarray):
+                await call.prefill_second(piece)
+            else:
+                await call.prefill([piece] if isinstance(piece, str) else piece)
+            if turn == self._turns:
+                self._done.append(self._waiting.popleft())
+                self._fed = _replaced(self._fed, call.state)
+                self._progress.set()
+
+    def _settle(self) -> None:
+        """Leaves the call just after the pieces in `_done`."""
+        call = self._call
+        if self._answered:  # the call is as that reply left it
+            self._before_turn, self._answered = _replaced(self._before_turn, call.state), False
+        if self._rewind:
+            call.restore(self._before_turn)
+            if self._kept_tokens is not None:
+                call.cut_answer(self._kept_tokens)
+                self._before_turn = _replaced(self._before_turn, call.state)
+            self._fed, self._rewind, self._kept_tokens = _replaced(self._fed, call.state), False, None
+            self._waiting.extendleft(reversed(self._done))
+            self._done.clear()
+        call.restore(self._fed)
+
+
+def _replaced(old: TurnState, present: TurnState) -> TurnState:
+    old.clear()
+    return present.fork()
