@@ -111,7 +111,7 @@ class DuplexCapability:
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
             if self._settings.generate_audio and model.voices:
                 state.speaking = await Speaking.open(model, job, speech_voice, self._settings.code_controls)
-            embeddings = await hear_clips(job, [] if clip is None else [clip], model.config.audio)
+            embeddings = [] if clip is None else (await hear_clips(job, [clip], model.config.audio))[0]
             self._prefix = [
                 vocabulary.im_start,
                 *text,

@@ -13,7 +13,7 @@ from duplex_model.minicpmo.cache.pages import Pages
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT, AudioConfig
 from duplex_model.minicpmo.mel_stream import BLOCK_FRAMES, OVERLAP_FRAMES, UNIT_FRAMES, MelStream, clip_mel
 from duplex_model.minicpmo.runtime.audio import Block, Hear, Heard
-from duplex_model.minicpmo.runtime.stages import Job
+from duplex_model.minicpmo.runtime.stages import Job, take_rows
 from duplex_model.speech.mel import HOP_SAMPLES, Spectrogram
 
 _CLIP_SAMPLES = 30 * INPUT_RATE
@@ -58,7 +58,7 @@ def clip_embeddings(samples: int, config: AudioConfig) -> int:
     return sum((-(-length // HOP_SAMPLES) + 1) // 2 // config.pool_step for length in lengths)
 
 
-async def hear_clips(job: Job, clips: Sequence[Samples], config: AudioConfig) -> list[Tensor]:
+async def hear_clips(job: Job, clips: Sequence[Samples], config: AudioConfig) -> list[list[Tensor]]:
     """Each second sees itself and those before it, which is what the streaming stage computes.
 
     The clips of one request are padded to the longest, and a shorter one's last second attends to that padding (P9).
@@ -72,8 +72,8 @@ async def hear_clips(job: Job, clips: Sequence[Samples], config: AudioConfig) ->
             padded, positions = np.pad(mel, ((0, longest - len(mel)), (0, 0))), (len(mel) + 1) // 2
             attended = min(-(-positions // POSITIONS_PER_UNIT) * POSITIONS_PER_UNIT, (longest + 1) // 2, len(mel))
             heard = await _hear_blocks(job, [[block] for block in _blocks(padded, attended)])
-            embeddings.append(_kept(job, mel, heard, config))
-        joined.append(torch.cat(embeddings) if embeddings else torch.zeros(0))
+            embeddings += _kept(job, mel, heard, config)
+        joined.append(embeddings)
     return joined
 
 
@@ -82,7 +82,7 @@ async def hear_at_once(job: Job, clip: Samples, config: AudioConfig) -> list[Ten
     embeddings = []
     for piece in _pieces(clip):
         mel = clip_mel(piece, config.mel_bins)
-        embeddings.append(_kept(job, mel, await _hear_blocks(job, [_blocks(mel, (len(mel) + 1) // 2)]), config))
+        embeddings += _kept(job, mel, await _hear_blocks(job, [_blocks(mel, (len(mel) + 1) // 2)]), config)
     return embeddings
 
 
@@ -109,11 +109,13 @@ async def _hear_blocks(job: Job, groups: Sequence[Sequence[Block]]) -> list[Hear
         pages.clear()
 
 
-def _kept(job: Job, mel: Spectrogram, heard: Sequence[Heard], config: AudioConfig) -> Tensor:
+def _kept(job: Job, mel: Spectrogram, heard: Sequence[Heard], config: AudioConfig) -> list[Tensor]:
     """The embeddings of `mel` itself, without those of any padding."""
     positions = (len(mel) + 1) // 2
-    embeddings = torch.cat([each.embeddings for each in heard])[: positions // config.pool_step]
+    embeddings = take_rows([each.embeddings for each in heard], positions // config.pool_step)
     if job.runtime.trace:
         states = torch.cat([each.states for each in heard])[:positions]
-        job.keep(mel=torch.from_numpy(mel), encoder_out=states, audio_embeds=embeddings)
+        job.keep(
+            mel=torch.from_numpy(mel), encoder_out=states, audio_embeds=torch.cat(embeddings) if embeddings else None
+        )
     return embeddings

@@ -49,7 +49,7 @@ def test_position_buckets_match():
 async def test_audio_token_counts_match(cpu_model, samples, embeddings):
     clip = np.random.default_rng(0).uniform(-0.1, 0.1, int(samples)).astype(np.float32)
     (heard,) = await hear_clips(Job(cpu_model.runtime), [clip], cpu_model.config.audio)
-    assert len(heard) == clip_embeddings(len(clip), cpu_model.config.audio) == embeddings
+    assert sum(map(len, heard)) == clip_embeddings(len(clip), cpu_model.config.audio) == embeddings
 
 
 @pytest.mark.parametrize("sample", TABLES["tokenizer"], ids=lambda sample: ascii(sample["text"]))

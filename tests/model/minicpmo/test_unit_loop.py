@@ -118,7 +118,9 @@ async def test_a_long_prompt_stays_within_the_pages_reserved_for_its_call(cpu_mo
 
 
 async def test_a_turn_that_outlasts_the_speech_decoder_goes_on_without_a_gap(cpu_model, monkeypatch):
-    monkeypatch.setattr(cpu_model.runtime.speech.tts, "positions", 70)
+    monkeypatch.setattr(
+        cpu_model.runtime.speech.tts, "config", replace(cpu_model.runtime.speech.tts.config, positions=70)
+    )
     monkeypatch.setattr(cpu_model.runtime.speech.tts._graphs, "sizes", [4])
     with talker(cpu_model) as call:
         await call.prepare()

@@ -121,14 +121,14 @@ class Job:
         for start in range(0, len(tokens), MAX_FEED_TOKENS):
             some = tokens[start : start + MAX_FEED_TOKENS]
             last = start + MAX_FEED_TOKENS >= len(tokens)
-            given = waiting if last else _take_rows(waiting, sum(token < 0 for token in some))
+            given = waiting if last else take_rows(waiting, sum(token < 0 for token in some))
             fed = await self.run(self.runtime.llm, Feed(pages, offset, some, given, ask if last else None))
         assert fed is not None
         return fed
 
 
-def _take_rows(parts: list[Tensor], count: int) -> list[Tensor]:
-    """Removes the first `count` rows from `parts`."""
+def take_rows(parts: list[Tensor], count: int) -> list[Tensor]:
+    """Removes the first `count` rows from `parts`. They stay views: outside a lane, no stream would wait for a copy."""
     taken = []
     while count:
         part = parts.pop(0)

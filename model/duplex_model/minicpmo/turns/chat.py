@@ -15,7 +15,7 @@ from duplex_model.minicpmo.hearing import checked_samples, clip_embeddings, hear
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
-from duplex_model.minicpmo.runtime.stages import Job
+from duplex_model.minicpmo.runtime.stages import Job, take_rows
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.speaking import Speaking
 from duplex_model.minicpmo.turns.answering import Answering, Piece, SteerAnswer
@@ -44,7 +44,7 @@ def voice_message(clip: Samples, preset: Literal["assistant", "roleplay", "read_
 @dataclass
 class _Prompt:
     page: Page
-    media: list[Frame | tuple[int, slice]] = field(default_factory=list)  # a slice is of that message's joined sound
+    media: list[Frame | tuple[int, int]] = field(default_factory=list)  # a sound: its place in `sounds`, its rows
     sounds: list[list[Samples]] = field(default_factory=list)  # of each message that has any
 
 
@@ -117,7 +117,7 @@ class Chat:
         page = prompt.page
         for message in self._messages:
             page.open_message(message.role)
-            sounds, rows = list[Samples](), 0
+            sounds: list[Samples] = []
             for index, part in enumerate(message.parts):
                 page.write("\n" if index else "")
                 if isinstance(part, str):
@@ -131,7 +131,7 @@ class Chat:
                 elif isinstance(part, np.ndarray):
                     page.add_sound(count := clip_embeddings(len(part), model.config.audio))
                     sounds.append(checked_samples(part, "A message's sound"))
-                    prompt.media.append((len(prompt.sounds), slice(rows, rows := rows + count)))
+                    prompt.media.append((len(prompt.sounds), count))
                 else:
                     raise BadInputError(
                         f"A message's part is a text, samples or a `Picture`, not a {type(part).__name__}."
@@ -155,8 +155,8 @@ class Chat:
             if isinstance(medium, Frame):
                 with job.timed("vision"):
                     embeddings += await see(job, [medium])
-            elif medium[1].stop > medium[1].start:
-                embeddings.append(joined[medium[0]][medium[1]])
+            else:
+                embeddings += take_rows(joined[medium[0]], medium[1])
         return embeddings
 
     def _voice(self) -> Samples:
