@@ -121,7 +121,7 @@ async def test_a_turn_that_outlasts_the_speech_decoder_goes_on_without_a_gap(cpu
     monkeypatch.setattr(
         cpu_model.runtime.speech.tts, "config", replace(cpu_model.runtime.speech.tts.config, positions=70)
     )
-    monkeypatch.setattr(cpu_model.runtime.speech.tts._graphs, "sizes", [4])
+    monkeypatch.setattr(cpu_model.runtime.speech.tts._plain, "sizes", [4])
     with talker(cpu_model) as call:
         await call.prepare()
         await step(call)
