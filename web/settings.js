@@ -97,7 +97,11 @@ export class Settings {
   optionsFor(engine) {
     /** @type {Record<string, unknown>} */
     const settings = {};
-    for (const name of /** @type {const} */ (["barge_in", "barge_in_sensitivity", this.turnSetting(engine)])) {
+    for (const name of /** @type {const} */ ([
+      "barge_in",
+      "barge_in_sensitivity",
+      this.turnSetting(engine),
+    ])) {
       if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
     }
     const { language } = this.preset(engine);
