@@ -28,7 +28,12 @@ test("a bad value costs only itself", () => {
   const settings = stored(
     '{"version":1,"prompt":"Hi.","end_of_turn_ms":1,"barge_in_sensitivity":[],"barge_in":0}',
   );
-  assert.deepEqual(settings.optionsFor(CASCADE), { prompt: "Hi.", settings: {}, transcripts: undefined });
+  assert.deepEqual(settings.optionsFor(CASCADE), {
+    prompt: "Hi.",
+    settings: {},
+    halfDuplex: undefined,
+    transcripts: undefined,
+  });
 });
 
 test("what is broken or of another version gives the defaults", () => {

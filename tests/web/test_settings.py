@@ -71,9 +71,8 @@ def test_half_duplex_is_a_choice_with_its_own_setting(page, stand_in):
     page.get_by_label("Answer only once").check()
     expect(page.get_by_label("Tendency to listen")).to_be_hidden()
     page.get_by_label("Silence that ends my turn").fill("900")
-    with page.expect_websocket() as opened:
-        assert payload_after_a_reload(stand_in)["config"] == {"end_of_turn_ms": 900}
-    assert opened.value.url.endswith("mode=half_duplex")
+    assert payload_after_a_reload(stand_in)["config"] == {"end_of_turn_ms": 900}
+    assert stand_in.socket.url.endswith("mode=half_duplex")
 
 
 def test_an_uploaded_voice_is_checked_cut_and_sent_at_16_khz(page, stand_in):

@@ -157,3 +157,12 @@ async def test_two_hundred_turns_stay_inside_the_window_and_lose_only_whole_roun
         assert len(context) == prompt + sum(kept) <= 300 + 20
     assert model.runtime.llm.pool.pages_in_use <= 320 + prompt
     call.close()
+
+
+async def test_text_past_the_limit_of_unread_parts_is_refused_and_not_dropped(cpu_model):
+    caller = await Caller(cpu_model).dial(max_turn_tokens=1)
+    await caller.send(*[Text("a")] * 125)
+    await caller.hang_up()
+    (end,) = (step for step in caller.of(Step) if step.end_of_turn)
+    opening = 1 + len(cpu_model.vocabulary.encode("user\n"))
+    assert end.usage.input_text_tokens - opening == 125 - len(caller.of(Notice)) < 125

@@ -61,6 +61,10 @@ class HalfDuplexResponder:
 
     def add_text(self, text: str) -> None:
         self._model.vocabulary.encode_within(text, MAX_INPUT_TOKENS, "The text")
+        if len(self._waiting) >= _KEPT_PIECES - 2:
+            raise BadInputError(
+                f"The turn has reached the limit of {_KEPT_PIECES} parts that the model has yet to read."
+            )
         self.resume()
         if self._unfinished:
             self._queue(self._last_second())
