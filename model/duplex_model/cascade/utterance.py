@@ -7,10 +7,8 @@ import numpy as np
 
 from duplex_model.cascade.parts import Parts
 from duplex_model.engine import Samples
-from duplex_model.speech.turns import FRAME_MS
+from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES
 
-_LONG_FRAMES = 6_000 // FRAME_MS
-_LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
 _MAX_PIECES = 32
 
 
@@ -25,12 +23,12 @@ class Utterance:
 
     def add(self, frame: Samples) -> None:
         self._frames.append(frame)
-        if len(self._frames) >= _LONGEST_FRAMES:
+        if len(self._frames) >= LONGEST_FRAMES:
             self._end_piece(self._recognise())
 
     def resume(self) -> None:
         """The caller speaks. A short piece will be recognised again with what follows, which is more accurate."""
-        if self._tentative and len(self._frames) >= _LONG_FRAMES:
+        if self._tentative and len(self._frames) >= LONG_FRAMES:
             self._end_piece(self._tentative)
         elif self._tentative:
             self._tentative.cancel()

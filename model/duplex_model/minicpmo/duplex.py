@@ -23,7 +23,7 @@ from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.runtime.llm import AUDIO, Ask, Fed
 from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
-from duplex_model.minicpmo.runtime.stages import UNIT_SECONDS, Job
+from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, UNIT_SECONDS, Job
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.settings import DuplexSettings
 from duplex_model.minicpmo.sliding import slide
@@ -35,7 +35,6 @@ _UNIT_CHARACTERS = 28
 _LOGGED_UNITS = 120
 _AHEAD_SECONDS = 3.0
 _FORGIVEN_SECONDS = 0.25  # with each unit, or one burst would cost a caller priority for good
-_PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that a newcomer yields to live calls
 
 Steer = Callable[[int, int, int], int]
 """Takes the unit's index, the slot and the token picked, and returns the token to use."""
@@ -107,7 +106,7 @@ class DuplexCapability:
         limit = model.options.window_tokens // 2
         text = vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
         with self._step("new", "between units"):
-            job = Job(self._runtime, _PROMPT_SECONDS)
+            job = Job(self._runtime, PROMPT_SECONDS)
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
             if self._settings.generate_audio and model.voices:
                 state.speaking = await Speaking.open(model, job, speech_voice, self._settings.code_controls)

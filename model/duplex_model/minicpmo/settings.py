@@ -6,28 +6,50 @@ from pydantic import Field, model_validator
 
 from duplex_model.minicpmo.cache.context import Window
 from duplex_model.minicpmo.images import MAX_SLICES
-from duplex_model.minicpmo.nn.sampling import GREEDY_BELOW, CodeControls, TextControls
+from duplex_model.minicpmo.nn.sampling import CodeControls, TextControls
 from duplex_model.minicpmo.runtime.llm import MAX_HISTORY_TOKENS
 from duplex_model.minicpmo.runtime.tts import CONDITION_ROWS
 from duplex_model.settings import CallSettings
 
+_GREEDY_BELOW = 1e-3
 
-class DuplexSettings(CallSettings):
-    force_listen_count: int = Field(default=3, ge=0)
-    max_new_speak_tokens_per_chunk: int = Field(default=20, ge=2, le=CONDITION_ROWS)
-    max_slice_nums: int = Field(default=1, ge=1, le=MAX_SLICES)
+
+class ModelSettings(CallSettings):
+    """What every mode has, with the defaults of full duplex."""
 
     decode_mode: Literal["sampling", "greedy"] = "sampling"
     temperature: float = Field(default=0.7, ge=0, le=100)
     top_k: int = Field(default=20, ge=0, le=2**24)
     top_p: float = Field(default=0.8, ge=0, le=1)
     text_repetition_penalty: float = Field(default=1.05, ge=0.01, le=100)
-    text_repetition_window_size: int = Field(default=512, ge=0, le=MAX_HISTORY_TOKENS)
     length_penalty: float = Field(default=1.1, ge=0.01, le=100)
-    listen_prob_scale: float = Field(default=1.0, ge=0.01, le=100)
-    listen_top_k: int | None = Field(default=None, ge=0, le=2**24)
     tts_temperature: float = Field(default=0.8, ge=0, le=100)
     tts_repetition_penalty: float = Field(default=1.05, ge=0.1, le=10)
+    max_slice_nums: int = Field(default=1, ge=1, le=MAX_SLICES)
+
+    @property
+    def text_controls(self) -> TextControls:
+        greedy = self.decode_mode == "greedy" or self.temperature < _GREEDY_BELOW
+        return TextControls(
+            temperature=0 if greedy else self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            repetition_penalty=self.text_repetition_penalty,
+            length_penalty=self.length_penalty,
+        )
+
+    @property
+    def code_controls(self) -> CodeControls:
+        return CodeControls(self.tts_temperature, self.tts_repetition_penalty)
+
+
+class DuplexSettings(ModelSettings):
+    force_listen_count: int = Field(default=3, ge=0)
+    max_new_speak_tokens_per_chunk: int = Field(default=20, ge=2, le=CONDITION_ROWS)
+
+    text_repetition_window_size: int = Field(default=512, ge=0, le=MAX_HISTORY_TOKENS)
+    listen_prob_scale: float = Field(default=1.0, ge=0.01, le=100)
+    listen_top_k: int | None = Field(default=None, ge=0, le=2**24)
 
     sliding_window_mode: Literal["basic", "context", "off"] = "basic"
     basic_window_low_tokens: int | None = Field(default=None, ge=0)
@@ -44,20 +66,7 @@ class DuplexSettings(CallSettings):
 
     @property
     def controls(self) -> TextControls:
-        greedy = self.decode_mode == "greedy" or self.temperature < GREEDY_BELOW
-        return TextControls(
-            temperature=0 if greedy else self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            repetition_penalty=self.text_repetition_penalty,
-            length_penalty=self.length_penalty,
-            listen_scale=self.listen_prob_scale,
-            listen_top_k=self.listen_top_k or 0,
-        )
-
-    @property
-    def code_controls(self) -> CodeControls:
-        return CodeControls(self.tts_temperature, self.tts_repetition_penalty)
+        return self.text_controls._replace(listen_scale=self.listen_prob_scale, listen_top_k=self.listen_top_k or 0)
 
     def window(self, limit_tokens: int) -> Window:
         """In every mode the server's limit holds: a call may lower its window and not raise it."""

@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 FRAME_MS = 32
 MARGIN_FRAMES = 320 // FRAME_MS  # kept on both sides of speech, since the detector is late and misses soft sounds
+LONG_FRAMES = 6_000 // FRAME_MS  # from here on, any pause ends a piece of speech that is to be recognised
+LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
 _ENTER, _LEAVE = 0.5, 0.35  # noises have been seen to reach 0.36
 _ONSET_MS = 64
 _PAUSE_MS = 96

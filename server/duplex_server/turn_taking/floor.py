@@ -126,9 +126,10 @@ class Floor:
         samples, barge_in = audio.samples, self._barge_in
         while len(samples):
             judging = self._judges and self._can_be_cut
-            if not (judging or barge_in.undecided or barge_in.interrupting):
+            watching = judging or barge_in.undecided or barge_in.interrupting
+            if not watching:
                 barge_in.forget()
-            detect = judging or barge_in.undecided or barge_in.interrupting or self._transcriber is not None
+            detect = watching or self._transcriber is not None
             echoing = self._cancels_echo and self._live and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or echoing else len(samples)
             piece, samples = await self._listen(samples[:size], echoing=echoing, detect=detect), samples[size:]

@@ -7,12 +7,10 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from duplex_model.engine import Notice, Samples, Transcript
-from duplex_model.speech.turns import FRAME_MS, MARGIN_FRAMES, Cue, TurnDetector
+from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES, MARGIN_FRAMES, Cue, TurnDetector
 
 _END_MS = 600
 _ONSET_MS = 128
-_LONG_FRAMES = 6_000 // FRAME_MS  # from here on any pause ends a phrase, so that a long turn's words keep coming
-_LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
 _WAITING_PHRASES = 8
 
 
@@ -37,7 +35,7 @@ class Transcriber:
         if not self.has_speech:
             if length > MARGIN_FRAMES:
                 self._frames.popleft()
-        elif cue is Cue.END or (cue is Cue.PAUSE and length >= _LONG_FRAMES) or length >= _LONGEST_FRAMES:
+        elif cue is Cue.END or (cue is Cue.PAUSE and length >= LONG_FRAMES) or length >= LONGEST_FRAMES:
             self.end_phrase()
 
     def end_phrase(self) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from duplex_model.minicpmo.vocabulary import Vocabulary
 
 CODE_PENALTY_WINDOW = 16
-GREEDY_BELOW = 1e-3  # of a temperature
 _CODE_CANDIDATES = 32
 _FEWEST_CODES = 3  # that a filter keeps
 

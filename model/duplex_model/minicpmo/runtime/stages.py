@@ -20,6 +20,7 @@ from duplex_model.minicpmo.runtime.vision import VisionStage
 from duplex_model.minicpmo.vocabulary import Vocabulary
 
 UNIT_SECONDS = 1.0
+PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that a newcomer yields to live calls
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import FIRST_TURN_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, PROMPT_COPY_TOKENS
-from duplex_model.minicpmo.runtime.stages import Job
+from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, Job
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.sliding import slide
 from duplex_model.minicpmo.speaking import Speaking
@@ -22,8 +22,6 @@ from duplex_model.minicpmo.turns.answering import Answering, Piece, SteerAnswer
 from duplex_model.minicpmo.turns.rendering import Page
 from duplex_model.minicpmo.turns.settings import AnswerSettings
 from duplex_model.minicpmo.units import MAX_INPUT_TOKENS, input_usage
-
-_PROMPT_SECONDS = 2.0
 
 Content = Sequence[str | Samples | Frame]
 
@@ -67,7 +65,7 @@ class HalfDuplex:
 
     async def prepare(self, system: Content, speech_voice: Samples) -> None:
         model, context = self._model, self.state.context
-        self.job = Job(model.runtime, _PROMPT_SECONDS)
+        self.job = Job(model.runtime, PROMPT_SECONDS)
         page = Page(model.vocabulary, model.options.window_tokens // 2, "The system prompt")
         page.open_message("system")
         embeddings = await self._add(page, system)
@@ -178,7 +176,7 @@ class HalfDuplex:
         state.turn_usage = (state.turn_usage if state.in_turn else Usage()) + input_usage(tokens)
         context.owed, state.in_turn, state.answer_tokens = (), True, 0
         self._count(len(tokens))
-        await self._slide(spare_newest=True)
+        await self._slide()
 
     def _close_round(self, opening_tokens: int, answering: Answering) -> None:
         state, vocabulary = self.state, self._model.vocabulary
@@ -192,9 +190,9 @@ class HalfDuplex:
         *earlier, latest = context.units
         context.units = (*earlier, KeptUnit(latest.tokens + tokens, ()))
 
-    async def _slide(self, *, spare_newest: bool = False) -> None:
+    async def _slide(self) -> None:
+        """The round that is open stays."""
         context = self.state.context
-        if eviction := context.due(self._window):
-            spared = spare_newest or self.state.in_turn
-            if units := min(eviction.units, len(context.units) - spared):
-                await slide(Job(self._model.runtime), context, replace(eviction, units=units))
+        eviction = context.due(self._window)
+        if eviction and (units := min(eviction.units, len(context.units) - self.state.in_turn)):
+            await slide(Job(self._model.runtime), context, replace(eviction, units=units))
