@@ -1,17 +1,36 @@
 """The contract between the server and an engine. Everything here is plain data that can be pickled."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import astuple, dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from duplex_model.messages import ChatOutput, ChatRequest
 
 INPUT_RATE = 16_000
 OUTPUT_RATE = 24_000
 
 Samples = NDArray[np.float32]
 """Mono, finite, within ±1."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function of the application's."""
+
+    name: str
+    description: str = ""
+    parameters: Mapping[str, object] = field(default_factory=dict)  # a JSON schema
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,51 @@ class EndOfInput:
     """Pads an unfinished unit with silence. The outputs end once every unit has been answered."""
 
 
-Input = Audio | Frames | Text | Interrupt | Aside | Hold | EndOfInput
+@dataclass(frozen=True)
+class Note:
+    """Text for the context, which by itself gets no answer. With the role `tool` it is the result of `call`."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str
+    call: ToolCall | None = None
+
+
+@dataclass(frozen=True)
+class Respond:
+    """Asks for a reply now, whether or not sound is coming. It is answered by one, or by `NoReply`.
+
+    During a reply it is ignored, unless a `Note` has come since that began. Then a second reply follows.
+    """
+
+    instructions: str = ""  # for this reply
+
+
+@dataclass(frozen=True)
+class EndOfTurn:
+    """The caller has finished speaking, so there is no need to wait for silence."""
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    """Who decides on turns from here on."""
+
+    detects: bool = True  # silence ends the caller's turn; otherwise only `EndOfTurn` does
+    answers: bool = True  # unasked; otherwise only after `Respond`
+    interrupts: bool = True  # speech over a reply may stop it
+    end_ms: int | None = None  # of that silence; None: as it is
+
+
+@dataclass(frozen=True)
+class Instruct:
+    """Replaces the system prompt and the tools, and keeps the conversation."""
+
+    system_prompt: str | None
+    tools: tuple[Tool, ...] = ()
+
+
+Input = (
+    Audio | Frames | Text | Note | Interrupt | Aside | Hold | Respond | EndOfTurn | TurnRules | Instruct | EndOfInput
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +170,8 @@ class Transcript:
 
     text: str
     turn: int  # from 1; a later transcript of the same turn replaces this one
+    heard_s: float = field(default=0, compare=False)  # where in the caller's sound these words had ended
+    last: bool = field(default=True, compare=False)  # False: a long speech goes on under the next number
 
 
 @dataclass(frozen=True)
@@ -126,7 +191,19 @@ class Notice:
     message: str
 
 
-Output = Step | Transcript | Heard | Notice
+@dataclass(frozen=True)
+class Calls:
+    """The application is asked to call these. If a reply goes with them, they come before its last step."""
+
+    calls: tuple[ToolCall, ...]
+
+
+@dataclass(frozen=True)
+class NoReply:
+    """Nothing is said in answer to a `Respond`."""
+
+
+Output = Step | Transcript | Heard | Calls | NoReply | Notice
 
 
 @dataclass(frozen=True)
@@ -136,6 +213,7 @@ class CallOptions:
     speech_voice: Samples | None = None  # the voice to speak in, where it is not `voice`
     settings: Mapping[str, object] = field(default_factory=dict)  # the engine checks them; values may be text
     half_duplex: bool = False  # turn by turn, which an engine may be in any case
+    tools: tuple[Tool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -147,6 +225,8 @@ class EngineInfo:
     voice_cloning: bool
     transcripts: bool = False
     half_duplex: bool = False  # it has that as a second mode
+    tools: bool = False
+    calls_tools_itself: bool = False  # in a call; otherwise only in a chat, which the server then holds beside it
     languages: tuple[str, ...] = ("en",)  # that it speaks
     whole_units: bool = False  # it acts on sound only at the end of each second
     playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps
@@ -180,5 +260,8 @@ class Engine(Protocol):
 
     async def open(self, options: CallOptions) -> Conversation:
         """Raises `BadInputError` or `EngineFullError`."""
+
+    def chat(self, request: "ChatRequest") -> "AsyncGenerator[ChatOutput]":
+        """One answer. Raises `BadInputError` before its first output, or `EngineFaultError`. Closing stops the work."""
 
     async def close(self) -> None: ...

@@ -1,9 +1,10 @@
-"""The messages of a chat, for any engine. They are plain data."""
+"""The messages of a chat and the pieces of its answer, for any engine. They are plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
-from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, Tool, ToolCall, Usage
 from duplex_model.errors import BadInputError
 
 _MOST_VIDEO_FRAMES = 64
@@ -23,18 +24,55 @@ Part = str | Samples | Picture
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str | list[Part] | tuple[Part, ...]
+    call: ToolCall | None = None  # with the role `tool`: what the assistant called, and `content` is the result
 
     def __post_init__(self) -> None:
-        if self.role not in ("system", "user", "assistant"):
-            raise BadInputError(f"A message's role is system, user or assistant, not {str(self.role)[:32]!r}.")
+        if self.role not in ("system", "user", "assistant", "tool"):
+            raise BadInputError(f"A message's role is system, user, assistant or tool, not {str(self.role)[:32]!r}.")
+        if (self.role == "tool") != (self.call is not None):
+            raise BadInputError("A tool's message needs the call that it answers, and no other message has one.")
         if not isinstance(self.content, str | list | tuple):
             raise BadInputError("A message's content is a text or a list of parts.")
 
     @property
     def parts(self) -> list[Part]:
         return [self.content] if isinstance(self.content, str) else list(self.content)
+
+
+Preset = Literal["assistant", "roleplay", "read_aloud"]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: tuple[Message, ...]
+    settings: Mapping[str, object] = field(default_factory=dict)  # the engine checks them
+    streamed: bool = True  # otherwise an engine may speak the answer only once it is whole
+    voice: Samples | None = None  # to answer in
+    preset: Preset = "assistant"  # how the prompt introduces that voice
+    tools: tuple[Tool, ...] = ()
+    must_call: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More of an answer. Its text runs a little ahead of its sound."""
+
+    text: str
+    audio: Samples | None  # 24 kHz
+    thought: str = ""  # reasoning, which is not spoken
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A chat's last output."""
+
+    usage: Usage
+    whole: bool  # the answer came to its own end, and not to the limit of tokens
+
+
+ChatOutput = Piece | Calls | Notice | Finished
 
 
 def video_parts(frames: list[bytes], sound: Samples | None = None) -> list[Part]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from duplex_server.events import Cause, EndOfCallError
 
 _KEY_SUBPROTOCOL = "bearer."
+_OPENAI_SUBPROTOCOL = "openai-insecure-api-key."
 
 
 def check_key(key: str | None, authorization: str, subprotocols: Sequence[str]) -> None:
@@ -15,6 +16,7 @@ def check_key(key: str | None, authorization: str, subprotocols: Sequence[str]) 
     scheme, _, credentials = authorization.partition(" ")
     offered = [credentials.strip()] if scheme.lower() == "bearer" else []
     offered += [name.removeprefix(_KEY_SUBPROTOCOL) for name in subprotocols if name.startswith(_KEY_SUBPROTOCOL)]
+    offered += [name.removeprefix(_OPENAI_SUBPROTOCOL) for name in subprotocols if name.startswith(_OPENAI_SUBPROTOCOL)]
     if not any(hmac.compare_digest(each.encode(errors="replace"), key.encode()) for each in offered[:2]):
         problem = "The key is wrong." if offered else "This server needs a key."
         raise EndOfCallError(Cause.UNAUTHORISED, f"{problem} It is in the link that the server printed at its start.")

@@ -13,7 +13,7 @@ from duplex_model.resources import shipped_folder
 from duplex_server.access import check_key
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError, public_facts
-from duplex_server.protocols.openbmb import SUBPROTOCOL, OpenBMBAdapter
+from duplex_server.protocols.dialects import dialect_of
 from duplex_server.switchboard import Switchboard
 
 WEB = shipped_folder(Path(__file__).parent, "web")
@@ -39,13 +39,14 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
-        await websocket.accept(SUBPROTOCOL if SUBPROTOCOL in websocket.scope["subprotocols"] else None)
-        socket, adapter = _Socket(websocket), OpenBMBAdapter(websocket.query_params)
+        adapter, subprotocol, resuming = dialect_of(websocket.query_params, websocket.scope["subprotocols"])
+        await websocket.accept(subprotocol)
+        socket = _Socket(websocket)
         call = Call(socket, adapter)
         try:
             check_key(key, websocket.headers.get("authorization", ""), websocket.scope["subprotocols"])
-            adapter.check_mode()
-            if adapter.resuming:
+            adapter.check_url()
+            if resuming:
                 await switchboard.resume(socket, adapter)
                 return
         except EndOfCallError as refusal:

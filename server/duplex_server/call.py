@@ -129,7 +129,7 @@ class Call:
                 self.end(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
 
     async def _read_caller(self, engine: Engine, ears: Ears) -> None:
-        await self._line.send(Admitted())
+        await self._line.send(Admitted(ears.describe(engine.info)))
         deadline = asyncio.get_running_loop().call_later(
             limits.START_TIMEOUT_S,
             self.end,
@@ -182,7 +182,7 @@ class Call:
         ears.check_language(settings.language)
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
         conversation = self._conversation = await engine.open(replace(options, settings=others))
-        caller = Caller(self._line.send, self._spawn, obeys=start.playback, wants_transcripts=start.transcripts)
+        caller = Caller(self._line.send, self._spawn, obeys=start.flushes, wants_transcripts=start.transcripts)
         self._floor = Floor(conversation, own, ears, settings, caller)
         self._usage = conversation.prompt_usage
         log.info("Call %s started", self.id)

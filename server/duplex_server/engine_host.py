@@ -6,10 +6,13 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import aclosing
 from typing import Any
 
 from duplex_model.engine import CallOptions, Conversation, Engine, Input, Output
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
+from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server import runtime
 from duplex_server.child import live
 from duplex_server.engine_process import EngineFactory
@@ -18,6 +21,8 @@ from duplex_server.loop_lag import worst_lag_ms
 
 log = logging.getLogger("duplex_server.engine_host")
 
+_Flow = Flow[Output | ChatOutput, Input]
+
 
 class _Host:
     _engine: Engine
@@ -25,7 +30,7 @@ class _Host:
     def __init__(self) -> None:
         self._link = Link(self._on_message)
         self._factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
-        self._calls: dict[int, tuple[Flow[Output, Input], asyncio.Event]] = {}
+        self._calls: dict[int, tuple[_Flow, asyncio.Event]] = {}
         self._tasks = asyncio.TaskGroup()
 
     async def run(self, end: socket.socket) -> None:
@@ -73,27 +78,26 @@ class _Host:
         elif kind is Kind.LOAD:
             self._factory.set_result(payload)
 
-    async def _serve_call(self, number: int, options: CallOptions) -> None:
+    async def _serve_call(self, number: int, asked: CallOptions | ChatRequest) -> None:
         flow, closing = self._calls[number]
         try:
-            conversation = await self._engine.open(options)  # never cancelled, so it cannot leak a slot
-            try:
-                self._report(Kind.OPENED, number, conversation.prompt_usage)
-                async with asyncio.TaskGroup() as pumps:
-                    feed = pumps.create_task(_feed(flow, conversation))
-                    drain = pumps.create_task(self._drain(number, flow, conversation))
-                    await closing.wait()
-                    feed.cancel()
-                    drain.cancel()
-            finally:
-                await conversation.close()
+            if isinstance(asked, ChatRequest):
+                async with aclosing(self._engine.chat(asked)) as outputs:
+                    await _until(closing, self._drain(number, flow, outputs))
+            else:
+                conversation = await self._engine.open(asked)  # never cancelled, so it cannot leak a slot
+                try:
+                    self._report(Kind.OPENED, number, conversation.prompt_usage)
+                    await _until(closing, _feed(flow, conversation), self._drain(number, flow, conversation.outputs()))
+                finally:
+                    await conversation.close()
         except Exception as error:
             self._link.send(Kind.END, number, _for_caller(error))
         del self._calls[number]
         self._report(Kind.CLOSED, number)
 
-    async def _drain(self, number: int, flow: Flow[Output, Input], conversation: Conversation) -> None:
-        async for output in conversation.outputs():
+    async def _drain(self, number: int, flow: _Flow, outputs: AsyncIterator[Output | ChatOutput]) -> None:
+        async for output in outputs:
             await flow.put(output)
         self._link.send(Kind.END, number)
 
@@ -115,7 +119,15 @@ async def _load(factory: EngineFactory) -> Engine:
         ) from error
 
 
-async def _feed(flow: Flow[Output, Input], conversation: Conversation) -> None:
+async def _until(closing: asyncio.Event, *work: Coroutine[Any, Any, None]) -> None:
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each) for each in work]
+        await closing.wait()
+        for task in tasks:
+            task.cancel()
+
+
+async def _feed(flow: _Flow, conversation: Conversation) -> None:
     while (item := await flow.get()) is not None:
         await conversation.send(item)
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, EngineInfo, Input, Output, Usage
 from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server.child import Child
 from duplex_server.link import Flow, Kind, Link, UnitGatherer
 
@@ -46,13 +47,7 @@ class EngineProcess:
         return self._vitals
 
     async def open(self, options: CallOptions) -> "_RemoteConversation":
-        if ending := self._process.ending:
-            raise EngineFaultError(ending)
-        number = next(self._numbers)
-        self._link.send(Kind.OPEN, number, options)
-        conversation = self._conversations[number] = _RemoteConversation(
-            self._link, number, self.info.whole_units and not options.half_duplex
-        )
+        conversation = self._begin(options, self.info.whole_units and not options.half_duplex)
         try:
             await conversation.wait_until_open()
         except BaseException:
@@ -60,12 +55,28 @@ class EngineProcess:
             raise
         return conversation
 
+    async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+        remote = self._begin(request, whole_units=False)
+        try:
+            async for output in remote.outputs():
+                yield output
+        finally:
+            await remote.close()
+
     async def wait(self) -> str:
         """Waits for the process to end, and says how it did."""
         return await self._process.wait()
 
     async def close(self) -> None:
         await self._process.close()
+
+    def _begin(self, asked: CallOptions | ChatRequest, whole_units: bool) -> "_RemoteConversation":
+        if ending := self._process.ending:
+            raise EngineFaultError(ending)
+        number = next(self._numbers)
+        self._link.send(Kind.OPEN, number, asked)
+        self._conversations[number] = _RemoteConversation(self._link, number, whole_units)
+        return self._conversations[number]
 
     def _on_exit(self, cause: str) -> None:
         self.free_calls = 0
@@ -112,7 +123,7 @@ class _RemoteConversation:
         for each in self._gathered.take(item) if self._gathered else [item]:
             await self._flow.put(each)
 
-    async def outputs(self) -> AsyncIterator[Output]:
+    async def outputs(self) -> AsyncIterator[Any]:
         while (output := await self._flow.get()) is not None:
             yield output
         if self._error:

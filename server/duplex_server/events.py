@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
-from duplex_model.engine import CallOptions, EngineInfo, Heard, Input, Notice, Step, Transcript, Usage
+from duplex_model.engine import CallOptions, Calls, EngineInfo, Heard, Input, NoReply, Notice, Step, Transcript, Usage
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
 
@@ -43,8 +43,12 @@ class Start:
     options: CallOptions
     video: bool = False
     transcripts: bool = False
-    playback: bool = False  # the caller's player ducks and flushes when told to
+    flushes: bool = False  # the caller's player drops a reply when told to
+    ducks: bool = False
     resumable: bool = False
+    marks_speech: bool = False  # the caller wants `Speech` events
+    voice_name: str | None = None  # a stored voice, which replaces that of `options`
+    any_voice: bool = False  # if there is none of that name, the call goes on in the default voice
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
         return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
@@ -76,6 +80,19 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Truncate:
+    """The caller heard only this much of a reply, which may have ended or been stopped already."""
+
+    reply: int
+    played_s: float
+
+
+@dataclass(frozen=True)
+class Owed:
+    """Both a request and an event: the adapter has answers of its own, which leave with the next `encode`."""
+
+
+@dataclass(frozen=True)
 class Pause:
     """Both the request and its answer."""
 
@@ -94,7 +111,7 @@ class Resume:
     last_seq: int
 
 
-Request = Start | HangUp | Input | Played | Cancel | Pause | Acknowledged | Resume | Notice
+Request = Start | HangUp | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | Owed | Notice
 """A `Notice` here is the adapter's complaint about a message, for the call to pass back."""
 
 
@@ -102,9 +119,11 @@ Request = Start | HangUp | Input | Played | Cancel | Pause | Acknowledged | Resu
 class Admitted:
     """The call has a slot and may start."""
 
+    engine: EngineInfo
+
 
 def public_facts(engine: EngineInfo) -> dict[str, object]:
-    return {name: value for name, value in asdict(engine).items() if name != "whole_units"}
+    return {name: value for name, value in asdict(engine).items() if name not in ("whole_units", "calls_tools_itself")}
 
 
 @dataclass(frozen=True)
@@ -121,6 +140,14 @@ class Answer:
     reply: int | None  # counts spoken turns from 1; None between them
     usage: Usage  # of the call so far
     status_only: bool = False  # a unit's step from an engine whose replies come in steps of their own
+
+
+@dataclass(frozen=True)
+class Speech:
+    """The caller has begun or stopped speaking. Over a reply, speech begins only once it has cut that off."""
+
+    started: bool
+    at_s: float  # in the caller's sound
 
 
 @dataclass(frozen=True)
@@ -151,7 +178,24 @@ class Ended:
     usage: Usage = Usage()
 
 
-Event = Admitted | Started | Answer | Transcript | Heard | Duck | Flush | Pause | Acknowledge | Resumed | Notice | Ended
+Event = (
+    Admitted
+    | Started
+    | Answer
+    | Transcript
+    | Heard
+    | Calls
+    | NoReply
+    | Speech
+    | Duck
+    | Flush
+    | Pause
+    | Acknowledge
+    | Resumed
+    | Owed
+    | Notice
+    | Ended
+)
 
 
 class Message(NamedTuple):
@@ -162,6 +206,13 @@ class Message(NamedTuple):
 
 class Adapter(Protocol):
     """One connection's wire format."""
+
+    @property
+    def starts_promptly(self) -> bool:
+        """Whether the protocol has the caller start the call at once. Otherwise it starts with the first input."""
+
+    def check_url(self) -> None:
+        """Raises `EndOfCallError` if the upgrade request asked for something impossible."""
 
     def decode(self, message: str | bytes) -> Iterable[Request]:
         """Raises `EndOfCallError` for a message that the call cannot go on from."""

@@ -14,7 +14,8 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from duplex_model.engine import INPUT_RATE, Audio, Frames, Input, Output, Step, Text
+from duplex_model.engine import INPUT_RATE, Audio, Frames, Input, Instruct, Note, Output, Respond, Step, Text
+from duplex_model.messages import ChatOutput, Piece
 
 WINDOW_BYTES = 512 * 1024  # in flight for one call in one direction, plus the item that crosses this mark
 _ITEM_BYTES = 1024  # charged on top of an item's media, so that empty items are bounded too
@@ -25,7 +26,7 @@ _LENGTH = struct.Struct("<Q")
 class Kind(IntEnum):
     LOAD = auto()  # to the engine: the factory
     LOADED = auto()  # from it: EngineInfo or StartupError
-    OPEN = auto()  # to the engine: CallOptions
+    OPEN = auto()  # to the engine: CallOptions, or a ChatRequest
     OPENED = auto()  # from it: the prompt's Usage
     ITEM = auto()  # either way: an Input or an Output
     CREDIT = auto()  # either way: bytes of items that were taken
@@ -84,8 +85,8 @@ class Link(asyncio.Protocol):
             self._transport.write(data)
 
 
-Sent = TypeVar("Sent", bound=Input | Output)
-Received = TypeVar("Received", bound=Input | Output)
+Sent = TypeVar("Sent", bound=Input | Output | ChatOutput)
+Received = TypeVar("Received", bound=Input | Output | ChatOutput)
 
 
 class Flow(Generic[Sent, Received]):
@@ -162,15 +163,15 @@ class UnitGatherer:
         return [Audio(np.concatenate([piece.samples for piece in pieces]), input_id)] if pieces else []
 
 
-def _cost(item: Input | Output) -> int:
+def _cost(item: Input | Output | ChatOutput) -> int:
     match item:
         case Audio(samples):
             return _ITEM_BYTES + samples.nbytes
-        case Step(audio=audio) if audio is not None:
+        case Step(audio=audio) | Piece(audio=audio) if audio is not None:
             return _ITEM_BYTES + audio.nbytes
         case Frames(images):
             return _ITEM_BYTES + sum(map(len, images))
-        case Text(text):
+        case Text(text) | Note(text=text) | Respond(text) | Instruct(str(text)):
             return _ITEM_BYTES + len(text)
         case _:
             return _ITEM_BYTES

@@ -19,7 +19,7 @@ from duplex_model.speech.glimpse import Glimpse, words_of
 from duplex_model.speech.media import read_audio
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
-from duplex_server.protocols.openbmb import OpenBMBAdapter
+from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from duplex_server.turn_taking.ears import Ears
 from duplex_server.turn_taking.listener import Listener

@@ -17,7 +17,7 @@ from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.events import Admitted, Answer, Cause, EndOfCallError, Started
 from duplex_server.protocols import openbmb_binary
-from duplex_server.protocols.openbmb import OpenBMBAdapter
+from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from tests.server.client import dial, init
 from tests.serving import serve
 

@@ -9,7 +9,7 @@ import pytest
 from duplex_server import limits
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
-from duplex_server.protocols.openbmb import OpenBMBAdapter
+from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from tests.server.client import Client, append, init, second
 from tests.server.fakes import FakeEngine

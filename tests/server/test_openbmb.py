@@ -12,7 +12,7 @@ from openbmb_realtime.types import RealtimeConnectOptions
 from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, Step, Text, Usage
 from duplex_server import limits
 from duplex_server.events import Answer, Cause, Ended, EndOfCallError, Played, Request
-from duplex_server.protocols.openbmb import OpenBMBAdapter
+from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from tests.server.client import append, b64, init
 
 

@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from duplex_model.messages import Piece
     from duplex_model.minicpmo.duplex import DuplexCapability, Snapshot
     from duplex_model.minicpmo.model import MiniCPMO
     from duplex_model.minicpmo.options import ModelOptions
     from duplex_model.minicpmo.settings import DuplexSettings
-    from duplex_model.minicpmo.turns.answering import Piece
     from duplex_model.minicpmo.turns.chat import Chat, voice_message
     from duplex_model.minicpmo.turns.settings import ChatSettings
     from duplex_model.minicpmo.units import Unit
@@ -32,7 +32,7 @@ __all__ = [
 _MODULES = {
     "Chat": "turns.chat",
     "ChatSettings": "turns.settings",
-    "Piece": "turns.answering",
+    "Piece": ".messages",
     "voice_message": "turns.chat",
     "DuplexCapability": "duplex",
     "DuplexSettings": "settings",
@@ -46,4 +46,4 @@ _MODULES = {
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

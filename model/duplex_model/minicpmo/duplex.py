@@ -17,7 +17,7 @@ from duplex_model.engine import Samples, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.cache.context import Context, Eviction, KeptUnit
 from duplex_model.minicpmo.call_state import CallState
-from duplex_model.minicpmo.hearing import Hearing, checked_samples, hear_clips
+from duplex_model.minicpmo.hearing import Hearing, hear_clips
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
@@ -29,6 +29,7 @@ from duplex_model.minicpmo.settings import DuplexSettings
 from duplex_model.minicpmo.sliding import slide
 from duplex_model.minicpmo.speaking import Speaking
 from duplex_model.minicpmo.units import Unit, frame_tokens, input_usage, show_tokens, show_unit, text_tokens
+from duplex_model.speech.clips import checked_samples
 
 DEFAULT_PROMPT = "You are a helpful assistant."
 _UNIT_CHARACTERS = 28

@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
-import numpy as np
 from PIL import Image
 
 from duplex_model.dialogue.conversation import DialogueConversation
@@ -21,9 +20,9 @@ from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
 from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
 from duplex_model.minicpmo.turns.settings import HalfDuplexSettings
 from duplex_model.minicpmo.vocabulary import Vocabulary
-from duplex_model.minicpmo.voices import MAX_VOICE_SECONDS
 from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
+from duplex_model.speech.clips import VOICE_CUT, is_cut
 
 Script = Callable[[Vocabulary, int, str], Steer]
 """Makes the steering for one call from the vocabulary, the call's seed and its system prompt."""
@@ -115,9 +114,8 @@ class MiniCPMOEngine:
 
     def _notices(self, options: CallOptions, settings: CallSettings) -> Iterator[Notice]:
         yield from settings.notices(options.settings, self._model.options.window_tokens)
-        clips = [clip for clip in (options.voice, options.speech_voice) if isinstance(clip, np.ndarray)]
-        if any(len(clip) > MAX_VOICE_SECONDS * INPUT_RATE for clip in clips):
-            yield Notice("voice_cut", f"Only the first {MAX_VOICE_SECONDS} s of the voice clip are used.")
+        if is_cut(options.voice) or is_cut(options.speech_voice):
+            yield VOICE_CUT
 
 
 def say_bla(vocabulary: Vocabulary) -> SteerAnswer:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from duplex_model.engine import INPUT_RATE, Samples
-from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.cache.pages import Pages
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT, AudioConfig
 from duplex_model.minicpmo.mel_stream import BLOCK_FRAMES, OVERLAP_FRAMES, UNIT_FRAMES, MelStream, clip_mel
@@ -17,15 +16,6 @@ from duplex_model.minicpmo.runtime.stages import Job, take_rows
 from duplex_model.speech.mel import HOP_SAMPLES, Spectrogram
 
 _CLIP_SAMPLES = 30 * INPUT_RATE
-
-
-def checked_samples(samples: Samples, what: str) -> Samples:
-    samples = np.asarray(samples)
-    if samples.ndim != 1 or samples.dtype.kind != "f":
-        raise BadInputError(f"{what} must be mono floats, not {samples.dtype} of shape {samples.shape}.")
-    if not np.isfinite(samples).all():
-        raise BadInputError(f"{what} has samples that are NaN or infinite.")
-    return samples.clip(-1, 1).astype(np.float32)
 
 
 @dataclass

@@ -20,8 +20,9 @@ from duplex_model.minicpmo.runtime.memory import CACHED_VOICES
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.units import frame_tokens
 from duplex_model.minicpmo.vocabulary import Vocabulary
-from duplex_model.minicpmo.voices import VoiceCache, checked_voice
+from duplex_model.minicpmo.voices import VoiceCache
 from duplex_model.resources import ASSETS
+from duplex_model.speech.clips import checked_voice
 from duplex_model.speech.media import read_audio
 
 

@@ -1,29 +1,13 @@
-"""Voice clips: what makes one usable, and a cache of Token2Wav's state after each one's prompt."""
+"""A cache of Token2Wav's state after each voice's prompt."""
 
 import asyncio
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
-from duplex_model.engine import INPUT_RATE, Samples
-from duplex_model.errors import BadInputError
-from duplex_model.minicpmo.hearing import checked_samples
+from duplex_model.engine import Samples
 from duplex_model.minicpmo.runtime.stages import Job
 from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, VoiceState
 from duplex_model.minicpmo.voice_frontend import Frontend
-
-MAX_VOICE_SECONDS = 10
-_SILENT_PEAK = 1e-3
-
-
-def checked_voice(clip: Samples) -> Samples:
-    clip = checked_samples(clip, "The voice clip")[: MAX_VOICE_SECONDS * INPUT_RATE]
-    if len(clip) < INPUT_RATE:
-        raise BadInputError(f"The voice clip lasts {len(clip) / INPUT_RATE:.2f} s; it needs at least 1 s.")
-    if np.abs(clip).max() < _SILENT_PEAK:
-        raise BadInputError("The voice clip is silent.")
-    return clip
 
 
 class VoiceCache:

@@ -3,12 +3,12 @@
 import codecs
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from duplex_model.engine import OUTPUT_RATE, Samples, Usage
+from duplex_model.messages import Piece
 from duplex_model.minicpmo.cache.pages import Pages
 from duplex_model.minicpmo.nn.sampling import TextControls
 from duplex_model.minicpmo.runtime.llm import MAX_HISTORY_TOKENS, Ask
@@ -25,15 +25,6 @@ _WHOLE_TOKENS = 250  # about a minute of speech, which fits those codes
 
 SteerAnswer = Callable[[int, int], int]
 """Takes a pick's number in its answer and the token picked, and returns the token to use."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """More of an answer. Its text runs a little ahead of its sound."""
-
-    text: str
-    audio: Samples | None  # 24 kHz
-    thought: str = ""  # reasoning, which is not spoken
 
 
 class Answering:

@@ -3,26 +3,25 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
 from duplex_model.engine import Samples, Usage
 from duplex_model.errors import BadInputError
-from duplex_model.messages import Message, Picture
-from duplex_model.minicpmo.hearing import checked_samples, clip_embeddings, hear_clips
+from duplex_model.messages import Message, Picture, Piece, Preset
+from duplex_model.minicpmo.hearing import clip_embeddings, hear_clips
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
 from duplex_model.minicpmo.runtime.stages import Job, take_rows
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.speaking import Speaking
-from duplex_model.minicpmo.turns.answering import Answering, Piece, SteerAnswer
+from duplex_model.minicpmo.turns.answering import Answering, SteerAnswer
 from duplex_model.minicpmo.turns.rendering import Page, without_thoughts
 from duplex_model.minicpmo.turns.settings import ChatSettings
 from duplex_model.minicpmo.units import input_usage
-from duplex_model.minicpmo.voices import checked_voice
+from duplex_model.speech.clips import checked_samples, checked_voice
 
 _PROMPT_SECONDS = 5.0  # a later deadline than any live call's
 COPY_THE_VOICE = "Copy the voice in this clip."
@@ -33,7 +32,7 @@ _ROLES = {
 }
 
 
-def voice_message(clip: Samples, preset: Literal["assistant", "roleplay", "read_aloud"] = "assistant") -> Message:
+def voice_message(clip: Samples, preset: Preset = "assistant") -> Message:
     """A system message that gives the answer the voice of `clip`."""
     if preset not in _ROLES:
         raise BadInputError(f"A voice's preset is one of {', '.join(_ROLES)}.")

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from duplex_model.engine import Samples, Usage
+from duplex_model.messages import Piece
 from duplex_model.minicpmo.cache.context import Context, KeptUnit, Window
-from duplex_model.minicpmo.hearing import Hearing, checked_samples, hear_at_once
+from duplex_model.minicpmo.hearing import Hearing, hear_at_once
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import FIRST_TURN_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
@@ -18,10 +19,11 @@ from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, Job
 from duplex_model.minicpmo.seeing import see
 from duplex_model.minicpmo.sliding import slide
 from duplex_model.minicpmo.speaking import Speaking
-from duplex_model.minicpmo.turns.answering import Answering, Piece, SteerAnswer
+from duplex_model.minicpmo.turns.answering import Answering, SteerAnswer
 from duplex_model.minicpmo.turns.rendering import Page
 from duplex_model.minicpmo.turns.settings import AnswerSettings
 from duplex_model.minicpmo.units import MAX_INPUT_TOKENS, input_usage
+from duplex_model.speech.clips import checked_samples
 
 Content = Sequence[str | Samples | Frame]
 

@@ -28,17 +28,17 @@ from duplex_server.events import (
     public_facts,
 )
 from duplex_server.protocols.decoding import MalformedError, json_object, quoted
-from duplex_server.protocols.openbmb_binary import BinaryMedia
-from duplex_server.protocols.openbmb_control import (
+from duplex_server.protocols.openbmb.binary import BinaryMedia
+from duplex_server.protocols.openbmb.control import (
     REPLY_NUMBERS,
     UNNUMBERED,
     decode_control,
     encode_pause,
     encode_playback,
 )
-from duplex_server.protocols.openbmb_deltas import Json, deltas_of, usage_object
-from duplex_server.protocols.openbmb_input import JsonMedia, read_text
-from duplex_server.protocols.openbmb_options import Extensions, read_extensions, read_options, switch
+from duplex_server.protocols.openbmb.deltas import Json, deltas_of, usage_object
+from duplex_server.protocols.openbmb.input import JsonMedia, read_text
+from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, switch
 
 SUBPROTOCOL = "map.realtime"
 
@@ -72,8 +72,9 @@ _GOODBYES = {
 
 
 class OpenBMBAdapter:
+    starts_promptly = True
+
     def __init__(self, query: Mapping[str, str]) -> None:
-        self.resuming = query.get("resume") in ("1", "true")
         self._mode = query.get("mode", "video")
         self._url_settings = {name: value for name, value in query.items() if name not in _ADAPTER_PARAMETERS}
         self._url_transcripts = query.get("transcripts")
@@ -84,7 +85,7 @@ class OpenBMBAdapter:
         self._sent = self._received = self._latest_reply = 0
         self._session_id: str | None = None
 
-    def check_mode(self) -> None:
+    def check_url(self) -> None:
         if self._mode not in _MODES:
             raise EndOfCallError(
                 Cause.UNSUPPORTED_MODE,
@@ -166,7 +167,8 @@ class OpenBMBAdapter:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
         transcripts = self._sdk_transcripts or self._has("transcripts")
         options = replace(options, half_duplex=self._mode == "half_duplex")
-        start = Start(options, self._mode == "video", transcripts, self._has("playback"), self._has("resume"))
+        steered = self._has("playback")
+        start = Start(options, self._mode == "video", transcripts, steered, steered, self._has("resume"))
         return [start, *notices]
 
     def _created(self, started: Started) -> Json:

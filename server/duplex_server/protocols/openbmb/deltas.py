@@ -6,7 +6,7 @@ from typing import Any
 
 from duplex_model.engine import Usage
 from duplex_server.events import Answer
-from duplex_server.protocols.openbmb_control import REPLY_NUMBERS
+from duplex_server.protocols.openbmb.control import REPLY_NUMBERS
 
 Json = dict[str, Any]
 

@@ -13,7 +13,7 @@ from duplex_server.protocols.decoding import (
     base64_bytes,
     quoted,
 )
-from duplex_server.protocols.openbmb_binary import AudioFormats
+from duplex_server.protocols.openbmb.binary import AudioFormats
 
 _CLIPS = ("ref_audio_base64", "tts_ref_audio_base64")
 _PAYLOAD_FIELDS = {"system_prompt", "instructions", "config", "max_slice_nums", "voice", "extensions", *_CLIPS}

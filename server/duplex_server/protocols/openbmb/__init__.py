@@ -1,0 +1,1 @@
+"""The OpenBMB Realtime protocol and our extensions to it."""
