@@ -16,7 +16,7 @@ from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.events import Admitted, Answer, Cause, EndOfCallError, Started
-from duplex_server.protocols import openbmb_binary
+from duplex_server.protocols.openbmb import binary as binary_module
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from tests.server.client import dial, init
 from tests.serving import serve
@@ -67,7 +67,7 @@ def spoken(adapter, *steps, reply=1):
 def test_what_cannot_be_had_is_granted_as_pcm16(monkeypatch):
     assert started(input="opus", output="opus", frame_ms=20)[1] == {"input": "opus", "output": "opus", "frame_ms": 20}
     assert started(input="flac", frame_ms=[7])[1] == {"input": "pcm16", "output": "pcm16", "frame_ms": 40}
-    monkeypatch.setattr(openbmb_binary, "has_opus", lambda: False)
+    monkeypatch.setattr(binary_module, "has_opus", lambda: False)
     assert started(input="opus", output="opus")[1] == {"input": "pcm16", "output": "pcm16", "frame_ms": 40}
 
 

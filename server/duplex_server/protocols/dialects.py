@@ -1,4 +1,4 @@
-"""Tells from the upgrade request which protocol a client of /v1/realtime speaks. Both wait for the server's first word."""
+"""Tells from the upgrade request which protocol a client speaks. The clients of both wait for the server."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
