@@ -42,10 +42,11 @@ def serve(*flags: object, env: Mapping[str, str] | None = None, program: Sequenc
     command = [*program, "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile("w", suffix=".log") as log,
+        tempfile.TemporaryDirectory() as data_dir,
         subprocess.Popen(
             command,
             cwd=ROOT,
-            env=environment(env),
+            env=environment({"DUPLEX_DATA_DIR": data_dir, **(env or {})}),
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,

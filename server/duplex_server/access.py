@@ -1,12 +1,20 @@
-"""Who may place a call."""
+"""Who may use the server."""
 
 import hmac
 from collections.abc import Sequence
+
+from fastapi.requests import HTTPConnection
 
 from duplex_server.events import Cause, EndOfCallError
 
 _KEY_SUBPROTOCOL = "bearer."
 _OPENAI_SUBPROTOCOL = "openai-insecure-api-key."
+
+
+def owner_of(request: HTTPConnection) -> str:
+    """Whose voices a request sees. Raises `EndOfCallError` unless it shows the key, if the server has one."""
+    check_key(request.app.state.key, request.headers.get("authorization", ""), request.scope.get("subprotocols", ()))
+    return ""
 
 
 def check_key(key: str | None, authorization: str, subprotocols: Sequence[str]) -> None:

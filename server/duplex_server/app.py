@@ -22,6 +22,7 @@ WEB = shipped_folder(Path(__file__).parent, "web")
 def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
     """With a `key`, only those who show it can place a call."""
     app = FastAPI(title="Duplex Server", openapi_url=None)
+    app.state.key = key
     admission = switchboard.admission
 
     @app.get("/healthz")

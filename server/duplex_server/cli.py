@@ -34,6 +34,9 @@ def serve(
     ] = False,
     tls_cert: Annotated[Path | None, flag("tls-cert", "Serve HTTPS with this certificate chain, in PEM.")] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key, unless that is in the same file.")] = None,
+    data_dir: Annotated[
+        Path | None, flag("data-dir", "Where named voices are kept. Unset: duplex-server in your XDG data folder.")
+    ] = None,
     no_recogniser: Annotated[
         bool, flag("no-recogniser", "Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
     ] = False,
@@ -47,7 +50,7 @@ def serve(
     certificate = tls.Certificate(tls_cert, tls_key) if tls_cert else None
     host = host or ("0.0.0.0" if share else "127.0.0.1")
     ears = EarOptions(choice.asr_model, choice.asr_language, recognise=not no_recogniser)
-    _run(serving.serve(engine_factory(choice), ears, host, port, certificate, share=share))
+    _run(serving.serve(engine_factory(choice), ears, host, port, certificate, share=share, data_dir=data_dir))
 
 
 @app.command()

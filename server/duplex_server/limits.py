@@ -22,3 +22,15 @@ BACKLOG_BYTES = 2**20  # of events that are kept for a caller who may resume
 REPEATED_SPEECH_S = 3.0  # more than can leave before a quiet caller's reply is held
 PING_INTERVAL_S = 20.0
 PING_TIMEOUT_S = 60.0  # generous, because the answer waits behind input that is held back
+
+# Files, voices and HTTP. docs/openai-http.md lists these.
+MEDIA_SECONDS = 300  # of one clip or video, and of all the sound in a chat
+MEDIA_TIMEOUT_S = 30.0  # to decode one file
+PICTURE_SIDE = 2048  # a larger picture is scaled down to this
+CHAT_FILES = 64
+CHAT_PICTURE_BYTES = 64 * 2**20  # once they are converted
+STOPS = 16
+STOP_CHARACTERS = 256
+VOICES = 100  # of one owner
+BODY_TIMEOUT_S = 60.0
+ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # of the requests that are under way

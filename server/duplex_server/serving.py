@@ -10,6 +10,7 @@ import signal
 import socket
 from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import uvicorn
@@ -33,14 +34,21 @@ T = TypeVar("T")
 
 
 async def serve(
-    factory: EngineFactory, ears: EarOptions, host: str, port: int, certificate: Certificate | None, *, share: bool
+    factory: EngineFactory,
+    ears: EarOptions,
+    host: str,
+    port: int,
+    certificate: Certificate | None,
+    *,
+    share: bool,
+    data_dir: Path | None = None,
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if the engine dies."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    switchboard = Switchboard()
+    switchboard = Switchboard(data_dir)
     with _listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         shared, key = (reachable_addresses(bound), secrets.token_urlsafe(16)) if share else ([], None)
@@ -64,6 +72,7 @@ async def serve(
         finally:
             http.should_exit = True
             await serving
+            await switchboard.media.close()
 
 
 def warn_if_exposed(address: str) -> None:

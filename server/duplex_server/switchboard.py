@@ -1,17 +1,22 @@
 """Every open connection: new calls, and callers who come back to one."""
 
 import asyncio
+from pathlib import Path
 
 from duplex_server import limits
 from duplex_server.admission import Admission
 from duplex_server.call import Call
 from duplex_server.events import Adapter, Cause, EndOfCallError, Resume, Socket
 from duplex_server.loop_lag import worst_lag_ms
+from duplex_server.media import Media
+from duplex_server.voices import Voices
 
 
 class Switchboard:
-    def __init__(self) -> None:
+    def __init__(self, data_dir: Path | None = None) -> None:
         self.admission = Admission()
+        self.media = Media()
+        self.voices = Voices(data_dir)
         self.loop_lag_ms = 0.0
         self._calls: dict[str, Call] = {}
         self._idle = asyncio.Event()

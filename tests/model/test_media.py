@@ -111,9 +111,9 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
         read_audio(b"ffconcat version 1.0\nfile other.wav\n")
 
 
-def test_length_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(media, "MAX_SECONDS", 1)
+def test_length_is_bounded(tmp_path):
     path = write_clip(tmp_path / "a", "mp4", codec="aac", samples=tone(2, 48_000), pictures=[grey(0)] * 8)
     for read in (read_audio, read_frames):
-        with pytest.raises(BadInputError, match="longer than the limit"):
-            read(path)
+        with pytest.raises(BadInputError, match="longer than the limit of 1 s"):
+            read(path, max_seconds=1)
+    assert np.array_equal(read_audio(path, max_seconds=1, cut=True), read_audio(path)[:16_000])

@@ -4,6 +4,7 @@ The codecs are imported on first use, because serving needs none of them.
 """
 
 import io
+import math
 import os
 import wave
 from collections.abc import Iterator
@@ -26,30 +27,40 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str] | bytes
 
 MAX_SECONDS = 3 * 3600
+MAX_PIXELS = 64_000_000
 _JPEG_QUALITY = 90
+_OVERRUN_S = 2  # read past a limit, to see that there is more
 
 
-def read_audio(source: Source, rate: int = INPUT_RATE) -> Samples:
-    """The first sound track of a file, or of a file's bytes, as mono at `rate`."""
-    if (plain := _read_plain_wav(source, rate)) is not None:
+def read_audio(
+    source: Source, rate: int = INPUT_RATE, *, max_seconds: float = MAX_SECONDS, cut: bool = False
+) -> Samples:
+    """The first sound track of a file, or of a file's bytes, as mono at `rate`.
+
+    One over `max_seconds` is refused, or with `cut` read only that far.
+    """
+    if (plain := _read_plain_wav(source, rate, max_seconds)) is not None:
         return plain
     with _opened(source) as container:
         if not container.streams.audio:
             raise BadInputError(f"{_name(source)} has no sound track.")
-        pieces, length = [], 0
-        for piece in _resampled(_mono_blocks(container), rate):
-            pieces.append(piece)
-            length += len(piece)
-            if length > MAX_SECONDS * rate:
-                raise _too_long(source)
+        pieces = list(_resampled(_first(max_seconds + _OVERRUN_S, _mono_blocks(container)), rate))
+    length, most = sum(map(len, pieces)), int(max_seconds * rate)
     if not length:
         raise BadInputError(f"{_name(source)} has an empty sound track.")
-    return np.concatenate(pieces).clip(-1, 1)
+    if length > most and not cut:
+        raise _too_long(source, max_seconds)
+    return np.concatenate(pieces)[:most].clip(-1, 1)
 
 
-def read_frames(source: Source) -> list[bytes]:
+def has_sound(source: Source) -> bool:
+    with _opened(source) as container:
+        return bool(container.streams.audio)
+
+
+def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: int | None = None) -> list[bytes]:
     """An upright JPEG of what shows at the start of each second. Empty if the file has no video."""
-    if _read_plain_wav(source, INPUT_RATE) is not None:
+    if _read_plain_wav(source, INPUT_RATE, max_seconds) is not None:
         return []
     from av.stream import Disposition
 
@@ -57,6 +68,11 @@ def read_frames(source: Source) -> list[bytes]:
         videos = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
         if not videos:
             return []
+        if (codec := videos[0].codec_context) is None:
+            raise BadInputError(f"{_name(source)} has video of an unknown kind.")
+        if codec.width * codec.height > MAX_PIXELS:
+            raise BadInputError(f"{_name(source)} has frames over the limit of {MAX_PIXELS // 10**6} million pixels.")
+        codec.options["max_pixels"] = str(MAX_PIXELS)  # a stream may change its size
         videos[0].thread_type = "AUTO"
         images: list[bytes] = []
         showing: VideoFrame | None = None
@@ -68,21 +84,21 @@ def read_frames(source: Source) -> list[bytes]:
                 origin_s = frame.time if origin_s is None else origin_s
                 time_s = frame.time - origin_s
             seconds = time_s
-            if seconds > MAX_SECONDS:
-                raise _too_long(source)
-            _fill(images, showing or frame, until_s=seconds - 1e-3)
+            if seconds > max_seconds:
+                raise _too_long(source, max_seconds)
+            _fill(images, showing or frame, max_side, until_s=seconds - 1e-3)
             showing = frame
         if showing is not None:
-            _fill(images, showing, until_s=max(seconds, 0) + 1e-3)
+            _fill(images, showing, max_side, until_s=max(seconds, 0) + 1e-3)
         return images
 
 
-def _read_plain_wav(source: Source, rate: int) -> Samples | None:
+def _read_plain_wav(source: Source, rate: int, max_seconds: float) -> Samples | None:
     """Integer PCM at `rate` needs no codec. None for any other file, and for any that has a fault to report."""
     try:
         with wave.open(io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)) as wav:
             width, channels = wav.getsampwidth(), wav.getnchannels()
-            if wav.getframerate() != rate or width > 4 or wav.getnframes() > MAX_SECONDS * rate:
+            if wav.getframerate() != rate or width > 4 or wav.getnframes() > max_seconds * rate:
                 return None
             data = wav.readframes(wav.getnframes())
     except (wave.Error, EOFError, OSError, RuntimeError):  # the last is for a chunk that overruns the file
@@ -130,6 +146,14 @@ def _mono_blocks(container: "InputContainer") -> Iterator[tuple[Samples, int]]:
             yield finite.mean(axis=1, dtype=np.float32), block.sample_rate
 
 
+def _first(seconds: float, blocks: Iterator[tuple[Samples, int]]) -> Iterator[tuple[Samples, int]]:
+    """It comes before resampling, which makes hours of one block that claims a rate of 1 Hz."""
+    for samples, rate in blocks:
+        yield samples[: math.ceil(seconds * rate)], rate
+        if (seconds := seconds - len(samples) / rate) <= 0:
+            return
+
+
 def _resampled(blocks: Iterator[tuple[Samples, int]], rate: int) -> Iterator[Samples]:
     import soxr
 
@@ -149,12 +173,14 @@ def _sound_start_s(container: "InputContainer") -> float | None:
     return None
 
 
-def _fill(images: list[bytes], frame: "VideoFrame", until_s: float) -> None:
+def _fill(images: list[bytes], frame: "VideoFrame", max_side: int | None, until_s: float) -> None:
     """Gives `frame` to every second that begins before `until_s` and has no image yet."""
     if len(images) >= until_s:
         return
     jpeg = io.BytesIO()
     picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    if max_side:
+        picture.thumbnail((max_side, max_side))
     picture.rotate(frame.rotation, expand=True).save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     images += [jpeg.getvalue()] * int(np.ceil(until_s) - len(images))
 
@@ -163,5 +189,6 @@ def _name(source: Source) -> str:
     return "The clip" if isinstance(source, bytes) else repr(os.fspath(source))
 
 
-def _too_long(source: Source) -> BadInputError:
-    return BadInputError(f"{_name(source)} is longer than the limit of {MAX_SECONDS // 3600} hours.")
+def _too_long(source: Source, seconds: float) -> BadInputError:
+    limit = f"{seconds / 3600:g} hours" if seconds > 3600 else f"{seconds:g} s"
+    return BadInputError(f"{_name(source)} is longer than the limit of {limit}.")
