@@ -61,6 +61,7 @@ def talk(
     out: Annotated[str, flag("out", "A folder for the .txt and the .wav, or the prefix of both.")] = ".",
     prompt: Annotated[str | None, flag("prompt", "The system prompt.")] = None,
     voice: Annotated[Path | None, flag("voice", "A clip of the voice to answer in.")] = None,
+    half_duplex: Annotated[bool, flag("half-duplex", "Answer only once the caller has finished.")] = False,
     tail: Annotated[float, flag("tail", "Seconds of silence after the file.", min=0, max=3600)] = 10,
     settings: Annotated[list[str] | None, flag("set", "A call setting. May be repeated.", metavar="NAME=VALUE")] = None,
 ) -> None:
@@ -72,7 +73,8 @@ def talk(
     named = dict(setting.split("=", 1) for setting in settings or ())
     from duplex_server.talk import talk
 
-    _run(talk(engine_factory(choice), file, out=out, prompt=prompt, voice=voice, tail_s=tail, settings=named))
+    factory = engine_factory(choice)
+    _run(talk(factory, file, out=out, prompt=prompt, voice=voice, half_duplex=half_duplex, tail_s=tail, settings=named))
 
 
 @app.command()

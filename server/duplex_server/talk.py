@@ -25,6 +25,7 @@ from duplex_model.engine import (
     Transcript,
 )
 from duplex_model.errors import BadInputError
+from duplex_model.speech.clips import VOICE_CUT, checked_voice, is_cut
 from duplex_model.speech.media import read_audio, read_frames
 from duplex_server.engine_process import EngineFactory, EngineProcess
 from duplex_server.events import Start
@@ -73,6 +74,7 @@ async def talk(
     out: str,
     prompt: str | None,
     voice: Path | None,
+    half_duplex: bool,
     tail_s: float,
     settings: Mapping[str, str],
 ) -> None:
@@ -80,8 +82,9 @@ async def talk(
     samples, frames = read_audio(recording), read_frames(recording)
     options = CallOptions(
         system_prompt=prompt,
-        voice="default" if voice is None else read_audio(voice),
+        voice="default" if voice is None else _read_voice(voice),
         settings=settings,
+        half_duplex=half_duplex,
     )
     transcript_path, wav_path = _output_paths(out, recording, voice)
     seconds = math.ceil(len(samples) / INPUT_RATE + tail_s)
@@ -107,6 +110,14 @@ async def talk(
     if not listener.replies:
         _remark("The assistant said nothing. A longer --tail gives it more time.")
     _remark(f"Wrote {transcript_path} and {wav_path}")
+
+
+def _read_voice(path: Path) -> Samples:
+    whole = read_audio(path)
+    clip = checked_voice(whole)
+    if is_cut(whole):
+        _remark(f"Warning: {VOICE_CUT.message}")
+    return clip
 
 
 async def _feed(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
