@@ -13,6 +13,7 @@ from duplex_model.resources import shipped_folder
 from duplex_server.access import check_key
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError, public_facts
+from duplex_server.http.routes import api_routes
 from duplex_server.protocols.dialects import dialect_of
 from duplex_server.switchboard import Switchboard
 
@@ -58,6 +59,7 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
     async def no_such_socket(websocket: WebSocket) -> None:
         await websocket.close()
 
+    app.router.routes.extend(api_routes(switchboard))
     app.mount("/", _Page(directory=WEB, html=True))
     return app
 

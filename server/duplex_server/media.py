@@ -37,18 +37,18 @@ class Media:
     async def speech(self, samples: Samples, format_name: str) -> bytes:
         return await self.run(partial(media_files.encode_speech, samples, format_name))
 
-    async def run(self, work: Callable[[], T]) -> T:
-        """`work` must survive pickling."""
+    async def run(self, work: Callable[[], T], refusal: type[Exception] = BadInputError) -> T:
+        """`work` must survive pickling, and so must the `refusal` that it may raise."""
         async with self._turn:
             self._idle = [worker for worker in self._idle if worker.ready.is_set()]
             worker = self._idle.pop() if self._idle else Worker("The media worker", media_files.Runner)
             try:
-                result = await _ask(worker, work)
+                result = await _ask(worker, work, refusal)
             except BaseException:
                 await worker.kill()
                 raise
             self._idle.append(worker)
-        if isinstance(result, BadInputError):
+        if isinstance(result, refusal):
             raise result
         return cast(T, result)
 
@@ -57,11 +57,11 @@ class Media:
             await self._idle.pop().kill()
 
 
-async def _ask(worker: Worker, work: Callable[[], object]) -> object:
+async def _ask(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:
     try:
         if not worker.ready.is_set():
             await worker.start()
-        return await asyncio.wait_for(worker.ask("run", work), limits.MEDIA_TIMEOUT_S)
+        return await asyncio.wait_for(worker.ask("run", work, refusal), limits.MEDIA_TIMEOUT_S)
     except StartupError as error:
         raise EngineFaultError(error.cause) from None
     except TimeoutError:

@@ -30,12 +30,12 @@ T = TypeVar("T")
 
 
 class Runner:
-    def run(self, work: Callable[[], T]) -> T | BadInputError:
+    def run(self, work: Callable[[], T], refusal: type[Exception]) -> T | Exception:
         """A refusal is returned, because a worker takes whatever is raised for its own fault."""
         try:
             return work()
-        except BadInputError as refusal:
-            return refusal
+        except refusal as error:
+            return error
 
 
 def pcm16(samples: Samples) -> bytes:

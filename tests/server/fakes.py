@@ -24,6 +24,7 @@ from duplex_model.engine import (
     Usage,
 )
 from duplex_model.errors import BadInputError, EngineFullError, StartupError
+from duplex_model.messages import Finished, Piece
 
 PROGRAM = (sys.executable, "-m", "tests.server.fakes")
 PROMPT_USAGE = Usage(input_text_tokens=7)
@@ -124,6 +125,9 @@ class FakeEngine:
         )
         self.free_calls = max_calls
         self.conversations = []
+        self.chats = []
+        self.open_chats = 0
+        self.script = None
 
     def vitals(self):
         return {"free_calls": self.free_calls}
@@ -138,8 +142,33 @@ class FakeEngine:
         self.conversations.append(FakeConversation(self, options))
         return self.conversations[-1]
 
+    async def chat(self, request):
+        """Repeats the last message's words, or follows `script`: outputs, errors to raise and events to wait for."""
+        self.chats.append(request)
+        self.open_chats += 1
+        try:
+            for item in echo(request) if self.script is None else self.script:
+                await asyncio.sleep(0)
+                if isinstance(item, Exception):
+                    raise item
+                if isinstance(item, asyncio.Event):
+                    await item.wait()
+                else:
+                    yield item
+        finally:
+            self.open_chats -= 1
+
     async def close(self):
         pass
+
+
+def echo(request):
+    """A piece for each word, with a tenth of a second of sound if that is asked for."""
+    words = " ".join(part for part in request.messages[-1].parts if isinstance(part, str)).split()
+    said = words[: request.settings.get("max_turn_tokens")]
+    sound = np.full(OUTPUT_RATE // 10, 0.25, np.float32) if request.settings.get("generate_audio") else None
+    yield from (Piece(f" {word}" if index else word, sound) for index, word in enumerate(said))
+    yield Finished(PROMPT_USAGE + Usage(output_text_tokens=len(said)), whole=said == words)
 
 
 async def load(model="", max_calls=None):

@@ -1,0 +1,93 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+from duplex_model.engine import Calls, Engine, EngineInfo, Notice
+from duplex_model.errors import EngineFaultError
+from duplex_model.messages import ChatRequest, Finished, Piece
+from duplex_server.events import Cause, EndOfCallError
+from duplex_server.http.answers import Answer, Chunks, Completion, Json, speech_of
+from duplex_server.http.asking import Asked, read_request
+from duplex_server.http.errors import ApiError, about, invalid
+from duplex_server.http.exchange import Exchange
+from duplex_server.http.messages import decode_messages, files_of
+from duplex_server.http.stops import Stopper
+from duplex_server.switchboard import Switchboard
+
+_QUICK_BODY_BYTES = 2**19  # a few milliseconds of parsing
+
+
+async def complete(switchboard: Switchboard, exchange: Exchange) -> None:
+    await exchange.while_connected(_complete(switchboard, exchange, await exchange.body()))
+
+
+async def _complete(switchboard: Switchboard, exchange: Exchange, body: bytes) -> None:
+    read = partial(read_request, body)
+    asked = read() if len(body) <= _QUICK_BODY_BYTES else await switchboard.media.run(read, ApiError)
+    try:
+        with switchboard.admission.slot() as engine:
+            request = await _request(switchboard, exchange.owner, asked, engine.info)
+            if asked.streamed:
+                await _stream(exchange, engine, asked, request)
+                return
+            completion = await _whole(switchboard, engine, asked, request)
+    except EngineFaultError:
+        if switchboard.admission.engine is None:
+            raise EndOfCallError(Cause.SHUTDOWN, "The server is stopping.") from None
+        raise
+    await exchange.reply(completion)
+
+
+async def _request(switchboard: Switchboard, owner: str, asked: Asked, engine: EngineInfo) -> ChatRequest:
+    if not engine.vision and (seen := [file for file in files_of(asked.drafts) if file.kind != "sound"]):
+        raise invalid(seen[0].param, f"cannot be used: the engine {engine.name} does not see.", "unsupported_parameter")
+    request = ChatRequest((), asked.settings, asked.streamed, tools=asked.tools, must_call=asked.must_call)
+    if asked.speech:
+        with about("audio.voice"):
+            voice = await switchboard.voices.read(owner, asked.speech.voice)
+        request = replace(request, voice=voice, preset=asked.speech.preset)
+    return replace(request, messages=await decode_messages(asked.drafts, switchboard.media))
+
+
+async def _whole(switchboard: Switchboard, engine: Engine, asked: Asked, request: ChatRequest) -> Json:
+    answer = Completion(engine.info.name, asked.warnings, spoken=bool(asked.speech))
+    pieces = [piece async for piece in _pieces(engine, asked, request, answer)]
+    audio = b""
+    if asked.speech and len(speech := speech_of(pieces)):
+        audio = await switchboard.media.speech(speech, asked.speech.format)
+    return answer.body(pieces, audio)
+
+
+async def _stream(exchange: Exchange, engine: Engine, asked: Asked, request: ChatRequest) -> None:
+    """Nothing is sent before the first piece, so an error until then has a status of its own."""
+    answer = Chunks(engine.info.name, asked.warnings, spoken=bool(asked.speech))
+    async with aclosing(_pieces(engine, asked, request, answer)) as pieces:
+        async for piece in pieces:
+            for chunk in answer.of(piece):
+                await exchange.event(chunk)
+    for chunk in answer.ending(with_usage=asked.wants_usage):
+        await exchange.event(chunk)
+    await exchange.end_events()
+
+
+async def _pieces(engine: Engine, asked: Asked, request: ChatRequest, answer: Answer) -> AsyncGenerator[Piece]:
+    """Leaves every other output in `answer`. The usage comes last, so whoever wants it waits past a stop sequence."""
+    stopper = Stopper(asked.stops)
+    async with aclosing(engine.chat(request)) as outputs:
+        async for output in outputs:
+            match output:
+                case Piece() if not stopper.stopped:
+                    yield replace(output, text=stopper.feed(output.text))
+                    if stopper.stopped and not asked.wants_usage:
+                        return
+                case Calls(calls) if not stopper.stopped:
+                    answer.calls = [*answer.calls, *calls][: 1 if asked.one_call else None]
+                case Notice():
+                    answer.warnings.append(output)
+                case Finished(usage, whole):
+                    answer.usage, answer.cut_short = usage, not (whole or stopper.stopped)
+    if rest := stopper.flush():
+        yield Piece(rest, None)

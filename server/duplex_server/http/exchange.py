@@ -1,0 +1,159 @@
+"""One request and its response, with a bound on everything that a client could drag out."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from duplex_server import limits
+from duplex_server.access import owner_of
+from duplex_server.http.errors import ApiError, api_error
+
+_SLICE_BYTES = 2**16
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class _ClientGoneError(Exception):
+    """It has disconnected, or stopped reading."""
+
+
+@dataclass
+class Bodies:
+    """What all the requests under way hold. A body arrives before its slot, so that a slow one keeps nobody out."""
+
+    held_bytes: int = 0
+
+
+class Exchange:
+    owner: str
+
+    def __init__(self, request: Request, send: Send, bodies: Bodies) -> None:
+        self.request = request
+        self._send, self._bodies = send, bodies
+        self._held_bytes = 0
+        self._streaming = False
+
+    async def body(self) -> bytes:
+        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {limits.MESSAGE_BYTES} bytes.")
+        if int(self.request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+            raise too_large
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(limits.BODY_TIMEOUT_S):
+                while more:
+                    message = await self._receive()
+                    body += (piece := message.get("body", b""))
+                    more = message.get("more_body", False)
+                    self._held_bytes += len(piece)
+                    self._bodies.held_bytes += len(piece)
+                    if len(body) > limits.MESSAGE_BYTES:
+                        raise too_large
+                    if self._bodies.held_bytes > limits.ALL_BODIES_BYTES:
+                        raise ApiError(429, "server_full", "The server holds too many uploads. Try again shortly.")
+        except TimeoutError:
+            reason = f"The body did not arrive within the limit of {limits.BODY_TIMEOUT_S:g} s."
+            raise ApiError(408, "request_timeout", reason) from None
+        return bytes(body)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """For after the body. `work` is cancelled if the client leaves, and has cleaned up when this returns."""
+        task, leaving = asyncio.create_task(work), asyncio.create_task(self._until_gone())
+        try:
+            await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def reply(self, value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        body = orjson.dumps(value)
+        await self._start(
+            status, {"Content-Type": "application/json", "Content-Length": str(len(body)), **(headers or {})}
+        )
+        await self._write(body, last=True)
+
+    async def event(self, value: object) -> None:
+        """The first one sends the headers."""
+        if not self._streaming:
+            self._streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(b"data: %b\n\n" % orjson.dumps(value))
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", last=True)
+
+    async def run(self, handler: "Handler") -> None:
+        with suppress(_ClientGoneError):
+            try:
+                self.owner = owner_of(self.request)
+                await handler(self)
+            except _ClientGoneError:
+                raise
+            except Exception as error:  # the request's boundary
+                await self._fail(api_error(error))
+            finally:
+                self._bodies.held_bytes -= self._held_bytes
+
+    async def _fail(self, error: ApiError) -> None:
+        if self._streaming:
+            await self.event(error.body)
+            await self.end_events()
+        else:
+            await self.reply(error.body, error.status, error.headers)
+
+    async def _receive(self) -> Message:
+        message = await self.request.receive()
+        if message["type"] == "http.disconnect":
+            raise _ClientGoneError
+        return message
+
+    async def _until_gone(self) -> None:
+        with suppress(_ClientGoneError):
+            while True:
+                await self._receive()
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        """In slices, since whatever is handed over at once is buffered for as long as the client likes."""
+        for start in range(0, len(data), _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            more = not last or end < len(data)
+            await self._transmit({"type": "http.response.body", "body": data[start:end], "more_body": more})
+
+    async def _transmit(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(limits.SEND_TIMEOUT_S):
+                await self._send(message)
+        except TimeoutError:
+            raise _ClientGoneError from None
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An ASGI application for one path, with a handler for each method."""
+
+    bodies: Bodies
+    handlers: Mapping[str, Handler]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(Request(scope, receive), send, self.bodies).run(self.handlers.get(scope["method"], self._refuse))
+
+    async def _refuse(self, _: Exchange) -> None:
+        if not self.handlers:
+            raise ApiError(404, "unknown_url", "The HTTP API has /v1/chat/completions, /v1/models and /v1/voices.")
+        error = ApiError(405, "method_not_allowed", f"This address takes {' and '.join(self.handlers)}.")
+        error.headers = {"Allow": ", ".join(self.handlers)}
+        raise error

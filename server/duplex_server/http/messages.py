@@ -1,0 +1,160 @@
+"""OpenAI's messages: read at once, with their files left for the media worker."""
+
+import binascii
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from duplex_model.engine import INPUT_RATE, ToolCall
+from duplex_model.errors import BadInputError
+from duplex_model.messages import Message, Part, Picture
+from duplex_server import limits
+from duplex_server.http.errors import about, invalid
+from duplex_server.http.fields import Fields
+from duplex_server.media import Media
+from duplex_server.protocols.decoding import quoted
+
+_Role = Literal["system", "user", "assistant", "tool"]
+_ROLES: dict[str, _Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+
+
+@dataclass(frozen=True)
+class File:
+    kind: Literal["sound", "picture", "video"]
+    data: bytes
+    param: str
+    max_slices: int | None = None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A message whose files have not been decoded."""
+
+    role: _Role
+    parts: list[str | File]
+    call: ToolCall | None = None
+
+
+def read_messages(body: Fields) -> list[Draft]:
+    if not body.need("messages", list):
+        raise invalid("messages", "needs at least one message.")
+    drafts: list[Draft] = []
+    waiting: dict[str, ToolCall] = {}
+    for message in body.children("messages"):
+        role = _ROLES[message.choice("role", _ROLES)]
+        parts = _parts(message)
+        if role == "tool":
+            if not (call := waiting.pop(message.need("tool_call_id", str), None)):
+                raise invalid(message.at("tool_call_id"), "answers no open call of the assistant's message before it.")
+            drafts.append(Draft(role, parts or [""], call))
+            continue
+        _check_answered(waiting)
+        if role == "assistant":
+            waiting, parts = _calls(message), parts or _spoken(message)
+        elif message.raw("content") is None:
+            raise invalid(message.at("content"), "is required.", "missing_required_parameter")
+        if parts or not waiting:
+            drafts.append(Draft(role, parts or [""]))
+    _check_answered(waiting)
+    if len(files_of(drafts)) > limits.CHAT_FILES:
+        raise invalid("messages", f"has more than the limit of {limits.CHAT_FILES} files.")
+    return drafts
+
+
+def files_of(drafts: list[Draft]) -> list[File]:
+    return [part for draft in drafts for part in draft.parts if isinstance(part, File)]
+
+
+async def decode_messages(drafts: list[Draft], media: Media) -> tuple[Message, ...]:
+    messages, samples, picture_bytes = [], 0, 0
+    for draft in drafts:
+        parts: list[Part] = []
+        for part in draft.parts:
+            if isinstance(part, str):
+                parts.append(part)
+                continue
+            with about(part.param):
+                parts += (decoded := await _decode(part, media))
+                samples += sum(len(each) for each in decoded if isinstance(each, np.ndarray))
+                picture_bytes += sum(len(each.data) for each in decoded if isinstance(each, Picture))
+                if samples > limits.MEDIA_SECONDS * INPUT_RATE:
+                    raise BadInputError(f"The chat's sound is over the limit of {limits.MEDIA_SECONDS} s in all.")
+                if picture_bytes > limits.CHAT_PICTURE_BYTES:
+                    raise BadInputError(f"The chat's pictures are over the limit of {limits.CHAT_PICTURE_BYTES} bytes.")
+        messages.append(Message(draft.role, parts, draft.call))
+    return tuple(messages)
+
+
+async def _decode(file: File, media: Media) -> list[Part]:
+    if file.kind == "video":
+        return await media.video(file.data)
+    if file.kind == "sound":
+        return [await media.sound(file.data)]
+    return [Picture(await media.picture(file.data), file.max_slices)]
+
+
+def _parts(message: Fields) -> list[str | File]:
+    content = message.raw("content")
+    if isinstance(content, list):
+        return [_part(part) for part in message.children("content")]
+    if content is not None and not isinstance(content, str):
+        raise invalid(message.at("content"), "must be a string or a list of parts.", "invalid_type")
+    return [content] if content else []
+
+
+def _part(part: Fields) -> str | File:
+    kind = part.choice("type", ("text", "input_audio", "image_url", "video_url", "refusal"))
+    if kind in ("text", "refusal"):
+        return part.need(kind, str)
+    if kind == "input_audio":  # its `format` is not needed, and is often wrong
+        sound = part.child(kind)
+        return File("sound", _bytes(sound.need("data", str), sound.at("data")), sound.path)
+    given = part.raw(kind)
+    link = Fields({"url": given}, part.at(kind)) if isinstance(given, str) else part.child(kind)
+    url = link.need("url", str)
+    if url[:5].lower() != "data:":
+        raise invalid(link.at("url"), "must be a data URL (data:TYPE;base64,...). The server fetches no URL.")
+    slices = 1 if link.get("detail", str) == "low" else None
+    return File("picture" if kind == "image_url" else "video", _bytes(url, link.at("url")), link.path, slices)
+
+
+def _bytes(text: str, param: str) -> bytes:
+    """From base64, bare or in a data URL. The `base64` command breaks its lines."""
+    if text[:5].lower() == "data:":
+        head, _, text = text.partition(";base64,")
+        if len(head) > limits.SETTING_CHARACTERS or not text:
+            raise invalid(param, "must have the form data:TYPE;base64,DATA.")
+    try:
+        return binascii.a2b_base64(text.replace("\n", "").replace("\r", ""), strict_mode=True)
+    except ValueError:
+        raise invalid(param, "is not standard, padded base64.", "invalid_base64") from None
+
+
+def _calls(message: Fields) -> dict[str, ToolCall]:
+    calls = {}
+    for call in message.children("tool_calls"):
+        if (call_id := call.need("id", str)) in calls:
+            raise invalid(call.at("id"), "is used twice.")
+        function = call.child("function")
+        calls[call_id] = ToolCall(call_id, function.need("name", str), function.get("arguments", str) or "{}")
+    return calls
+
+
+def _spoken(message: Fields) -> list[str | File]:
+    if message.raw("audio") is None:
+        return []
+    if (transcript := message.child("audio").get("transcript", str)) is None:
+        raise invalid(message.at("audio"), "has no transcript, and the server keeps no answers. Send it as content.")
+    return [transcript] if transcript else []
+
+
+def _check_answered(waiting: dict[str, ToolCall]) -> None:
+    if waiting:
+        raise invalid("messages", f"has no tool message right after the call {quoted(next(iter(waiting)))}.")

@@ -1,0 +1,99 @@
+"""The API's addresses, and the small handlers: models and voices."""
+
+import time
+from functools import partial
+
+from starlette.routing import Route
+
+from duplex_model.engine import EngineInfo, Notice
+from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
+from duplex_server.events import Cause, EndOfCallError
+from duplex_server.http.answers import Json
+from duplex_server.http.chat import complete
+from duplex_server.http.errors import ApiError
+from duplex_server.http.exchange import Bodies, Endpoint, Exchange
+from duplex_server.switchboard import Switchboard
+from duplex_server.voices import Voice, new_name
+
+_HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
+_NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine speaks only in its own.")
+_STARTED = int(time.time())
+
+
+def api_routes(switchboard: Switchboard) -> list[Route]:
+    paths = {
+        "/v1/chat/completions": {"POST": complete},
+        "/v1/models": {"GET": _list_models},
+        "/v1/models/{name:path}": {"GET": _show_model},
+        "/v1/voices": {"GET": _list_voices, "POST": _add_voice},
+        "/v1/voices/{name}": {"DELETE": _delete_voice},
+        "/v1/{rest:path}": {},
+    }
+    bodies = Bodies()
+    return [
+        Route(path, Endpoint(bodies, {method: partial(handler, switchboard) for method, handler in handlers.items()}))
+        for path, handlers in paths.items()
+    ]
+
+
+async def _list_models(switchboard: Switchboard, exchange: Exchange) -> None:
+    await exchange.reply({"object": "list", "data": [_model(_engine(switchboard))]})
+
+
+async def _show_model(switchboard: Switchboard, exchange: Exchange) -> None:
+    """Every name means the one model, as it does in a chat."""
+    await exchange.reply(_model(_engine(switchboard)))
+
+
+async def _list_voices(switchboard: Switchboard, exchange: Exchange) -> None:
+    voices = await switchboard.voices.all(exchange.owner)
+    await exchange.reply({"object": "list", "data": [_voice(voice) for voice in voices]})
+
+
+async def _add_voice(switchboard: Switchboard, exchange: Exchange) -> None:
+    request = exchange.request
+    if request.headers.get("sec-fetch-site") == "cross-site":  # a browser sends this POST for any page, unasked
+        raise ApiError(403, "cross_site", "A page of another site may not add a voice.")
+    if request.headers.get("content-type", "").lower().startswith(("multipart/", "application/json")):
+        raise ApiError(415, "unsupported_media_type", _HOW_TO_ADD)
+    if "name" not in request.query_params:
+        raise ApiError(400, "missing_required_parameter", f"name is required. {_HOW_TO_ADD}", "name")
+    name = new_name(request.query_params["name"])
+
+    async def add(data: bytes) -> None:
+        clip = await switchboard.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
+        voice = await switchboard.voices.add(exchange.owner, name, clip)
+        warnings = [VOICE_CUT] if is_cut(clip) else []
+        if (engine := switchboard.admission.engine) and not engine.info.voice_cloning:
+            warnings.append(_NO_CLONING)
+        await exchange.reply(_voice(voice) | ({"warnings": warnings} if warnings else {}), 201)
+
+    await exchange.while_connected(add(await exchange.body()))
+
+
+async def _delete_voice(switchboard: Switchboard, exchange: Exchange) -> None:
+    name = exchange.request.path_params["name"]
+    await switchboard.voices.delete(exchange.owner, name)
+    await exchange.reply({"id": name.lower(), "object": "voice", "deleted": True})
+
+
+def _engine(switchboard: Switchboard) -> EngineInfo:
+    if (engine := switchboard.admission.engine) is None:
+        raise EndOfCallError(Cause.NOT_READY, "The server is not ready. Try again when /readyz says so.")
+    return engine.info
+
+
+def _model(engine: EngineInfo) -> Json:
+    abilities = {name: getattr(engine, name) for name in ("vision", "speech", "voice_cloning", "tools")}
+    return {
+        "id": engine.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "duplex-server",
+        "capabilities": abilities,
+    }
+
+
+def _voice(voice: Voice) -> Json:
+    facts: Json = {"problem": voice.problem} if voice.problem else {"created": voice.created, "seconds": voice.seconds}
+    return {"id": voice.name, "object": "voice", **facts}
