@@ -44,8 +44,9 @@ class Address:
     def http_url(self) -> str:
         return f"{'https' if self.secure else 'http'}://{self.root}"
 
-    def realtime_url(self, video: bool) -> str:
-        query = dict(parse_qsl(self.query)) | {"mode": "video" if video else "audio"}
+    def realtime_url(self, video: bool, half_duplex: bool = False) -> str:
+        mode = "half_duplex" if half_duplex else "video" if video else "audio"
+        query = dict(parse_qsl(self.query)) | {"mode": mode}
         return f"{'wss' if self.secure else 'ws'}://{self.root}/v1/realtime?{urlencode(query)}"
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from duplex_bench.client.events import Event
+from duplex_bench.client.events import Audio, Event
 from duplex_bench.client.link import Traffic
 from duplex_bench.errors import CallFailedError
 from duplex_bench.ledger import Ledger
@@ -72,6 +72,8 @@ class Caller:
             now_s = self.clock()
             if sent_samples // UNIT_SAMPLES > len(ledger.units):
                 ledger.unit_sent(now_s - start_s)  # before the write, so that a stalled write counts as lag
+            if self.plan.half_duplex:
+                ledger.chunks_sent_s.append(now_s - start_s)
             measured = sent_samples > self.plan.warmup_s * UNIT_SAMPLES
             if measured:
                 ledger.send_delays_ms.append(1000 * max(0.0, now_s - due_s))
@@ -90,8 +92,12 @@ class Caller:
         await self.line.send(message)
 
     async def _receive(self, start_s: float) -> None:
+        stopped = 0
         while self.ledger.answered < self.plan.units:
             event = await self.line.receive()
             self.ledger.add(event, start_s)
+            if self.plan.half_duplex and isinstance(event, Audio) and len(self.ledger.openings) > stopped:
+                stopped = len(self.ledger.openings)
+                await self.line.send(b'{"type":"response.cancel"}')  # or the next turn would wait for this reply
             if len(self.ledger.units) >= self.plan.warmup_s:
                 self.ledger.events[type(event).__name__] += 1

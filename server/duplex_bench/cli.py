@@ -74,6 +74,15 @@ def run(
     extensions: Annotated[
         bool, typer.Option("--extensions", help="Use Opus, acknowledgements, transcripts and barge-in, with echoes.")
     ] = False,
+    half_duplex: Annotated[
+        bool, typer.Option("--half-duplex", help="Take turns, and time each answer's first audio.")
+    ] = False,
+    longest_pause_ms: Annotated[
+        int | None, typer.Option(min=800, help="Shorten the files' pauses to this, for more turns in a run.")
+    ] = None,
+    chat_tokens: Annotated[
+        int, typer.Option(min=0, max=10**6, help="Beside the calls, send chats with this long a prompt, one by one.")
+    ] = 0,
     config: _Config = None,
     variant: Annotated[
         list[str] | None,
@@ -116,6 +125,10 @@ def run(
         raise BenchError("--sweep and --variant do not combine. Run two sweeps, and give them to `compare`.")
     if extensions and (files or camera or chunk_ms != 40):
         raise BenchError("--extensions has its own sound, in 40 ms packets. Leave out files, --camera and --chunk-ms.")
+    if half_duplex and (sweep or extensions or start is not _Start.FRESH):
+        raise BenchError("--half-duplex does not combine with --sweep, --extensions or --start.")
+    if extensions and longest_pause_ms:
+        raise BenchError("--extensions has its own sound. Leave out --longest-pause-ms.")
     plan = Plan(
         calls=calls or 1,
         seconds=seconds,
@@ -132,6 +145,9 @@ def run(
         visitors=visitors,
         extensions=extensions,
         jitter_ms=jitter,
+        half_duplex=half_duplex,
+        longest_pause_ms=longest_pause_ms,
+        chat_tokens=chat_tokens,
     )
     settings: dict[str, dict[str, object]] = {MAIN_RUN: {}}
     settings |= {text: dict([_setting("--variant", text)]) for text in variant or []}
@@ -152,7 +168,9 @@ def run(
             )
         if sweep:
             plan = replace(
-                plan, calls=calls or max(1, server.engine.get("max_calls", 1) - server.other_calls - visitors)
+                plan,
+                calls=calls
+                or max(1, server.engine.get("max_calls", 1) - server.other_calls - visitors - bool(chat_tokens)),
             )
             runs, found = run_sweep(lambda label, plan: measure(label, plan, tapes), plan, lag_limit_ms)
         else:
@@ -164,7 +182,7 @@ def run(
     if html:
         results.write(html, render_page(report).encode())
         _tell(f"The charts are in {html}.")
-    if not found.most_calls if found else any(each.lost_calls for each in runs):
+    if not found.most_calls if found else any(each.lost_calls or (each.chats and each.chats.failed) for each in runs):
         raise typer.Exit(FELL_SHORT)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from duplex_bench.errors import BenchError
+from duplex_bench.utterances import loud_spans
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_model.speech.media import read_audio, read_frames
@@ -19,7 +20,7 @@ class Clip:
     frames: tuple[bytes, ...] = ()  # a JPEG for each second
 
 
-def read_clip(path: Path, max_seconds: int) -> Clip:
+def read_clip(path: Path, max_seconds: int, longest_pause_ms: int | None = None) -> Clip:
     if str(path).startswith(("http:", "https:", "ws:", "wss:")):
         raise BenchError("A server's address goes after --url.")
     try:
@@ -31,7 +32,22 @@ def read_clip(path: Path, max_seconds: int) -> Clip:
             f"'{path}' is not a 16 kHz PCM wav, and other files need PyAV ({error}). "
             "Run `pip install av`, or convert the file."
         ) from error
+    if longest_pause_ms is not None:
+        if frames:
+            raise BenchError(f"'{path}' is a video, and --longest-pause-ms takes sound alone.")
+        samples = _with_short_pauses(samples, longest_pause_ms * INPUT_RATE // 1000)
     return Clip(samples[: max_seconds * INPUT_RATE], tuple(frames[:max_seconds]))
+
+
+def _with_short_pauses(samples: Samples, longest: int) -> Samples:
+    """Cuts the middle out of each longer pause, and the end off the one that runs across the loop."""
+    if not (spans := loud_spans(samples)):
+        return samples
+    kept = np.zeros(len(samples), bool)
+    for start, end in spans:
+        kept[max(0, start - longest // 2) : end + longest // 2] = True
+    kept[spans[-1].end :][: longest - min(spans[0].start, longest // 2)] = True
+    return samples[kept]
 
 
 def camera_frame() -> bytes:

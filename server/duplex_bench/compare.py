@@ -65,10 +65,14 @@ def _conditions(report: Report) -> dict[str, object]:
 
 def _figures(run: Run) -> Iterator[tuple[str, float | None, float]]:
     spreads = {"SPEAK lag": run.speak.lag_ms, "LISTEN lag": run.listen.lag_ms, "onset": run.playback.onset_ms}
+    spreads["first audio"] = run.first_audio.client_ms if run.first_audio else None
+    spreads["chat's first token"] = run.chats.first_token_ms if run.chats else None
     for name, spread in (spreads | {"response": run.response.time_ms if run.response else None}).items():
         yield f"{name} p50, ms", spread.p50 if spread else None, 2
         yield f"{name} p99, ms", spread.p99 if spread else None, 10
     yield "not answered", run.response.unanswered if run.response else None, 0
+    yield "turns not answered", run.first_audio.unanswered if run.first_audio else None, 0
+    yield "chats failed", run.chats.failed if run.chats else None, 0
     yield "misses, %", 100 * run.misses.share, 0
     yield "calls refused or failed", run.lost_calls, 0
     yield "underruns", run.playback.underruns, 0

@@ -70,7 +70,7 @@ class Dialler:
             payload["extensions"] = EXTENSIONS
         line, dialled_s = None, clock()
         try:
-            line = await Link.open(self.address, tape.has_video, payload)
+            line = await Link.open(self.address, tape.has_video, payload, half_duplex=plan.half_duplex)
             ledger.open_ms = round(1000 * (clock() - dialled_s), 2)
             if plan.extensions:
                 _check_grants(line, ledger)

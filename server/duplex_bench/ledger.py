@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from duplex_bench.client.events import Event, Notice, TurnEnd, UnitDone
+from duplex_bench.client.events import Audio, Event, Notice, Text, TurnEnd, UnitDone
 from duplex_bench.client.link import Traffic
 from duplex_bench.errors import CallFailedError, CallRefusedError
 from duplex_bench.player import Player
@@ -24,6 +24,14 @@ class Unit:
 
 
 @dataclass
+class Opening:
+    """How a reply began."""
+
+    sound_s: float | None = None  # when its first came, after the run's start
+    after_turn_ms: float | None = None  # as the engine gave it
+
+
+@dataclass
 class Ledger:
     call: int
     outcome: Outcome = "completed"
@@ -39,6 +47,9 @@ class Ledger:
     player: Player = field(default_factory=Player)  # its clock is in seconds after the run's start
     events: Counter[str] = field(default_factory=Counter)  # by the name of their class, after the warm-up
     traffic: Traffic = field(default_factory=Traffic)  # likewise
+    chunks_sent_s: list[float] = field(default_factory=list)  # in half-duplex
+    openings: list[Opening] = field(default_factory=list)
+    _replying: bool = False
     _turn_unit: int | None = None  # the first speaking unit of the turn under way
 
     def unit_sent(self, sent_s: float) -> None:
@@ -50,14 +61,25 @@ class Ledger:
         match event:
             case UnitDone():
                 self._answer(event, start_s)
+            case Text() | Audio():
+                self._note_opening(event, start_s)
             case TurnEnd():
-                self._turn_unit = None
+                self._turn_unit, self._replying = None, False
             case Notice():
                 self.warnings[str(event)] += 1
 
     def fail(self, error: CallFailedError) -> None:
         self.outcome = "refused" if isinstance(error, CallRefusedError) else "failed"
         self.reason = str(error)
+
+    def _note_opening(self, event: Text | Audio, start_s: float) -> None:
+        if not self._replying:
+            self.openings.append(Opening())
+        opening, self._replying = self.openings[-1], True
+        if isinstance(event, Audio) and opening.sound_s is None:
+            opening.sound_s = event.received_s - start_s
+        elif isinstance(event, Text) and opening.after_turn_ms is None:
+            opening.after_turn_ms = event.metrics.get("after_turn_ms")
 
     def _answer(self, done: UnitDone, start_s: float) -> None:
         unit = self._waiting_unit(done.index - self.units_ahead)

@@ -36,9 +36,12 @@ def default_processes(plan: Plan) -> int:
 
 
 def run_load(
-    address: Address, plan: Plan, tapes: Sequence[Tape], on_start: Callable[[int], None]
+    address: Address, plan: Plan, tapes: Sequence[Tape], on_start: Callable[[int, float], None]
 ) -> tuple[list[Ledger], list[Reading]]:
-    """Returns a ledger for every call and then every visit, in order. `on_start` is told how many calls opened."""
+    """Returns a ledger for every call and then every visit, in order.
+
+    `on_start` is told how many calls opened, and when the run starts.
+    """
     context = multiprocessing.get_context("spawn")
     shares = [range(first, plan.calls, plan.processes) for first in range(plan.processes)]
     with ExitStack() as cleanup:
@@ -52,10 +55,11 @@ def run_load(
             theirs.close()
             pipes.append(cleanup.enter_context(ours))
         try:
-            on_start(sum(pipe.recv() for pipe in pipes))
+            opened = sum(pipe.recv() for pipe in pipes)
             start_s = clock() + _LEAD_S
             for pipe in pipes:
                 pipe.send(start_s)
+            on_start(opened, start_s)
             readings = _read_vitals(address, start_s, plan.units, until=pipes[0])
             ledgers: list[Ledger] = [ledger for pipe in pipes for ledger in pipe.recv()]
         except (EOFError, ConnectionError) as error:

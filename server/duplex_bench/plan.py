@@ -30,6 +30,9 @@ class Plan:
     visitors: int = 0
     extensions: bool = False
     jitter_ms: int = 0
+    half_duplex: bool = False
+    longest_pause_ms: int | None = None  # in the files
+    chat_tokens: int = 0  # of each prompt; 0: no chats
 
     @property
     def units(self) -> int:

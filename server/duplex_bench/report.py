@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from duplex_bench.address import ServerStatus
+from duplex_bench.chats import Chats
+from duplex_bench.first_audio import FirstAudio
 from duplex_bench.hearing import Exchange, Playback, Responses, exchanges, measured_replies, playback, responses
 from duplex_bench.launch import Launch
 from duplex_bench.ledger import Ledger, Outcome, Unit
@@ -117,6 +119,8 @@ class Run:
     calls: list[CallRecord]
     extensions: Extras | None = None
     wire: Wire | None = None
+    first_audio: FirstAudio | None = None
+    chats: Chats | None = None
 
     @property
     def lost_calls(self) -> int:
@@ -180,7 +184,7 @@ def build_run(
         speaking_share=len(speaking) / len(answered) if answered else None,
         speech_s=(sum(unit.speech_samples for unit in speaking) + unitless_samples) / OUTPUT_RATE,
         context_tokens=Spread.of(unit.context_tokens for unit in answered),
-        evictions=sum(map(_evictions, calls)),
+        evictions=0 if plan.half_duplex else sum(map(_evictions, calls)),
         generator=generator,
         loop_lag_ms={
             name: Spread.of(vitals.get(f"{name}_loop_lag_ms") for vitals in measured) for name in ("server", "engine")

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from duplex_bench.address import Address, ServerStatus
+from duplex_bench.chats import Chatter
 from duplex_bench.clips import camera_frame, read_clip
 from duplex_bench.errors import BenchError
+from duplex_bench.first_audio import SETTINGS, first_audio, turn_ends
 from duplex_bench.load import default_processes, run_load
 from duplex_bench.plan import Plan
 from duplex_bench.polite import PoliteTape
@@ -22,7 +24,7 @@ def read_tapes(plan: Plan) -> list[Tape]:
         if not has_opus():
             raise BenchError("--extensions needs PyAV for Opus. Run `pip install av`.")
         return [PoliteTape()]
-    clips = [read_clip(Path(file), plan.units) for file in plan.files]
+    clips = [read_clip(Path(file), plan.units, plan.longest_pause_ms) for file in plan.files]
     if plan.camera:
         clips = [replace(clip, frames=clip.frames or (camera_frame(),)) for clip in clips]
     return [Tape(clip, plan.chunk_ms) for clip in clips]
@@ -43,13 +45,24 @@ class Runner:
             if self.server.engine.get("name") != "minicpmo":
                 raise BenchError(f"--start {plan.start} is for MiniCPM-o, and the server has another engine.")
             plan = replace(plan, window_tokens=self.server.engine["details"]["window_tokens"])
+        if plan.half_duplex:
+            if not self.server.engine.get("speech"):
+                raise BenchError("--half-duplex times the first audio, and the server has speech off.")
+            plan = replace(plan, config=SETTINGS | plan.config)
+        ends = [turn_ends(tape, plan) for tape in tapes] if plan.half_duplex else None
+        chatter = Chatter.sized(self.address, plan) if plan.chat_tokens else None
 
-        def on_start(opened: int) -> None:
+        def on_start(opened: int, start_s: float) -> None:
             if opened:
+                if chatter:
+                    chatter.start(start_s)
                 prefix = "" if label == MAIN_RUN else f"{label}: "
                 self.tell(f"{prefix}{opened} of {plan.calls} calls are open. The run takes {plan.units + 1} s.")
 
         ledgers, readings = run_load(self.address, plan, tapes, on_start)
-        answered = self.server.answers_aloud and not plan.extensions  # whose callers keep the script's time
+        # With the extensions callers keep the script's time, and in half-duplex they stop each reply.
+        answered = self.server.answers_aloud and not (plan.extensions or plan.half_duplex)
         spoken = [tape.utterances(plan.units) for tape in tapes] if answered else None
-        return build_run(label, plan, ledgers, spoken, readings)
+        run = build_run(label, plan, ledgers, spoken, readings)
+        timed = first_audio(plan, ledgers[: plan.calls], ends) if ends else None
+        return replace(run, first_audio=timed, chats=chatter.finish() if chatter else None)

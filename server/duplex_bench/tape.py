@@ -21,6 +21,7 @@ class Tape:
     def __init__(self, clip: Clip, chunk_ms: int) -> None:
         self.chunk_samples = chunk_ms * INPUT_RATE // 1000
         padded = np.pad(clip.samples, (0, -len(clip.samples) % self.chunk_samples)).astype("<f4")
+        self.one_pass: Samples = padded
         self._messages = [append_message(chunk) for chunk in padded.reshape(-1, self.chunk_samples)]
         self.first_second = append_message(np.resize(padded, UNIT_SAMPLES))
         self._frame_endings = [b',"video_frames":["%b"]}}' % b64encode(frame) for frame in clip.frames]

@@ -9,11 +9,14 @@ from duplex_bench.polite import FILES
 from duplex_bench.report import Report
 from duplex_bench.spread import Spread
 from duplex_bench.sweep import holds
-from duplex_bench.words import steering
+from duplex_bench.words import chat_figures, steering, turn_figures
 from duplex_server.script import NONSTOP_PROMPT
 
 _GIB = 2**30
 _FIRST_CALL_SECONDS = 13  # the forced listening, and one whole cycle of the script
+_FEWEST_TURNS = 12
+_TURNS_SECONDS, _PAUSE_MS = 45, 1600  # in which the shipped clip has 13
+_CHAT_TOKENS = 8000
 
 Verdict = tuple[bool, str]
 
@@ -40,6 +43,12 @@ def _load(calls: int, **changes: object) -> Callable[[Plan], dict[str, Plan]]:
 def _first_and_later(plan: Plan) -> dict[str, Plan]:
     plan = replace(plan, calls=1, start="fresh", warmup_s=0, seconds=_FIRST_CALL_SECONDS)
     return {"first call": plan, "later call": plan}
+
+
+def _speculating_and_not(plan: Plan) -> dict[str, Plan]:
+    plan = replace(plan, calls=1, start="fresh", warmup_s=0, seconds=_TURNS_SECONDS)
+    plan = replace(plan, half_duplex=True, longest_pause_ms=_PAUSE_MS)
+    return {f"speculate={str(on).lower()}": replace(plan, config={"speculate": on}) for on in (True, False)}
 
 
 def _lags(spread: Spread | None) -> str:
@@ -95,8 +104,28 @@ def _with_everything(report: Report) -> Verdict:
     return holds(run, 500) and 0.48 <= share <= 0.52 and not denied, figures
 
 
+def _prompt_answers(report: Report) -> Verdict:
+    met, figures = True, []
+    for run in report.runs:
+        timed = run.first_audio
+        assert timed
+        whole = timed.answered >= _FEWEST_TURNS and not (timed.unanswered or timed.mistimed or run.lost_calls)
+        met &= whole and timed.client_ms is not None and timed.client_ms.max <= 120
+        figures.append(f"`{run.label}`: {turn_figures(timed)}")
+    return met, ". ".join(figures)
+
+
+def _beside_chats(report: Report) -> Verdict:
+    run = report.runs[0]
+    assert run.chats
+    long_enough = run.chats.prompt_tokens is not None and run.chats.prompt_tokens.min >= _CHAT_TOKENS
+    met = long_enough and not (run.misses.total or run.lost_calls or run.chats.failed)
+    return met, f"{_figures(report)}; {chat_figures(run.chats)}"
+
+
 _LONG = Server(("--max-calls", "72"), from_disk=True)
 _SHORT = Server(("--max-calls", "96", "--window-tokens", "2000"))
+_MIXED = Server(("--max-calls", "40"))
 _FEW_MISSES = "misses ≤ 1%"
 
 ROWS = {
@@ -146,5 +175,19 @@ ROWS = {
         Server(("--gpu-memory", "22", "--window-tokens", "2000")),
         _load(4),
         _under_cap,
+    ),
+    "half": Row(
+        "1 half-duplex call, with speculation and without",
+        "first audio ≤ 120 ms after each turn is committed",
+        _MIXED,
+        _speculating_and_not,
+        _prompt_answers,
+    ),
+    "chat": Row(
+        "32 calls, full 4000-token windows, and 8000-token chats one after another",
+        "no miss",
+        _MIXED,
+        _load(32, chat_tokens=_CHAT_TOKENS),
+        _beside_chats,
     ),
 }

@@ -103,7 +103,9 @@ def _stage_rows(answers: Answers) -> dict[str, Spread | None]:
 
 
 def _waits(run: Run) -> dict[str, Spread | None]:
-    return {"response": run.response.time_ms if run.response else None, "onset": run.playback.onset_ms}
+    waits = {"response": run.response.time_ms if run.response else None, "onset": run.playback.onset_ms}
+    timed = run.first_audio
+    return waits | ({"first audio": timed.client_ms, "after_turn": timed.engine_ms} if timed else {})
 
 
 def _heard(run: Run) -> Table:

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from duplex_bench.address import ServerStatus
+from duplex_bench.chats import Chats
+from duplex_bench.first_audio import FirstAudio
 from duplex_bench.launch import Launch
 from duplex_bench.report import LATE_SEND_MS, Extras, Report, Run, Sweep
+from duplex_bench.spread import Spread
 
 _MAX_LISTED = 8
 _STARTS = {"fresh": "", "midcall": "in mid-call", "full": "with full contexts"}
@@ -39,9 +42,11 @@ def conditions(report: Report) -> Iterator[tuple[str, str]]:
     yield from server_conditions(report.server, report.launch)
     timing = f"{plan.seconds} s after {plan.warmup_s} s of warm-up, {plan.chunk_ms} ms chunks"
     calls = f"{'up to ' * bool(report.sweep)}{_count(report.runs[-1].plan.calls, 'call')}"
-    manner = _STARTS[plan.start], "each in its own voice" * plan.own_voices, "with every extension" * plan.extensions
+    manner = [_STARTS[plan.start], "in half-duplex" * plan.half_duplex, "each in its own voice" * plan.own_voices]
+    manner.append("with every extension" * plan.extensions)
     yield "Load", ", ".join([f"{calls} for {timing}", *filter(None, manner), f"seed {plan.seed}"])
-    yield "Input", ", ".join([*(Path(file).name for file in plan.files), *["a 640x480 camera"] * plan.camera])
+    pauses = [] if plan.longest_pause_ms is None else [f"pauses cut to {plan.longest_pause_ms} ms"]
+    yield "Input", ", ".join([*(Path(file).name for file in plan.files), *pauses, *["a 640x480 camera"] * plan.camera])
     if plan.prompt is not None:
         yield "Prompt", plan.prompt
     if plan.config:
@@ -54,6 +59,8 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
         spoken = _count(response.answered + response.unanswered, "utterance")
         early = f" ({response.talked_over} talked over)" if response.talked_over else ""
         yield "Answers", f"{response.answered} of {spoken} answered, {response.unanswered} not{early}"
+    if run.first_audio:
+        yield "Turns", turn_figures(run.first_audio)
     if (playback := run.playback).replies:
         gaps = f"{_count(playback.underruns, 'underrun')}, {playback.underrun_ms:.0f} ms in all"
         replies = "1 reply" if playback.replies == 1 else f"{playback.replies} replies"
@@ -79,6 +86,9 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
         for kind, spread in {"the default voice": visits.open_ms, "a new voice": visits.new_voice_open_ms}.items():
             if spread:
                 yield "", f"opening in {kind} took {spread.p50:.0f} ms at p50 and {spread.max:.0f} ms at most"
+    if run.chats:
+        yield "Chats", chat_figures(run.chats)
+        yield from _listed("", Counter(f"failed: {chat.failure}" for chat in run.chats.requests if chat.failure))
     if loops := [f"{name} {lag.p50:.1f} ms (max {lag.max:.1f})" for name, lag in run.loop_lag_ms.items() if lag]:
         yield "Loop lag", f"a typical second's worst: {', '.join(loops)}"
     if delay := generator.send_delay_ms:
@@ -93,6 +103,25 @@ def steering(extras: Extras) -> str:
     flushes = f"{extras.flushes} flush{'es' * (extras.flushes != 1)}"
     others = _count(extras.transcripts, "transcript"), _count(extras.resumes, "resume")
     return ", ".join([_count(extras.ducks, "duck"), _count(extras.unducks, "unduck"), flushes, *others])
+
+
+def turn_figures(timed: FirstAudio) -> str:
+    answered = f"{timed.answered} of {_count(len(timed.turns), 'turn')} answered"
+    doubts = f", {timed.mistimed} mistimed" if timed.mistimed else ""
+    times = f"{_typical_and_worst(timed.client_ms)} at the client, {_typical_and_worst(timed.engine_ms)} in the engine"
+    return f"{answered}{doubts}; first audio {times}" if timed.answered else answered
+
+
+def chat_figures(chats: Chats) -> str:
+    counts = f"{_count(chats.completed, 'chat')} completed, {chats.failed} failed"
+    if not (tokens := chats.prompt_tokens):
+        return counts
+    sizes = f"{tokens.min:.0f}" + (f" to {tokens.max:.0f}" if tokens.max > tokens.min else "")
+    return f"{counts}; {sizes} prompt tokens; first token {_typical_and_worst(chats.first_token_ms)}"
+
+
+def _typical_and_worst(spread: Spread | None) -> str:
+    return f"p50 {spread.p50:.1f} ms (worst {spread.max:.1f})" if spread else "unknown"
 
 
 def _listed(heading: str, texts: Counter[str]) -> Iterator[tuple[str, str]]:

@@ -226,6 +226,7 @@ def test_a_run_that_is_stopped_leaves_no_process():
         (["http://127.0.0.1:8000"], "address goes after --url"),
         (["--sweep", "--variant", "a=1"], "do not combine"),
         (["--extensions", "--camera"], "--extensions has its own sound"),
+        (["--half-duplex", "--start", "full"], "--half-duplex does not combine"),
         (["--url", "8000"], "'8000' is not a server's address"),
     ],
 )

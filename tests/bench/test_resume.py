@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from duplex_bench.client import Audio, CallFailedError, Resumed, Text, connect, link
+from duplex_bench.client import Audio, CallFailedError, Resumed, Text, ToolCall, connect, link
 from tests.bench.peer import accept, frame, peer, send
 
 ASKED = {"audio": {"input": "pcm16", "output": "pcm16"}, "resume": True}
@@ -87,6 +87,37 @@ async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, 
         repeated,
         {"type": "session.resume", "session_id": "s", "resume_token": "second", "last_seq": 6},
         "session.close",
+    ]
+
+
+async def test_a_tool_result_is_repeated_however_old_it_is(monkeypatch):
+    monkeypatch.setattr(link, "STALE_MEDIA_S", 0)
+    tools, seen = [{"name": "clock", "description": "The time.", "parameters": {"type": "object"}}], []
+
+    def first(socket):
+        send(socket, "session.queue_done")
+        seen.extend([socket.request.path, read(socket)["payload"]])
+        send(socket, "session.created", session_id="s", resume_token="first", seq=2)
+        send(socket, "response.tool_call", tool_call_id="c1", name="clock", arguments="{}", seq=3)
+        read(socket)
+
+    def second(socket):
+        read(socket)
+        send(socket, "session.resumed", last_seq=1, resume_token="second")
+        seen.append(read(socket))
+        send(socket, "response.output.delta", kind="text", text="Noon.", metrics={"after_turn_ms": 4}, seq=4)
+        read(socket)
+
+    with in_turn(first, second) as url:
+        async with connect(url, voice="ada", tools=tools, half_duplex=True, extensions={"resume": True}) as call:
+            assert await call.receive() == ToolCall("c1", "clock", "{}")
+            await call.send_tool_result("c1", "12:00")
+            assert await call.receive() == Resumed()
+            assert (await call.receive()).metrics == {"after_turn_ms": 4}
+    assert seen == [
+        "/v1/realtime?mode=half_duplex",
+        {"voice": "ada", "tools": tools, "extensions": {"resume": True}},
+        {"seq": 2, "type": "input.tool_result", "tool_call_id": "c1", "contents": [{"kind": "text", "text": "12:00"}]},
     ]
 
 

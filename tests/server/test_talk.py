@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import soundfile
 
+from duplex_server import cli
+from duplex_server.engine_process import EngineProcess
 from tests.server.clips import grey, tone, write_clip
-from tests.server.fakes import PROGRAM
+from tests.server.fakes import PROGRAM, FakeEngine
 from tests.serving import ROOT, environment
 
 
@@ -49,8 +51,26 @@ def test_a_video_sends_a_frame_with_each_second(tmp_path):
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["run.1.txt", "run.1.wav"]
 
 
+def test_the_engine_gets_the_mode_and_a_long_voice_cut_with_a_warning(recording, tmp_path, monkeypatch, capsys):
+    async def start(factory):
+        return engine
+
+    engine, voice = FakeEngine(), tmp_path / "voice.wav"
+    monkeypatch.setattr(EngineProcess, "start", start)
+    soundfile.write(voice, tone(11, 16_000), 16_000)
+    arguments = ["talk", str(recording), "--out", str(tmp_path), "--tail", "0", "--voice", str(voice), "--half-duplex"]
+    cli.app(arguments, standalone_mode=False)
+    options = engine.conversations[0].options
+    assert (options.half_duplex, len(options.voice)) == (True, 160_000)
+    assert capsys.readouterr().err.count("Warning: Only the first 10 s") == 1
+
+
 def test_mistakes_are_named_before_the_model_loads(recording, tmp_path):
+    soundfile.write(tmp_path / "silent.wav", np.zeros(32_000), 16_000)
+    soundfile.write(tmp_path / "short.wav", tone(0.5, 16_000), 16_000)
     for arguments, cause in [
+        ([recording, "--voice", tmp_path / "silent.wav"], "The voice clip is silent."),
+        ([recording, "--voice", tmp_path / "short.wav"], "lasts 0.50 s; it needs at least 1 s."),
         ([tmp_path / "absent.wav"], "absent.wav' cannot be read: No such file"),
         ([recording, "--voice", __file__], "test_talk.py' cannot be read as audio"),
         ([recording, "--out", tmp_path / "ask"], "would overwrite"),

@@ -10,7 +10,7 @@ test("the public names are those of the manual", () => {
   assert.deepEqual(Object.keys(library), ["INPUT_RATE", "OUTPUT_RATE", "RealtimeClient"]);
   assert.deepEqual(Object.getOwnPropertyNames(library.RealtimeClient.prototype).sort(), [
     ...["close", "constructor", "interrupt", "pause", "reportPlayed"],
-    ...["sendAudio", "sendImage", "sendText", "unpause"],
+    ...["sendAudio", "sendImage", "sendText", "sendToolResult", "unpause"],
   ]);
 });
 

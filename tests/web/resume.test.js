@@ -126,3 +126,25 @@ test("what is kept is bounded: sound gives way to text, and then text is refused
     Array(500).fill("input.standalone"),
   );
 });
+
+test("a call names its voice and tools, and a tool's result is repeated however old it is", async (t) => {
+  const tools = [{ name: "clock", description: "The time.", parameters: { type: "object" } }];
+  const call = await live(t, ALL, { voice: "ada", tools });
+  assert.deepEqual([call.init.payload.voice, call.init.payload.tools], ["ada", tools]);
+  call.socket.receive({
+    type: "response.tool_call",
+    tool_call_id: "c1",
+    name: "clock",
+    arguments: "{}",
+    seq: 3,
+  });
+  assert.deepEqual(call.events, [{ type: "tool_call", id: "c1", name: "clock", arguments: "{}" }]);
+  call.socket.close();
+  assert.equal(call.client.sendToolResult("c1", "12:00"), true);
+  call.wait(2500);
+  assert.deepEqual(resume(call, 1).sent.slice(1), [
+    { type: "input.tool_result", tool_call_id: "c1", contents: [{ kind: "text", text: "12:00" }], seq: 2 },
+  ]);
+  call.client.close();
+  assert.equal(call.client.sendToolResult("c1", "Late"), false);
+});

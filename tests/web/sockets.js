@@ -56,8 +56,8 @@ export async function connect(t, options = {}, base = BASE) {
 }
 
 /** The same once the call is ready, with nothing yet in `events` or `sent`. */
-export async function live(t, extensions) {
-  const call = await connect(t);
+export async function live(t, extensions, options) {
+  const call = await connect(t, options);
   call.socket.accept();
   call.socket.receive({ type: "session.queue_done" });
   const ticket = extensions?.resume && { session_id: "s", resume_token: "first", seq: 2 };

@@ -83,6 +83,20 @@ export class RealtimeClient {
   }
 
   /**
+   * @param {string} id of a `tool_call` event
+   * @param {string} text
+   * @returns {boolean} whether it was taken. A slow network does not refuse it, since the assistant is waiting
+   */
+  sendToolResult(id, text) {
+    if (this.#state !== "live") return false;
+    return this.#link.send({
+      type: "input.tool_result",
+      tool_call_id: id,
+      contents: [{ kind: "text", text }],
+    });
+  }
+
+  /**
    * @param {number} reply
    * @param {number} ms how much of its sound has left the loudspeaker
    */
@@ -121,12 +135,13 @@ export class RealtimeClient {
   }
 
   /** @param {Options} options */
-  async #open({ prompt, voice, settings, transcripts = false, opus = true }) {
+  async #open({ prompt, voice, tools, settings, transcripts = false, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
       system_prompt: prompt,
-      voice: voice && { ref_audio_base64: toBase64(voice) },
+      voice: typeof voice === "string" ? voice : voice && { ref_audio_base64: toBase64(voice) },
+      tools,
       config: settings,
       extensions: { audio, transcripts, playback: true, pause: true, resume: true },
     };
@@ -170,6 +185,13 @@ export class RealtimeClient {
         return this.#receiveDelta(message);
       case "input.transcript":
         return ordered.pass({ type: "transcript", item: message.item_id, text: message.text ?? "" });
+      case "response.tool_call":
+        return ordered.pass({
+          type: "tool_call",
+          id: message.tool_call_id,
+          name: message.name,
+          arguments: message.arguments,
+        });
       case "playback.duck":
         return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
       case "playback.unduck":

@@ -7,7 +7,8 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @typedef {object} Options
  * @property {string} [key] for a server that has one
  * @property {string} [prompt] replaces the engine's own
- * @property {Float32Array} [voice] a clip to speak like, at `INPUT_RATE`
+ * @property {string | Float32Array} [voice] the name of one of the server's, or a clip to speak like at `INPUT_RATE`
+ * @property {{name: string, description?: string, parameters?: object}[]} [tools] that the assistant may call
  * @property {Record<string, unknown>} [settings] by the protocol's names
  * @property {boolean} [video] picks the engine's prompt for a call with pictures
  * @property {boolean} [halfDuplex] takes turns, with an engine that has that mode
@@ -24,6 +25,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {boolean} [voice_cloning]
  * @property {boolean} [transcripts]
  * @property {boolean} [half_duplex] it has that as a second mode
+ * @property {boolean} [tools]
  * @property {string[]} [languages]
  * @property {number} [playback_buffer_ms] how long to hold a reply's first sound
  * @property {boolean} [scripted] the weights are random, and a script decides when to speak
@@ -44,6 +46,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  *   | {type: "ready", engine: Engine, extensions: Extensions}
  *   | {type: "transcript", item: string, text: string}
  *   | {type: "text" | "truncated", reply: number, text: string}
+ *   | {type: "tool_call", id: string, name: string, arguments: string}
  *   | {type: "audio", reply: number, samples: Float32Array}
  *   | {type: "reply_end" | "duck" | "unduck" | "flush", reply: number}
  *   | {type: "metrics", unit: number | null, metrics: Record<string, number>}

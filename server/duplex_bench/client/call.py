@@ -1,7 +1,7 @@
 """A call, as its user sees it."""
 
 from base64 import b64encode
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from ssl import SSLContext
 from typing import Any
@@ -26,12 +26,15 @@ async def connect(
     *,
     key: str | None = None,
     prompt: str | None = None,
+    voice: str | None = None,
+    tools: Sequence[Mapping[str, object]] | None = None,
     settings: Mapping[str, object] | None = None,
     extensions: Mapping[str, Any] | None = None,
     video: bool = False,
+    half_duplex: bool = False,
     ssl: SSLContext | None = None,
 ) -> AsyncIterator["Call"]:
-    """Opens a call for the length of an `async with`. `settings` and `extensions` are the protocol's own."""
+    """Opens a call for the length of an `async with`. `tools`, `settings` and `extensions` are the protocol's own."""
     try:
         address = Address.parse(url)
     except BenchError as error:
@@ -39,8 +42,15 @@ async def connect(
     formats = (extensions or {}).get("audio")
     if isinstance(formats, Mapping) and "opus" in formats.values() and not has_opus():
         raise ImportError("Opus needs PyAV. Run `pip install av`, or ask for pcm16.")
-    payload = {"system_prompt": prompt, "config": settings and dict(settings), "extensions": extensions}
-    link = await Link.open(address, video, {name: part for name, part in payload.items() if part is not None}, key, ssl)
+    parts = {
+        "system_prompt": prompt,
+        "voice": voice,
+        "tools": tools and [dict(tool) for tool in tools],
+        "config": settings and dict(settings),
+        "extensions": extensions,
+    }
+    payload = {name: part for name, part in parts.items() if part is not None}
+    link = await Link.open(address, video, payload, key, ssl, half_duplex=half_duplex)
     try:
         yield Call(link)
     finally:
@@ -84,6 +94,9 @@ class Call:
 
     async def send_text(self, text: str) -> None:
         await self._send("input.standalone", contents=[{"kind": "text", "text": text}])
+
+    async def send_tool_result(self, tool_call_id: str, text: str) -> None:
+        await self._send("input.tool_result", tool_call_id=tool_call_id, contents=[{"kind": "text", "text": text}])
 
     async def ack(self, reply: int, played_ms: float) -> None:
         """Says how much of a reply has left the loudspeaker."""

@@ -19,6 +19,7 @@ class Event:
 class Text(Event):
     text: str
     reply: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class Transcript(Event):
     item_id: str
     text: str
     final: bool
+
+
+@dataclass(frozen=True)
+class ToolCall(Event):
+    tool_call_id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,13 @@ class Link:
         payload: Mapping[str, object],
         key: str | None = None,
         ssl: SSLContext | None = None,
+        *,
+        half_duplex: bool = False,
     ) -> "Link":
         async def dial(more_query: str) -> ClientConnection:
             tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
             return await connect(
-                address.realtime_url(video) + more_query,
+                address.realtime_url(video, half_duplex) + more_query,
                 additional_headers={"Authorization": f"Bearer {key}"} if key else None,
                 compression=None,
                 proxy=None if address.loopback else True,

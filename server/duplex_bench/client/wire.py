@@ -75,6 +75,8 @@ class Parser:
                     yield events.Notice(message["code"], message["message"])
                 case "input.transcript":
                     yield events.Transcript(message["item_id"], message["text"], message["final"])
+                case "response.tool_call":
+                    yield events.ToolCall(message["tool_call_id"], message["name"], message["arguments"])
                 case "playback.duck":
                     yield events.Duck(message["reply"])
                 case "playback.unduck":
@@ -96,15 +98,17 @@ class Parser:
             self._unit, self._spoke, self._metrics = int(delta["chunk_index"]), False, {}
             if "text" not in delta and "audio" not in delta:  # so the frames before it came beside the units
                 self._samples = 0
+        metrics = {
+            name: value for name, value in (delta.get("metrics") or {}).items() if isinstance(value, int | float)
+        }
         if kind == "text" and delta["text"]:
-            yield events.Text(delta["text"], reply)
+            yield events.Text(delta["text"], reply, metrics)
         if audio := delta.get("audio"):
             count = len(audio) * 3 // 4 // 4  # base64 of float32; the floor drops its padding
             self._samples += count
             yield events.Audio(count, partial(_decode_base64, audio), reply)
         self._spoke |= kind in ("text", "audio", "speak")
-        metrics = delta.get("metrics") or {}
-        self._metrics |= {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        self._metrics |= metrics
         if delta.get("unit_done"):
             if self._unit is None:
                 raise CallFailedError("the first delta of a unit had no chunk_index")
