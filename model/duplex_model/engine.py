@@ -214,6 +214,7 @@ class CallOptions:
     settings: Mapping[str, object] = field(default_factory=dict)  # the engine checks them; values may be text
     half_duplex: bool = False  # turn by turn, which an engine may be in any case
     tools: tuple[Tool, ...] = ()
+    runs_on: bool = False  # when the caller's sound stops, an answer that is due still comes, and whole
 
 
 @dataclass(frozen=True)

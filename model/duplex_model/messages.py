@@ -21,10 +21,12 @@ class Picture:
 Part = str | Samples | Picture
 """Sound is at `INPUT_RATE`."""
 
+Role = Literal["system", "user", "assistant", "tool"]
+
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Role
     content: str | list[Part] | tuple[Part, ...]
     call: ToolCall | None = None  # with the role `tool`: what the assistant called, and `content` is the result
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from duplex_model.engine import Notice
 from duplex_model.errors import BadInputError
 
+MAX_ANSWER_TOKENS = 2048
 _NAMED_SETTINGS = 8
 
 

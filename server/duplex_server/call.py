@@ -4,71 +4,73 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Coroutine
-from dataclasses import replace
 from typing import Any
 
-from duplex_model.engine import Conversation, Engine, Hold, Notice, Step, Text, Usage
+from duplex_model.engine import Audio, Frames, Hold, Interrupt, Notice, Text, Usage
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError
 from duplex_server import limits
 from duplex_server.admission import Admission
+from duplex_server.chats import Chats
 from duplex_server.events import (
     Acknowledge,
     Acknowledged,
     Adapter,
     Admitted,
-    Answer,
-    Cancel,
+    Ask,
     Cause,
     Ended,
     EndOfCallError,
     HangUp,
+    Owed,
     Pause,
+    Played,
     Request,
     Resume,
     Socket,
     Start,
     Started,
 )
+from duplex_server.exchange import Exchange
 from duplex_server.line import Line
-from duplex_server.turn_taking.ears import Ears
-from duplex_server.turn_taking.floor import Caller, Floor
-from duplex_server.turn_taking.settings import TurnSettings
+from duplex_server.media import Media
+from duplex_server.services import Services
+from duplex_server.turn_taking.floor import Floor
+from duplex_server.voices import Voices
 
 log = logging.getLogger(__name__)
 
 _ACKNOWLEDGE_S = 1.0
 _PAUSE_WARNING_S = 30.0
+_NOT_IN_A_PAUSE = (Audio, Frames, Interrupt, Played)
 
 
 class Call:
     """One task reads the line and one the engine. The first `end` stops every task."""
 
-    def __init__(self, socket: Socket, adapter: Adapter) -> None:
-        self.id = secrets.token_hex(8)
+    def __init__(self, socket: Socket, adapter: Adapter, owner: str = "") -> None:
+        self.id, self.owner = secrets.token_hex(8), owner
         self._adapter = adapter
         self._line = Line(socket, adapter, lambda: self._spawn(self._hold_if_absent()))
         self._ending: asyncio.Future[tuple[Cause, str]] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._conversation: Conversation | None = None
+        self._body: Exchange | Chats | None = None
         self._floor: Floor | None = None
         self._pause: asyncio.Task[None] | None = None
         self._held = False
-        self._usage = Usage()
-        self._replies = 0
-        self._replying = False
-        self._self_paced = False
 
-    async def run(self, admission: Admission) -> None:
+    async def run(self, admission: Admission, media: Media, voices: Voices) -> None:
         if not self._ending.done():
             try:
                 with admission.slot() as engine:
-                    await self._converse(engine, admission.ears)
+                    await self._converse(
+                        Services(engine, admission.ears, media, voices, self.owner, self._line.send, self._spawn)
+                    )
             except EndOfCallError as refusal:
                 self.end(refusal.cause, str(refusal))
         # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
         cause, message = self._ending.result()
         log.info("Call %s ended: %s", self.id, cause.name.lower())
-        await self._line.close(Ended(cause, message, self._usage), cause)
+        await self._line.close(Ended(cause, message, self._body.usage if self._body else Usage()), cause)
 
     def end(self, cause: Cause, message: str = "") -> None:
         if not self._ending.done():
@@ -92,18 +94,16 @@ class Call:
         await self._line.done_with(socket)
         return True
 
-    async def _converse(self, engine: Engine, ears: Ears) -> None:
-        self._spawn(self._read_caller(engine, ears))
+    async def _converse(self, services: Services) -> None:
+        self._spawn(self._read_caller(services))
         try:
             await self._ending
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            if self._floor:
-                self._floor.close()
-            if self._conversation is not None:
-                await self._conversation.close()
+            if self._body:
+                await self._body.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -128,14 +128,16 @@ class Call:
                 log.error("Call %s failed", self.id, exc_info=error)
                 self.end(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
 
-    async def _read_caller(self, engine: Engine, ears: Ears) -> None:
-        await self._line.send(Admitted(ears.describe(engine.info)))
+    async def _read_caller(self, services: Services) -> None:
+        await self._line.send(Admitted(services.ears.describe(services.engine.info)))
         deadline = asyncio.get_running_loop().call_later(
             limits.START_TIMEOUT_S,
             self.end,
             Cause.NEVER_STARTED,
             f"The call was not started within the limit of {limits.START_TIMEOUT_S:g} s.",
         )
+        if not self._adapter.starts_promptly:
+            deadline.cancel()
         try:
             while True:
                 message = await self._line.receive()
@@ -147,7 +149,7 @@ class Call:
                         return
                     if isinstance(request, Start):
                         deadline.cancel()
-                        await self._start(engine, ears, request)
+                        await self._start(services, request)
                     else:
                         await self._take(request)
         finally:
@@ -155,59 +157,41 @@ class Call:
 
     async def _take(self, request: Request) -> None:
         assert not isinstance(request, Start | HangUp)
-        if isinstance(request, Notice):
+        if isinstance(request, Notice | Owed):
             await self._line.send(request)
         elif isinstance(request, Resume):
             await self._line.send(
                 Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
             )
-        elif self._floor is None:
+        elif self._body is None:
             await self._line.send(Notice("not_started", "Input before the call's start is ignored."))
+        elif isinstance(self._body, Chats):
+            await self._body.take(request)
         elif isinstance(request, Acknowledged):
             self._line.acknowledge(request.seq)
         elif isinstance(request, Pause):
-            await self._set_pause(self._floor, request.paused)
-        elif not self._pause or isinstance(request, Text | Cancel):
-            await self._floor.take(request)
+            await self._set_pause(self._body.floor, request.paused)
+        elif not (isinstance(request, Ask) or (self._pause and isinstance(request, _NOT_IN_A_PAUSE))):
+            await self._body.take(request)
             if self._pause and isinstance(request, Text):
-                await self._set_pause(self._floor, False)
+                await self._set_pause(self._body.floor, False)
 
-    async def _start(self, engine: Engine, ears: Ears, start: Start) -> None:
-        if self._conversation is not None:
+    async def _start(self, services: Services, start: Start) -> None:
+        if self._body:
             await self._line.send(Notice("already_started", "The call has started, and keeps its first options."))
             return
-        options, own = start.options_for(engine.info), start.engine_for(engine.info)
-        info = ears.describe(own)
-        settings = TurnSettings.parse(options.settings)
-        ears.check_language(settings.language)
-        others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
-        conversation = self._conversation = await engine.open(replace(options, settings=others))
-        caller = Caller(self._line.send, self._spawn, obeys=start.flushes, wants_transcripts=start.transcripts)
-        self._floor = Floor(conversation, own, ears, settings, caller)
-        self._usage = conversation.prompt_usage
+        body = self._body = (Chats if start.chats else Exchange)(services, start)
+        notices = await body.open()
         log.info("Call %s started", self.id)
-        await self._line.send(Started(self.id, info, self._usage, self._line.keep() if start.resumable else None))
-        if start.transcripts and not info.transcripts:
-            await self._line.send(Notice("unsupported", "This server has no recogniser, and gives no transcripts."))
-        self._spawn(self._read_engine(conversation, self._floor))
+        if isinstance(body, Exchange):
+            self._floor = body.floor
+        await self._line.send(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
+        for notice in notices:
+            await self._line.send(notice)
+        if isinstance(body, Exchange):
+            self._spawn(body.run())
         if start.resumable:
             self._spawn(self._keep_in_touch())
-
-    async def _read_engine(self, conversation: Conversation, floor: Floor) -> None:
-        async for output in conversation.outputs():
-            await self._line.send(floor.pass_on(self._answer(output)) if isinstance(output, Step) else output)
-        self.end(Cause.HUNG_UP)
-
-    def _answer(self, step: Step) -> Answer:
-        self._usage += step.usage
-        self._self_paced |= step.index is None
-        if self._self_paced and step.index is not None:
-            return Answer(step, self._replies if self._replying else None, self._usage, status_only=True)
-        if not step.listening and not self._replying:
-            self._replies += 1
-        in_reply = self._replying or not step.listening
-        self._replying = not step.listening and not step.end_of_turn
-        return Answer(step, self._replies if in_reply else None, self._usage)
 
     async def _keep_in_touch(self) -> None:
         sending = None  # apart, since a send can be stuck for as long as the caller is away

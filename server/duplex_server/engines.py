@@ -64,10 +64,10 @@ async def _load(choice: EngineChoice) -> "Engine":
 async def _load_minicpmo(options: ModelOptions) -> "Engine":
     from duplex_model.minicpmo.engine import MiniCPMOEngine
     from duplex_model.minicpmo.loading import open_device
-    from duplex_server.script import alternate_turns
+    from duplex_server.script import Scripted
 
     try:
         open_device(options.device)
     except StartupError as error:
         raise StartupError(error.cause, f"{error.fix} --engine cascade, a small fallback, needs no GPU.") from None
-    return await MiniCPMOEngine.load(options, script=alternate_turns)
+    return await MiniCPMOEngine.load(options, script=Scripted())

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, Calls, EngineInfo, Heard, Input, NoReply, Notice, Step, Transcript, Usage
+from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
 
@@ -49,6 +50,7 @@ class Start:
     marks_speech: bool = False  # the caller wants `Speech` events
     voice_name: str | None = None  # a stored voice, which replaces that of `options`
     any_voice: bool = False  # if there is none of that name, the call goes on in the default voice
+    chats: bool = False  # `Ask` requests follow, and no sound
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
         return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
@@ -58,6 +60,23 @@ class Start:
         if self.video and engine.vision and self.options.system_prompt is None:
             return replace(self.options, system_prompt=_VIDEO_PROMPT)
         return self.options
+
+
+@dataclass(frozen=True)
+class File:
+    """A part of a message that is yet to be decoded."""
+
+    kind: Literal["audio", "image", "video"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A chat, whose request is yet to get these messages."""
+
+    messages: list[tuple[Role, list[Part | File]]]
+    request: ChatRequest
+    refusal: str = ""  # why the adapter could not read it
 
 
 @dataclass(frozen=True)
@@ -111,7 +130,7 @@ class Resume:
     last_seq: int
 
 
-Request = Start | HangUp | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | Owed | Notice
+Request = Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | Owed | Notice
 """A `Notice` here is the adapter's complaint about a message, for the call to pass back."""
 
 
@@ -186,6 +205,8 @@ Event = (
     | Heard
     | Calls
     | NoReply
+    | Piece
+    | Finished
     | Speech
     | Duck
     | Flush

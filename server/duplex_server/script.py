@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from duplex_model.minicpmo.duplex import Steer
+    from duplex_model.minicpmo.turns.answering import SteerAnswer
     from duplex_model.minicpmo.vocabulary import Vocabulary
 
 TURN_UNITS = 5
@@ -16,17 +17,26 @@ NONSTOP_PROMPT = "Talk without a pause."
 """A call with this system prompt never listens. It speaks one turn of ten units after another."""
 
 
-def alternate_turns(vocabulary: "Vocabulary", seed: int, prompt: str) -> "Steer":
-    """`seed` sets the phase, so of any ten calls with consecutive seeds, five are speaking."""
-    words = [vocabulary.encode(letter)[0] for letter in " bla"]
-    mid_turn = [vocabulary.speak, *words, vocabulary.chunk_eos]
-    end_of_turn = [vocabulary.speak, *words, vocabulary.turn_eos, vocabulary.chunk_eos]
-    turn_units = CYCLE_UNITS if prompt == NONSTOP_PROMPT else TURN_UNITS
+class Scripted:
+    def units(self, vocabulary: "Vocabulary", seed: int, prompt: str) -> "Steer":
+        """`seed` sets the phase, so of any ten calls with consecutive seeds, five are speaking."""
+        mid_turn = [vocabulary.speak, *_word(vocabulary), vocabulary.chunk_eos]
+        end_of_turn = [vocabulary.speak, *_word(vocabulary), vocabulary.turn_eos, vocabulary.chunk_eos]
+        turn_units = CYCLE_UNITS if prompt == NONSTOP_PROMPT else TURN_UNITS
 
-    def steer(unit: int, slot: int, picked: int) -> int:
-        place = (unit + seed) % CYCLE_UNITS
-        if place >= turn_units:
-            return vocabulary.listen
-        return (end_of_turn if place == turn_units - 1 else mid_turn)[slot]
+        def steer(unit: int, slot: int, picked: int) -> int:
+            place = (unit + seed) % CYCLE_UNITS
+            if slot == 0 and place >= turn_units:
+                return vocabulary.listen
+            return (end_of_turn if place >= turn_units - 1 else mid_turn)[slot]  # a turn that was forced takes a unit
 
-    return steer
+        return steer
+
+    def answer(self, vocabulary: "Vocabulary") -> "SteerAnswer":
+        """Random weights never end an answer, so a scripted one is three words."""
+        said = [*_word(vocabulary) * 3, vocabulary.tts_eos, vocabulary.im_end]
+        return lambda pick, picked: said[pick]
+
+
+def _word(vocabulary: "Vocabulary") -> list[int]:
+    return [vocabulary.encode(letter)[0] for letter in " bla"]

@@ -30,7 +30,7 @@ class Switchboard:
         self._calls[call.id] = call
         self._idle.clear()
         try:
-            await call.run(self.admission)
+            await call.run(self.admission, self.media, self.voices)
         finally:
             del self._calls[call.id]
             if not self._calls:

@@ -25,7 +25,7 @@ from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
-from duplex_server.script import alternate_turns
+from duplex_server.script import Scripted
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.paths import VECTORS
 
@@ -41,7 +41,7 @@ async def loaded(request, tmp_path_factory):
         engine = await CascadeEngine.load(CascadeOptions(max_calls=2))
     else:
         folder = write_small_checkpoint(tmp_path_factory.mktemp("small"))
-        engine = MiniCPMOEngine(MiniCPMO.load(ModelOptions(str(folder), "cpu", max_calls=2)), alternate_turns)
+        engine = MiniCPMOEngine(MiniCPMO.load(ModelOptions(str(folder), "cpu", max_calls=2)), Scripted())
     yield engine
     await engine.close()
 

@@ -68,6 +68,7 @@ async def test_readyz_and_session_created_describe_the_engine(server):
         "transcripts",
         "languages",
         "half_duplex",
+        "tools",
         "playback_buffer_ms",
         "scripted",
         "details",
@@ -106,7 +107,7 @@ async def test_the_subprotocol_is_echoed_and_compression_declined(server):
         assert "Sec-WebSocket-Extensions" not in caller.socket.response.headers
 
 
-@pytest.mark.parametrize("mode", ["chat", ""])
+@pytest.mark.parametrize("mode", ["telepathy", ""])
 async def test_another_mode_is_refused_by_name(server, mode):
     async with dial(server, f"mode={mode}") as caller:
         error, _, code = await caller.goodbye()

@@ -3,13 +3,16 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from duplex_model.engine import Tool, ToolCall
+
 MAX_REPLY_TOKENS = 160
 
 
 class Message(NamedTuple):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     text: str
     cut_off: bool = False  # an answer that the caller interrupted
+    call: ToolCall | None = None  # with the role `tool`: the assistant made this call, and `text` is its result
 
 
 class ChatError(RuntimeError):
@@ -22,13 +25,24 @@ class Chat(Protocol):
     An embedded model keeps the keys of its last request, and computes only what follows their common start.
     """
 
+    @property
+    def met_limit(self) -> bool:
+        """Whether `max_tokens` ended the latest reply."""
+
     async def prepare(self, messages: Sequence[Message]) -> None:
         """Uses idle time to get ready for a user's message after these. Cancelling keeps what was done."""
 
     def reply(
-        self, messages: Sequence[Message], *, max_tokens: int, temperature: float, seed: int
-    ) -> AsyncGenerator[str]:
-        """The answer to the last message, in pieces of whole characters. Closing or cancelling stops the work."""
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        tools: Sequence[Tool] = (),
+        must_call: bool = False,
+    ) -> AsyncGenerator[str | ToolCall]:
+        """The answer in pieces of whole characters, and then any calls. Closing or cancelling stops the work."""
 
     def close(self) -> None: ...
 
@@ -40,6 +54,9 @@ class ChatModel(Protocol):
     @property
     def window_tokens(self) -> int:
         """The most that a request's messages and its reply may have together."""
+
+    @property
+    def takes_tools(self) -> bool: ...
 
     def count_tokens(self, message: Message) -> int:
         """With its share of the chat template. An estimate must err on the high side."""

@@ -1,11 +1,27 @@
 """Incremental parsers for a streamed chat reply. How the stream was cut into pieces never changes their results."""
 
+import json
 import re
+from typing import Any
 
 from duplex_model.cascade.chat import ChatError
+from duplex_model.engine import ToolCall
+from duplex_model.tools import MOST_CALLS, new_call_id
 
 MAX_EVENT_BYTES = 1 << 18
+_MAX_CALL_CHARACTERS = 1 << 14
+_CALL_KEYS = ("name", "arguments")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+
+
+def field_at(value: Any, *path: str | int) -> Any:
+    """What lies at `path` in parsed JSON of any shape, or None."""
+    try:
+        for step in path:
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value
 
 
 class EventParser:
@@ -75,3 +91,27 @@ class ThoughtFilter:
         """At the end of the reply: what looked like the start of a tag."""
         held, self._held = self._held, ""
         return "" if self._thinking else held
+
+
+class CallParser:
+    """The `tool_calls` of a reply's deltas. Ollama sends each call whole, and may give all the same index."""
+
+    def __init__(self) -> None:
+        self._calls: list[list[str]] = []  # each a name and its arguments
+        self._by_index: dict[int, list[str]] = {}
+
+    def feed(self, deltas: object) -> None:
+        for delta in deltas if isinstance(deltas, list) else ():
+            index, name, arguments = field_at(delta, "index"), *(field_at(delta, "function", key) for key in _CALL_KEYS)
+            index = index if isinstance(index, int) else 0
+            if name and isinstance(name, str):
+                self._calls.append([name, ""])
+                self._by_index[index] = self._calls[-1]
+            if call := self._by_index.get(index):
+                call[1] += arguments if isinstance(arguments, str) else json.dumps(arguments) if arguments else ""
+                if len(self._calls) > MOST_CALLS or len(call[0]) + len(call[1]) > _MAX_CALL_CHARACTERS:
+                    raise ChatError("The chat server's tool calls are too many or too large.")
+
+    def finish(self) -> list[ToolCall]:
+        """With ids of our own, since some servers number each reply's calls from 0."""
+        return [ToolCall(new_call_id(), name, arguments.strip() or "{}") for name, arguments in self._calls]

@@ -80,7 +80,7 @@ class ChatTemplate:
 
     def request(self, messages: Sequence[Message]) -> list[int]:
         """The messages and the opening of the reply."""
-        turns = [{"role": role, "content": self._as_text(text)} for role, text, _ in messages]
+        turns = [{"role": each.role, "content": self._as_text(each.text)} for each in messages]
         try:
             return self._encode(self._template.render(messages=turns, add_generation_prompt=True))
         except Exception as error:  # a template is a program, and can raise anything

@@ -1,26 +1,29 @@
 """The CPU engine behind the `Engine` contract."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
 
 from duplex_model.cascade.chat import ChatModel
+from duplex_model.cascade.chatting import NO_CLONING, answer_chat
 from duplex_model.cascade.local_chat import LocalChatModel
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
 from duplex_model.cascade.parts import Parts
-from duplex_model.cascade.prompt import prompt_for
+from duplex_model.cascade.prompt import Prompt, prompt_for
 from duplex_model.cascade.remote_chat import RemoteChatModel
 from duplex_model.cascade.responder import CascadeResponder, check_text
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.synthesis import Synthesiser
 from duplex_model.dialogue.conversation import DialogueConversation
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
-from duplex_model.engine import CallOptions, EngineInfo, Notice
+from duplex_model.engine import CallOptions, EngineInfo, Instruct, Notice
 from duplex_model.errors import BadInputError, EngineFullError, StartupError
+from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.recognition import Recogniser
@@ -42,6 +45,8 @@ class CascadeEngine:
             speech=parts.speak is not None,
             voice_cloning=False,
             transcripts=True,
+            tools=parts.chat.takes_tools,
+            calls_tools_itself=True,
             languages=(language,),
             playback_buffer_ms=PLAYBACK_BUFFER_MS,
             details=details,
@@ -69,7 +74,7 @@ class CascadeEngine:
         calls, language = options.max_calls or max(2, threads // 2), voice.language if voice else "en"
         engine = cls(parts, calls, embedded=not options.llm_url, details=details, language=language)
         try:
-            engine._memory(None, CascadeSettings())
+            engine._memory(CascadeSettings(), Instruct(None))
         except BadInputError as error:
             raise StartupError(str(error), "Raise --window-tokens.") from None
         # A runtime's first call takes its memory and picks its kernels, which no caller should wait for.
@@ -87,8 +92,9 @@ class CascadeEngine:
         settings = CascadeSettings.parse(options.settings)
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
+        first = Instruct(options.system_prompt, options.tools)
         conversation = DialogueConversation(
-            CascadeResponder(self._parts, self._memory(options.system_prompt, settings), settings),
+            CascadeResponder(self._parts, partial(self._memory, settings), first, settings),
             self._parts.activity(),
             settings,
             self._notices(options, settings),
@@ -97,21 +103,24 @@ class CascadeEngine:
         self._conversations.add(conversation)
         return conversation
 
+    def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+        return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt([]))
+
     async def close(self) -> None:
         for conversation in list(self._conversations):
             await conversation.close()
         await self._parts.chat.close()
 
-    def _memory(self, system_prompt: str | None, settings: CascadeSettings) -> Memory:
+    def _memory(self, settings: CascadeSettings, instruct: Instruct) -> Memory:
         chat = self._parts.chat
-        check_text(system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
-        window = settings.window_tokens(chat.window_tokens)
-        memory = Memory(
-            prompt_for(system_prompt, embedded=self._embedded), chat.count_tokens, window - settings.reply_tokens
-        )
+        check_text(instruct.system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
+        window, tools = settings.window_tokens(chat.window_tokens), instruct.tools if chat.takes_tools else ()
+        prompt = prompt_for(instruct.system_prompt, embedded=self._embedded, tools=bool(tools))
+        memory = Memory(prompt, chat.count_tokens, window - settings.reply_tokens, tools)
         if memory.room_tokens < _LEAST_ROOM_TOKENS:
             raise BadInputError(
-                f"The system prompt is too long for a window of {window} tokens. It takes {memory.tokens}, "
+                f"The system prompt is too long for a window of {window} tokens. "
+                f"It takes {memory.tokens}{' with the tools' if tools else ''}, "
                 f"and a question and its answer need {_LEAST_ROOM_TOKENS + settings.reply_tokens}."
             )
         return memory
@@ -119,7 +128,7 @@ class CascadeEngine:
     def _notices(self, options: CallOptions, settings: CascadeSettings) -> Iterator[Notice]:
         yield from settings.notices(options.settings, self._parts.chat.window_tokens)
         if isinstance(options.voice, np.ndarray) or options.speech_voice is not None:
-            yield Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
+            yield NO_CLONING
 
 
 def _cores() -> int:

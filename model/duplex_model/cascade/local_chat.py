@@ -16,6 +16,7 @@ from duplex_model.cascade.broken_answers import is_broken, is_whole, mended
 from duplex_model.cascade.chat import ChatError, Message
 from duplex_model.cascade.chat_decoder import Decoder, KeyCache
 from duplex_model.cascade.chat_template import ChatTemplate, convert_template
+from duplex_model.engine import Tool
 from duplex_model.errors import StartupError
 
 _FILES = (
@@ -76,6 +77,8 @@ def _warm_keys(decoder: Decoder, tokens: list[int], folder: Path) -> NDArray[np.
 
 
 class LocalChatModel:
+    takes_tools = False  # a model this small calls them at random
+
     def __init__(
         self, name: str, folder: Path, window_tokens: int, threads: int, worker: Executor, warm: Sequence[Message]
     ) -> None:
@@ -124,7 +127,7 @@ class LocalChat:
     def __init__(self, model: LocalChatModel) -> None:
         self._model = model
         self._cache: KeyCache | None = None
-        self._closed = False
+        self._closed = self.met_limit = False
         self._turn = asyncio.Lock()  # two requests that took turns by the slice could undo each other for ever
 
     async def prepare(self, messages: Sequence[Message]) -> None:
@@ -134,7 +137,14 @@ class LocalChat:
                 pass
 
     async def reply(
-        self, messages: Sequence[Message], *, max_tokens: int, temperature: float, seed: int
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        tools: Sequence[Tool] = (),
+        must_call: bool = False,
     ) -> AsyncGenerator[str]:
         template, window = self._model.template, self._model.window_tokens
         request = template.request(mended(messages))
@@ -142,7 +152,7 @@ class LocalChat:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
         random = np.random.default_rng(seed % 2**64)
         answer: list[int] = []
-        sent, text = 0, ""
+        sent, text, self.met_limit = 0, "", False
         tempted = is_broken(next((each for each in reversed(messages) if each.role == "assistant"), messages[0]))
         while len(answer) < min(max_tokens, window - len(request)) and not is_looping(answer):
             logits = await self._logits(request + answer)
@@ -157,6 +167,7 @@ class LocalChat:
             if piece := text[sent:]:
                 sent = len(text)
                 yield piece
+        self.met_limit = not is_looping(answer)
 
     def close(self) -> None:
         self._closed = True

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from duplex_model.cascade.chat import Message
 
-_DEFAULT = (
-    "You are a friendly voice assistant. Answer the user in one short sentence. "
-    "You do not know the current time, date, weather or news."
-)
+_ROLE = "You are a friendly voice assistant. Answer the user in one short sentence."
+_DEFAULT = f"{_ROLE} You do not know the current time, date, weather or news."
 # A small model copies these more than it follows the prompt. An answer comes last in its sentence, where it is
 # easiest to catch. A name here would become the caller's, and a refusal would spread to plain questions.
 _EXAMPLES = (
@@ -53,10 +51,10 @@ class Prompt(NamedTuple):
         return _CANNOT_KNOW if about_now else None
 
 
-def prompt_for(system_prompt: str | None, *, embedded: bool) -> Prompt:
+def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False) -> Prompt:
     if system_prompt and system_prompt.strip():
         return Prompt([Message("system", system_prompt.strip())])
-    opening = [Message("system", _DEFAULT)]
+    opening = [Message("system", _ROLE if tools else _DEFAULT)]
     for question, answer in _EXAMPLES if embedded else ():
         opening += [Message("user", question), Message("assistant", answer)]
     return Prompt(opening, declines_the_present=embedded)

@@ -4,22 +4,22 @@ import asyncio
 import contextlib
 import ipaddress
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import astuple
 from typing import Any
 
 import httpx
 
 from duplex_model.cascade.chat import ChatError, Message
-from duplex_model.cascade.chat_stream import EventParser, ThoughtFilter
+from duplex_model.cascade.chat_stream import EventParser, field_at
+from duplex_model.cascade.remote_reply import RemoteChat
 from duplex_model.errors import StartupError
 
 CONNECT_TIMEOUT_S = 5.0
 LIST_TIMEOUT_S = 10.0
-TEXT_TIMEOUT_S = 60.0  # for each piece of text; a server may load its model before the first
 MAX_BODY_BYTES = 8 << 20
 _REFUSED = (401, 403)
 _MAX_ERROR_BYTES = 1 << 14
-_MAX_TOKEN_CHARACTERS = 16  # far above any language's average, so it stops only a server that ignores max_tokens
 
 
 class _StatusError(ChatError):
@@ -58,16 +58,6 @@ async def _read(response: httpx.Response, limit_bytes: int) -> bytes:
     return bytes(body[:limit_bytes])
 
 
-def _field(value: Any, *path: str | int) -> Any:
-    """What lies at `path` in parsed JSON of any shape, or None."""
-    try:
-        for step in path:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
-
-
 def _parse(data: bytes | str) -> Any:
     try:
         return json.loads(data)
@@ -77,6 +67,8 @@ def _parse(data: bytes | str) -> Any:
 
 class RemoteChatModel:
     """One pool of connections for all calls. No message of its errors holds the API key."""
+
+    takes_tools = True
 
     def __init__(self, root: httpx.URL, name: str, api_key: str | None, window_tokens: int) -> None:
         self.name = name
@@ -107,18 +99,18 @@ class RemoteChatModel:
 
     def count_tokens(self, message: Message) -> int:
         """The tokenizer is unknown. English takes four bytes a token, but digits and punctuation often one."""
-        data = message.text.encode(errors="replace")
+        data = "".join([message.text, *(astuple(message.call) if message.call else ())]).encode(errors="replace")
         plain = sum(byte == 32 or 97 <= byte <= 122 for byte in data)
         return 8 + (plain + 2) // 3 + len(data) - plain
 
-    def open(self) -> "RemoteChat":
-        return RemoteChat(self)
+    def open(self) -> RemoteChat:
+        return RemoteChat(self.complete)
 
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def complete(self, request: dict[str, Any]) -> AsyncGenerator[str]:
-        """The `content` of each event, which may be empty. Fields that carry reasoning are left out."""
+    async def complete(self, request: dict[str, Any]) -> AsyncGenerator[Any]:
+        """The first choice of each event, as parsed."""
         parser, finished = EventParser(), False
         async with self._request("POST", "chat/completions", request | {"model": self.name}) as response:
             async for chunk in response.aiter_bytes():
@@ -131,9 +123,8 @@ class RemoteChatModel:
                         raise ChatError("The chat server sent an event that is not a JSON object.")
                     if event.get("error") or event.get("object") == "error":
                         raise ChatError(f"The chat server failed: {self._detail(event) or 'it gave no reason'}.")
-                    finished |= bool(_field(event, "choices", 0, "finish_reason"))
-                    if isinstance(content := _field(event, "choices", 0, "delta", "content"), str):
-                        yield content
+                    finished |= bool(field_at(event, "choices", 0, "finish_reason"))
+                    yield field_at(event, "choices", 0)
         if not finished:
             raise ChatError("The chat server did not stream a whole reply.")
 
@@ -153,7 +144,7 @@ class RemoteChatModel:
             raise StartupError(cause, f"Start the server at {where}, or correct --llm-url.") from None
         if not isinstance(listing, dict) or not isinstance(entries := listing.get("data", 0) or [], list):
             raise StartupError("The chat server did not answer with a list of models.", check_url)
-        models = {entry["id"]: entry for entry in entries if isinstance(_field(entry, "id"), str)}
+        models = {entry["id"]: entry for entry in entries if isinstance(field_at(entry, "id"), str)}
         if not models:
             raise StartupError(f"The chat server at {where} lists no models.", "Load one, as with `ollama pull`.")
         self.name = self.name or next(iter(models))
@@ -163,7 +154,7 @@ class RemoteChatModel:
                 f"The chat server at {where} has no model {self.name}.",
                 f"Load it there, or choose one that it lists: {self._safe(', '.join(models))}.",
             )
-        for limit in (entry.get("max_model_len"), _field(entry, "meta", "n_ctx")):  # vLLM's, and llama.cpp's
+        for limit in (entry.get("max_model_len"), field_at(entry, "meta", "n_ctx")):  # vLLM's, and llama.cpp's
             if isinstance(limit, int) and limit > 0:
                 self.window_tokens = min(self.window_tokens, limit)
 
@@ -196,7 +187,7 @@ class RemoteChatModel:
             raise ChatError(f"The connection to the chat server broke: {reason}.") from None
 
     def _detail(self, body: Any) -> str:
-        places = (_field(body, "error", "message"), _field(body, "error"), _field(body, "message"))
+        places = (field_at(body, "error", "message"), field_at(body, "error"), field_at(body, "message"))
         return self._safe(next((text for text in places if isinstance(text, str)), ""))
 
     def _safe(self, text: str) -> str:
@@ -204,47 +195,3 @@ class RemoteChatModel:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return "".join(filter(str.isprintable, " ".join(text.split())[:300])).rstrip(".")
-
-
-class RemoteChat:
-    def __init__(self, model: RemoteChatModel) -> None:
-        self._model = model
-
-    async def prepare(self, messages: Sequence[Message]) -> None:
-        """Servers keep the keys of recent requests themselves."""
-
-    async def reply(
-        self, messages: Sequence[Message], *, max_tokens: int, temperature: float, seed: int
-    ) -> AsyncGenerator[str]:
-        request = {
-            "messages": [{"role": role, "content": text} for role, text, _ in messages],
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "seed": seed % 2**31,
-            "stream": True,
-        }
-        limit = room = max_tokens * _MAX_TOKEN_CHARACTERS
-        thoughts = ThoughtFilter()
-        async with contextlib.aclosing(self._model.complete(request)) as contents:
-            while room > 0 and (piece := await self._next_piece(contents, thoughts)):
-                yield piece[:room].encode(errors="replace").decode()
-                room -= len(piece)
-        if room == limit:
-            raise ChatError(
-                "The chat server's reply had no text. A model that reasons first must have that turned off."
-            )
-
-    @staticmethod
-    async def _next_piece(contents: AsyncIterator[str], thoughts: ThoughtFilter) -> str:
-        """Empty at the end. The clock runs until there is text, since keep-alives and thoughts can go on for ever."""
-        try:
-            async with asyncio.timeout(TEXT_TIMEOUT_S):
-                async for content in contents:
-                    if piece := thoughts.feed(content):
-                        return piece
-        except TimeoutError:
-            raise ChatError(f"The chat server sent no text for {TEXT_TIMEOUT_S:g} s.") from None
-        return thoughts.flush()
-
-    def close(self) -> None:
-        """Each reply closes its own connection."""

@@ -12,7 +12,7 @@ from duplex_model.cascade.parts import Parts
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.utterance import Utterance
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Notice, Samples, Usage
+from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError
 
 _CHARACTERS_PER_TOKEN = 16  # four times what prose has
@@ -30,9 +30,11 @@ def check_text(text: str, what: str, count: Callable[[Message], int], limit: int
 
 
 class CascadeResponder:
-    def __init__(self, parts: Parts, memory: Memory, settings: CascadeSettings) -> None:
-        self._parts, self._memory, self._settings = parts, memory, settings
-        self.prompt_usage = Usage(memory.tokens)
+    def __init__(
+        self, parts: Parts, new_memory: Callable[[Instruct], Memory], first: Instruct, settings: CascadeSettings
+    ) -> None:
+        self._parts, self._new_memory, self._memory, self._settings = parts, new_memory, new_memory(first), settings
+        self.prompt_usage = Usage(self._memory.tokens)
         self._chat = parts.chat.open()
         self._utterance = Utterance(parts)
         self._frames_refused = False
@@ -51,6 +53,17 @@ class CascadeResponder:
         check_text(text, "The text", self._parts.chat.count_tokens, self._memory.room_tokens)
         self._utterance.add_text(text)
 
+    def note(self, note: Note) -> None:
+        count = self._parts.chat.count_tokens
+        room = self._memory.room_tokens - (count(Message("tool", "", call=note.call)) if note.call else 0)
+        check_text(note.text, "The text", count, room)
+        self._memory.note(Message(note.role, note.text, call=note.call))
+
+    def instruct(self, instruct: Instruct) -> None:
+        memory = self._new_memory(instruct)
+        memory.take_over(self._memory)
+        self._memory = memory
+
     async def see(self, frames: Frames) -> Notice | None:
         told, self._frames_refused = self._frames_refused, True
         return None if told else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
@@ -58,19 +71,19 @@ class CascadeResponder:
     async def keep_up(self) -> None:
         """Recognition starts only when a piece of the turn is whole, and drafting waits for it."""
 
-    def draft(self) -> Reply:
-        return Reply(partial(self._compose, self._utterance.words(), _stopwatch()), MAX_REPLY_TOKENS)
+    def draft(self, asked: Respond | None) -> Reply:
+        return Reply(partial(self._compose, self._utterance.words(), asked, _stopwatch()), MAX_REPLY_TOKENS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
         self._utterance.clear()
 
     def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
-        self._memory.remember(reply.said, heard, cut_off=cut_off)
+        self._memory.remember(reply.said, heard, cut_off=cut_off, calls=reply.called)
         count = self._parts.chat.count_tokens
         return Usage(count(Message("user", reply.said)), output_text_tokens=count(Message("assistant", heard)))
 
     def amend(self, reply: Reply, heard: str) -> None:
-        self._memory.amend(reply.said, heard)
+        self._memory.amend(heard)
 
     async def rest(self) -> None:
         await self._chat.prepare(self._memory.messages)
@@ -79,7 +92,9 @@ class CascadeResponder:
         self._utterance.clear()
         self._chat.close()
 
-    async def _compose(self, words: Awaitable[list[str]], lap_ms: Callable[[], float], reply: Reply) -> None:
+    async def _compose(
+        self, words: Awaitable[list[str]], asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
+    ) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
             audio = None
@@ -91,20 +106,33 @@ class CascadeResponder:
         settings, clauses = self._settings, Clauses()
         reply.recognise(" ".join(filter(None, await words)))
         reply.timings_ms["recognition"] = lap_ms()
-        if refusal := self._memory.prompt.refusal(reply.said):
+        memory, calls = self._memory, []
+        request = memory.request(reply.said, asked.instructions if asked else "")
+        if not (reply.said or asked):
+            return
+        if refusal := memory.prompt.refusal(request[-1].text):
             for clause in clauses.feed(refusal):
                 await voice(clause)
-        elif reply.said:
-            request, most = self._memory.request(reply.said), settings.reply_tokens
-            pieces = self._chat.reply(request, max_tokens=most, temperature=settings.temperature, seed=settings.seed)
+        else:
+            pieces = self._chat.reply(
+                request,
+                max_tokens=settings.reply_tokens,
+                temperature=settings.temperature,
+                seed=settings.seed,
+                tools=memory.tools,
+            )
             try:
                 async with aclosing(pieces):
                     async for piece in pieces:
+                        if isinstance(piece, ToolCall):
+                            calls.append(piece)
+                            continue
                         for clause in clauses.feed(piece):
                             await voice(clause)
             except ChatError as error:
                 reply.failure = Notice("chat_failed", str(error))
                 return
+        reply.calls = tuple(calls)
         for clause in clauses.finish():
             await voice(clause)
 

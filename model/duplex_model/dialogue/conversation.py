@@ -15,15 +15,20 @@ from duplex_model.engine import (
     Aside,
     Audio,
     EndOfInput,
+    EndOfTurn,
     Frames,
     Hold,
     Input,
+    Instruct,
     Interrupt,
+    Note,
     Notice,
     Output,
+    Respond,
     Samples,
     Step,
     Text,
+    TurnRules,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
@@ -64,6 +69,24 @@ class DialogueConversation:
                 self._await_sound(self._open and self._dialogue.in_turn)
             case Text(text):
                 await self._take_text(text)
+            case Note() as note:
+                await self._outputs.wait_for_room()
+                if self._open:
+                    self._dialogue.note(note)
+            case Instruct() as instruct:
+                try:
+                    self._dialogue.instruct(instruct)
+                except BadInputError as error:
+                    await self._outputs.put(Notice("bad_prompt", f"{error} The call keeps the one that it had."))
+            case Respond() as request:
+                await self._outputs.wait_for_room()
+                if self._open:
+                    self._dialogue.respond(request)
+            case TurnRules() as rules:
+                self._dialogue.follow(rules)
+            case EndOfTurn():
+                self._end_turn()
+                self._dialogue.commit()
             case Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
             case Aside():

@@ -10,9 +10,24 @@ from duplex_model.channel import Channel
 from duplex_model.dialogue.clock import CallClock
 from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import DialogueSettings, Responder
-from duplex_model.engine import Heard, Output, Samples, Step, Transcript
-from duplex_model.errors import EngineFaultError
+from duplex_model.engine import (
+    Calls,
+    Heard,
+    Instruct,
+    NoReply,
+    Note,
+    Notice,
+    Output,
+    Respond,
+    Samples,
+    Step,
+    Transcript,
+    TurnRules,
+)
+from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, TurnDetector
+
+_WAITING_NOTES = 64
 
 
 class Dialogue:
@@ -35,7 +50,14 @@ class Dialogue:
         self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
         self._talking = False
         self._turn_over = asyncio.Event()
+        self._rules = TurnRules()
+        self._asked: Respond | None = None  # for the next reply
+        self._wanted = asyncio.Event()  # the rules or a request let that reply be spoken
+        self._wanted.set()
+        self._notes: list[Note] = []  # that wait for the end of the reply
         self._turns = 0
+        self._transcript: Transcript | None = None
+        self._spoken_until_s = 0.0
         self._turn_spoken = self._turn_typed = False
         self._reply: Reply | None = None
         self._replies = 0
@@ -53,7 +75,7 @@ class Dialogue:
 
     @property
     def active(self) -> bool:
-        return self._detector.in_turn or self._reply is not None
+        return self._detector.in_turn or self.speaking or (self._reply is not None and self._wanted.is_set())
 
     def hear(self, frame: Samples) -> None:
         (self._responder.add_sound if self._talking else self._margin.append)(frame)
@@ -65,25 +87,65 @@ class Dialogue:
                 self._responder.add_sound(self._margin.popleft())
             self._go_on()
         elif cue is Cue.PAUSE:
-            self._talking = False
-            if self._settings.speculate:
+            self._talking, self._spoken_until_s = False, self.heard_s
+            if self._settings.speculate and self._rules.detects:
                 self._start()
-        elif cue is Cue.END:
-            self._turn_over.set()
-            self._start()
+        elif cue is Cue.END and self._rules.detects:
+            self._end_turn()
+
+    def commit(self) -> None:
+        """The caller says that their turn is over, and the detector has heard its end."""
+        if self._turn_spoken:
+            self._end_turn()
 
     def read(self, text: str) -> None:
         """Raises `BadInputError`."""
         self._responder.add_text(text)
         self._turn_typed = True
         self._go_on()
-        if not self._detector.in_turn:
-            self._turn_over.set()
-            self._start()
+        self._end_turn()
+
+    def note(self, note: Note) -> None:
+        if self.speaking and len(self._notes) < _WAITING_NOTES:
+            self._notes.append(note)
+            return
+        try:
+            if self.speaking:
+                raise BadInputError(f"More texts than the limit of {_WAITING_NOTES} came during one reply.")
+            self._responder.note(note)
+        except BadInputError as error:
+            self._outputs.put_now(Notice("bad_text", str(error)))
+        else:
+            self._draft_again()
+
+    def instruct(self, instruct: Instruct) -> None:
+        """Raises `BadInputError`."""
+        self._responder.instruct(instruct)
+        self._draft_again()
+
+    def respond(self, request: Respond) -> None:
+        """A caller who is speaking is heard out first."""
+        if self.speaking and not self._notes:
+            return
+        self._ask(request)
+        if request.instructions or not self._turn_spoken:
+            self._draft_again()
+        self._end_turn()
+
+    def follow(self, rules: TurnRules) -> None:
+        self._rules = rules
+        self._detector.end_ms = rules.end_ms or self._detector.end_ms
+        self._ask(self._asked)
 
     def interrupt(self, number: int | None, played_s: float | None) -> None:
         """The latest reply may have been sent whole and still be playing, so its memory is mended in either case."""
         latest = self._latest if number in (None, self._replies) else None
+        if number is None and (self._asked or not self._rules.answers):  # the request is withdrawn; the words stay
+            self._ask(None)
+            if self._rules.answers or not self._turn_spoken:
+                self._go_on()
+            if not self.speaking:
+                return
         if self._reply and (self._reply is latest or (number is None and (self.speaking or self._turn_over.is_set()))):
             if not self.speaking:
                 self._close_turn()
@@ -95,9 +157,11 @@ class Dialogue:
 
     def pass_over(self) -> None:
         """Forgets the caller's turn, and any reply to it that is not yet audible. Typed text is never an aside."""
-        if not self._turn_typed:
+        if not self._turn_typed and (self._turn_spoken or not self._asked):
             self._close_turn()
             self._go_on()
+            if self._asked:
+                self._end_turn()
 
     async def close(self) -> None:
         await asyncio.gather(*self._cancel(), *self._ending, return_exceptions=True)
@@ -109,10 +173,26 @@ class Dialogue:
         if self._reply and not self.speaking:
             self._rest()
 
+    def _end_turn(self) -> None:
+        if not self._detector.in_turn:
+            self._turn_over.set()
+            self._start()
+
+    def _ask(self, request: Respond | None) -> None:
+        self._asked = request
+        (self._wanted.set if request or self._rules.answers else self._wanted.clear)()
+
+    def _draft_again(self) -> None:
+        """What a draft was made from has changed."""
+        if not self.speaking:
+            self._rest()
+            if self._turn_over.is_set():
+                self._start()
+
     def _start(self) -> None:
         if self._reply is None:
             self._cancel()
-            reply = self._reply = self._responder.draft()
+            reply = self._reply = self._responder.draft(self._asked)
             self.composing = self._spawn(reply.compose())
             self._spawn(self._deliver(reply))
 
@@ -120,18 +200,31 @@ class Dialogue:
         await self._turn_over.wait()
         turn_over_at = time.perf_counter()
         await reply.recognised.wait()
-        if reply.said and self._turn_spoken:
-            await self._outputs.put(Transcript(reply.said, self._turns + 1))
+        transcript = Transcript(reply.said, self._turns + 1, self._spoken_until_s)
+        if reply.said and self._turn_spoken and transcript != self._transcript:
+            await self._outputs.put(transcript)
+            self._transcript = transcript
         await reply.begun.wait()
         await self._clock.sleep_until(0)  # while the call is held, the caller may still add to their turn
+        await self._wanted.wait()
         reply.timings_ms["after_turn"] = 1000 * (time.perf_counter() - turn_over_at)
+        asked = self._asked
+        self._ask(None)
         self._close_turn(reply)
         self._turns += bool(reply.said)
         self.speaking = reply.clauses > 0
         await reply.play(self._clock, self._send)
+        self._tell_calls(reply)
         if reply.failure:
-            await self._outputs.put(reply.failure)
+            self._outputs.put_now(reply.failure)
+        if asked and not self.speaking:
+            self._outputs.put_now(NoReply())
         self._finish(cut_off=False)
+
+    def _tell_calls(self, reply: Reply) -> None:
+        if reply.calls and not reply.called:
+            reply.called = reply.calls
+            self._outputs.put_now(Calls(reply.calls))
 
     async def _send(self, text: str, audio: Samples | None) -> None:
         assert self._reply
@@ -139,6 +232,7 @@ class Dialogue:
         await self._outputs.put(step)
         if self._latest is not self._reply:
             self._replies, self._latest = self._replies + 1, self._reply
+        self._tell_calls(self._reply)  # the application can work while "let me look" is spoken
 
     def _finish(self, *, cut_off: bool, played_s: float | None = None) -> None:
         assert self._reply
@@ -148,10 +242,13 @@ class Dialogue:
             self._outputs.put_now(
                 Step(None, cut_off, end_of_turn=True, usage=usage, context_tokens=tokens, heard_s=self.heard_s)
             )
+        elif self._reply.called:
+            self._responder.remember(self._reply, "", cut_off=False)
         self.speaking = False
-        self._rest()
-        if self._turn_over.is_set():  # the caller's next turn has been waiting
-            self._start()
+        notes, self._notes = self._notes, []
+        for note in notes:
+            self.note(note)
+        self._draft_again()  # the caller's next turn may have been waiting
 
     def _close_turn(self, answered_by: Reply | None = None) -> None:
         self._responder.end_turn(answered_by)

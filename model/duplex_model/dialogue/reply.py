@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from duplex_model.channel import Channel
 from duplex_model.dialogue.clock import CallClock
-from duplex_model.engine import OUTPUT_RATE, Notice, Samples
+from duplex_model.engine import OUTPUT_RATE, Notice, Samples, ToolCall
 from duplex_model.speech.spoken_text import SpokenText
 
 _PIECE_SAMPLES = OUTPUT_RATE // 5
@@ -19,6 +19,8 @@ class Reply:
         self.said = ""
         self.recognised, self.begun = asyncio.Event(), asyncio.Event()  # begun: a first clause is ready, or none comes
         self.clauses = 0
+        self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
+        self.called: tuple[ToolCall, ...] = ()  # the same, once the application has been told
         self.failure: Notice | None = None
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[tuple[str, Samples | None]](ready_clauses)

@@ -5,7 +5,7 @@ from typing import Protocol
 from pydantic import Field
 
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Notice, Samples, Usage
+from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, Usage
 from duplex_model.settings import CallSettings
 
 PLAYBACK_BUFFER_MS = 40  # speech leaves ahead of its time, so a player need hardly wait
@@ -34,13 +34,22 @@ class Responder(Protocol):
     def add_text(self, text: str) -> None:
         """Raises `BadInputError`."""
 
+    def note(self, note: Note) -> None:
+        """Never comes while a reply is spoken. It outlasts a turn that is forgotten. Raises `BadInputError`."""
+
+    def instruct(self, instruct: Instruct) -> None:
+        """Raises `BadInputError`."""
+
     async def see(self, frames: Frames) -> Notice | None: ...
 
     async def keep_up(self) -> None:
         """Waits while it is behind with the turn's sound."""
 
-    def draft(self) -> Reply:
-        """A reply to the turn so far. Cancelling its `compose` leaves no trace."""
+    def draft(self, asked: Respond | None) -> Reply:
+        """A reply to the turn so far, which may be empty if one is `asked` for.
+
+        Cancelling its `compose` leaves no trace.
+        """
 
     def end_turn(self, answered_by: Reply | None) -> None:
         """Whatever is added next is a new turn. Without a reply, the old one is forgotten."""

@@ -18,6 +18,7 @@ class CallState:
     context: Context
     hearing: Hearing
     speaking: Speaking | None = None
+    prefix: tuple[int, ...] = ()  # the prompt's tokens before any evicted words
     units: int = 0
     history: tuple[int, ...] = ()  # for the repetition penalty
     turn_open: bool = False

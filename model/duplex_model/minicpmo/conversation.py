@@ -3,45 +3,49 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import dataclass, field
-
-import numpy as np
 
 from duplex_model.channel import Channel
 from duplex_model.engine import (
+    OUTPUT_RATE,
     Audio,
+    CallOptions,
     EndOfInput,
+    EndOfTurn,
     Frames,
     Heard,
+    Hold,
     Input,
+    Instruct,
     Interrupt,
+    Note,
     Notice,
     Output,
-    Samples,
+    Respond,
     Step,
     Text,
-    Usage,
+    TurnRules,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
-from duplex_model.minicpmo.duplex import DuplexCapability
-from duplex_model.minicpmo.images import Frame
-from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
+from duplex_model.minicpmo.duplex import DEFAULT_PROMPT, DuplexCapability
 from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.unit_input import UnitCutter, UnitInput
+from duplex_model.minicpmo.units import Unit, as_text
 from duplex_model.speech.spoken_text import SpokenText
 
 _WAITING_UNITS = 2
 _WAITING_OUTPUTS = 8
+_STOPPED_S = 1.3  # without sound for this long, a caller has stopped sending; some send a second at a time
+_LEAD_S = 0.5  # of speech that a player still has when the next unit of silence is made up
+_THINKING_UNITS = 3  # after a caller's turn, in which the model may still decide to answer
 
 
-@dataclass
-class _UnitInput:
-    samples: Samples = field(default_factory=lambda: np.zeros(UNIT_SAMPLES, np.float32))
-    filled: int = 0
-    frames: list[Frame] = field(default_factory=list)
-    text: Text | None = None
-    force_listen: bool = False
-    input_id: str | None = None
-    completed_at: float = 0
+def prompt_of(instruct: Instruct) -> str:
+    """Full duplex has no way to call a function. The model is only told that a result may come."""
+    prompt = DEFAULT_PROMPT if instruct.system_prompt is None else instruct.system_prompt
+    if not instruct.tools:
+        return prompt
+    names = ", ".join(tool.name for tool in instruct.tools)
+    return f"{prompt}\nThese functions are run for you when needed: {names}. Do not guess their results; wait for them."
 
 
 class DuplexConversation:
@@ -49,48 +53,70 @@ class DuplexConversation:
         self,
         model: MiniCPMO,
         call: DuplexCapability,
+        options: CallOptions,
         max_slices: int,
         notices: Iterable[Notice],
         on_close: Callable[["DuplexConversation"], None],
     ) -> None:
         self._model, self._call, self._max_slices, self._on_close = model, call, max_slices, on_close
-        self._prompt_usage = call.usage
-        self._filling = _UnitInput()
-        self._units = Channel[_UnitInput](_WAITING_UNITS)
+        self.prompt_usage = call.usage
+        self._cutter = UnitCutter()
+        self._units = Channel[UnitInput | Instruct | TurnRules](_WAITING_UNITS)
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
-        self._in_reply = self._cut = False
+        self._rules = TurnRules()
+        self._in_reply = self._cut = self._held = False
+        self._asked = False  # from `Respond` until its reply begins or it is withdrawn
+        self._owed = False  # and its unit has passed, in the reply before
+        self._noted = False  # since the reply began
         self._replies, self._spoken = 0, SpokenText()  # of the latest
-        self._heard_s = 0
+
+        self._loop = asyncio.get_running_loop()
+        self._runs_on, self._reply_runs_on = options.runs_on, False
+        self._unanswered = self._thinking_units = 0
+        self._sound_at = self._played_out_at = -_STOPPED_S
+        self._silence: asyncio.TimerHandle | None = None
         self._worker = asyncio.create_task(self._answer_units())
 
-    @property
-    def prompt_usage(self) -> Usage:
-        return self._prompt_usage
-
     async def send(self, item: Input) -> None:
+        cutter = self._cutter
         match item:
             case Audio():
-                await self._take_audio(item)
+                self._sound_at = self._loop.time()
+                for unit in cutter.take(item):
+                    await self._queue(unit)
             case Frames():
                 await self._take_frames(item)
             case Text():
-                # After a cut this unit ends the old turn, so that the answer to the text is a new one.
-                closes, self._cut = self._cut and self._filling.force_listen, False
-                self._filling.force_listen &= not closes
-                await self._queue(_UnitInput(text=item, force_listen=closes))
+                await self._queue(UnitInput(text=item, force_listen=self._take_cut()))
+            case Note():
+                await self._queue(UnitInput(text=as_text(item), force_listen=self._take_cut(), is_note=True))
+            case Respond(instructions):
+                await self._ask(instructions)
+            case EndOfTurn() if not self._in_reply:
+                self._thinking_units = _THINKING_UNITS
+                if cutter.open.has_sound:
+                    await self._queue(cutter.flush())
             case Interrupt(reply, played_s):
-                self._filling.force_listen, self._cut = True, reply is not None
+                cutter.open.force_listen, self._cut = True, reply is not None
+                self._asked &= reply is not None
                 if reply == self._replies and played_s is not None:
                     await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
+            case Hold(held):
+                self._held = held
+            case Instruct() | TurnRules():
+                await self._units.put(item)
             case EndOfInput():
-                if self._filling.filled:
-                    await self._complete_unit()
+                if cutter.open.has_sound:
+                    await self._queue(cutter.flush())
                 self._units.end()
+        self._expect_sound()
 
     def outputs(self) -> AsyncIterator[Output]:
         return aiter(self._outputs)
 
     async def close(self) -> None:
+        self._held = True
+        self._expect_sound()
         self._worker.cancel()
         self._units.end()
         self._outputs.end()
@@ -98,44 +124,74 @@ class DuplexConversation:
         self._on_close(self)
         await asyncio.wait([self._worker])
 
-    async def _take_audio(self, audio: Audio) -> None:
-        samples = audio.samples
-        while len(samples):
-            unit = self._filling
-            taken, samples = samples[: UNIT_SAMPLES - unit.filled], samples[UNIT_SAMPLES - unit.filled :]
-            unit.samples[unit.filled : unit.filled + len(taken)] = taken
-            unit.filled += len(taken)
-            unit.input_id = audio.input_id or unit.input_id
-            if unit.filled == UNIT_SAMPLES:
-                await self._complete_unit()
-
     async def _take_frames(self, item: Frames) -> None:
         try:
             frames = await self._model.frames(item, self._max_slices)
         except BadInputError as error:
             await self._outputs.put(Notice("bad_frame", str(error)))
         else:
-            self._filling.frames = frames or self._filling.frames
+            self._cutter.open.frames = frames or self._cutter.open.frames
 
-    async def _complete_unit(self) -> None:
-        unit, self._filling = self._filling, _UnitInput()
+    def _take_cut(self) -> bool:
+        """After a cut, a text's unit ends the old turn, so that the answer to the text is a new one."""
+        closes, self._cut = self._cut and self._cutter.open.force_listen, False
+        self._cutter.open.force_listen &= not closes
+        return closes
+
+    async def _ask(self, instructions: str) -> None:
+        if self._cutter.open.force_listen:
+            await self._queue(self._cutter.flush())
+        if instructions.strip():
+            await self._queue(UnitInput(text=Text(instructions, "instructions"), is_note=True))
+        unit = self._cutter.flush()
+        self._asked = unit.asks = True
         await self._queue(unit)
 
-    async def _queue(self, unit: _UnitInput) -> None:
-        unit.completed_at = time.perf_counter()
-        await self._units.put(unit)
+    async def _queue(self, unit: UnitInput) -> None:
+        await self._units.put(self._stamped(unit))
+
+    def _stamped(self, unit: UnitInput) -> UnitInput:
+        unit.completed_at, unit.heard_s = time.perf_counter(), self._cutter.heard_s
+        self._unanswered += 1
+        return unit
+
+    def _expect_sound(self) -> None:
+        """The model acts only on input. So where an answer must not wait for the caller's sound, silence is fed."""
+        if self._silence:
+            self._silence.cancel()
+        may_answer = self._runs_on and self._rules.answers and self._thinking_units > 0
+        due = (self._asked and self._owed) or (self._reply_runs_on if self._in_reply else may_answer)
+        if due and not (self._held or self._unanswered):
+            at = max(self._played_out_at - _LEAD_S, self._sound_at + _STOPPED_S if self._rules.detects else 0)
+            self._silence = self._loop.call_at(at, self._feed_silence)
+
+    def _feed_silence(self) -> None:
+        self._units.put_now(self._stamped(self._cutter.flush()))
 
     async def _answer_units(self) -> None:
         try:
-            async for unit in self._units:
-                await self._outputs.put(await self._answer(unit))
-                await self._call.finalize()
+            async for item in self._units:
+                if isinstance(item, TurnRules):
+                    self._rules = item
+                elif isinstance(item, Instruct):
+                    await self._instruct(item)
+                else:
+                    await self._outputs.put(await self._answer(item))
+                    await self._call.finalize()
+                    self._unanswered -= 1
+                    self._expect_sound()
         except Exception as error:  # the call's boundary: any failure ends this call alone, with one typed error
             self._outputs.end(EngineFaultError.caused_by(error))
         self._units.end()
         self._outputs.end()
 
-    async def _answer(self, unit: _UnitInput) -> Output:
+    async def _instruct(self, instruct: Instruct) -> None:
+        try:
+            await self._call.instruct(prompt_of(instruct))
+        except BadInputError as error:
+            await self._outputs.put(Notice("bad_prompt", f"{error} The call keeps the one that it had."))
+
+    async def _answer(self, unit: UnitInput) -> Output:
         started_at = time.perf_counter()
         try:
             if unit.text:
@@ -144,14 +200,9 @@ class DuplexConversation:
                 await self._call.prefill(unit.samples, unit.frames)
         except BadInputError as error:
             return Notice("bad_text" if unit.text else "bad_audio", str(error))
-        result = await self._call.generate(force_listen=unit.force_listen)
-        self._heard_s += unit.text is None
+        result = await self._generate(unit)
         cut_off = result.listening and self._in_reply
-        if not result.listening:
-            if not self._in_reply:
-                self._replies, self._spoken = self._replies + 1, SpokenText()
-            self._spoken.add(result.text, 0 if result.audio is None else len(result.audio))
-        self._in_reply = not (result.listening or result.end_of_turn)
+        self._follow(result)
         return Step(
             index=result.index,
             listening=result.listening,
@@ -166,5 +217,29 @@ class DuplexConversation:
             },
             context_tokens=self._call.context_tokens,
             input_id=unit.input_id,
-            heard_s=self._heard_s,
+            heard_s=unit.heard_s,
         )
+
+    async def _generate(self, unit: UnitInput) -> Unit:
+        self._noted |= unit.is_note
+        if unit.asks and self._in_reply and not self._noted:
+            self._asked = False  # the reply under way is the answer
+        self._owed = self._asked and (self._owed or unit.asks)
+        if self._in_reply:
+            return await self._call.generate(force_listen=unit.force_listen)
+        listens = unit.force_listen or not (self._owed or (self._rules.answers and not unit.is_note))
+        return await self._call.generate(force_listen=listens, force_speak=self._owed)
+
+    def _follow(self, result: Unit) -> None:
+        self._thinking_units = max(0, self._thinking_units - 1) if result.listening else 0
+        if not result.listening:
+            if not self._in_reply:
+                self._replies, self._spoken = self._replies + 1, SpokenText()
+                self._reply_runs_on, self._asked = self._runs_on or self._owed, self._asked and not self._owed
+                self._owed = self._noted = False
+            samples = 0 if result.audio is None else len(result.audio)
+            self._spoken.add(result.text, samples)
+            self._played_out_at = max(self._played_out_at, self._loop.time()) + samples / OUTPUT_RATE
+        elif self._in_reply:
+            self._played_out_at = 0
+        self._in_reply = not (result.listening or result.end_of_turn)

@@ -76,7 +76,7 @@ class DuplexCapability:
         self._controls = self._settings.controls
         self._steer = steer
         self._suffix = [self._vocabulary.audio_end, self._vocabulary.im_end]
-        self._prefix: list[int] = []
+        self._clip: Samples | None = None
         self._phase: _Phase = "new"
         self._snapshots: dict[Snapshot, CallState] = {}
         audio, llm_pool = model.config.audio, self._runtime.llm.pool
@@ -102,29 +102,24 @@ class DuplexCapability:
         speech_voice: Samples | None = None,
     ) -> None:
         """Feeds the prompt with the `voice` clip. Speech takes `speech_voice`, else `voice`, else the default."""
-        model, vocabulary, state = self._model, self._vocabulary, self._state
+        model, state = self._model, self._state
         clip, speech_voice = model.choose_voices(voice, speech_voice)
-        limit = model.options.window_tokens // 2
-        text = vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
+        text = self._prompt_tokens(system_prompt)
         with self._step("new", "between units"):
-            job = Job(self._runtime, PROMPT_SECONDS)
+            job, self._clip = Job(self._runtime, PROMPT_SECONDS), clip
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
             if self._settings.generate_audio and model.voices:
                 state.speaking = await Speaking.open(model, job, speech_voice, self._settings.code_controls)
-            embeddings = [] if clip is None else (await hear_clips(job, [clip], model.config.audio))[0]
-            self._prefix = [
-                vocabulary.im_start,
-                *text,
-                vocabulary.audio_start,
-                *[AUDIO] * sum(map(len, embeddings)),
-            ]
-            fed = await job.feed(state.context.prompt, 0, self._prefix + self._suffix, embeddings)
-            job.keep(last_hidden=fed.hidden)
+            await self._feed_prompt(job, text)
             state.context.pages = state.context.prompt.fork()
-            state.usage = input_usage(self._prefix + self._suffix)
-            # After an eviction the prompt is held twice. A long one pays for that out of its own window.
-            excess = max(0, len(state.context.prompt) + self._window.previous_tokens - PROMPT_COPY_TOKENS)
-            self._window = self._settings.window(model.options.window_tokens - excess)
+
+    async def instruct(self, system_prompt: str) -> None:
+        """Replaces the system prompt. The units stay as they were computed, as they do after an eviction."""
+        text = self._prompt_tokens(system_prompt)
+        with self._step("between units", "between units"):
+            job = Job(self._runtime, PROMPT_SECONDS)
+            await self._feed_prompt(job, text)
+            await slide(job, self._state.context, Eviction(0, ()))
 
     async def prefill(self, audio: Samples | None = None, frames: Sequence[Frame] = ()) -> None:
         """Opens a unit with exactly one second of 16 kHz audio, with frames from `MiniCPMO.frame`, or with both."""
@@ -156,15 +151,16 @@ class DuplexCapability:
             self._open_unit()
             await self._feed_input(tokens, [])
 
-    async def generate(self, *, force_listen: bool = False) -> Unit:
-        """Decides to listen or to speak, and ends the unit. `force_listen` also cuts off a turn that is open."""
+    async def generate(self, *, force_listen: bool = False, force_speak: bool = False) -> Unit:
+        """Decides to listen or to speak, and ends the unit. `force_listen` also cuts off an open turn, and wins."""
         with self._step("prefilled", "between units"):
             state, unit, vocabulary = self._state, self._unit, self._vocabulary
             with unit.job.timed("decode"):
                 if force_listen:
                     await self._interrupt()
-                forced = force_listen or state.units < self._settings.force_listen_count
-                terminator, stop = (vocabulary.listen, "forced_listen") if forced else await self._decode()
+                early = state.units < self._settings.force_listen_count and not (force_speak or state.turn_open)
+                forced = force_listen or early
+                terminator, stop = (vocabulary.listen, "forced_listen") if forced else await self._decode(force_speak)
 
             # A turn's last words are spoken even if `listen` follows them (B3).
             listening = terminator == vocabulary.listen and not unit.end_of_turn
@@ -221,7 +217,7 @@ class DuplexCapability:
 
     def dump(self) -> str:
         """The prompt and the latest units, token by token, for a person to read."""
-        prompt = f"prompt: {show_tokens(self._prefix + self._suffix, self._vocabulary)}"
+        prompt = f"prompt: {show_tokens([*self._state.prefix, *self._suffix], self._vocabulary)}"
         kept = f"context: {self.context_tokens} tokens, holding the last {len(self._state.context.units)} units"
         return "\n".join([prompt, *self._state.log, kept])
 
@@ -239,12 +235,31 @@ class DuplexCapability:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _decode(self) -> tuple[int, str]:
+    def _prompt_tokens(self, system_prompt: str) -> list[int]:
+        limit = self._model.options.window_tokens // 2
+        return self._vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
+
+    async def _feed_prompt(self, job: Job, text: list[int]) -> None:
+        model, state, vocabulary = self._model, self._state, self._vocabulary
+        embeddings = [] if self._clip is None else (await hear_clips(job, [self._clip], model.config.audio))[0]
+        state.prefix = (vocabulary.im_start, *text, vocabulary.audio_start, *[AUDIO] * sum(map(len, embeddings)))
+        state.context.prompt.clear()
+        fed = await job.feed(state.context.prompt, 0, [*state.prefix, *self._suffix], embeddings)
+        job.keep(last_hidden=fed.hidden)
+        state.usage += input_usage([*state.prefix, *self._suffix])
+        # After an eviction the prompt is held twice. A long one pays for that out of its own window.
+        previous = self._settings.window(model.options.window_tokens).previous_tokens
+        excess = max(0, len(state.context.prompt) + previous - PROMPT_COPY_TOKENS)
+        self._window = self._settings.window(model.options.window_tokens - excess)
+
+    async def _decode(self, force_speak: bool) -> tuple[int, str]:
         """The loop of SPEC 5.2. Returns the terminator and why the unit stopped."""
         state, unit, vocabulary = self._state, self._unit, self._vocabulary
         slots = self._settings.max_new_speak_tokens_per_chunk - 1
         for slot in range(slots):
             token = self._take_pick(slot)
+            if force_speak and not state.turn_open and slot == 0 and token in vocabulary.terminators:
+                token = vocabulary.speak
             if token == vocabulary.listen and state.turn_open:
                 token = vocabulary.tts_bos
             if token in vocabulary.terminators:
@@ -277,7 +292,7 @@ class DuplexCapability:
         context, job = self._state.context, Job(self._runtime)
         if eviction.previous != context.previous:
             marker = self._vocabulary.encode(self._settings.context_previous_marker)
-            context.prompt.truncate(len(self._prefix))
+            context.prompt.truncate(len(self._state.prefix))
             await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
         await slide(job, context, eviction)
 

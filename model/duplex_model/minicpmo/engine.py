@@ -1,21 +1,24 @@
 """MiniCPM-o behind the `Engine` contract."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from importlib.util import find_spec
+from typing import Protocol
 
 from PIL import Image
 
 from duplex_model.dialogue.conversation import DialogueConversation
-from duplex_model.engine import INPUT_RATE, CallOptions, Conversation, EngineInfo, Notice, Samples
+from duplex_model.engine import INPUT_RATE, CallOptions, Conversation, EngineInfo, Instruct, Notice, Samples
 from duplex_model.errors import BadInputError, EngineFullError
-from duplex_model.minicpmo.conversation import DuplexConversation
-from duplex_model.minicpmo.duplex import DEFAULT_PROMPT, DuplexCapability, Steer
+from duplex_model.messages import ChatOutput, ChatRequest
+from duplex_model.minicpmo.conversation import DuplexConversation, prompt_of
+from duplex_model.minicpmo.duplex import DuplexCapability, Steer
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.settings import DuplexSettings
 from duplex_model.minicpmo.turns.answering import SteerAnswer
 from duplex_model.minicpmo.turns.chat import COPY_THE_VOICE
+from duplex_model.minicpmo.turns.chatting import answer_chat
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
 from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
 from duplex_model.minicpmo.turns.settings import HalfDuplexSettings
@@ -24,8 +27,14 @@ from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.clips import VOICE_CUT, is_cut
 
-Script = Callable[[Vocabulary, int, str], Steer]
-"""Makes the steering for one call from the vocabulary, the call's seed and its system prompt."""
+
+class Script(Protocol):
+    """Stands in for the decisions of random weights."""
+
+    def units(self, vocabulary: Vocabulary, seed: int, prompt: str) -> Steer: ...
+
+    def answer(self, vocabulary: Vocabulary) -> SteerAnswer | None: ...
+
 
 Activity = Callable[[], Callable[[Samples], float]]
 """Makes one call's voice detector."""
@@ -46,6 +55,7 @@ class MiniCPMOEngine:
             languages=("en", "zh"),
             half_duplex=activity is not None,
             whole_units=True,
+            tools=True,
             scripted=script is not None,
             details=model.details,
         )
@@ -72,7 +82,7 @@ class MiniCPMOEngine:
     async def open(self, options: CallOptions) -> Conversation:
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self._model.max_calls} calls are taken.")
-        prompt = DEFAULT_PROMPT if options.system_prompt is None else options.system_prompt
+        prompt = prompt_of(Instruct(options.system_prompt, options.tools))
         self._opening += 1
         try:
             conversation = await (self._open_half_duplex if options.half_duplex else self._open_duplex)(options, prompt)
@@ -81,6 +91,9 @@ class MiniCPMOEngine:
         self._conversations.add(conversation)
         return conversation
 
+    def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+        return answer_chat(self._model, request, self._steer_answer())
+
     async def close(self) -> None:
         for conversation in list(self._conversations):
             await conversation.close()
@@ -88,7 +101,7 @@ class MiniCPMOEngine:
 
     async def _open_duplex(self, options: CallOptions, prompt: str) -> Conversation:
         settings = DuplexSettings.parse(options.settings)
-        steer = self._script(self._model.vocabulary, settings.seed, prompt) if self._script else None
+        steer = self._script.units(self._model.vocabulary, settings.seed, prompt) if self._script else None
         call = DuplexCapability(self._model, settings, steer=steer)
         try:
             await call.prepare(prompt, options.voice, options.speech_voice)
@@ -96,14 +109,16 @@ class MiniCPMOEngine:
             call.close()
             raise
         notices = self._notices(options, settings)
-        return DuplexConversation(self._model, call, settings.max_slice_nums, notices, self._conversations.discard)
+        return DuplexConversation(
+            self._model, call, options, settings.max_slice_nums, notices, self._conversations.discard
+        )
 
     async def _open_half_duplex(self, options: CallOptions, prompt: str) -> Conversation:
         if not self._activity:
             raise BadInputError("This server has no half-duplex mode, since the package silero-vad is missing.")
         model, settings = self._model, HalfDuplexSettings.parse(options.settings)
         clip, speech_voice = model.choose_voices(options.voice, options.speech_voice)
-        call = HalfDuplex(model, settings, steer=say_bla(model.vocabulary) if self._script else None)
+        call = HalfDuplex(model, settings, steer=self._steer_answer())
         try:
             await call.prepare([prompt] if clip is None else [COPY_THE_VOICE, clip, prompt], speech_voice)
         except BaseException:
@@ -112,16 +127,13 @@ class MiniCPMOEngine:
         responder, notices = HalfDuplexResponder(model, call, settings.max_slice_nums), self._notices(options, settings)
         return DialogueConversation(responder, self._activity(), settings, notices, self._conversations.discard)
 
+    def _steer_answer(self) -> SteerAnswer | None:
+        return self._script.answer(self._model.vocabulary) if self._script else None
+
     def _notices(self, options: CallOptions, settings: CallSettings) -> Iterator[Notice]:
         yield from settings.notices(options.settings, self._model.options.window_tokens)
         if is_cut(options.voice) or is_cut(options.speech_voice):
             yield VOICE_CUT
-
-
-def say_bla(vocabulary: Vocabulary) -> SteerAnswer:
-    """Random weights never end an answer, so a scripted one is three words."""
-    said = [*(vocabulary.encode(letter)[0] for letter in " bla" * 3), vocabulary.tts_eos]
-    return lambda pick, picked: said[pick]
 
 
 async def _warm_up(model: MiniCPMO) -> None:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from duplex_model.engine import Samples, Usage
+from duplex_model.engine import Note, Samples, Text, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.runtime.llm import AUDIO, IMAGE
@@ -42,11 +42,22 @@ def frame_tokens(frames: Iterable[Frame], queries: int, vocabulary: Vocabulary) 
     return tokens
 
 
-def text_tokens(text: str, label: str, vocabulary: Vocabulary) -> list[int]:
+def as_text(note: Note) -> Text:
+    """A result comes with its call, which the model has not seen."""
+    if note.call:
+        return Text(f"{note.call.name}({note.call.arguments}): {note.text}")
+    return Text(note.text, note.role)
+
+
+def labelled(text: str, label: str) -> str:
     if not text.strip():
         raise BadInputError("The text is empty.")
     label = "".join(c for c in label.lower() if c.isalnum() or c == "_")[:_LABEL_CHARACTERS] or "tool_result"
-    return vocabulary.encode_within(f"\n<{label}>\n{text.strip()}\n</{label}>\n", MAX_INPUT_TOKENS, "The text")
+    return f"\n<{label}>\n{text.strip()}\n</{label}>\n"
+
+
+def text_tokens(text: str, label: str, vocabulary: Vocabulary) -> list[int]:
+    return vocabulary.encode_within(labelled(text, label), MAX_INPUT_TOKENS, "The text")
 
 
 def input_usage(tokens: Sequence[int]) -> Usage:

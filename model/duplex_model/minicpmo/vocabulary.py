@@ -50,6 +50,8 @@ class Vocabulary:
         self.forbidden: list[int] = [self.chunk_eos, ids["<|tts_pad|>"], *config["bad_token_ids"]]
         self.think_start, self.think_end = self.think_marks = ids["<think>"], ids["</think>"]
         self.image_id_start, self.image_id_end = ids["<image_id>"], ids["</image_id>"]
+        self.call_marks = ids["<tool_call>"], ids["</tool_call>"]
+        self.result_marks = ids["<tool_response>"], ids["</tool_response>"]
         self.tts_eos = ids["<|tts_eos|>"]
         self.message_ends = self.im_end, ids["<|endoftext|>"]
         self.answer_ends = [self.tts_eos, self.im_end, *self._whole_tokens(["</s>"])]

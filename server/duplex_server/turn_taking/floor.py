@@ -13,16 +13,19 @@ from duplex_model.engine import (
     Aside,
     Audio,
     Conversation,
+    EndOfTurn,
     EngineInfo,
     Input,
     Interrupt,
     Samples,
     Text,
+    TurnRules,
 )
 from duplex_model.speech.activity import FRAME_SAMPLES
-from duplex_server.events import Answer, Cancel, Duck, Event, Flush, Played
+from duplex_server.events import Answer, Cancel, Duck, Event, Flush, Played, Speech, Truncate
 from duplex_server.turn_taking.barge_in import BargeIn, Question, Verdict
 from duplex_server.turn_taking.ears import Ears
+from duplex_server.turn_taking.marks import SpeechMarks
 from duplex_server.turn_taking.microphone import Microphone
 from duplex_server.turn_taking.playback import Playback
 from duplex_server.turn_taking.settings import TurnSettings
@@ -40,8 +43,9 @@ class Caller:
 
     tell: Callable[[Event], Coroutine[Any, Any, None]]
     spawn: Callable[[Coroutine[Any, Any, None]], object]
-    obeys: bool  # their player ducks and flushes when told to
-    wants_transcripts: bool
+    flushes: bool  # their player does, when told to
+    ducks: bool
+    wants_marks: bool
 
 
 class Floor:
@@ -59,11 +63,10 @@ class Floor:
         self.playback = Playback(engine.playback_buffer_ms, clock, keep_sound=self._cancels_echo)
         has_words = ears.abilities.recogniser is not None
         self._barge_in = BargeIn(settings.barge_in_sensitivity, has_words=has_words)
-        self._judges = settings.barge_in and ears.abilities.detects
-        self._transcriber = None
-        if caller.wants_transcripts and has_words and not engine.transcripts:
-            self._transcriber = Transcriber(partial(ears.transcribe, language=settings.language), caller.tell)
-            caller.spawn(self._transcriber.run())
+        self._rules = TurnRules()
+        self._marks = SpeechMarks() if caller.wants_marks and ears.abilities.detects else None
+        self._can_transcribe = has_words and not engine.transcripts
+        self._transcriber: Transcriber | None = None
         self._microphone = Microphone(ears, self.playback)
         self._samples = 0
         self._live = True
@@ -71,7 +74,15 @@ class Floor:
         self._cut_reply = 0
         self._sound_stopped: asyncio.TimerHandle | None = None
 
-    async def take(self, request: Input | Played | Cancel) -> None:
+    def transcribe(self) -> None:
+        """From now on the caller's words are told, if they can be known."""
+        if self._can_transcribe and not self._transcriber:
+            recognise = partial(self._ears.transcribe, language=self._settings.language)
+            self._transcriber = Transcriber(recognise, self._caller.tell)
+            self._transcriber.follow(self._rules)
+            self._caller.spawn(self._transcriber.run())
+
+    async def take(self, request: Input | Played | Cancel | Truncate) -> None:
         playback = self.playback
         match request:
             case Audio():
@@ -83,12 +94,24 @@ class Floor:
             case Cancel(reply, played_s):
                 if playback.under_way and reply in (None, playback.reply):
                     await self._cut(played_s, flushed=True)
+                if reply is None and self._marks:  # the next one may have been asked for already
+                    await self._conversation.send(Interrupt())
+            case Truncate(reply, played_s) if reply == playback.reply:
+                if playback.under_way and reply > self._cut_reply:
+                    await self._cut(played_s, flushed=True)
+                else:
+                    await self._conversation.send(Interrupt(reply, min(played_s, playback.sent_s)))
+            case Truncate():
+                pass  # the engine mends only its latest reply
+            case TurnRules() | EndOfTurn() | Aside():
+                self._take_ruling(request)
+                await self._conversation.send(request)
             case Interrupt() if playback.under_way and self._live:  # the caller has dropped what their player held
                 played_s = playback.played_s
                 playback.flush()
                 await self._conversation.send(Interrupt(played_s=played_s))
             case Text() if self._can_be_cut and self._settings.barge_in:
-                await self._cut(flushed=self._caller.obeys)
+                await self._cut(flushed=self._caller.flushes)
                 await self._conversation.send(request)
             case _:
                 await self._conversation.send(request)
@@ -122,6 +145,25 @@ class Floor:
     def _can_be_cut(self) -> bool:
         return self._live and self.playback.under_way and self.playback.reply > self._cut_reply
 
+    @property
+    def _judges(self) -> bool:
+        return self._settings.barge_in and self._rules.interrupts and self._ears.abilities.detects
+
+    def _take_ruling(self, ruling: TurnRules | EndOfTurn | Aside) -> None:
+        """The caller decides on their own turn."""
+        marks, transcriber = self._marks, self._transcriber
+        if isinstance(ruling, TurnRules):
+            self._rules = ruling
+            if marks:
+                marks.set_end(ruling.end_ms)
+            if transcriber:
+                transcriber.follow(ruling)
+            return
+        if marks:
+            marks.end()
+        if transcriber:
+            transcriber.end_phrase() if isinstance(ruling, EndOfTurn) else transcriber.forget()
+
     async def _take_audio(self, audio: Audio) -> None:
         samples, barge_in = audio.samples, self._barge_in
         while len(samples):
@@ -129,8 +171,8 @@ class Floor:
             watching = judging or barge_in.undecided or barge_in.interrupting
             if not watching:
                 barge_in.forget()
-            detect = watching or self._transcriber is not None
-            echoing = self._cancels_echo and self._live and self.playback.reply > 0
+            detect = watching or bool(self._transcriber or (self._marks and self._rules.detects))
+            echoing = self._cancels_echo and self._live and self._rules.detects and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or echoing else len(samples)
             piece, samples = await self._listen(samples[:size], echoing=echoing, detect=detect), samples[size:]
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
@@ -152,11 +194,18 @@ class Floor:
         return hearing.samples
 
     async def _take_frame(self, frame: Samples, probability: float) -> None:
+        heard_s = self._samples / INPUT_RATE
         if self._transcriber:
-            self._transcriber.hear(frame, probability)
+            self._transcriber.hear(frame, probability, heard_s)
         playing = self._can_be_cut and self.playback.playing
         if self._judges and (verdict := self._barge_in.hear(frame, probability, playing=playing)):
             await self._act(verdict)
+        if self._marks and self._rules.detects:
+            over_reply = self._barge_in.undecided or (self._judges and playing)
+            if speech := self._marks.hear(probability, heard_s, over_reply=over_reply):
+                self._steer(speech)
+                if not speech.started:
+                    await self._conversation.send(EndOfTurn())
 
     def _ask(self) -> None:
         if question := self._barge_in.question():
@@ -170,7 +219,9 @@ class Floor:
 
     async def _act(self, verdict: Verdict | None) -> None:
         if verdict is Verdict.INTERRUPTION and self._can_be_cut:
-            await self._cut(flushed=self._caller.obeys)
+            if self._marks and (speech := self._marks.begin()):
+                self._steer(speech)
+            await self._cut(flushed=self._caller.flushes)
         elif verdict:
             self._duck(verdict is Verdict.ONSET)
         if verdict is Verdict.ONSET and self._transcriber:
@@ -178,15 +229,17 @@ class Floor:
         elif verdict is Verdict.ASIDE:
             if self._transcriber:
                 self._transcriber.pass_over()
+            if self._marks and not self._marks.begun:
+                self._marks.end()
             await self._conversation.send(Aside())
 
     def _duck(self, ducked: bool) -> None:
-        if self._caller.obeys and ducked != self._ducked:
+        if self._caller.ducks and ducked != self._ducked:
             self._ducked = ducked
             self.playback.duck(ducked)
             self._steer(Duck(self.playback.reply, ducked))
 
-    def _steer(self, event: Duck | Flush) -> None:
+    def _steer(self, event: Duck | Flush | Speech) -> None:
         """Without waiting: a congested line must hold up neither the caller's sound nor the engine's stop."""
         self._caller.spawn(self._caller.tell(event))
 
@@ -210,7 +263,8 @@ class Floor:
     def _expect_sound(self, within_s: float = _STOPPED_S) -> None:
         if self._sound_stopped:
             self._sound_stopped.cancel()
-        if self._barge_in.undecided or (self._transcriber and self._transcriber.has_speech):
+        speaking = (self._transcriber and self._transcriber.has_speech) or (self._marks and self._marks.begun)
+        if self._barge_in.undecided or speaking:
             loop = asyncio.get_running_loop()
             self._sound_stopped = loop.call_later(within_s, lambda: self._caller.spawn(self._hear_silence()))
 

@@ -12,6 +12,7 @@ import numpy as np
 from duplex_model.cascade.chat import ChatError
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.cascade.parts import Parts
+from duplex_model.engine import ToolCall
 
 WORDS = ["", "one", "two", "three", "stop", "fail", "crash"]  # the first is a noise that passes for speech
 SPOKEN_WORD_S = 0.3
@@ -50,7 +51,9 @@ def simulate(work):
 
 
 class StandInChat:
-    name, window_tokens = "stand-in", 1000
+    """Given tools, it calls the first for the word "two", after saying `preamble`."""
+
+    name, window_tokens, takes_tools, preamble = "stand-in", 1000, True, ""
 
     def __init__(self, answer, word_s):
         self.answer, self.word_s = answer, word_s
@@ -68,22 +71,29 @@ class StandInChat:
 
 
 class _Chat:
+    met_limit = False
+
     def __init__(self, model):
         self._model = model
 
     async def prepare(self, messages):
         await asyncio.sleep(0.1)
 
-    async def reply(self, messages, *, max_tokens, temperature, seed):
+    async def reply(self, messages, *, max_tokens, temperature, seed, tools=(), must_call=False):
         model, said = self._model, messages[-1].text
         model.requests.append(list(messages))
         model.running += 1
         try:
             if said in ("fail", "crash"):
                 raise {"fail": ChatError, "crash": ZeroDivisionError}[said]("The chat server is down.")
-            for index, word in enumerate(model.answer.format(said).split()[:max_tokens]):
+            calls = bool(tools) and (must_call or said == "two")
+            words = (model.preamble if calls else model.answer.format(said)).split()
+            for index, word in enumerate(words[:max_tokens]):
                 await asyncio.sleep(model.word_s)
                 yield " " * bool(index) + word
+            self.met_limit = len(words) > max_tokens
+            if calls:
+                yield ToolCall(f"call_{len(model.requests)}", tools[0].name, '{"n": 2}')
         finally:
             model.running -= 1
 

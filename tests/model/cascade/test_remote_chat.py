@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade import remote_chat
+from duplex_model.cascade import remote_chat, remote_reply
 from duplex_model.cascade.chat import ChatError, Message
 from duplex_model.cascade.chat_stream import MAX_EVENT_BYTES, EventParser, ThoughtFilter
 from duplex_model.cascade.remote_chat import RemoteChatModel
@@ -199,7 +199,7 @@ async def test_text_streams_and_stopping_hangs_up(server, model, how):
 
 @pytest.mark.parametrize("filler", [b"", b": ping\n\n", delta(reasoning="Hm.")], ids=["silence", "pings", "thoughts"])
 async def test_a_reply_without_text_times_out(server, model, filler, monkeypatch):
-    monkeypatch.setattr(remote_chat, "TEXT_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(remote_reply, "TEXT_TIMEOUT_S", 0.1)
     server.body, server.then_repeat = b"", filler
     with pytest.raises(ChatError, match="sent no text"):
         await said(model)

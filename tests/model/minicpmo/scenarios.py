@@ -110,7 +110,7 @@ class Comparison(Scenario):
 
     def _check_prompt(self, call):
         expected = self.vector["prepare"]
-        assert call._prefix + call._suffix == expected["fed"]
+        assert [*call._state.prefix, *call._suffix] == expected["fed"]
         assert call.context_tokens == expected["cache_len"]
         assert {name: getattr(call.usage, name) for name in expected["usage"]} == expected["usage"]
         self._check_tensors("prepare.", self._tensors(call._unit.job.trace, []))

@@ -9,7 +9,7 @@ import pytest
 from duplex_model.engine import Audio, CallOptions, EndOfInput, Frames, Heard, Interrupt, Notice, Step, Text
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_server.script import alternate_turns
+from duplex_server.script import Scripted
 from tests.model.minicpmo.scenarios import Scenario, audio
 from tests.paths import VECTORS
 
@@ -20,7 +20,7 @@ QUIET = {"generate_audio": False, "force_listen_count": 0, "seed": 0}
 
 @pytest.fixture
 async def engine(cpu_model):
-    engine = MiniCPMOEngine(replace(cpu_model, max_calls=2), alternate_turns)
+    engine = MiniCPMOEngine(replace(cpu_model, max_calls=2), Scripted())
     yield engine
     await engine.close()
     assert engine.free_calls == 2
@@ -107,10 +107,11 @@ async def test_a_bad_setting_is_refused_by_name(engine, settings, cause):
 
 
 async def test_a_fault_ends_its_own_call_alone(cpu_model):
-    def script(vocabulary, seed, prompt):
-        return lambda unit, slot, picked: picked // seed
+    class Dividing:
+        def units(self, vocabulary, seed, prompt):
+            return lambda unit, slot, picked: picked // seed
 
-    engine, inputs = MiniCPMOEngine(cpu_model, script), [Audio(SPEECH[: 6 * 16000])]
+    engine, inputs = MiniCPMOEngine(cpu_model, Dividing()), [Audio(SPEECH[: 6 * 16000])]
     broken, healthy = await asyncio.gather(
         *(converse(engine, inputs, settings=QUIET | {"seed": seed}) for seed in (0, 1)), return_exceptions=True
     )

@@ -1,5 +1,6 @@
 """All the stages with their pools, and a call's way to ask them for work."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +50,7 @@ class Runtime:
             return PagePool(pages, layers, page_shape, dtype, networks.device)
 
         self.scheduler = Scheduler()
+        self.long_chat = asyncio.Lock()  # chats that outgrow a call's window take turns, and so spare the calls' pages
         self.trace = trace
         llm, audio = networks.llm.decoder.config, networks.audio.config
         self.llm = LanguageStage(

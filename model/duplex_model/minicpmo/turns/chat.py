@@ -1,13 +1,13 @@
 """One answer to a list of messages (SPEC 9.4)."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
-from duplex_model.engine import Samples, Usage
+from duplex_model.engine import Samples, Tool, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.messages import Message, Picture, Piece, Preset
 from duplex_model.minicpmo.hearing import clip_embeddings, hear_clips
@@ -20,6 +20,7 @@ from duplex_model.minicpmo.speaking import Speaking
 from duplex_model.minicpmo.turns.answering import Answering, SteerAnswer
 from duplex_model.minicpmo.turns.rendering import Page, without_thoughts
 from duplex_model.minicpmo.turns.settings import ChatSettings
+from duplex_model.minicpmo.turns.tools import add_result, declare
 from duplex_model.minicpmo.units import input_usage
 from duplex_model.speech.clips import checked_samples, checked_voice
 
@@ -59,6 +60,8 @@ class Chat:
         steer: SteerAnswer | None = None,
     ) -> None:
         self._model, self._messages, self._settings, self._steer = model, messages, settings or ChatSettings(), steer
+        self._tools: Sequence[Tool] = ()
+        self._must_call = False
         self._tokens: list[int] = []
         self._answering: Answering | None = None
         self._used = False
@@ -71,6 +74,10 @@ class Chat:
     def finished(self) -> bool:
         """Whether the answer came to its own end, and not to `max_turn_tokens`."""
         return self._answering is not None and self._answering.ended
+
+    def offer(self, tools: Sequence[Tool], *, must_call: bool) -> None:
+        """The answer's text may then have calls, for a `CallFinder`. With `must_call` it begins inside one."""
+        self._tools, self._must_call = tools, must_call
 
     async def stream(self) -> AsyncGenerator[Piece]:
         """Close the iterator if you leave it early, which returns the chat's memory."""
@@ -90,55 +97,70 @@ class Chat:
         if self._used:
             raise RuntimeError("A chat answers once.")
         self._used = True
-        model, settings, job = self._model, self._settings, Job(self._model.runtime, _PROMPT_SECONDS)
+        model, settings = self._model, self._settings
         if settings.generate_audio and not model.voices:
             raise BadInputError("This model was loaded without speech.")
         prompt = await self._render()
-        pages, speaking = model.runtime.llm.pool.new(), None
-        try:
+        self._tokens, rng = prompt.page.tokens, np.random.default_rng(settings.seed)
+        async with AsyncExitStack() as stack:
+            if len(self._tokens) + settings.max_turn_tokens > model.options.window_tokens:
+                await stack.enter_async_context(model.runtime.long_chat)
+            job, pages, speaking = Job(model.runtime, _PROMPT_SECONDS), model.runtime.llm.pool.new(), None
+            stack.callback(pages.clear)
             if settings.generate_audio:
                 speaking = await Speaking.open(model, job, self._voice(), settings.code_controls)
+                stack.callback(speaking.clear)
             embeddings = await self._embed(job, prompt)
-            self._tokens, rng = prompt.page.tokens, np.random.default_rng(settings.seed)
             self._answering = Answering(job, model.vocabulary, pages, 0, settings, rng, speaking, self._steer)
             yield self._answering, embeddings
-        finally:
-            pages.clear()
-            if speaking:
-                speaking.clear()
 
     async def _render(self) -> _Prompt:
         model, settings = self._model, self._settings
         if not self._messages or not all(isinstance(message, Message) for message in self._messages):
             raise BadInputError("A chat needs a list of at least one `Message`.")
         limit = min(CHAT_TOKENS, model.runtime.llm.longest - settings.max_turn_tokens)
-        prompt, pictures = _Prompt(Page(model.vocabulary, limit, "The chat")), 0
-        page = prompt.page
-        for message in self._messages:
+        prompt = _Prompt(Page(model.vocabulary, limit, "The chat"))
+        page, messages = prompt.page, list(self._messages)
+        if self._tools and messages[0].role != "system":
+            messages.insert(0, Message("system", []))
+        for before, message in zip([None, *messages], messages, strict=False):
+            if message.call:
+                result = "\n".join(part for part in message.parts if isinstance(part, str))
+                is_open = before is not None and before.role == "assistant"
+                if before and not is_open:
+                    page.close_message()
+                add_result(page, model.vocabulary, message.call, result, answer_is_open=is_open)
+                continue
+            if before:
+                page.close_message()
             page.open_message(message.role)
-            sounds: list[Samples] = []
-            for index, part in enumerate(message.parts):
-                page.write("\n" if index else "")
-                if isinstance(part, str):
-                    page.write(without_thoughts(part) if message.role == "assistant" else part)
-                elif isinstance(part, Picture):
-                    prompt.media.append(
-                        frame := await model.frame(part.data, part.max_slices or settings.max_slice_nums)
-                    )
-                    page.add_picture(frame, model.config.vision.queries, pictures)
-                    pictures += 1
-                elif isinstance(part, np.ndarray):
-                    page.add_sound(count := clip_embeddings(len(part), model.config.audio))
-                    sounds.append(checked_samples(part, "A message's sound"))
-                    prompt.media.append((len(prompt.sounds), count))
-                else:
-                    raise BadInputError(
-                        f"A message's part is a text, samples or a `Picture`, not a {type(part).__name__}."
-                    )
-            prompt.sounds += [sounds] if sounds else []
-            page.close_message()
-        self._open_answer(page, spoken=settings.generate_audio or bool(prompt.sounds))
+            await self._add_parts(prompt, message)
+            if self._tools and not before:
+                page.write("\n\n" if message.parts else "")
+                declare(page, model.vocabulary, self._tools)
+        page.close_message()
+        self._open_answer(page, spoken=settings.generate_audio or (bool(prompt.sounds) and not self._tools))
+        page.add(*model.vocabulary.call_marks[: self._must_call])
         return prompt
+
+    async def _add_parts(self, prompt: _Prompt, message: Message) -> None:
+        model, page = self._model, prompt.page
+        sounds: list[Samples] = []
+        for index, part in enumerate(message.parts):
+            page.write("\n" if index else "")
+            if isinstance(part, str):
+                page.write(without_thoughts(part) if message.role == "assistant" else part)
+            elif isinstance(part, Picture):
+                frame = await model.frame(part.data, part.max_slices or self._settings.max_slice_nums)
+                page.add_picture(frame, model.config.vision.queries, sum(isinstance(m, Frame) for m in prompt.media))
+                prompt.media.append(frame)
+            elif isinstance(part, np.ndarray):
+                page.add_sound(count := clip_embeddings(len(part), model.config.audio))
+                sounds.append(checked_samples(part, "A message's sound"))
+                prompt.media.append((len(prompt.sounds), count))
+            else:
+                raise BadInputError(f"A message's part is a text, samples or a `Picture`, not a {type(part).__name__}.")
+        prompt.sounds += [sounds] if sounds else []
 
     def _open_answer(self, page: Page, *, spoken: bool) -> None:
         page.open_answer(thinking=self._settings.enable_thinking, spoken=spoken)

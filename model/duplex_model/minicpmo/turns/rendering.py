@@ -43,6 +43,11 @@ class Page:
         if spoken:
             self.add(self._vocabulary.tts_bos)
 
+    def add_marked(self, marks: tuple[int, int], text: str) -> None:
+        self.add(marks[0])
+        self.write(f"\n{text}\n")
+        self.add(marks[1])
+
     def add_sound(self, embeddings: int) -> None:
         self.add(self._vocabulary.audio_start, *[AUDIO] * embeddings, self._vocabulary.audio_end)
 

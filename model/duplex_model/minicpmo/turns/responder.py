@@ -8,20 +8,24 @@ from itertools import accumulate
 import numpy as np
 
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Notice, Samples, Usage
+from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.turns.answering import Answering
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
-from duplex_model.minicpmo.units import MAX_INPUT_TOKENS
+from duplex_model.minicpmo.units import MAX_INPUT_TOKENS, as_text, labelled
 
 _WAITING_PIECES = 2  # beyond these, a caller who is ahead of real time waits
 _KEPT_PIECES = 120
 _READY_SECONDS = 8
 
 _Piece = Samples | str | list[Frame]
+
+
+class _Noted(str):
+    """Text that stays when the turn around it is forgotten."""
 
 
 class HalfDuplexResponder:
@@ -71,6 +75,13 @@ class HalfDuplexResponder:
             self._unfinished = []
         self._queue(text)
 
+    def note(self, note: Note) -> None:
+        text = as_text(note)
+        self.add_text(_Noted(labelled(text.text, text.label)))
+
+    def instruct(self, instruct: Instruct) -> None:
+        raise BadInputError("A half-duplex call cannot change its system prompt.")
+
     async def see(self, frames: Frames) -> Notice | None:
         """A turn opens with the latest frames, if any have come since the turn before."""
         try:
@@ -84,15 +95,16 @@ class HalfDuplexResponder:
             self._progress.clear()
             await self._progress.wait()
 
-    def draft(self) -> Reply:
+    def draft(self, asked: Respond | None) -> Reply:
         return Reply(self._compose, _READY_SECONDS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
+        kept = [piece for piece in (*self._done, *self._waiting) if isinstance(piece, _Noted) and not answered_by]
         if answered_by and answered_by.clauses:
             self._answered, self._spoken, self._asked = True, self._call.answering, self._call.state.turn_usage
         self._rewind, self._turns, self._unfinished = True, self._turns + 1, []
         self._done.clear()
-        self._waiting.clear()
+        self._waiting = deque(kept, _KEPT_PIECES)
         self._progress.set()
 
     def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:

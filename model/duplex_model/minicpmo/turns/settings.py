@@ -6,8 +6,7 @@ from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.minicpmo.images import MAX_SLICES
 from duplex_model.minicpmo.nn.sampling import CodeControls, Rules, TextControls
 from duplex_model.minicpmo.settings import ModelSettings
-
-MAX_ANSWER_TOKENS = 2048
+from duplex_model.settings import MAX_ANSWER_TOKENS
 
 
 class AnswerSettings(ModelSettings):

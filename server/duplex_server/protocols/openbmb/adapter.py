@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import orjson
 
-from duplex_model.engine import OUTPUT_RATE, CallOptions, Heard, Notice, Transcript
+from duplex_model.engine import OUTPUT_RATE, CallOptions, Calls, Heard, NoReply, Notice, Transcript
+from duplex_model.messages import Finished, Piece
 from duplex_server import limits
 from duplex_server.events import (
     Acknowledge,
@@ -29,6 +30,7 @@ from duplex_server.events import (
 )
 from duplex_server.protocols.decoding import MalformedError, json_object, quoted
 from duplex_server.protocols.openbmb.binary import BinaryMedia
+from duplex_server.protocols.openbmb.chat import ChatMode
 from duplex_server.protocols.openbmb.control import (
     REPLY_NUMBERS,
     UNNUMBERED,
@@ -38,11 +40,12 @@ from duplex_server.protocols.openbmb.control import (
 )
 from duplex_server.protocols.openbmb.deltas import Json, deltas_of, usage_object
 from duplex_server.protocols.openbmb.input import JsonMedia, read_text
-from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, switch
+from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, read_voice_name, switch
+from duplex_server.protocols.openbmb.tools import ToolEvents
 
 SUBPROTOCOL = "map.realtime"
 
-_MODES = ("audio", "video", "half_duplex")
+_MODES = ("audio", "video", "half_duplex", "chat")
 _ADAPTER_PARAMETERS = ("mode", "model", "transcripts", "resume")
 
 
@@ -81,7 +84,8 @@ class OpenBMBAdapter:
         self._sdk_transcripts = False
         self._extensions: Extensions | None = None
         self._binary: BinaryMedia | None = None  # from the call's start, if it was asked for
-        self._json_media = JsonMedia()
+        self._chat, self._tools = ChatMode(), ToolEvents()
+        self._input = self._chat if self._mode == "chat" else JsonMedia()
         self._sent = self._received = self._latest_reply = 0
         self._session_id: str | None = None
 
@@ -89,7 +93,7 @@ class OpenBMBAdapter:
         if self._mode not in _MODES:
             raise EndOfCallError(
                 Cause.UNSUPPORTED_MODE,
-                f"Mode {quoted(self._mode)} is not supported. Use mode=audio, mode=video or mode=half_duplex.",
+                f"Mode {quoted(self._mode)} is not supported. Use one of {', '.join(_MODES)}.",
             )
 
     def close_code(self, cause: Cause) -> int:
@@ -105,9 +109,11 @@ class OpenBMBAdapter:
                 return
             match event.get("type"):
                 case "input.append":
-                    yield from self._json_media.decode(event.get("input"))
+                    yield from self._input.decode(event.get("input"))
                 case "input.standalone":
                     yield read_text(event.get("contents"))
+                case "input.tool_result":
+                    yield from self._tools.decode(event)
                 case "session.init":
                     yield from self._init(event.get("payload"))
                 case "session.close":
@@ -131,6 +137,10 @@ class OpenBMBAdapter:
                 events = self._transcripts(event)
             case Duck() | Flush() | Heard():
                 events = [encode_playback(event, self._session_id)] if self._has("playback") else []
+            case Calls():
+                events = self._tools.encode(event)
+            case Piece() | Finished() | NoReply() if self._mode == "chat":
+                events = self._chat.encode(event, self._session_id)
             case Pause():
                 events = [encode_pause(event)]
             case Notice(code, message):
@@ -141,6 +151,8 @@ class OpenBMBAdapter:
                 events = [self._created(event)]
             case Ended():
                 events = self._goodbye(event)
+            case _:
+                events = []
         return [self._numbered(each) for each in events]
 
     def _has(self, extension: str) -> bool:
@@ -161,7 +173,7 @@ class OpenBMBAdapter:
             return [Start(CallOptions())]  # a call keeps its first options, whatever these are
         try:
             options, notices = read_options(payload, self._url_settings)
-            self._extensions = read_extensions(payload)
+            self._extensions = None if self._mode == "chat" else read_extensions(payload)
             self._sdk_transcripts = switch(self._url_transcripts, "transcripts")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
@@ -169,14 +181,14 @@ class OpenBMBAdapter:
         options = replace(options, half_duplex=self._mode == "half_duplex")
         steered = self._has("playback")
         start = Start(options, self._mode == "video", transcripts, steered, steered, self._has("resume"))
-        return [start, *notices]
+        return [replace(start, voice_name=read_voice_name(payload), chats=self._mode == "chat"), *notices]
 
     def _created(self, started: Started) -> Json:
         self._session_id = started.call_id
         created: Json = {
             "type": "session.created",
             "session_id": started.call_id,
-            "mode": "turn_based" if self._mode == "half_duplex" else "full_duplex",
+            "mode": "turn_based" if self._mode in ("half_duplex", "chat") else "full_duplex",
             "metrics": {},
             "usage": usage_object(started.usage),
             "engine": public_facts(started.engine),
@@ -207,6 +219,8 @@ class OpenBMBAdapter:
     def _transcripts(self, transcript: Transcript) -> list[Json]:
         item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
         events: list[Json] = []
+        if not transcript.text:
+            return events
         if self._has("transcripts"):
             events.append({"type": "input.transcript", **item, "final": True})
         if self._sdk_transcripts:

@@ -14,13 +14,15 @@ from duplex_server.protocols.decoding import (
     quoted,
 )
 from duplex_server.protocols.openbmb.binary import AudioFormats
+from duplex_server.protocols.tools import read_tools
 
 _CLIPS = ("ref_audio_base64", "tts_ref_audio_base64")
-_PAYLOAD_FIELDS = {"system_prompt", "instructions", "config", "max_slice_nums", "voice", "extensions", *_CLIPS}
+_PAYLOAD_FIELDS = {"system_prompt", "instructions", "config", "max_slice_nums", "voice", "tools", "extensions", *_CLIPS}
 _SDK_NAMES = {
     "tts_enabled": "generate_audio",
     "max_kv_tokens": "basic_window_high_tokens",
     "max_tokens": "max_turn_tokens",
+    "max_new_tokens": "max_turn_tokens",
 }
 _SWITCHED_EXTENSIONS = ("transcripts", "playback", "pause", "resume")
 _HD_SLICES = 4
@@ -35,33 +37,37 @@ class Extensions:
 
 def read_options(payload: object, url_settings: Mapping[str, str]) -> tuple[CallOptions, list[Notice]]:
     """Raises `MalformedError`."""
-    fields = _object(payload, "payload")
-    voice_fields = {} if fields.get("voice") == "default" else _object(fields.get("voice"), "payload.voice")
+    fields = object_at(payload, "payload")
+    voice_fields = {} if isinstance(fields.get("voice"), str) else object_at(fields.get("voice"), "payload.voice")
     unknown = [name for name in fields if name not in _PAYLOAD_FIELDS]
     unknown += [f"voice.{name}" for name in voice_fields if name not in _CLIPS]
-    extensions = _object(fields.get("extensions"), "payload.extensions")
+    extensions = object_at(fields.get("extensions"), "payload.extensions")
     unknown += [f"extensions.{name}" for name in extensions if name not in ("audio", *_SWITCHED_EXTENSIONS)]
     notices = [unknown_fields("payload", unknown)] if unknown else []
 
-    clip, speech_clip = (_clip(voice_fields.get(name) or fields.get(name), name, notices) for name in _CLIPS)
+    clip, speech_clip = (read_clip(voice_fields.get(name) or fields.get(name), name, notices) for name in _CLIPS)
     voice: Samples | Literal["default"] | None = clip
     if clip is None and fields.get("voice", "default") is not None:
         voice = "default"
 
-    settings = _settings(url_settings) | _settings(_object(fields.get("config"), "payload.config"))
+    settings = read_settings(url_settings) | read_settings(object_at(fields.get("config"), "payload.config"))
     if fields.get("max_slice_nums") is not None:
-        settings |= _settings({"max_slice_nums": fields["max_slice_nums"]})
-    return CallOptions(_prompt(fields), voice, speech_clip, settings), notices
+        settings |= read_settings({"max_slice_nums": fields["max_slice_nums"]})
+    return CallOptions(_prompt(fields), voice, speech_clip, settings, tools=read_tools(fields.get("tools"))), notices
+
+
+def read_voice_name(payload: object) -> str | None:
+    return name if isinstance(name := object_at(payload, "payload").get("voice"), str) else None
 
 
 def read_extensions(payload: object) -> Extensions | None:
     """None if the caller knows nothing of extensions. Raises `MalformedError`."""
-    if (given := _object(payload, "payload").get("extensions")) is None:
+    if (given := object_at(payload, "payload").get("extensions")) is None:
         return None
-    asked = _object(given, "payload.extensions")
+    asked = object_at(given, "payload.extensions")
     audio = None
     if (given := asked.get("audio")) is not None and given is not False:
-        formats = _object(None if given is True else given, "extensions.audio")
+        formats = object_at(None if given is True else given, "extensions.audio")
         audio = AudioFormats.grant(formats.get("input"), formats.get("output"), formats.get("frame_ms"))
     named = (name for name in _SWITCHED_EXTENSIONS if name in asked)
     return Extensions({name: switch(asked[name], f"extensions.{name}") for name in named}, audio)
@@ -72,7 +78,7 @@ def unknown_fields(owner: str, names: list[str]) -> Notice:
     return Notice("unknown_field", f"These fields of {owner} are not supported and were ignored: {listed}.")
 
 
-def _object(value: object, field: str) -> dict[str, Any]:
+def object_at(value: object, field: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise _invalid(f"{field} must be an object.")
     return value or {}
@@ -91,7 +97,7 @@ def _prompt(fields: Mapping[str, Any]) -> str | None:
     return prompt
 
 
-def _clip(value: object, field: str, notices: list[Notice]) -> Samples | None:
+def read_clip(value: object, field: str, notices: list[Notice]) -> Samples | None:
     if value is None or value == "":
         return None
     data = base64_bytes(value, field)
@@ -103,7 +109,7 @@ def _clip(value: object, field: str, notices: list[Notice]) -> Samples | None:
     return samples
 
 
-def _settings(given: Mapping[str, Any]) -> dict[str, object]:
+def read_settings(given: Mapping[str, Any]) -> dict[str, object]:
     """Translates the SDK's names. Where a setting has both, the engine's own name wins."""
     if len(given) > limits.SETTINGS:
         raise _invalid(f"There are more settings than the limit of {limits.SETTINGS}.")

@@ -1,0 +1,118 @@
+"""A chat with the CPU engine: the messages' sound is recognised, and the answer spoken clause by clause."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
+
+import numpy as np
+
+from duplex_model import messages
+from duplex_model.cascade.chat import ChatError, Message
+from duplex_model.cascade.clauses import Clauses
+from duplex_model.cascade.parts import Parts
+from duplex_model.cascade.prompt import Prompt
+from duplex_model.cascade.responder import check_text
+from duplex_model.cascade.settings import CascadeChatSettings
+from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
+from duplex_model.errors import BadInputError, EngineFaultError
+from duplex_model.messages import ChatOutput, ChatRequest, Finished, Picture, Piece
+from duplex_model.tools import declaration_lines
+
+NO_CLONING = Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
+NO_TOOLS = "The CPU engine's embedded model has no tools. Start the server with --llm-url."
+_MOST_SOUND_S = 300
+_PIECE_SAMPLES = 25 * INPUT_RATE  # Whisper takes 30 s
+_GAP_SAMPLES = INPUT_RATE // 10
+
+
+async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
+    """`default` opens a chat that has no system message."""
+    model, settings = parts.chat, CascadeChatSettings.parse(request.settings)
+    _check(parts, request, settings)
+    asked = [await _in_words(parts, message) for message in request.messages]
+    prompt = Prompt([]) if any(message.role == "system" for message in asked) else default
+    asked = [*prompt.opening, *asked]
+    declared = [Message("user", declaration_lines(request.tools))] if request.tools else []
+    tokens = sum(map(model.count_tokens, [*asked, *declared]))
+    if (room := model.window_tokens - tokens) < 1:
+        raise BadInputError(
+            f"The chat is too long: it has {tokens} tokens, and the window holds {model.window_tokens}."
+        )
+    for notice in settings.notices(request.settings, model.window_tokens):
+        yield notice
+    if request.voice is not None:
+        yield NO_CLONING
+
+    async def voiced(text: str) -> Piece:
+        return Piece(text, await parts.run(parts.speak, text) if parts.speak and settings.generate_audio else None)
+
+    said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], Clauses()
+    with closing(model.open()) as chat:
+        if said:
+            yield await voiced(said)
+        else:
+            pieces = chat.reply(
+                asked,
+                max_tokens=min(settings.max_turn_tokens, room),
+                temperature=settings.temperature,
+                seed=settings.seed,
+                tools=request.tools,
+                must_call=request.must_call,
+            )
+            try:
+                async with aclosing(pieces):
+                    async for piece in pieces:
+                        if isinstance(piece, ToolCall):
+                            calls.append(piece)
+                            continue
+                        said += piece
+                        for text in clauses.feed(piece) if settings.generate_audio else [piece]:
+                            yield await voiced(text)
+            except ChatError as error:
+                raise EngineFaultError(str(error)) from None
+    for text in clauses.finish():
+        yield await voiced(text)
+    if calls:
+        yield Calls(tuple(calls))
+    written = said + "".join(call.name + call.arguments for call in calls)
+    output_tokens = model.count_tokens(Message("assistant", written)) - model.count_tokens(Message("assistant", ""))
+    yield Finished(Usage(tokens, output_text_tokens=output_tokens), whole=not chat.met_limit)
+
+
+def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) -> None:
+    given = [part for message in request.messages for part in message.parts]
+    if not request.messages:
+        raise BadInputError("A chat needs at least one message.")
+    if any(isinstance(part, Picture) for part in given):
+        raise BadInputError("The CPU engine has no vision, so a chat cannot have images or video.")
+    if sum(len(part) for part in given if isinstance(part, np.ndarray)) > _MOST_SOUND_S * INPUT_RATE:
+        raise BadInputError(f"The chat's sound is over the limit of {_MOST_SOUND_S} s.")
+    if settings.generate_audio and not parts.speak:
+        raise BadInputError("This server was started without speech.")
+    if request.tools and not parts.chat.takes_tools:
+        raise BadInputError(NO_TOOLS)
+    text = "".join(part for part in given if isinstance(part, str))
+    check_text(text, "The chat", parts.chat.count_tokens, parts.chat.window_tokens)
+
+
+async def _in_words(parts: Parts, message: messages.Message) -> Message:
+    texts = []
+    for part in message.parts:
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, np.ndarray):
+            words = [await parts.run(parts.transcribe, piece) for piece in _cut_at_gaps(part)]
+            if not any(words):
+                raise BadInputError("No speech was recognised in a message's sound.")
+            texts.append(" ".join(filter(None, words)))
+    return Message(message.role, "\n".join(texts), call=message.call)
+
+
+def _cut_at_gaps(sound: Samples) -> Iterator[Samples]:
+    """Each piece ends at the quietest moment of the last fifth of what it could hold."""
+    while len(sound) > _PIECE_SAMPLES:
+        start = _PIECE_SAMPLES * 4 // 5
+        powers = np.square(sound[start:_PIECE_SAMPLES]).reshape(-1, _GAP_SAMPLES).sum(axis=1)
+        piece, sound = np.split(sound, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
+        yield piece
+    if len(sound):
+        yield sound

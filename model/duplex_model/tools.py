@@ -1,0 +1,33 @@
+"""What both engines tell a model of an application's functions."""
+
+import json
+import secrets
+from collections.abc import Sequence
+
+from duplex_model.engine import Tool
+
+NO_RESULT_YET = "The result has not come yet."
+MOST_CALLS = 16  # in one answer
+
+
+def declarations(tools: Sequence[Tool]) -> list[dict[str, object]]:
+    """In OpenAI's form, which chat models are trained on."""
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool.parameters or {"type": "object", "properties": {}},
+            },
+        }
+        for tool in tools
+    ]
+
+
+def declaration_lines(tools: Sequence[Tool]) -> str:
+    return "\n".join(json.dumps(each, ensure_ascii=False) for each in declarations(tools))
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"

@@ -1,0 +1,91 @@
+"""Finds the functions that a call needs, for an engine that can call them only in a chat."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+
+from duplex_model.engine import Calls, Engine, Instruct, Note, Notice, Respond, Text, Transcript
+from duplex_model.errors import BadInputError, EngineFaultError
+from duplex_model.messages import ChatRequest, Message
+from duplex_model.tools import NO_RESULT_YET
+from duplex_server.events import Answer, Event, Request
+
+_TASK = (
+    "You are reading the transcript of a voice call. If the user's last message needs a function, call it. "
+    "If not, or if it has been called for that already, write the single word NONE."
+)
+_SETTINGS = {"temperature": 0, "max_turn_tokens": 192, "length_penalty": 1, "text_repetition_penalty": 1}
+_MESSAGES = 16
+_CHARACTERS = 3000  # of those messages together, and again of the call's system prompt
+
+
+class ToolPass:
+    """Keeps the call's transcript, and after each of the caller's turns has the model read it. Sound never waits."""
+
+    def __init__(self, engine: Engine, instruct: Instruct, tell: Callable[[Calls | Notice], Awaitable[None]]) -> None:
+        self._engine, self._instruct, self._tell = engine, instruct, tell
+        self._messages: deque[Message] = deque(maxlen=_MESSAGES)
+        self._reply = 0
+        self._unread = False  # the caller has said something since the last pass
+        self._due = asyncio.Event()
+
+    def take(self, request: Request) -> None:
+        match request:
+            case Instruct():
+                self._instruct = request
+            case Text(text):
+                self._add(Message("user", text))
+                self._due.set()
+            case Note(role, text, call):
+                for earlier in [each for each in self._messages if call and each.call == call]:
+                    self._messages.remove(earlier)
+                self._add(Message(role, text, call))
+            case Respond():
+                self._due.set()
+
+    def pass_on(self, event: Event) -> None:
+        match event:
+            case Transcript(text, last=last):
+                self._add(Message("user", text), joins=True)
+                if last:
+                    self._due.set()
+            case Answer(step, int(reply)) if step.text:
+                self._add(Message("assistant", step.text), joins=reply == self._reply)
+                self._reply = reply
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if self._unread and self._instruct.tools:
+                self._unread = False
+                try:
+                    await self._read()
+                except (BadInputError, EngineFaultError) as error:
+                    await self._tell(Notice("tools_failed", f"The call's tools were not considered. {error}"))
+
+    async def _read(self) -> None:
+        prompt = (self._instruct.system_prompt or "")[:_CHARACTERS]
+        messages = [Message("system", f"{_TASK}\n\nThe assistant was told:\n{prompt}" if prompt else _TASK)]
+        last = max((place for place, each in enumerate(self._messages) if each.role == "user"), default=-1)
+        messages += list(self._messages)[: last + 1]  # the model may have begun to answer before the words were known
+        async with aclosing(
+            self._engine.chat(ChatRequest(tuple(messages), _SETTINGS, tools=self._instruct.tools))
+        ) as chat:
+            async for output in chat:
+                for call in output.calls if isinstance(output, Calls) else ():
+                    self._add(Message("tool", NO_RESULT_YET, call))
+                if isinstance(output, Calls | Notice):
+                    await self._tell(output)
+
+    def _add(self, message: Message, *, joins: bool = False) -> None:
+        messages, text = self._messages, str(message.content)
+        if not text and not message.call:
+            return
+        self._unread |= message.role == "user"
+        if joins and messages and messages[-1].role == message.role:
+            text = f"{messages.pop().content}{' ' * (message.role == 'user')}{text}"
+        messages.append(Message(message.role, text[-_CHARACTERS // 2 :], message.call))
+        while sum(len(each.content) for each in messages) > _CHARACTERS:
+            messages.popleft()
