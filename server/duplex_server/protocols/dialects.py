@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from duplex_server.events import Adapter
-from duplex_server.protocols.openbmb.adapter import SUBPROTOCOL, OpenBMBAdapter
+from duplex_server.protocols.openai import adapter as openai
+from duplex_server.protocols.openbmb import adapter as openbmb
 
 
 class Dialect(NamedTuple):
@@ -15,4 +16,11 @@ class Dialect(NamedTuple):
 
 def dialect_of(query: Mapping[str, str], subprotocols: Sequence[str]) -> Dialect:
     resuming = query.get("resume") in ("1", "true")
-    return Dialect(OpenBMBAdapter(query), SUBPROTOCOL if SUBPROTOCOL in subprotocols else None, resuming)
+    names_openbmb = resuming or "mode" in query or openbmb.SUBPROTOCOL in subprotocols
+    if not names_openbmb and ("model" in query or openai.SUBPROTOCOL in subprotocols):
+        return Dialect(openai.OpenAIAdapter(query), _offered(openai.SUBPROTOCOL, subprotocols))
+    return Dialect(openbmb.OpenBMBAdapter(query), _offered(openbmb.SUBPROTOCOL, subprotocols), resuming)
+
+
+def _offered(subprotocol: str, subprotocols: Sequence[str]) -> str | None:
+    return subprotocol if subprotocol in subprotocols else None

@@ -1,0 +1,1 @@
+"""The OpenAI Realtime protocol, as docs/openai-realtime.md describes it."""

@@ -1,0 +1,133 @@
+"""Which response each of the engine's replies and function calls belongs to. One is active at a time."""
+
+from dataclasses import astuple, replace
+from typing import NamedTuple
+
+from duplex_model.engine import Calls, Heard, Respond, Usage
+from duplex_server import limits
+from duplex_server.events import Answer, Cancel, Truncate
+from duplex_server.protocols.openai.items import Items
+from duplex_server.protocols.openai.response import CutReason, Response
+from duplex_server.protocols.openai.session import Session, read_spoken
+from duplex_server.protocols.openai.wire import Fields, Json, Outbox, RefusedError
+
+_METADATA_PAIRS = 16
+_METADATA_CHARACTERS = 512
+_LONGEST_MS = 2**31
+
+
+class _Asked(NamedTuple):
+    spoken: bool
+    metadata: Json | None
+
+
+class Responses:
+    def __init__(self, outbox: Outbox, items: Items, session: Session) -> None:
+        self._outbox, self._items, self.session = outbox, items, session
+        self.can_speak = True
+        self._active: Response | None = None
+        self._next: _Asked | None = None
+        self._has_result = False  # since the active response began
+        self._closed_reply = 0
+        self._usage = self._reported = Usage()
+
+    def note_result(self) -> None:
+        self._has_result = True
+
+    def create(self, event: Fields) -> Respond:
+        fields = event.child("response")
+        if fields.values.get("conversation") not in (None, "auto") or fields.values.get("input"):
+            problem = "Out-of-band responses are not supported: leave out response.conversation and response.input."
+            raise RefusedError("unsupported_out_of_band_response", problem, "response.conversation")
+        instructions = fields.text("instructions", limits.PROMPT_CHARACTERS) or ""
+        spoken = read_spoken(fields)
+        asked = _Asked(self.session.spoken if spoken is None else spoken and self.can_speak, _metadata(fields))
+        if self._active and (self._next or not self._has_result):
+            problem = f"The response {self._active.id} is still active. Wait for response.done, or cancel it."
+            raise RefusedError("conversation_already_has_active_response", problem)
+        if spoken and not self.can_speak:
+            self._outbox.warn("already_started", "The call started without speech, so the response is text.")
+        self._outbox.warn_of_fields(fields.others("conversation", "instructions", "output_modalities", "metadata"))
+        if self._active:
+            self._next = asked
+        else:
+            self._open(asked)
+        return Respond(instructions)
+
+    def cancel(self, event: Fields) -> Cancel:
+        if not self._active or event.text("response_id") not in (None, self._active.id):
+            # LiveKit knows this error by its first words.
+            raise RefusedError("response_cancel_not_active", "Cancellation failed: no such response is active.")
+        while self._active:  # the engine also drops a request that was waiting
+            self._finish("client_cancelled")
+        return Cancel()
+
+    def truncate(self, event: Fields) -> Truncate:
+        item = self._items.named(event, "item_truncate_invalid_item_id")
+        index = event.number("content_index", 0, 0) or 0
+        end_ms = event.need("audio_end_ms", event.number("audio_end_ms", 0, _LONGEST_MS))
+        if item.reply is None:
+            raise RefusedError("unsupported_content_type", "Only the assistant's own speech can be cut.", "item_id")
+        self.cut(item.reply, "client_cancelled")
+        self._outbox.add("conversation.item.truncated", item_id=item.id, content_index=index, audio_end_ms=end_ms)
+        return Truncate(item.reply, end_ms / 1000)
+
+    def begins_reply(self, answer: Answer) -> bool:
+        return self._is_live(answer) and not (self._active and self._active.reply == answer.reply)
+
+    def on_answer(self, answer: Answer) -> None:
+        self._usage, step = answer.usage, answer.step
+        if answer.reply is None or not self._is_live(answer):
+            return
+        if self._active and self._active.reply not in (None, answer.reply):
+            self._finish()
+        (self._active or self._open()).speak(answer.reply, step)
+        if step.end_of_turn:
+            self._finish("turn_detected" if step.listening else None)
+
+    def on_calls(self, calls: Calls) -> None:
+        response = self._active or self._open()
+        for call in calls.calls:
+            response.call(call)
+        self.on_no_reply()
+
+    def on_no_reply(self) -> None:
+        if self._active and self._active.reply is None:
+            self._finish()
+
+    def on_heard(self, heard: Heard) -> None:
+        self.cut(heard.reply, "turn_detected")
+        if item := self._items.of_reply(heard.reply):
+            part = item.body["content"][0]
+            part["transcript" if "transcript" in part else "text"] = heard.text
+
+    def cut(self, reply: int, reason: CutReason) -> None:
+        if self._active and self._active.reply == reply:
+            self._finish(reason)
+
+    def _is_live(self, answer: Answer) -> bool:
+        return not answer.status_only and (answer.reply or 0) > self._closed_reply
+
+    def _open(self, asked: _Asked | None = None) -> Response:
+        session = replace(self.session, spoken=asked.spoken) if asked else self.session
+        self._active = Response(self._outbox, self._items, session, asked.metadata if asked else None)
+        self._has_result = False
+        return self._active
+
+    def _finish(self, cut: CutReason | None = None) -> None:
+        assert self._active
+        usage = Usage(*(now - then for now, then in zip(astuple(self._usage), astuple(self._reported), strict=True)))
+        self._active.finish(usage, cut)
+        self._closed_reply = self._active.reply or self._closed_reply
+        self._active, self._reported = None, self._usage
+        if asked := self._next:
+            self._next = None
+            self._open(asked)
+
+
+def _metadata(response: Fields) -> Json | None:
+    fields = response.child("metadata")
+    if len(fields.values) > _METADATA_PAIRS or any(len(name) > limits.NAME_CHARACTERS for name in fields.values):
+        limit = f"{_METADATA_PAIRS} pairs with names of {limits.NAME_CHARACTERS} characters"
+        raise response.invalid("metadata", f"is over the limit of {limit}")
+    return {name: fields.needed_text(name, _METADATA_CHARACTERS) for name in fields.values} or None

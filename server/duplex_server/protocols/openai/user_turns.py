@@ -1,0 +1,172 @@
+"""The input audio buffer, and the items and transcripts of the caller's turns."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from duplex_model.engine import INPUT_RATE, Aside, Audio, EndOfTurn, Input, Transcript
+from duplex_server import limits
+from duplex_server.events import Speech
+from duplex_server.protocols.codecs import Resampler
+from duplex_server.protocols.openai.formats import Format
+from duplex_server.protocols.openai.items import Item, Items, new_item
+from duplex_server.protocols.openai.session import Session
+from duplex_server.protocols.openai.wire import Outbox, RefusedError
+
+BUFFER_S = 300
+
+_KEPT_TURNS = 32
+_TRANSCRIPTION = "conversation.item.input_audio_transcription"
+
+
+@dataclass
+class _Turn:
+    item: Item
+    began_s: float
+    ended_s: float | None = None
+    words: str = ""
+    transcribed: bool = False
+
+
+class UserTurns:
+    def __init__(self, outbox: Outbox, items: Items, session: Session) -> None:
+        self._outbox, self._items, self._session = outbox, items, session
+        self._resampler = Resampler(session.input_format.rate, INPUT_RATE)
+        self._waiting = bytearray()  # as it came, since its format may be named later
+        self._sent_s = 0.0
+        self._committed_s = 0.0  # the end of the latest turn
+        self._settled_s = 0.0  # the client has committed or cleared the sound up to here
+        self._turns: deque[_Turn] = deque(maxlen=_KEPT_TURNS)
+        self._open: _Turn | None = None
+        self._latest = Transcript("", 0)
+
+    @property
+    def waiting_s(self) -> float:
+        return len(self._waiting) / self._session.input_format.bytes_per_s
+
+    def follow(self, session: Session) -> None:
+        if session.input_format.rate != self._session.input_format.rate:
+            self._resampler = Resampler(session.input_format.rate, INPUT_RATE)
+        self._session = session
+        if not session.rules.detects:
+            self.close_turn()
+
+    def append(self, data: bytes) -> None:
+        added_s = len(data) / self._session.input_format.bytes_per_s
+        if not self._session.rules.detects and self.waiting_s + added_s > BUFFER_S:
+            problem = f"The audio would take the buffer over the limit of {BUFFER_S} s. Commit or clear it first."
+            raise RefusedError("input_audio_buffer_full", problem, "audio")
+        self._waiting += data
+
+    def flow(self) -> Iterable[Input]:
+        """The sound that need not wait for a commit."""
+        return self._take_waiting() if self._session.rules.detects else ()
+
+    def commit(self) -> Iterable[Input]:
+        if not self._waiting and not self._open and self._sent_s <= self._committed_s:
+            raise RefusedError("input_audio_buffer_commit_empty", "There is no audio to commit.")
+        sound = self._take_waiting()
+        if self._open:
+            self.close_turn()
+        else:
+            self._announce(self._new_turn(self._committed_s), self._sent_s)
+        self._settled_s = self._sent_s
+        return chain(sound, [EndOfTurn()])
+
+    def clear(self) -> list[Input]:
+        self._waiting.clear()
+        if turn := self._open:
+            self._stop(turn, self._sent_s)
+            self._turns.remove(turn)
+        self._outbox.add("input_audio_buffer.cleared")
+        flowed = self._sent_s > self._committed_s
+        self._settled_s = self._committed_s = self._sent_s
+        return [Aside()] if flowed else []
+
+    def say(self, item: Item, data: bytes) -> Iterable[Input]:
+        """An item that brings its own sound."""
+        self.close_turn()
+        self._turns.append(turn := _Turn(item, self._sent_s))
+        sound = self._convert(data)
+        turn.ended_s = self._settled_s = self._committed_s = self._sent_s
+        return chain(sound, [EndOfTurn()])
+
+    def on_speech(self, speech: Speech) -> None:
+        if not speech.started:
+            self.close_turn(speech.at_s)
+        elif self._session.rules.detects and not self._open and not self._is_settled(speech.at_s):
+            self._open = self._new_turn(speech.at_s)
+            at_ms = round(1000 * speech.at_s)
+            self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.item.id)
+
+    def close_turn(self, at_s: float | None = None) -> None:
+        if turn := self._open:
+            at_s = max(turn.began_s, self._sent_s if at_s is None else at_s)
+            self._stop(turn, at_s)
+            self._announce(turn, at_s)
+
+    def on_transcript(self, transcript: Transcript) -> None:
+        earlier, self._latest = self._latest, transcript
+        words = transcript.text.removeprefix(earlier.text if earlier.turn == transcript.turn else "").strip()
+        turn = next((turn for turn in reversed(self._turns) if turn.began_s < transcript.heard_s), None)
+        if turn is None or turn.transcribed:  # the engine heard a turn that the detector did not
+            if not words:
+                return
+            turn = _Turn(_spoken_item(), turn.began_s if turn else 0)
+            self._announce(turn, transcript.heard_s)
+        if turn is self._open and transcript.last:
+            self.close_turn(transcript.heard_s)
+        piece = f" {words}" if turn.words and words else words
+        turn.words, turn.transcribed = (turn.words + piece)[: limits.PROMPT_CHARACTERS], transcript.last
+        index = next(index for index, part in enumerate(turn.item.body["content"]) if part["type"] == "input_audio")
+        turn.item.body["content"][index]["transcript"] = turn.words
+        if not self._session.transcription:
+            return
+        where = {"item_id": turn.item.id, "content_index": index}
+        if piece:
+            self._outbox.add(f"{_TRANSCRIPTION}.delta", **where, delta=piece)
+        if transcript.last:
+            usage = {"type": "duration", "seconds": round(max(0.0, (turn.ended_s or 0) - turn.began_s), 3)}
+            self._outbox.add(f"{_TRANSCRIPTION}.completed", **where, transcript=turn.words, usage=usage)
+
+    def _is_settled(self, at_s: float) -> bool:
+        """Whether this is news of sound that the client has dealt with, and none has followed."""
+        return at_s < self._settled_s == self._sent_s
+
+    def _new_turn(self, began_s: float) -> _Turn:
+        self._turns.append(turn := _Turn(_spoken_item(), began_s))
+        return turn
+
+    def _stop(self, turn: _Turn, at_s: float) -> None:
+        self._open = None
+        self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.item.id)
+
+    def _announce(self, turn: _Turn, ended_s: float) -> None:
+        turn.ended_s, self._committed_s = ended_s, max(ended_s, self._committed_s)
+        self._outbox.add("input_audio_buffer.committed", previous_item_id=self._items.last_id, item_id=turn.item.id)
+        self._items.add(turn.item)
+        self._items.announce("done", turn.item)
+
+    def _take_waiting(self) -> Iterator[Audio]:
+        whole = len(self._waiting) - len(self._waiting) % self._session.input_format.sample_bytes
+        data, self._waiting = self._waiting, self._waiting[whole:]
+        return self._convert(memoryview(data)[:whole])
+
+    def _convert(self, data: bytes | memoryview) -> Iterator[Audio]:
+        audio_format = self._session.input_format
+        count = len(data) // audio_format.sample_bytes
+        self._sent_s += count / audio_format.rate
+        return _seconds(memoryview(data)[: count * audio_format.sample_bytes], audio_format, self._resampler)
+
+
+def _spoken_item() -> Item:
+    return new_item("message", role="user", content=[{"type": "input_audio", "transcript": None}])
+
+
+def _seconds(data: memoryview, audio_format: Format, resampler: Resampler) -> Iterator[Audio]:
+    """One at a time, as the call asks for them, so that a long recording does not stall the event loop."""
+    for start in range(0, len(data), audio_format.bytes_per_s):
+        samples = resampler.feed(audio_format.decode(bytes(data[start : start + audio_format.bytes_per_s])))
+        if len(samples):
+            yield Audio(samples)
