@@ -2,7 +2,6 @@
 
 import math
 import random
-import string
 import threading
 from dataclasses import dataclass
 from time import sleep
@@ -48,7 +47,7 @@ class Chats:
 
 
 class Chatter:
-    """Its words are random letters, so that no server can reuse a prompt, and each takes as many tokens as the next."""
+    """A prompt is one word over and over, after a random number that keeps a server from reusing the last."""
 
     def __init__(self, address: Address, plan: Plan) -> None:
         self._address, self._plan, self._rng = address, plan, random.Random(f"{plan.seed}/chats")
@@ -96,7 +95,7 @@ class Chatter:
     def _ask(self, client: httpx.Client, words: int, start_s: float) -> Chat:
         request = {
             "model": "duplex-server",
-            "messages": [{"role": "user", "content": " ".join(self._rng.choices(string.ascii_lowercase, k=words))}],
+            "messages": [{"role": "user", "content": str(self._rng.randrange(10**7, 10**8)) + " a" * words}],
             "max_tokens": _ANSWER_TOKENS,
             "stream": True,
             "stream_options": {"include_usage": True},

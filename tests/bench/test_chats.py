@@ -51,7 +51,7 @@ def test_prompts_just_reach_the_size_and_follow_each_other_for_the_measured_time
     assert [chat.sent_s for chat in result.requests] == [2, 3, 4]
     assert (result.completed, result.failed, result.first_token_ms.max) == (3, 0, 1000)
     assert 8000 <= result.prompt_tokens.min <= result.prompt_tokens.max <= 8001
-    assert len({prompt[:40] for prompt in prompts}) == 5
+    assert len({prompt[:8] for prompt in prompts}) == 5
 
 
 @pytest.mark.parametrize(

@@ -177,6 +177,35 @@ def test_each_variant_repeats_the_load_with_its_setting(tmp_path):
     assert "not answered 0 1 1" in done.stdout
 
 
+def test_a_half_duplex_caller_times_the_first_audio_and_then_stops_the_reply(tmp_path):
+    seen, delta = [], "response.output.delta"
+
+    def script(socket):
+        seen.extend([socket.request.path, await_init(socket)["barge_in"]])
+        send(socket, "session.created")
+        units = 0
+        while (kind := json.loads(socket.recv())["type"]) != "session.close":
+            if kind != "input.append":
+                seen.append(kind)
+                continue
+            if units == 1:  # which has the end of the word's silence
+                send(socket, delta, kind="text", text="Yes.", metrics={"after_turn_ms": 0.01})
+                for _ in range(2):
+                    send(socket, delta, kind="audio", audio="AAAAAA==")
+            send(socket, delta, kind="listen", chunk_index=units, unit_done=True)
+            units += 1
+
+    soundfile.write(tmp_path / "a.wav", np.pad(soundfile.read(ASSETS / "backchannel.wav")[0], (0, 64_000)), 16_000)
+    with peer(script) as url:
+        load = "--half-duplex", "--warmup", 0, "--seconds", 4, "--chunk-ms", 1000
+        done, result = bench(tmp_path, "--url", url, *load, "a.wav")
+    assert seen == ["/v1/realtime?mode=half_duplex", False, "response.cancel"]
+    (turn,), call = result["runs"][0]["first_audio"]["turns"], result["runs"][0]["calls"][0]
+    assert (turn["committed_s"], turn["engine_ms"]) == (call["units"][1]["sent_s"], 0.01)
+    assert 0 < turn["client_ms"] <= call["units"][1]["lag_ms"]
+    assert "1 of 1 turn answered; first audio" in done.stdout
+
+
 def test_memory_is_summed_over_a_process_and_its_descendants():
     holder = "held = b'x' * 80_000_000; print(flush=True); input()"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {holder!r}])"

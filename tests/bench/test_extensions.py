@@ -72,3 +72,11 @@ def test_the_tape_follows_the_script_and_a_quarter_of_the_calls_in_every_process
         assert (config["seed"] + config["force_listen_count"]) % 10 == plan.script_place(call)
     delays_ms = [[plan.echo_delay_ms(call) for call in range(first, 64, 4)] for first in range(4)]
     assert [sum(50 <= delay <= 400 for delay in share if delay) for share in delays_ms] == [4] * 4
+
+
+def test_chats_of_the_size_asked_run_beside_a_call(server, tmp_path):
+    done, result = bench(tmp_path, "--url", server.url, "--chat-tokens", 700, "--warmup", 0, "--seconds", 1)
+    chats = result["runs"][0]["chats"]
+    assert (done.returncode, chats["failed"]) == (0, 0)
+    assert 700 <= chats["prompt_tokens"]["min"] <= chats["prompt_tokens"]["max"] <= 701
+    assert "prompt tokens; first token p50" in done.stdout

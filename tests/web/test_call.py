@@ -11,6 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from scipy.signal import correlate
 
+from duplex_model.resources import ASSETS
 from duplex_server.protocols.codecs import OpusDecoder
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.serving import serve
@@ -18,12 +19,14 @@ from tests.web.browsing import (
     DESKTOP,
     MICROPHONE,
     PHONE,
+    SCRIPTED_MICROPHONE,
     WITHOUT_OPUS,
     expect_devices_released,
     expect_state,
     expect_to_fit,
     heard,
     press,
+    say,
 )
 
 
@@ -135,6 +138,23 @@ def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus
 
     assert not [event for event in wire.received if event["type"] in ("session.warning", "error")]
     assert all(url.removeprefix("blob:").startswith(server.url) for url in requests)
+
+
+def test_a_half_duplex_call_answers_once_the_caller_has_finished_and_shows_the_wait(page, server):
+    wire = Wire(page)
+    page.add_init_script(SCRIPTED_MICROPHONE)
+    page.goto(server.url)
+    press(page, "Settings")
+    page.get_by_label("Answer only once I have finished").check()
+    press(page, "Done")
+    press(page, "Start call")
+    expect_state(page, "Listening")
+    say(page, ASSETS / "check_question.wav")
+    page.wait_for_function("() => tap.audibleSeconds > 0")
+    expect(page.locator("#transcript p")).to_have_class(["caller", "assistant"])
+    expect(page.locator("#stages")).to_contain_text("Wait after your turn")
+    press(page, "End call")
+    assert wire.socket.url.endswith("mode=half_duplex")
 
 
 def test_a_second_call_works(page, server):

@@ -17,6 +17,7 @@ const STAGES = Object.entries({
   recognition_ms: "Recognition",
   chat_ms: "First clause",
   synthesis_ms: "Synthesis",
+  after_turn_ms: "Wait after your turn",
 });
 
 const ENGINES = new Map([

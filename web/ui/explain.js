@@ -69,7 +69,7 @@ export function explainFailure({ code, message }) {
 export function explainEngine({ name, scripted, speech }) {
   const notes = [];
   if (name === "cascade") notes.push("This is the CPU engine, a small fallback. It can be wrong.");
-  if (scripted) notes.push("This server runs random weights on a fixed schedule, so its answers are noise.");
+  if (scripted) notes.push("This server runs random weights by a script, so its answers are noise.");
   if (speech === false) notes.push("Speech is off on this server: answers come as text only.");
   return notes.join(" ");
 }
