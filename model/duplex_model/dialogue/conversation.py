@@ -85,6 +85,9 @@ class DialogueConversation:
             case TurnRules() as rules:
                 self._dialogue.follow(rules)
             case EndOfTurn():
+                if rest := len(self._unframed):
+                    self._dialogue.hear(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)))
+                    self._unframed = self._unframed[:0]
                 self._end_turn()
                 self._dialogue.commit()
             case Interrupt(reply, played_s):

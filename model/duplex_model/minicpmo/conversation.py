@@ -61,18 +61,18 @@ class DuplexConversation:
         self._model, self._call, self._max_slices, self._on_close = model, call, max_slices, on_close
         self.prompt_usage = call.usage
         self._cutter = UnitCutter()
-        self._units = Channel[UnitInput | Instruct | TurnRules](_WAITING_UNITS)
+        self._units = Channel[UnitInput | Instruct | TurnRules | EndOfTurn](_WAITING_UNITS)
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._rules = TurnRules()
         self._in_reply = self._cut = self._held = False
-        self._asked = False  # from `Respond` until its reply begins or it is withdrawn
-        self._owed = False  # and its unit has passed, in the reply before
+        self._owed = False  # a reply has been asked for, and has not begun
         self._noted = False  # since the reply began
         self._replies, self._spoken = 0, SpokenText()  # of the latest
 
         self._loop = asyncio.get_running_loop()
         self._runs_on, self._reply_runs_on = options.runs_on, False
-        self._unanswered = self._thinking_units = 0
+        self._unanswered: list[UnitInput] = []
+        self._thinking_units = 0
         self._sound_at = self._played_out_at = -_STOPPED_S
         self._silence: asyncio.TimerHandle | None = None
         self._worker = asyncio.create_task(self._answer_units())
@@ -93,12 +93,13 @@ class DuplexConversation:
             case Respond(instructions):
                 await self._ask(instructions)
             case EndOfTurn() if not self._in_reply:
-                self._thinking_units = _THINKING_UNITS
                 if cutter.open.has_sound:
                     await self._queue(cutter.flush())
+                await self._units.put(item)
             case Interrupt(reply, played_s):
                 cutter.open.force_listen, self._cut = True, reply is not None
-                self._asked &= reply is not None
+                if reply is None:
+                    self._withdraw()
                 if reply == self._replies and played_s is not None:
                     await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
             case Hold(held):
@@ -144,15 +145,20 @@ class DuplexConversation:
         if instructions.strip():
             await self._queue(UnitInput(text=Text(instructions, "instructions"), is_note=True))
         unit = self._cutter.flush()
-        self._asked = unit.asks = True
+        unit.asks = True
         await self._queue(unit)
+
+    def _withdraw(self) -> None:
+        self._owed = False
+        for unit in self._unanswered:
+            unit.asks = False
 
     async def _queue(self, unit: UnitInput) -> None:
         await self._units.put(self._stamped(unit))
 
     def _stamped(self, unit: UnitInput) -> UnitInput:
         unit.completed_at, unit.heard_s = time.perf_counter(), self._cutter.heard_s
-        self._unanswered += 1
+        self._unanswered.append(unit)
         return unit
 
     def _expect_sound(self) -> None:
@@ -160,7 +166,7 @@ class DuplexConversation:
         if self._silence:
             self._silence.cancel()
         may_answer = self._runs_on and self._rules.answers and self._thinking_units > 0
-        due = (self._asked and self._owed) or (self._reply_runs_on if self._in_reply else may_answer)
+        due = self._owed or (self._reply_runs_on if self._in_reply else may_answer)
         if due and not (self._held or self._unanswered):
             at = max(self._played_out_at - _LEAD_S, self._sound_at + _STOPPED_S if self._rules.detects else 0)
             self._silence = self._loop.call_at(at, self._feed_silence)
@@ -173,13 +179,15 @@ class DuplexConversation:
             async for item in self._units:
                 if isinstance(item, TurnRules):
                     self._rules = item
+                elif isinstance(item, EndOfTurn):
+                    self._thinking_units = 0 if self._in_reply else _THINKING_UNITS
                 elif isinstance(item, Instruct):
                     await self._instruct(item)
                 else:
                     await self._outputs.put(await self._answer(item))
                     await self._call.finalize()
-                    self._unanswered -= 1
-                    self._expect_sound()
+                    self._unanswered.remove(item)
+                self._expect_sound()
         except Exception as error:  # the call's boundary: any failure ends this call alone, with one typed error
             self._outputs.end(EngineFaultError.caused_by(error))
         self._units.end()
@@ -200,9 +208,12 @@ class DuplexConversation:
                 await self._call.prefill(unit.samples, unit.frames)
         except BadInputError as error:
             return Notice("bad_text" if unit.text else "bad_audio", str(error))
-        result = await self._generate(unit)
+        self._noted |= unit.is_note
+        asked = self._owed = self._owed or (unit.asks and (self._noted or not self._in_reply))
+        may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
+        result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=asked)
         cut_off = result.listening and self._in_reply
-        self._follow(result)
+        self._follow(result, asked)
         return Step(
             index=result.index,
             listening=result.listening,
@@ -220,22 +231,12 @@ class DuplexConversation:
             heard_s=unit.heard_s,
         )
 
-    async def _generate(self, unit: UnitInput) -> Unit:
-        self._noted |= unit.is_note
-        if unit.asks and self._in_reply and not self._noted:
-            self._asked = False  # the reply under way is the answer
-        self._owed = self._asked and (self._owed or unit.asks)
-        if self._in_reply:
-            return await self._call.generate(force_listen=unit.force_listen)
-        listens = unit.force_listen or not (self._owed or (self._rules.answers and not unit.is_note))
-        return await self._call.generate(force_listen=listens, force_speak=self._owed)
-
-    def _follow(self, result: Unit) -> None:
+    def _follow(self, result: Unit, asked: bool) -> None:
         self._thinking_units = max(0, self._thinking_units - 1) if result.listening else 0
         if not result.listening:
             if not self._in_reply:
                 self._replies, self._spoken = self._replies + 1, SpokenText()
-                self._reply_runs_on, self._asked = self._runs_on or self._owed, self._asked and not self._owed
+                self._reply_runs_on = self._runs_on or asked
                 self._owed = self._noted = False
             samples = 0 if result.audio is None else len(result.audio)
             self._spoken.add(result.text, samples)

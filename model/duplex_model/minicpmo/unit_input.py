@@ -10,7 +10,7 @@ from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 
 
-@dataclass
+@dataclass(eq=False)
 class UnitInput:
     samples: Samples = field(default_factory=lambda: np.zeros(UNIT_SAMPLES, np.float32))
     frames: list[Frame] = field(default_factory=list)
@@ -18,7 +18,7 @@ class UnitInput:
     has_sound: bool = False
     force_listen: bool = False
     is_note: bool = False  # it starts no reply
-    asks: bool = False  # for a reply
+    asks: bool = False  # for a reply, until that is withdrawn
     input_id: str | None = None
     heard_s: float = 0
     completed_at: float = 0

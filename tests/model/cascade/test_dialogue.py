@@ -1,8 +1,5 @@
 """Turn-taking with stand-in models, in simulated time."""
 
-import asyncio
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,7 +12,6 @@ from duplex_model.engine import (
     Aside,
     Audio,
     CallOptions,
-    EndOfInput,
     Heard,
     Hold,
     Interrupt,
@@ -26,69 +22,8 @@ from duplex_model.engine import (
 )
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import Cue, TurnDetector
+from tests.model.cascade.calls import LONG, call
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, simulate, stand_in_engine
-
-LONG = "First we count a little, then we count some more, then we count again, and at last we rest."
-
-
-@dataclass
-class Call:
-    timed: list  # of (time, output)
-    chat: object
-    recognised: list
-
-    def of(self, kind):
-        return [output for _, output in self.timed if isinstance(output, kind)]
-
-    @property
-    def pieces(self):
-        return [(at, step) for at, step in self.timed if isinstance(step, Step) and step.audio is not None]
-
-    @property
-    def replies(self):
-        replies, text = [], ""
-        for step in self.of(Step):
-            text += step.text
-            if step.end_of_turn:
-                replies, text = [*replies, text], ""
-        assert not text
-        return replies
-
-    @property
-    def remembered(self):
-        """The turns in the last request."""
-        return [message.text for message in self.chat.requests[-1] if message.role != "system"]
-
-
-def call(*inputs, answer="You said {}.", word_s=0.02, live=True, chunk_s=0.04, **settings):
-    async def run():
-        engine, chat, recognised = stand_in_engine(answer, word_s)
-        conversation = await engine.open(CallOptions("Be brief.", settings=settings))
-        loop = asyncio.get_running_loop()
-
-        async def send():
-            for item in inputs:
-                if isinstance(item, float):
-                    await asyncio.sleep(item)
-                    continue
-                if not isinstance(item, np.ndarray):
-                    await conversation.send(item)
-                    continue
-                for start in range(0, len(item), step := round(16000 * chunk_s)):
-                    await asyncio.sleep(len(item[start : start + step]) / 16000 * live)
-                    await conversation.send(Audio(item[start : start + step]))
-            await conversation.send(EndOfInput())
-
-        sending = asyncio.create_task(send())
-        try:
-            timed = [(loop.time(), output) async for output in conversation.outputs()]
-        finally:
-            await sending
-            await engine.close()
-            assert (chat.running, chat.open_chats, len(asyncio.all_tasks())) == (0, 0, 1)
-        return Call(timed, chat, recognised)
-
-    return simulate(run())
 
 
 def test_a_speculative_reply_is_held_until_the_turn_is_certain():

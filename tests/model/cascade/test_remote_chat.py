@@ -13,6 +13,7 @@ from duplex_model.cascade import remote_chat, remote_reply
 from duplex_model.cascade.chat import ChatError, Message
 from duplex_model.cascade.chat_stream import MAX_EVENT_BYTES, EventParser, ThoughtFilter
 from duplex_model.cascade.remote_chat import RemoteChatModel
+from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
 
 KEY = "sk-open-sesame"
@@ -243,3 +244,58 @@ def test_thoughts_are_removed_wherever_the_text_is_cut(text, data):
     thoughts = ThoughtFilter()
     spoken = "".join(map(thoughts.feed, cut(text, data))) + thoughts.flush()
     assert spoken == re.sub("<think>.*?(</think>|$)", "", text).lstrip()
+
+
+def calling(index=0, **function):
+    return delta(tool_calls=[{"index": index, "function": function}])
+
+
+async def with_tools(model, messages=None):
+    pieces = model.open().reply(
+        messages or [Message("user", "Hi.")], max_tokens=9, temperature=0, seed=0, tools=[Tool("a"), Tool("b")]
+    )
+    return [piece async for piece in pieces]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        calling(name="a") + calling(1, name="b") + calling(arguments='{"x"') + calling(arguments=": 1}"),
+        calling(name="a", arguments={"x": 1}) + calling(name="b", arguments=""),
+    ],
+    ids=["in pieces", "whole, with one index"],
+)
+async def test_calls_come_whole_after_the_text(server, model, body):
+    server.body = delta(content="Wait.") + body + DONE
+    text, *calls = await with_tools(model)
+    assert (text, [(call.name, call.arguments) for call in calls]) == ("Wait.", [("a", '{"x": 1}'), ("b", "{}")])
+    assert calls[0].id != calls[1].id
+    assert [tool["function"]["name"] for tool in server.requests[0]["tools"]] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (calling(name="c"), "'c', which is not one of the tools"),
+        (calling(name="a", arguments='{"x"'), "not a whole JSON object"),
+        (calling(name="a") * 17, "too many"),
+    ],
+    ids=range(3),
+)
+async def test_an_unusable_call_fails_the_reply(server, model, body, cause):
+    server.body = body + DONE
+    with pytest.raises(ChatError, match=cause):
+        await with_tools(model)
+
+
+async def test_each_result_follows_its_own_call(server, model):
+    results = [Message("tool", f"{name}!", call=ToolCall(name, name, "{}")) for name in "ab"]
+    await with_tools(model, [Message("user", "Hi."), Message("assistant", "Wait."), *results])
+    sent = server.requests[0]["messages"]
+    assert [(each["role"], each["content"]) for each in sent[1:]] == [
+        ("assistant", "Wait."),
+        ("tool", "a!"),
+        ("assistant", ""),
+        ("tool", "b!"),
+    ]
+    assert [each.get("tool_call_id") or each["tool_calls"][0]["id"] for each in sent[1:]] == list("aabb")

@@ -7,7 +7,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from duplex_model.engine import Aside, Audio, CallOptions, EndOfInput, Frames, Heard, Interrupt, Notice, Step, Text
+from duplex_model.engine import (
+    Aside,
+    Audio,
+    CallOptions,
+    EndOfInput,
+    Frames,
+    Heard,
+    Interrupt,
+    Note,
+    Notice,
+    Respond,
+    Step,
+    Text,
+    ToolCall,
+)
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
@@ -17,6 +31,12 @@ from tests.paths import VECTORS
 
 SPEECH = audio({"file": "inputs/speech.wav"})[435_200:] + 1e-4
 SETTINGS = {"seed": 3, "max_turn_tokens": 20, "generate_audio": False}
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """However slowly the model runs, the caller is not taken to have stopped sending."""
+    monkeypatch.setattr("duplex_model.dialogue.conversation._STOPPED_S", 600)
 
 
 def say(seconds, start=0):
@@ -166,3 +186,13 @@ async def test_text_past_the_limit_of_unread_parts_is_refused_and_not_dropped(cp
     (end,) = (step for step in caller.of(Step) if step.end_of_turn)
     opening = 1 + len(cpu_model.vocabulary.encode("user\n"))
     assert end.usage.input_text_tokens - opening == 125 - len(caller.of(Notice)) < 125
+
+
+async def test_a_result_outlasts_an_aside_and_is_answered_when_that_is_asked_for(cpu_model):
+    result = Note("tool", "sunny", ToolCall("1", "weather", "{}"))
+    plain, caller = await Caller(cpu_model).dial(), await Caller(cpu_model).dial()
+    await plain.send(result, Respond())
+    await caller.send(result, say(0.5), silence(0.2), Aside(), Respond())
+    for each in (plain, caller):
+        await each.hang_up()
+    assert caller.said[0] == plain.said[0] != ""
