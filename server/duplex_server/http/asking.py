@@ -5,6 +5,7 @@ from typing import cast, get_args
 
 from duplex_model.engine import Notice, Tool
 from duplex_model.messages import Preset
+from duplex_model.settings import MAX_ANSWER_TOKENS
 from duplex_server import limits
 from duplex_server.http.errors import ApiError, about, invalid
 from duplex_server.http.fields import Fields
@@ -13,7 +14,6 @@ from duplex_server.media_files import SPEECH_FORMATS
 from duplex_server.protocols.decoding import json_object, quoted
 from duplex_server.protocols.tools import read_tools
 
-MAX_ANSWER_TOKENS = 2048
 _NAMED_FIELDS = 8
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _UNSUPPORTED = {
