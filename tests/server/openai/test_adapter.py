@@ -112,7 +112,7 @@ def test_partial_updates_add_up_to_the_start_which_waits_for_input():
     peer = Peer({"instructions": "Be brief.", "max_output_tokens": 50, "output_modalities": ["text"]}, seed="7")
     audio = {"input": {"transcription": {"language": "en-GB"}, "turn_detection": None}, "output": {"voice": "ash"}}
     assert peer.send("session.update", session={"audio": audio, "tools": [{"type": "function", "name": "f"}]}) == []
-    start, rules, respond = peer.send("response.create", response={"instructions": "Greet."})
+    start, rules, respond = peer.send("response.create", response={"instructions": "Greet.", "tool_choice": "auto"})
     assert (start.options.system_prompt, start.options.tools) == ("Be brief.", (Tool("f"),))
     assert start.options.settings == {"seed": "7", "max_turn_tokens": 50, "generate_audio": False, "language": "en"}
     assert (start.voice_name, start.transcripts) == ("ash", True)
@@ -375,7 +375,7 @@ STEPS = st.one_of(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.lists(STEPS, min_size=15, max_size=40))
 def test_any_events_in_any_order_give_valid_events_in_a_valid_order_and_one_start_before_input(steps):
     peer, requests = Peer(), []

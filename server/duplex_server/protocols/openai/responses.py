@@ -47,7 +47,10 @@ class Responses:
             raise RefusedError("conversation_already_has_active_response", problem)
         if spoken and not self.can_speak:
             self._outbox.warn("already_started", "The call started without speech, so the response is text.")
-        self._outbox.warn_of_fields(fields.others("conversation", "instructions", "output_modalities", "metadata"))
+        known = ["conversation", "instructions", "output_modalities", "metadata"]
+        if fields.values.get("tool_choice") == self.session.tool_choice:
+            known.append("tool_choice")
+        self._outbox.warn_of_fields(fields.others(*known))
         if self._active:
             self._next = asked
         else:

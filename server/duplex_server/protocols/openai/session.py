@@ -27,7 +27,7 @@ class Transcription:
 class Session:
     instructions: str | None = None
     tools: tuple[Tool, ...] = ()
-    uses_tools: bool = True
+    tool_choice: str = "auto"
     spoken: bool = True
     max_tokens: int | None = None
     input_format: Format = PCM
@@ -39,7 +39,7 @@ class Session:
 
     @property
     def instruct(self) -> Instruct:
-        return Instruct(self.instructions or None, self.tools if self.uses_tools else ())
+        return Instruct(self.instructions or None, () if self.tool_choice == "none" else self.tools)
 
     @property
     def language(self) -> str | None:
@@ -83,7 +83,7 @@ class Session:
         if fields.values.get("tools") is not None:
             changes["tools"] = read_tools(fields.values["tools"])
         if (choice := fields.values.get("tool_choice")) is not None:
-            changes["uses_tools"] = choice != "none"
+            changes["tool_choice"] = "none" if choice == "none" else "auto"
             ignored += ["session.tool_choice"] * (choice not in ("auto", "none"))
         if (tokens := fields.values.get("max_output_tokens")) is not None:
             changes["max_tokens"] = None if tokens == "inf" else fields.number("max_output_tokens", 1, _MOST_TOKENS)
@@ -142,7 +142,7 @@ class Session:
                 {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
                 for tool in self.tools
             ],
-            "tool_choice": "auto" if self.uses_tools else "none",
+            "tool_choice": self.tool_choice,
             "audio": {"input": heard, "output": said},
         }
 
