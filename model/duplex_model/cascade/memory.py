@@ -35,7 +35,8 @@ class Memory:
             message = Message("user", message.text[len(message.text) // 8 + 1 :])
         if not message.text and self._recent and self._recent[-1][0].role != "assistant":
             return self.messages
-        message = Message("user", message.text or "Please speak.")  # many templates need a user before an answer
+        if not message.text:  # many templates need a user before an answer
+            message = Message("user", "Go on." if self._recent else "Hello.")
         return [*self._opening, *(each for each, _ in self._newest(self.room_tokens - self._count(message))), message]
 
     def remember(self, said: str, answered: str, *, cut_off: bool = False, calls: Sequence[ToolCall] = ()) -> None:

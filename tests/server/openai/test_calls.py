@@ -173,3 +173,13 @@ async def test_a_text_session_may_idle_before_its_first_input_and_takes_new_inst
     last = [each.text for each in caller.chat.requests[-1]]
     assert "Be kind." in last[0]
     assert last[-3:] == ["One.", STORY, "Two."]
+
+
+@simulated
+async def test_a_request_with_nothing_to_answer_has_the_model_greet_and_then_go_on():
+    async with call({"output_modalities": ["text"]}) as caller:
+        for _ in range(2):
+            caller.send("response.create")
+            await asyncio.sleep(2)
+    assert [request[-1].text for request in caller.chat.requests] == ["Hello.", "Go on."]
+    assert [words_of(response) for response in caller.responses] == [STORY] * 2
