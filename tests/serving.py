@@ -46,7 +46,7 @@ def serve(*flags: object, env: Mapping[str, str] | None = None, program: Sequenc
         subprocess.Popen(
             command,
             cwd=ROOT,
-            env=environment({"DUPLEX_DATA_DIR": data_dir, **(env or {})}),
+            env=environment({"DUPLEX_DATA_DIR": data_dir, "DUPLEX_DRAIN_SECONDS": "0", **(env or {})}),
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,

@@ -259,6 +259,9 @@ class Engine(Protocol):
     def vitals(self) -> Mapping[str, float]:
         """Gauges for a benchmark or an operator, read once a second. An error here means that the engine is broken."""
 
+    def take_batches(self) -> Mapping[str, Mapping[int, int]]:
+        """For each stage, how many batches of each size it has run since the last time."""
+
     async def open(self, options: CallOptions) -> Conversation:
         """Raises `BadInputError` or `EngineFullError`."""
 

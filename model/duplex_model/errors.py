@@ -20,6 +20,10 @@ class EngineFaultError(RuntimeError):
         return fault
 
 
+class EngineLostError(EngineFaultError):
+    """The engine's process has died or hung, with all its conversations."""
+
+
 class StartupError(RuntimeError):
     """The engine or server cannot start. `cause` says why, and `fix` what the operator can do."""
 

@@ -41,7 +41,18 @@ def server_at(url: str | None, flags: Sequence[str]) -> AbstractContextManager[t
 def launched_server(flags: Sequence[str]) -> Iterator[tuple[Address, Launch]]:
     """Yields once the server is ready. All that it prints goes to standard error."""
     # The last value of a flag wins, so neither `flags` nor a DUPLEX_ variable can open it to the network.
-    command = [sys.executable, "-m", "duplex_server", *flags, "--host", "127.0.0.1", "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "duplex_server",
+        *flags,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+        "--drain-seconds",
+        "0",
+    ]
     gpu_before = gpu_memory.used_bytes()
     launch, started_s, stopping = Launch(list(flags)), time.perf_counter(), threading.Event()
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace")

@@ -4,13 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, WebSocket, WebSocketDisconnect
+from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 from fastapi.websockets import WebSocketState
 
 from duplex_model.resources import shipped_folder
-from duplex_server.access import check_key
+from duplex_server.access import Access
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError, public_facts
 from duplex_server.http.routes import api_routes
@@ -20,23 +21,32 @@ from duplex_server.switchboard import Switchboard
 WEB = shipped_folder(Path(__file__).parent, "web")
 
 
-def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
-    """With a `key`, only those who show it can place a call."""
+def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
     app = FastAPI(title="Duplex Server", openapi_url=None)
-    app.state.key = key
-    admission = switchboard.admission
+    if origins := access.sites.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     @app.get("/healthz")
     async def healthz() -> Response:
         return JSONResponse({"alive": True})
 
     @app.get("/readyz")
-    async def readyz() -> Response:
-        if admission.engine is None:
+    async def readyz(request: Request) -> Response:
+        if (engine := switchboard.admission.engine) is None:
             return JSONResponse({"ready": False}, status_code=503)
-        vitals = {"server_loop_lag_ms": switchboard.loop_lag_ms, **admission.engine.vitals()}
-        engine = public_facts(admission.ears.describe(admission.engine.info))
-        return JSONResponse({"ready": True, "engine": engine, "calls": admission.calls, "vitals": vitals})
+        facts = {"ready": True, "needs_key": access.needs_key}
+        load: dict[str, object] = {}
+        with suppress(EndOfCallError):
+            access.key_of(request)
+            levels = switchboard.levels()
+            load = {"calls": levels.calls, "queue": levels.waiting, "vitals": levels.vitals}
+        return JSONResponse({**facts, "engine": public_facts(switchboard.ears.describe(engine.info)), **load})
 
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
@@ -44,14 +54,15 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
         adapter, subprotocol, resuming = dialect_of(websocket.query_params, websocket.scope["subprotocols"])
         await websocket.accept(subprotocol)
         socket = _Socket(websocket)
-        call = Call(socket, adapter)
         try:
-            check_key(key, websocket.headers.get("authorization", ""), websocket.scope["subprotocols"])
+            owner = access.caller_of(websocket, resuming=resuming)
             adapter.check_url()
             if resuming:
-                await switchboard.resume(socket, adapter)
+                await switchboard.resume(socket, adapter, owner)
                 return
+            call = Call(socket, adapter, owner)
         except EndOfCallError as refusal:
+            call = Call(socket, adapter)
             call.end(refusal.cause, str(refusal))
         await switchboard.connect(call)
 
@@ -59,7 +70,7 @@ def create_app(switchboard: Switchboard, key: str | None) -> FastAPI:
     async def no_such_socket(websocket: WebSocket) -> None:
         await websocket.close()
 
-    app.router.routes.extend(api_routes(switchboard))
+    app.router.routes.extend(api_routes(switchboard, access))
     app.mount("/", _Page(directory=WEB, html=True))
     return app
 
@@ -69,6 +80,9 @@ class _Page(StaticFiles):
         # The page's modules have no version in their names, so a browser must not mix old ones with new.
         response = super().file_response(*args, **kwargs)
         response.headers["Cache-Control"] = "no-cache"
+        response.headers["Content-Security-Policy"] = (
+            "frame-ancestors 'self'"  # or another site could borrow its origin
+        )
         return response
 
 

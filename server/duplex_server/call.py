@@ -1,109 +1,109 @@
-"""One caller's call from admission to goodbye, whatever the protocol or the engine."""
+"""One caller's call from the queue to the goodbye, whatever the protocol or the engine."""
 
 import asyncio
 import logging
 import secrets
+from collections import deque
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from typing import Any
 
-from duplex_model.engine import Audio, Frames, Hold, Interrupt, Notice, Text, Usage
-from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError
-from duplex_server import limits
-from duplex_server.admission import Admission
+from duplex_model.engine import INPUT_RATE, Audio, Notice, Usage
+from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
+from duplex_server import limits, logs
+from duplex_server.admission import RESTART_RETRY_S
 from duplex_server.chats import Chats
 from duplex_server.events import (
-    Acknowledge,
-    Acknowledged,
     Adapter,
     Admitted,
-    Ask,
     Cause,
     Ended,
     EndOfCallError,
+    Event,
     HangUp,
     Owed,
-    Pause,
-    Played,
+    Queued,
     Request,
     Resume,
     Socket,
     Start,
     Started,
+    Watcher,
 )
 from duplex_server.exchange import Exchange
+from duplex_server.keys import ANYONE, Owner
 from duplex_server.line import Line
-from duplex_server.media import Media
-from duplex_server.services import Services
-from duplex_server.turn_taking.floor import Floor
-from duplex_server.voices import Voices
+from duplex_server.meter import Meter
+from duplex_server.metrics import CallMetrics
+from duplex_server.presence import Presence
+from duplex_server.services import Facilities, Services
+from duplex_server.time_limits import TimeLimits
 
 log = logging.getLogger(__name__)
 
-_ACKNOWLEDGE_S = 1.0
-_PAUSE_WARNING_S = 30.0
-_NOT_IN_A_PAUSE = (Audio, Frames, Interrupt, Played)
+_LEAST_SOUND_SAMPLES = INPUT_RATE // 200  # a message with less counts as any other event
+_LEAST_SOUND_BYTES = 100
 
 
 class Call:
     """One task reads the line and one the engine. The first `end` stops every task."""
 
-    def __init__(self, socket: Socket, adapter: Adapter, owner: str = "") -> None:
+    def __init__(self, socket: Socket, adapter: Adapter, owner: Owner = ANYONE) -> None:
         self.id, self.owner = secrets.token_hex(8), owner
         self._adapter = adapter
-        self._line = Line(socket, adapter, lambda: self._spawn(self._hold_if_absent()))
-        self._ending: asyncio.Future[tuple[Cause, str]] = asyncio.get_running_loop().create_future()
+        self._line = Line(socket, adapter, lambda: self._presence.check() if self._presence else None)
+        self._ending: asyncio.Future[EndOfCallError] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._early: deque[str | bytes] = deque()  # sent while it waited for a slot
+        self._early_reader: asyncio.Task[None] | None = None
+        self._watchers: list[Watcher] = []
         self._body: Exchange | Chats | None = None
-        self._floor: Floor | None = None
-        self._pause: asyncio.Task[None] | None = None
-        self._held = False
+        self._presence: Presence | None = None
 
-    async def run(self, admission: Admission, media: Media, voices: Voices) -> None:
-        if not self._ending.done():
+    async def run(self, facilities: Facilities) -> None:
+        logs.CALL_ID.set(self.id)
+        began = asyncio.get_running_loop().time()
+        async with AsyncExitStack() as held:
+            self._spawn(self._serve(facilities, held))
             try:
-                with admission.slot() as engine:
-                    await self._converse(
-                        Services(engine, admission.ears, media, voices, self.owner, self._line.send, self._spawn)
-                    )
-            except EndOfCallError as refusal:
-                self.end(refusal.cause, str(refusal))
+                await asyncio.shield(self._ending)
+            finally:
+                self.end(Cause.SHUTDOWN)  # if this task was cancelled
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+                if self._body:
+                    await self._body.close()
+                end = self._ending.result()
+                ended = Ended(end.cause, str(end), self._body.usage if self._body else Usage(), end.retry_after_s)
+                self._show(ended)
         # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
-        cause, message = self._ending.result()
-        log.info("Call %s ended: %s", self.id, cause.name.lower())
-        await self._line.close(Ended(cause, message, self._body.usage if self._body else Usage()), cause)
+        cause, seconds = end.cause.name.lower(), round(asyncio.get_running_loop().time() - began, 1)
+        facilities.metrics.calls_ended.labels(cause).inc()
+        log.info("Call ended", extra=logs.fields(cause=cause, seconds=seconds, key=self.owner.name))
+        await self._line.close(ended, end.cause)
 
-    def end(self, cause: Cause, message: str = "") -> None:
+    def end(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
         if not self._ending.done():
-            self._ending.set_result((cause, message))
+            self._ending.set_result(EndOfCallError(cause, message, retry_after_s))
+
+    def warn(self, notice: Notice) -> None:
+        """Without waiting for a caller who may not be reading."""
+        if self._body:
+            self._spawn(self._tell(notice))
 
     async def resume(self, socket: Socket, request: Resume) -> bool:
         """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
-        if self._ending.done() or not self._floor or not self._line.redeem(request.token):
+        if self._ending.done() or not self._presence or not self._line.redeem(request.token):
             return False
-        log.info("Call %s resumed", self.id)
-        playback = self._floor.playback
-
-        def on_back(repeated_s: float) -> None:
-            playback.repeat(repeated_s)
-            self._spawn(self._hold_if_absent())
-
+        logs.CALL_ID.set(self.id)
+        log.info("Call resumed")
         try:
-            await self._line.take_over(socket, request.last_seq, on_back)
+            await self._line.take_over(socket, request.last_seq, self._presence.come_back)
         except EndOfCallError as error:
             self.end(error.cause, str(error))
         await self._line.done_with(socket)
         return True
-
-    async def _converse(self, services: Services) -> None:
-        self._spawn(self._read_caller(services))
-        try:
-            await self._ending
-        finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            if self._body:
-                await self._body.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -117,113 +117,106 @@ class Call:
         self._tasks.discard(task)
         match None if task.cancelled() else task.exception():
             case EndOfCallError() as error:
-                self.end(error.cause, str(error))
+                self.end(error.cause, str(error), error.retry_after_s)
             case BadInputError() as error:
                 self.end(Cause.BAD_REQUEST, str(error))
             case EngineFullError() as error:
-                self.end(Cause.FULL, str(error))
+                self.end(Cause.FULL, str(error), 1)
+            case EngineLostError() as error:
+                self.end(Cause.ENGINE_LOST, str(error), RESTART_RETRY_S)
             case EngineFaultError() as error:
                 self.end(Cause.FAULT, str(error))
             case BaseException() as error:
-                log.error("Call %s failed", self.id, exc_info=error)
+                log.error("Call failed", exc_info=error, extra=logs.fields(call=self.id))
                 self.end(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
 
-    async def _read_caller(self, services: Services) -> None:
-        await self._line.send(Admitted(services.ears.describe(services.engine.info)))
-        deadline = asyncio.get_running_loop().call_later(
-            limits.START_TIMEOUT_S,
-            self.end,
-            Cause.NEVER_STARTED,
-            f"The call was not started within the limit of {limits.START_TIMEOUT_S:g} s.",
-        )
-        if not self._adapter.starts_promptly:
-            deadline.cancel()
-        try:
-            while True:
-                message = await self._line.receive()
-                if self._held:
-                    await self._hold_if_absent()
-                for request in self._adapter.decode(message):
-                    if isinstance(request, HangUp):
-                        self.end(Cause.HUNG_UP, request.reason)
-                        return
-                    if isinstance(request, Start):
-                        deadline.cancel()
-                        await self._start(services, request)
-                    else:
-                        await self._take(request)
-        finally:
-            deadline.cancel()
+    def _show(self, event: Event) -> None:
+        for watcher in self._watchers:
+            watcher.pass_on(event)
 
-    async def _take(self, request: Request) -> None:
-        assert not isinstance(request, Start | HangUp)
-        if isinstance(request, Notice | Owed):
-            await self._line.send(request)
+    async def _tell(self, event: Event) -> None:
+        self._show(event)
+        await self._line.send(event)
+
+    async def _serve(self, facilities: Facilities, held: AsyncExitStack) -> None:
+        engine = await held.enter_async_context(facilities.admission.slot(self.owner, self._tell_place))
+        if self._early_reader:
+            self._early_reader.cancel()
+            await asyncio.wait([self._early_reader])
+        time_limits = TimeLimits(facilities.options.idle_seconds, facilities.options.max_call_seconds)
+        self._watchers = [time_limits, CallMetrics(facilities.metrics)]
+        self._spawn(time_limits.watch_idleness(self.warn))
+        self._spawn(time_limits.watch_length(self.warn))
+        if self._adapter.starts_promptly:
+            self._spawn(self._expect_start())
+        await self._tell(Admitted(facilities.ears.describe(engine.info)))
+        await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._spawn))
+
+    async def _tell_place(self, queued: Queued) -> None:
+        self._early_reader = self._early_reader or self._spawn(self._read_early())
+        await self._tell(queued)
+
+    async def _read_early(self) -> None:
+        """Only a socket that is read shows that its caller has left."""
+        room = limits.EARLY_BYTES
+        while room > 0:
+            self._early.append(message := await self._line.receive())
+            room -= max(len(message), limits.EARLY_BYTES // limits.EVENT_BURST * 2)
+            if self._adapter.hangs_up(message):
+                raise EndOfCallError(Cause.HUNG_UP)
+
+    async def _expect_start(self) -> None:
+        await asyncio.sleep(limits.START_TIMEOUT_S)
+        if not self._body:
+            reason = f"The call was not started within the limit of {limits.START_TIMEOUT_S:g} s."
+            raise EndOfCallError(Cause.NEVER_STARTED, reason)
+
+    async def _read_caller(self, services: Services) -> None:
+        meter = Meter()
+        while True:
+            message = self._early.popleft() if self._early else await self._line.receive()
+            if self._presence and self._presence.held:
+                await self._presence.hold_if_absent()
+            requests = samples = 0
+            for request in self._adapter.decode(message):
+                requests, samples = requests + 1, samples + (len(request.samples) if isinstance(request, Audio) else 0)
+                await self._take(services, request)
+            kept_sound = not requests and len(message) >= _LEAST_SOUND_BYTES  # by the adapter, for a later commit
+            await meter.take(len(message), is_sound=kept_sound or samples >= _LEAST_SOUND_SAMPLES)
+
+    async def _take(self, services: Services, request: Request) -> None:
+        if self._presence and self._presence.ignores(request):
+            return
+        for watcher in self._watchers:
+            watcher.take(request)
+        if isinstance(request, HangUp):
+            raise EndOfCallError(Cause.HUNG_UP, request.reason)
+        if isinstance(request, Start):
+            await self._start(services, request)
+        elif isinstance(request, Notice | Owed):
+            await self._tell(request)
         elif isinstance(request, Resume):
-            await self._line.send(
-                Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
-            )
-        elif self._body is None:
-            await self._line.send(Notice("not_started", "Input before the call's start is ignored."))
+            await self._tell(Notice("unknown_event", "A request to resume belongs on a connection opened for that."))
+        elif self._presence:
+            await self._presence.take(request)
         elif isinstance(self._body, Chats):
             await self._body.take(request)
-        elif isinstance(request, Acknowledged):
-            self._line.acknowledge(request.seq)
-        elif isinstance(request, Pause):
-            await self._set_pause(self._body.floor, request.paused)
-        elif not (isinstance(request, Ask) or (self._pause and isinstance(request, _NOT_IN_A_PAUSE))):
-            await self._body.take(request)
-            if self._pause and isinstance(request, Text):
-                await self._set_pause(self._body.floor, False)
+        else:
+            await self._tell(Notice("not_started", "Input before the call's start is ignored."))
 
     async def _start(self, services: Services, start: Start) -> None:
         if self._body:
-            await self._line.send(Notice("already_started", "The call has started, and keeps its first options."))
+            await self._tell(Notice("already_started", "The call has started, and keeps its first options."))
             return
         body = self._body = (Chats if start.chats else Exchange)(services, start)
         notices = await body.open()
-        log.info("Call %s started", self.id)
+        log.info("Call started", extra=logs.fields(key=self.owner.name))
         if isinstance(body, Exchange):
-            self._floor = body.floor
-        await self._line.send(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
+            self._presence = Presence(services, self._line, body)
+        await self._tell(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
         for notice in notices:
-            await self._line.send(notice)
+            await self._tell(notice)
         if isinstance(body, Exchange):
             self._spawn(body.run())
-        if start.resumable:
-            self._spawn(self._keep_in_touch())
-
-    async def _keep_in_touch(self) -> None:
-        sending = None  # apart, since a send can be stuck for as long as the caller is away
-        while self._line.silent_s <= limits.RESUME_TIMEOUT_S:
-            await self._hold_if_absent()
-            await asyncio.sleep(_ACKNOWLEDGE_S)
-            if sending is None or sending.done():
-                sending = self._spawn(self._line.send(Acknowledge()))
-        self.end(Cause.DISCONNECTED)
-
-    async def _set_pause(self, floor: Floor, paused: bool) -> None:
-        if paused and not self._pause:
-            self._pause = self._spawn(self._limit_pause())
-        elif self._pause and not paused:
-            self._pause.cancel()
-            self._pause = None
-        floor.playback.hold(paused)
-        await self._line.send(Pause(paused))
-        await self._hold_if_absent()
-
-    async def _limit_pause(self) -> None:
-        await asyncio.sleep(limits.PAUSE_TIMEOUT_S - _PAUSE_WARNING_S)
-        warning = Notice("pause_ending", f"The call ends in {_PAUSE_WARNING_S:g} s unless it goes on.")
-        self._spawn(self._line.send(warning))  # apart, since this task may be cancelled in mid-send
-        await asyncio.sleep(_PAUSE_WARNING_S)
-        self.end(Cause.PAUSED_TOO_LONG, f"The pause went over the limit of {limits.PAUSE_TIMEOUT_S:g} s.")
-
-    async def _hold_if_absent(self) -> None:
-        """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
-        held = self._pause is not None or self._line.away
-        if self._floor and held != self._held:
-            self._held = held
-            await self._floor.take(Hold(held))
-            if held:
-                self._floor.break_off()
+        if self._presence and start.resumable:
+            self._spawn(self._presence.keep_in_touch())

@@ -18,7 +18,7 @@ class Chats:
 
     def __init__(self, services: Services, start: Start) -> None:
         self._services, self._start = services, start
-        self.info = services.ears.describe(services.engine.info)
+        self.info = services.shared.ears.describe(services.engine.info)
         self.usage = Usage()
         self._options = CallOptions()
         self._answering: asyncio.Task[None] | None = None
@@ -77,7 +77,7 @@ class Chats:
         )
 
     async def _decoded(self, part: Part | File) -> list[Part]:
-        media = self._services.media
+        media = self._services.shared.media
         match part:
             case File("audio", data):
                 return [await media.sound(data)]

@@ -24,10 +24,6 @@ class Child:
         """`on_exit` is given a sentence on how the process ended."""
         self._title, self._link, self._on_exit = title, link, on_exit
 
-    @property
-    def ending(self) -> str | None:
-        return self._watcher.result() if self._watcher.done() else None
-
     async def spawn(self, module: str) -> None:
         """Runs a `module` that calls `live`."""
         ours, theirs = socket.socketpair()

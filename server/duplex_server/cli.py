@@ -10,6 +10,8 @@ import typer
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
 from duplex_server.engines import EngineChoice, engine_factory
 from duplex_server.flags import flag, with_engine_flags
+from duplex_server.options import ServerOptions
+from duplex_server.server_flags import with_server_flags
 
 app = typer.Typer(
     add_completion=False,
@@ -23,34 +25,12 @@ _COMMANDS = ("serve", "talk", "check")
 
 @app.command(epilog="Other commands: talk runs a recording through a call, and check tests this machine.")
 @with_engine_flags()
-def serve(
-    choice: EngineChoice,
-    host: Annotated[
-        str | None, flag("host", "The address to listen on. Unset: 127.0.0.1, or all with --share.")
-    ] = None,
-    port: Annotated[int, flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
-    share: Annotated[
-        bool, flag("share", "Serve the local network over HTTPS, and print a link and its QR code.")
-    ] = False,
-    tls_cert: Annotated[Path | None, flag("tls-cert", "Serve HTTPS with this certificate chain, in PEM.")] = None,
-    tls_key: Annotated[Path | None, flag("tls-key", "Its private key, unless that is in the same file.")] = None,
-    data_dir: Annotated[
-        Path | None, flag("data-dir", "Where named voices are kept. Unset: duplex-server in your XDG data folder.")
-    ] = None,
-    no_recogniser: Annotated[
-        bool, flag("no-recogniser", "Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
-    ] = False,
-) -> None:
+@with_server_flags
+def serve(options: ServerOptions, choice: EngineChoice) -> None:
     """Serve full-duplex voice and video calls, and the page that places them. This is the default command."""
-    if tls_key and not tls_cert:
-        raise typer.BadParameter("it needs --tls-cert.", param_hint="--tls-key")
-    from duplex_server import serving, tls
-    from duplex_server.turn_taking.listener import EarOptions
+    from duplex_server import serving
 
-    certificate = tls.Certificate(tls_cert, tls_key) if tls_cert else None
-    host = host or ("0.0.0.0" if share else "127.0.0.1")
-    ears = EarOptions(choice.asr_model, choice.asr_language, recognise=not no_recogniser)
-    _run(serving.serve(engine_factory(choice), ears, host, port, certificate, share=share, data_dir=data_dir))
+    _run(serving.serve(options, choice, engine_factory), options.log_format)
 
 
 @app.command()
@@ -93,9 +73,10 @@ def main() -> None:
     app(arguments, prog_name="duplex-server")
 
 
-def _run(command: Coroutine[Any, Any, None]) -> None:
-    from duplex_server import runtime
+def _run(command: Coroutine[Any, Any, None], log_format: str = "text") -> None:
+    from duplex_server import logs, runtime
 
+    logs.choose_format(log_format)
     try:
         runtime.run(command)
     except StartupError as error:

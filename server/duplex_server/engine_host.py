@@ -13,11 +13,11 @@ from typing import Any
 from duplex_model.engine import CallOptions, Conversation, Engine, Input, Output
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
-from duplex_server import runtime
+from duplex_server import logs, runtime
 from duplex_server.child import live
 from duplex_server.engine_process import EngineFactory
 from duplex_server.link import Flow, Kind, Link
-from duplex_server.loop_lag import worst_lag_ms
+from duplex_server.loop_lag import process_vitals
 
 log = logging.getLogger("duplex_server.engine_host")
 
@@ -56,9 +56,9 @@ class _Host:
 
     async def _send_vitals(self) -> None:
         while True:
-            lag_ms = await worst_lag_ms()
+            own = await process_vitals("engine")
             try:
-                self._link.send(Kind.VITALS, payload={"engine_loop_lag_ms": lag_ms, **self._engine.vitals()})
+                self._link.send(Kind.VITALS, payload=({**own, **self._engine.vitals()}, self._engine.take_batches()))
             except Exception:
                 log.exception("The engine is broken")
                 os._exit(1)  # an orderly exit could wait for the broken device
@@ -74,11 +74,12 @@ class _Host:
                 closing.set()
         elif kind is Kind.OPEN:
             self._calls[number] = Flow(self._link, number), asyncio.Event()
-            self._tasks.create_task(self._serve_call(number, payload))
+            self._tasks.create_task(self._serve_call(number, *payload))
         elif kind is Kind.LOAD:
             self._factory.set_result(payload)
 
-    async def _serve_call(self, number: int, asked: CallOptions | ChatRequest) -> None:
+    async def _serve_call(self, number: int, call_id: str | None, asked: CallOptions | ChatRequest) -> None:
+        logs.CALL_ID.set(call_id)
         flow, closing = self._calls[number]
         try:
             if isinstance(asked, ChatRequest):
@@ -139,9 +140,10 @@ def _for_caller(error: BaseException) -> Exception:
     for kind in (BadInputError, EngineFullError):
         if isinstance(error, kind):
             return kind(str(error))
-    log.error("A conversation failed", exc_info=error)
-    if isinstance(error, EngineFaultError):
+    if isinstance(error, EngineFaultError):  # its own text may quote a chat server, and that the caller
+        log.error("A conversation failed", exc_info=error.__cause__)
         return EngineFaultError(str(error))
+    log.error("A conversation failed", exc_info=error)
     return EngineFaultError("The engine failed. The server's log has the cause.")
 
 

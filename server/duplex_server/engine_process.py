@@ -3,23 +3,33 @@
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, EngineInfo, Input, Output, Usage
-from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.errors import EngineLostError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
+from duplex_server import logs
 from duplex_server.child import Child
 from duplex_server.link import Flow, Kind, Link, UnitGatherer
 
 EngineFactory = Callable[[], Awaitable[Engine]]
 """Runs in the engine's process, so it must survive pickling."""
 
+Batches = Mapping[str, Mapping[int, int]]
+
+_SILENT_S = 15  # without the vitals that it sends each second, the process has hung
+_EXIT_S = 0.3  # from the link's end; freeing a GPU can take much longer
+
 
 class EngineProcess:
     info: EngineInfo
 
-    def __init__(self) -> None:
+    def __init__(self, on_batches: Callable[[Batches], None]) -> None:
         self.free_calls = 0
+        self._on_batches = on_batches
+        self._silent_s = 0
+        self._loss: str | None = None
         self._vitals: Mapping[str, float] = {}
         self._link = Link(self._on_message)
         self._process = Child("The engine process", self._link, self._on_exit)
@@ -28,9 +38,11 @@ class EngineProcess:
         self._numbers = itertools.count(1)
 
     @classmethod
-    async def start(cls, factory: EngineFactory) -> "EngineProcess":
+    async def start(
+        cls, factory: EngineFactory, on_batches: Callable[[Batches], None] = lambda batches: None
+    ) -> "EngineProcess":
         """Returns once the engine has loaded. Raises `StartupError`."""
-        self = cls()
+        self = cls(on_batches)
         await self._process.spawn("duplex_server.engine_host")
         try:
             self._link.send(Kind.LOAD, payload=factory)
@@ -45,6 +57,10 @@ class EngineProcess:
 
     def vitals(self) -> Mapping[str, float]:
         return self._vitals
+
+    def take_batches(self) -> Batches:
+        """None are kept: they go to `on_batches` as they come."""
+        return {}
 
     async def open(self, options: CallOptions) -> "_RemoteConversation":
         conversation = self._begin(options, self.info.whole_units and not options.half_duplex)
@@ -63,28 +79,41 @@ class EngineProcess:
         finally:
             await remote.close()
 
-    async def wait(self) -> str:
-        """Waits for the process to end, and says how it did."""
-        return await self._process.wait()
+    async def lost(self) -> str:
+        """Waits until the process has died or hung, fails its conversations, and says what happened."""
+        while self._silent_s < _SILENT_S and not self._link.lost.is_set():
+            self._silent_s += 1  # counted and not timed, so that a stall of this process is not taken for the engine's
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._link.lost.wait(), 1)
+        if self._link.lost.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), _EXIT_S)
+            self._on_exit("The engine process has died.")
+        self._on_exit(f"The engine process has hung: it sent nothing for {_SILENT_S} s.")
+        assert self._loss
+        return self._loss
+
+    async def kill(self) -> None:
+        await self._process.kill()
 
     async def close(self) -> None:
         await self._process.close()
 
     def _begin(self, asked: CallOptions | ChatRequest, whole_units: bool) -> "_RemoteConversation":
-        if ending := self._process.ending:
-            raise EngineFaultError(ending)
+        if self._loss:
+            raise EngineLostError(self._loss)
         number = next(self._numbers)
-        self._link.send(Kind.OPEN, number, asked)
+        self._link.send(Kind.OPEN, number, (logs.CALL_ID.get(), asked))
         self._conversations[number] = _RemoteConversation(self._link, number, whole_units)
         return self._conversations[number]
 
     def _on_exit(self, cause: str) -> None:
-        self.free_calls = 0
+        self.free_calls, self._loss = 0, self._loss or cause
         if not self._loaded.done():
             fix = "Check the messages above and the free memory."
             self._loaded.set_result(StartupError(f"{cause} It had not finished loading.", fix))
         for conversation in self._conversations.values():
-            conversation.on_message(Kind.END, EngineFaultError(cause))
+            conversation.on_message(Kind.END, EngineLostError(cause))
             conversation.on_message(Kind.CLOSED, None)
         self._conversations.clear()
 
@@ -96,7 +125,8 @@ class EngineProcess:
         elif kind is Kind.FREE_CALLS:
             self.free_calls = payload
         elif kind is Kind.VITALS:
-            self._vitals = payload
+            self._vitals, self._silent_s = payload[0], 0
+            self._on_batches(payload[1])
         elif kind is Kind.LOADED and not self._loaded.done():
             self._loaded.set_result(payload)
 

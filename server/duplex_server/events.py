@@ -19,24 +19,30 @@ class Cause(Enum):
     DISCONNECTED = auto()
     SHUTDOWN = auto()
     UNAUTHORISED = auto()
+    FORBIDDEN = auto()
     NOT_READY = auto()
     FULL = auto()
+    KEY_LIMIT = auto()
     UNSUPPORTED_MODE = auto()
     BAD_REQUEST = auto()
     TOO_LARGE = auto()
+    TOO_FAST = auto()
     NEVER_STARTED = auto()
+    IDLE = auto()
+    TOO_LONG = auto()
     STALLED = auto()
     PAUSED_TOO_LONG = auto()
     RESUME_FAILED = auto()
     FAULT = auto()
+    ENGINE_LOST = auto()
 
 
 class EndOfCallError(Exception):
     """Ends one call. The message is safe to show to its caller."""
 
-    def __init__(self, cause: Cause, message: str = "") -> None:
+    def __init__(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.retry_after_s = cause, retry_after_s
 
 
 @dataclass(frozen=True)
@@ -135,10 +141,21 @@ Request = Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Ac
 
 
 @dataclass(frozen=True)
+class Queued:
+    position: int  # from 1
+    length: int
+    wait_s: float  # a guess from the length of recent calls
+
+
+@dataclass(frozen=True)
 class Admitted:
     """The call has a slot and may start."""
 
     engine: EngineInfo
+
+
+def queue_fields(queued: Queued) -> dict[str, object]:
+    return {"position": queued.position, "queue_length": queued.length, "estimated_wait_s": queued.wait_s}
 
 
 def public_facts(engine: EngineInfo) -> dict[str, object]:
@@ -195,10 +212,12 @@ class Ended:
     cause: Cause
     message: str = ""
     usage: Usage = Usage()
+    retry_after_s: int | None = None
 
 
 Event = (
-    Admitted
+    Queued
+    | Admitted
     | Started
     | Answer
     | Transcript
@@ -235,12 +254,24 @@ class Adapter(Protocol):
     def check_url(self) -> None:
         """Raises `EndOfCallError` if the upgrade request asked for something impossible."""
 
+    def hangs_up(self, message: str | bytes) -> bool:
+        """Whether a message that will be decoded later, if at all, ends the call."""
+
     def decode(self, message: str | bytes) -> Iterable[Request]:
         """Raises `EndOfCallError` for a message that the call cannot go on from."""
 
     def encode(self, event: Event) -> Iterable[Message]: ...
 
     def close_code(self, cause: Cause) -> int: ...
+
+
+class Watcher(Protocol):
+    """Sees all that passes through a call, on the event loop. It neither waits nor raises."""
+
+    def take(self, request: Request) -> None: ...
+
+    def pass_on(self, event: Event) -> None:
+        """The last is `Ended`."""
 
 
 class Socket(Protocol):

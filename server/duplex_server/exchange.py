@@ -20,7 +20,7 @@ class Exchange:
     def __init__(self, services: Services, start: Start) -> None:
         self._services, self._start = services, start
         self._engine = start.engine_for(services.engine.info)
-        self.info = services.ears.describe(self._engine)
+        self.info = services.shared.ears.describe(self._engine)
         self.usage = Usage()
         self._conversation: Conversation | None = None
         self._tool_pass: ToolPass | None = None
@@ -32,12 +32,12 @@ class Exchange:
         services, start, engine = self._services, self._start, self._engine
         options, notices = await services.options_of(start)
         settings = TurnSettings.parse(options.settings)
-        services.ears.check_language(settings.language)
+        services.shared.ears.check_language(settings.language)
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
         conversation = self._conversation = await services.engine.open(replace(options, settings=others))
         self.usage = conversation.prompt_usage
         caller = Caller(self._tell, services.spawn, start.flushes, start.ducks, start.marks_speech)
-        self.floor = Floor(conversation, engine, services.ears, settings, caller)
+        self.floor = Floor(conversation, engine, services.shared.ears, settings, caller)
         if start.transcripts:
             self.floor.transcribe()
             notices += [] if self.info.transcripts else [_NO_TRANSCRIPTS]

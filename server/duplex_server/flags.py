@@ -109,23 +109,28 @@ _OWN_FLAGS = {
 
 
 def with_engine_flags(*, max_calls: int | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the engine flags in place of its first parameter, which receives their `EngineChoice`."""
+    """Gives a command the engine flags in place of its parameter `choice`, which receives their `EngineChoice`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**given: Any) -> None:
             flags = _EngineFlags(**{field.name: given.pop(field.name) for field in fields(_EngineFlags)})
-            command(_choice(flags), **given)
+            command(choice=_choice(flags), **given)
 
-        _, *own = inspect.signature(command).parameters.values()
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "choice"]
         shared = dict(inspect.signature(_EngineFlags).parameters)
         shared["max_calls"] = shared["max_calls"].replace(default=max_calls)
-        parameters = [*own, *shared.values()]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        take_parameters(run, [*own, *shared.values()])
         return run
 
     return decorate
+
+
+def take_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> None:
+    """Makes these the ones that typer sees."""
+    named = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
 def _choice(flags: _EngineFlags) -> EngineChoice:

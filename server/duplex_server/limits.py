@@ -1,8 +1,13 @@
-"""What one caller may ask of the server. docs/server.md lists the same figures."""
+"""What one caller may ask of the server. docs/operations.md lists the same figures."""
 
 MESSAGE_BYTES = 16 * 2**20  # a little over three minutes of audio
 # Up to this size a message is still read, so that its refusal can be a typed event.
-SOCKET_MESSAGE_BYTES = 4 * MESSAGE_BYTES
+SOCKET_MESSAGE_BYTES = 2 * MESSAGE_BYTES
+BYTES_PER_S = 8 * 2**20  # that are read from one caller; a hundred times live sound
+EVENTS_PER_S = 500  # an AudioWorklet that sends every block makes 375
+EVENT_BURST = 1000
+EARLY_BYTES = 2**20  # that are read from a caller who waits for a slot
+CONNECTIONS = 4096
 JSON_DEPTH = 16
 JSON_TOKENS = 10_000
 FRAMES_PER_MESSAGE = 8
@@ -15,6 +20,10 @@ SETTINGS = 64
 SETTING_CHARACTERS = 1024
 NAME_CHARACTERS = 128  # of an input id, a setting's name or a reason for hanging up
 
+REQUEST_TIMEOUT_S = 10  # for a connection to begin its request, headers and all
+QUEUE_TIMEOUT_S = 120.0
+TOKEN_SECONDS = 600  # by default
+LONGEST_TOKEN_SECONDS = 7200
 START_TIMEOUT_S = 30.0  # from admission to the request that starts the call
 SEND_TIMEOUT_S = 30.0  # for a caller who has stopped reading
 PAUSE_TIMEOUT_S = 300.0

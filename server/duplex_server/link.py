@@ -26,7 +26,7 @@ _LENGTH = struct.Struct("<Q")
 class Kind(IntEnum):
     LOAD = auto()  # to the engine: the factory
     LOADED = auto()  # from it: EngineInfo or StartupError
-    OPEN = auto()  # to the engine: CallOptions, or a ChatRequest
+    OPEN = auto()  # to the engine: the call's id for the log, and CallOptions or a ChatRequest
     OPENED = auto()  # from it: the prompt's Usage
     ITEM = auto()  # either way: an Input or an Output
     CREDIT = auto()  # either way: bytes of items that were taken
@@ -34,7 +34,7 @@ class Kind(IntEnum):
     CLOSE = auto()  # to the engine
     CLOSED = auto()  # from it: the call's memory is free
     FREE_CALLS = auto()  # from it: the number
-    VITALS = auto()  # from it, once a second
+    VITALS = auto()  # from it, once a second: its vitals, and its batches
 
 
 class Link(asyncio.Protocol):

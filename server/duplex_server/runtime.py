@@ -1,19 +1,18 @@
 """What each of the program's processes runs on: logging and the event loop."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from typing import Any
 
 import uvloop
+
+from duplex_server import logs
 
 # Worker threads share the interpreter with the event loop, and by default would wait 5 ms for it.
 SWITCH_INTERVAL_S = 0.0005
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("duplex_server", "duplex_model"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.start()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(main)

@@ -1,24 +1,44 @@
-"""What a call that has been admitted works with."""
+"""What calls work with: the server's shared parts, and one call's view of them."""
 
 from asyncio import Task
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, Notice
 from duplex_model.errors import BadInputError
+from duplex_server.admission import Admission
 from duplex_server.events import Event, Start
 from duplex_server.media import Media
+from duplex_server.metrics import Levels, Metrics
+from duplex_server.options import ServerOptions
 from duplex_server.turn_taking.ears import Ears
 from duplex_server.voices import Voices
+
+
+class Facilities:
+    def __init__(self, options: ServerOptions | None = None) -> None:
+        self.options = options = options or ServerOptions()
+        self.metrics = Metrics(self.levels)
+        self.admission = Admission(options.max_queue, self.metrics.queue_wait.observe)
+        self.ears = Ears()  # replaced once the engine has loaded
+        self.engine: Engine | None = None  # also while the server drains
+        self.media = Media()
+        self.voices = Voices(options.data_dir)
+        self.vitals: Mapping[str, float] = {}  # of this process
+
+    def levels(self) -> Levels:
+        admission, engine = self.admission, self.engine
+        slots, vitals = (engine.info.max_calls, engine.vitals()) if engine else (0, {})
+        return Levels(
+            admission.engine is not None, admission.calls, slots, admission.waiting, {**self.vitals, **vitals}
+        )
 
 
 @dataclass(frozen=True)
 class Services:
     engine: Engine
-    ears: Ears
-    media: Media
-    voices: Voices
+    shared: Facilities
     owner: str
     tell: Callable[[Event], Coroutine[Any, Any, None]]
     spawn: Callable[[Coroutine[Any, Any, None]], Task[None]]  # the task ends with the call, and its error ends that
@@ -27,7 +47,7 @@ class Services:
         """With the stored voice that it names. Raises `BadInputError`."""
         options = start.options_for(self.engine.info)
         try:
-            voice = None if start.voice_name is None else await self.voices.read(self.owner, start.voice_name)
+            voice = None if start.voice_name is None else await self.shared.voices.read(self.owner, start.voice_name)
         except BadInputError as error:
             if not start.any_voice:
                 raise

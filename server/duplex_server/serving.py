@@ -2,143 +2,99 @@
 
 import asyncio
 import errno
-import gc
-import ipaddress
 import logging
 import secrets
 import signal
 import socket
-from collections.abc import Awaitable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
 
-import uvicorn
-
-from duplex_model.errors import EngineFaultError, StartupError
-from duplex_server import limits
+from duplex_model.errors import StartupError
+from duplex_server.access import Access
 from duplex_server.app import create_app
-from duplex_server.engine_process import EngineFactory, EngineProcess
-from duplex_server.events import Cause
+from duplex_server.connections import HttpServer
+from duplex_server.engine_process import EngineFactory
+from duplex_server.engines import EngineChoice
+from duplex_server.node import Node
+from duplex_server.options import ServerOptions
 from duplex_server.sharing import invitation, reachable_addresses
-from duplex_server.switchboard import Switchboard
+from duplex_server.sites import is_loopback
 from duplex_server.tls import Certificate, self_signed
-from duplex_server.turn_taking.ears import open_ears
-from duplex_server.turn_taking.listener import EarOptions
 
 log = logging.getLogger(__name__)
 
-_GOODBYES_TIMEOUT_S = 10.0
-
-T = TypeVar("T")
-
 
 async def serve(
-    factory: EngineFactory,
-    ears: EarOptions,
-    host: str,
-    port: int,
-    certificate: Certificate | None,
-    *,
-    share: bool,
-    data_dir: Path | None = None,
+    options: ServerOptions, choice: EngineChoice, factory_of: Callable[[EngineChoice], EngineFactory]
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `StartupError`, or `EngineFaultError` if the engine dies."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
-    switchboard = Switchboard(data_dir)
-    with _listen(host, port) as listener:
-        bound, port = listener.getsockname()[:2]
-        shared, key = (reachable_addresses(bound), secrets.token_urlsafe(16)) if share else ([], None)
-        if share and not certificate:
-            certificate = self_signed(shared)
-            log.info("The certificate is self-signed, so each browser will ask once whether to trust it.")
-        if certificate:
-            certificate.check()
-        own, *others = (_url(address, port, certificate) for address in (bound, *shared))
-        greeting = f"Duplex Server is ready at {own}"
-        if key:
-            greeting += f"\n{invitation(others, key)}"
-        else:
-            warn_if_exposed(bound)
-        http = _HttpServer(switchboard, certificate, key)
+    """Returns after SIGINT or SIGTERM. Raises `StartupError`, also if an engine that has died cannot start again."""
+    signals = Signals()
+    key = secrets.token_urlsafe(16) if options.share else None
+    access, node = Access(options, key), Node(options, choice, factory_of)
+    with listen(options.host, options.port, access) as listener:
+        certificate, greeting = _introduce(listener, options, key)
+        http = HttpServer(create_app(node.switchboard, access), certificate)
         serving = asyncio.create_task(http.serve([listener]))
         try:
-            log.info("Loading the engine; port %d answers /readyz meanwhile", port)
-            if engine := await _unless(stop, EngineProcess.start(factory)):
-                await _take_calls(engine, ears, switchboard, greeting, stop)
+            log.info("Loading the engine; port %d answers /readyz meanwhile", listener.getsockname()[1])
+            if await unless(signals.stop, node.start()):
+                print(greeting, flush=True)
+                await unless(signals.stop, node.keep_running())
+                if node.switchboard.admission.calls and not signals.hurry.is_set():
+                    log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
+                    await unless(signals.hurry, node.switchboard.drain(options.drain_seconds))
         finally:
+            await node.close()
             http.should_exit = True
             await serving
-            await switchboard.media.close()
 
 
-def warn_if_exposed(address: str) -> None:
-    if not ipaddress.ip_address(address).is_loopback:
-        log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
+class Signals:
+    """SIGTERM asks the server to `stop`. Ctrl-C, or any second signal, also asks it to `hurry`."""
+
+    def __init__(self) -> None:
+        self.stop, self.hurry = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._take, number)
+
+    def _take(self, number: int) -> None:
+        if number == signal.SIGINT or self.stop.is_set():
+            self.hurry.set()
+        self.stop.set()
 
 
-async def _take_calls(
-    engine: EngineProcess, ears: EarOptions, switchboard: Switchboard, greeting: str, stop: asyncio.Event
-) -> None:
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(engine.close)
-        if not (opened := await _unless(stop, stack.enter_async_context(open_ears(ears, engine.info)))):
-            return
-        switchboard.admission.ears = opened
-        stack.callback(asyncio.create_task(switchboard.watch_loop()).cancel)
-        gc.freeze()
-        switchboard.admission.engine = engine
-        print(greeting, flush=True)
-        death = await _unless(stop, engine.wait())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_GOODBYES_TIMEOUT_S):
-                await switchboard.end_all(Cause.FAULT if death else Cause.SHUTDOWN, death or "")
-    if death:
-        raise EngineFaultError(death)
-
-
-async def _unless(stop: asyncio.Event, work: Awaitable[T]) -> T | None:
-    """The result of `work`, or None if `stop` came first and cancelled it."""
+async def unless(stop: asyncio.Event, work: Awaitable[None]) -> bool:
+    """False if `stop` came first and cancelled `work`."""
     task, stopping = asyncio.ensure_future(work), asyncio.create_task(stop.wait())
     await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
     task.cancel()
     await asyncio.wait([task])
-    return None if task.cancelled() else task.result()
+    if not task.cancelled():
+        task.result()
+    return not task.cancelled()
 
 
-class _HttpServer(uvicorn.Server):
-    def __init__(self, switchboard: Switchboard, certificate: Certificate | None, key: str | None) -> None:
-        config = uvicorn.Config(
-            create_app(switchboard, key),
-            ssl_certfile=certificate.chain if certificate else None,
-            ssl_keyfile=certificate.key if certificate else None,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            ws="websockets-sansio",
-            ws_max_size=limits.SOCKET_MESSAGE_BYTES,
-            ws_ping_interval=limits.PING_INTERVAL_S,
-            ws_ping_timeout=limits.PING_TIMEOUT_S,
-            ws_per_message_deflate=False,  # it would spend the loop's time on every frame of audio
-            timeout_graceful_shutdown=2,
-        )
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Leaves signals to `serve`, since uvicorn would cut the calls off without a goodbye."""
-        yield
+def _introduce(listener: socket.socket, options: ServerOptions, key: str | None) -> tuple[Certificate | None, str]:
+    """The certificate to serve with, and what to print once ready."""
+    bound, port = listener.getsockname()[:2]
+    shared = reachable_addresses(bound) if key else []
+    certificate = Certificate(options.tls_cert, options.tls_key) if options.tls_cert else None
+    if key and not certificate:
+        certificate = self_signed(shared)
+        log.info("The certificate is self-signed, so each browser will ask once whether to trust it.")
+    if certificate:
+        certificate.check()
+    own, *others = (_url(address, port, certificate) for address in (bound, *shared))
+    return certificate, f"Duplex Server is ready at {own}" + (f"\n{invitation(others, key)}" if key else "")
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, access: Access) -> socket.socket:
+    """Raises `StartupError`. An address that `access` must not serve is never bound."""
     try:
         # IPv4 first: `localhost` should answer at 127.0.0.1.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
-        return socket.create_server(address, family=family)
+        access.check_exposure(host, loopback=is_loopback(str(address[0])))
+        return socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         match getattr(error, "errno", None):
             case errno.EADDRINUSE:

@@ -1,42 +1,38 @@
 """Every open connection: new calls, and callers who come back to one."""
 
 import asyncio
-from pathlib import Path
 
+from duplex_model.engine import Notice
 from duplex_server import limits
-from duplex_server.admission import Admission
+from duplex_server.admission import RESTART_RETRY_S
 from duplex_server.call import Call
 from duplex_server.events import Adapter, Cause, EndOfCallError, Resume, Socket
-from duplex_server.loop_lag import worst_lag_ms
-from duplex_server.media import Media
-from duplex_server.voices import Voices
+from duplex_server.keys import ANYONE, Owner
+from duplex_server.options import ServerOptions
+from duplex_server.services import Facilities
+
+_STOPPING = "The server is stopping."
 
 
-class Switchboard:
-    def __init__(self, data_dir: Path | None = None) -> None:
-        self.admission = Admission()
-        self.media = Media()
-        self.voices = Voices(data_dir)
-        self.loop_lag_ms = 0.0
+class Switchboard(Facilities):
+    def __init__(self, options: ServerOptions | None = None) -> None:
+        super().__init__(options)
+        self.closed = False  # for good
         self._calls: dict[str, Call] = {}
         self._idle = asyncio.Event()
         self._idle.set()
-
-    async def watch_loop(self) -> None:
-        while True:
-            self.loop_lag_ms = await worst_lag_ms()
 
     async def connect(self, call: Call) -> None:
         self._calls[call.id] = call
         self._idle.clear()
         try:
-            await call.run(self.admission, self.media, self.voices)
+            await call.run(self)
         finally:
             del self._calls[call.id]
             if not self._calls:
                 self._idle.set()
 
-    async def resume(self, socket: Socket, adapter: Adapter) -> None:
+    async def resume(self, socket: Socket, adapter: Adapter, owner: Owner = ANYONE) -> None:
         """Returns when the call has done with this socket. Raises `EndOfCallError` if no call takes it."""
         try:
             message = await asyncio.wait_for(socket.receive(), limits.RESUME_TIMEOUT_S)
@@ -47,12 +43,26 @@ class Switchboard:
         if not isinstance(request, Resume):
             raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
         call = self._calls.get(request.call_id)
-        if not (call and await call.resume(socket, request)):
+        if not (call and call.owner.name == owner.name and await call.resume(socket, request)):
             raise EndOfCallError(Cause.RESUME_FAILED, "The call has ended, or the token is wrong or was used.")
 
-    async def end_all(self, cause: Cause, message: str = "") -> None:
-        """Admits no more calls, and returns when every caller has been told."""
-        self.admission.engine = None
+    async def drain(self, within_s: float) -> None:
+        """Admits no more calls, and returns when the last has ended or the time is up."""
+        self.admission.close(EndOfCallError(Cause.NOT_READY, _STOPPING, RESTART_RETRY_S))
         for call in self._calls.values():
-            call.end(cause, message)
+            call.warn(Notice("server_stopping", f"{_STOPPING} The call ends within {within_s:g} s."))
+        emptied = asyncio.create_task(self.admission.emptied())
+        try:
+            await asyncio.wait([emptied], timeout=within_s)
+        finally:
+            emptied.cancel()
+
+    def end_all(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
+        """Admits no more calls."""
+        self.closed |= cause is Cause.SHUTDOWN
+        self.admission.close(EndOfCallError(cause, message or _STOPPING, retry_after_s))
+        for call in self._calls.values():
+            call.end(cause, message, retry_after_s)
+
+    async def said_goodbye(self) -> None:
         await self._idle.wait()

@@ -132,6 +132,9 @@ class FakeEngine:
     def vitals(self):
         return {"free_calls": self.free_calls}
 
+    def take_batches(self):
+        return {}
+
     async def open(self, options):
         if options.settings.get("refuse"):
             raise BadInputError("refuse must be off.")

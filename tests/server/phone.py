@@ -135,7 +135,7 @@ class Phone:
 
     def __init__(self, engine, ears, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04):
         self.switchboard = Switchboard()
-        self.switchboard.admission.engine, self.switchboard.admission.ears = engine, ears
+        self.switchboard.admission.engine, self.switchboard.ears = engine, ears
         self.echo, self.reports, self.latency_s, self.buffer_s = echo, reports, latency_s, buffer_s
         self.events, self.speech, self.said, self.tasks = [], [], [], []
         self.sent = self.last_seq = self.flushed = self.repeats = 0

@@ -19,6 +19,7 @@ from duplex_server.events import Admitted, Answer, Cause, EndOfCallError, Starte
 from duplex_server.protocols.openbmb import binary as binary_module
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from tests.server.client import dial, init
+from tests.server.fakes import FakeEngine
 from tests.serving import serve
 
 PCM16, OPUS, IMAGE = 1, 2, 3
@@ -33,7 +34,7 @@ def frame(kind, body, flags=0):
 def started(**asked):
     """An adapter that has sent two messages, and what it granted."""
     adapter = OpenBMBAdapter({})
-    list(adapter.encode(Admitted()))
+    list(adapter.encode(Admitted(FakeEngine().info)))
     list(adapter.decode(init(extensions={"audio": asked})))
     (created,) = adapter.encode(Started("call", EngineInfo("fake", 1, True, True, True), Usage()))
     return adapter, json.loads(created.data)["extensions"]["audio"]

@@ -9,6 +9,7 @@ import pytest
 from duplex_server import limits
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
+from duplex_server.options import ServerOptions
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from tests.server.client import Client, append, init, second
@@ -46,7 +47,7 @@ class CallerEnd:
 class Exchange:
     def __init__(self):
         self.engine = FakeEngine(max_calls=2)
-        self.switchboard = Switchboard()
+        self.switchboard = Switchboard(ServerOptions(max_queue=0))
         self.switchboard.admission.engine = self.engine
         self.tasks = []
 
@@ -61,7 +62,7 @@ async def exchange():
     """Whatever a test did to its calls, every slot and every task must come back."""
     exchange = Exchange()
     yield exchange
-    await exchange.switchboard.end_all(Cause.SHUTDOWN)
+    exchange.switchboard.end_all(Cause.SHUTDOWN)
     await asyncio.gather(*exchange.tasks)
     assert exchange.switchboard.admission.calls == 0
     assert all(conversation.closed for conversation in exchange.engine.conversations)
@@ -223,7 +224,7 @@ async def test_a_shutdown_reaches_calls_in_every_state(exchange):
     waiting, blocked = exchange.dial(), await exchange.dial().start(config={"stuck": True})
     await blocked.send(append(second(0)))
     await waiting.event()
-    await exchange.switchboard.end_all(Cause.SHUTDOWN)
+    exchange.switchboard.end_all(Cause.SHUTDOWN)
     for caller in (waiting, blocked):
         error, closed, code = await caller.goodbye()
         assert (error, closed["reason"], code) == (None, "server_shutdown", 1001)

@@ -119,14 +119,14 @@ async def test_the_death_of_the_process_reaches_every_waiter(engine):
             await waiter
     await feeding
     await conversation.close()
-    assert "out of memory" in await engine.wait()
+    assert "out of memory" in await engine.lost()
     assert engine.free_calls == 0
 
 
 async def test_closing_lets_the_engine_leave_by_itself(engine):
     await engine.open(CallOptions())
     await engine.close()
-    assert await engine.wait() == "The engine process exited with code 0."
+    assert await engine.lost() == "The engine process exited with code 0."
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def choose(monkeypatch):
     """The choice that a command line makes, or the message that refuses it."""
     chosen = []
     monkeypatch.setattr(cli, "engine_factory", chosen.append)
-    monkeypatch.setattr(cli, "_run", lambda command: command.close())
+    monkeypatch.setattr("duplex_server.serving.serve", lambda options, choice, factory_of: factory_of(choice))
+    monkeypatch.setattr(cli, "_run", lambda command, *_: command and command.close())
     for name in os.environ.keys() - environment().keys():
         monkeypatch.delenv(name)
 

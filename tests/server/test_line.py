@@ -116,7 +116,7 @@ async def test_a_caller_who_stays_away_loses_the_slot(noticed):
     assert caller.engine.free_calls == 1
     await caller.wait(2.1)
     assert (caller.engine.free_calls, caller.switchboard.admission.calls) == (2, 0)
-    assert not caller.switchboard.admission.ears.listener._streams
+    assert not caller.switchboard.ears.listener._streams
     assert (await caller.redial())[0]["type"] == "refused"
     assert len(asyncio.all_tasks()) == 1
 

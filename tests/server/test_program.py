@@ -16,7 +16,6 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from duplex_server import limits
-from duplex_server.serving import warn_if_exposed
 from tests.server.client import append, dial, second
 from tests.server.fakes import PROGRAM
 from tests.serving import ROOT, environment, serve
@@ -57,8 +56,8 @@ async def test_readyz_and_session_created_describe_the_engine(server):
     async with dial(server) as caller:
         await caller.start()
         ready = get(f"{server.url}/readyz").json()
-    assert ready.pop("vitals")["server_loop_lag_ms"] >= 0
-    assert ready == {"ready": True, "engine": caller.created["engine"], "calls": 1}
+    del ready["vitals"]
+    assert ready == {"ready": True, "needs_key": False, "engine": caller.created["engine"], "calls": 1, "queue": 0}
     assert set(ready["engine"]) == {
         "name",
         "max_calls",
@@ -164,19 +163,6 @@ async def test_a_signal_says_goodbye_and_exits_cleanly(number):
             os.kill(engine_pid, 0)
 
 
-async def test_when_the_engine_dies_callers_are_told_and_the_server_exits():
-    with serve(program=PROGRAM) as server:
-        async with dial(server) as waiting, dial(server) as fatal:
-            await fatal.start(config={"exit_at": 0})
-            await fatal.send(append(second(0)))
-            for caller in (waiting, fatal):
-                error, closed, code = await caller.goodbye()
-                assert (error["code"], closed["reason"], code) == ("session_failed", "backend_error", 1011)
-        assert server.process.wait() == 1
-        assert "The engine process exited with code 3." in server.log()
-        assert "Traceback" not in server.log()
-
-
 async def test_while_loading_the_server_is_alive_but_not_ready_and_can_be_stopped():
     with loading() as (process, address):
         ready = get(f"http://{address}/readyz")
@@ -210,12 +196,6 @@ def test_a_failed_load_gives_the_cause_and_the_fix():
     result = run("serve", "--port", "0", "--model", "refused")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.splitlines()[1:] == ["Cannot start: There is no model.", "Fix: Fetch one."]
-
-
-@pytest.mark.parametrize(("host", "warned"), [("127.0.0.1", False), ("::1", False), ("0.0.0.0", True)])
-def test_only_an_address_beyond_loopback_gets_the_warning(host, warned, caplog):
-    warn_if_exposed(host)
-    assert ("no authentication" in caplog.text) == warned
 
 
 @pytest.mark.parametrize(

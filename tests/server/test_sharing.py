@@ -12,14 +12,10 @@ import httpx
 import psutil
 import pytest
 from cryptography.hazmat.primitives import serialization
-from hypothesis import given
-from hypothesis import strategies as st
 from openbmb_realtime import RealtimeClient, SessionState
 from websockets.asyncio.client import connect
 
 from duplex_model.errors import StartupError
-from duplex_server.access import check_key
-from duplex_server.events import EndOfCallError
 from duplex_server.sharing import reachable_addresses
 from duplex_server.tls import Certificate, self_signed
 from tests.server.fakes import PROGRAM
@@ -69,14 +65,6 @@ async def test_a_shared_server_takes_calls_only_with_its_fresh_key(cache, monkey
         async with await RealtimeClient(api_key=key, base_url=server.url).audio.connect(model="any") as call:
             assert call.state == SessionState.READY
         assert key not in server.log()
-
-
-@given(st.text(), st.lists(st.text() | st.text().map("bearer.{}".format)))
-def test_nothing_but_the_key_passes(header, subprotocols):
-    with pytest.raises(EndOfCallError):
-        check_key("s3cr3t-key", f"Bearer {header}", subprotocols)
-    check_key("s3cr3t-key", "bearer  s3cr3t-key", subprotocols)
-    check_key(None, header, subprotocols)
 
 
 def test_a_certificate_is_private_and_kept_until_it_nears_its_end():

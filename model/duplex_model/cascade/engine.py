@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,7 @@ from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.recognition import Recogniser
 
 _MOST_THREADS = 8  # models this small gain nothing from more
+_HUNG_S = 120
 _LEAST_ROOM_TOKENS = 96  # for the caller's words
 
 
@@ -38,6 +39,8 @@ class CascadeEngine:
     ) -> None:
         self._parts, self._embedded = parts, embedded
         self._conversations: set[DialogueConversation] = set()
+        self._probe: Future[None] | None = None
+        self._probe_s = 0
         self.info = EngineInfo(
             "cascade",
             max_calls,
@@ -86,6 +89,15 @@ class CascadeEngine:
         return self.info.max_calls - len(self._conversations)
 
     def vitals(self) -> dict[str, float]:
+        """Raises if the models' thread has hung, which a job that does nothing shows by not being done."""
+        if self._probe is None or self._probe.done():
+            self._probe, self._probe_s = self._parts.worker.submit(lambda: None), 0
+        self._probe_s += 1
+        if self._probe_s > _HUNG_S:
+            raise TimeoutError(f"The models have finished nothing that they were given {_HUNG_S} s ago.")
+        return {}
+
+    def take_batches(self) -> dict[str, dict[int, int]]:
         return {}
 
     async def open(self, options: CallOptions) -> DialogueConversation:

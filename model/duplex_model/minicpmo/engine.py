@@ -1,7 +1,7 @@
 """MiniCPM-o behind the `Engine` contract."""
 
 import io
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -78,6 +78,9 @@ class MiniCPMOEngine:
 
     def vitals(self) -> dict[str, float]:
         return self._model.runtime.vitals()
+
+    def take_batches(self) -> Mapping[str, Mapping[int, int]]:
+        return self._model.runtime.scheduler.take_batches()
 
     async def open(self, options: CallOptions) -> Conversation:
         if self.free_calls <= 0:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError
+from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.protocols.decoding import MalformedError
 from duplex_server.voices import StorageError, UnknownVoiceError, VoiceExistsError
@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 _CAUSES = {
     Cause.UNAUTHORISED: (401, "invalid_api_key"),
+    Cause.FORBIDDEN: (403, "forbidden"),
     Cause.FULL: (429, "server_full"),
+    Cause.KEY_LIMIT: (429, "key_limit"),
+    Cause.ENGINE_LOST: (503, "engine_restarting"),
     Cause.NOT_READY: (503, "not_ready"),
     Cause.SHUTDOWN: (503, "shutting_down"),
     Cause.TOO_LARGE: (413, "request_too_large"),
@@ -25,6 +28,7 @@ _KINDS = (
     (StorageError, 507, "storage_failed"),
     (BadInputError, 400, "invalid_request"),
     (EngineFullError, 429, "server_full"),
+    (EngineLostError, 503, "engine_restarting"),
     (EngineFaultError, 500, "engine_failed"),
 )
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -53,7 +57,9 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case EndOfCallError(cause=cause):
-            return ApiError(*_CAUSES.get(cause, (500, "engine_failed")), str(error))
+            refusal = ApiError(*_CAUSES.get(cause, (500, "engine_failed")), str(error))
+            refusal.headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else refusal.headers
+            return refusal
         case MalformedError(notice=notice):
             return ApiError(400, notice.code, notice.message)
     if isinstance(error, StorageError):

@@ -11,8 +11,9 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from duplex_server import limits
-from duplex_server.access import owner_of
+from duplex_server.access import Access
 from duplex_server.http.errors import ApiError, api_error
+from duplex_server.keys import ANYONE, Key, Owner
 
 _SLICE_BYTES = 2**16
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -30,13 +31,18 @@ class Bodies:
 
 
 class Exchange:
-    owner: str
+    key: Key | None
 
     def __init__(self, request: Request, send: Send, bodies: Bodies) -> None:
         self.request = request
         self._send, self._bodies = send, bodies
         self._held_bytes = 0
         self._streaming = False
+        self.status = 0
+
+    @property
+    def owner(self) -> Owner:
+        return self.key.owner if self.key else ANYONE
 
     async def body(self) -> bytes:
         too_large = ApiError(413, "request_too_large", f"The body is over the limit of {limits.MESSAGE_BYTES} bytes.")
@@ -73,10 +79,10 @@ class Exchange:
             task.result()
 
     async def reply(self, value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
-        body = orjson.dumps(value)
-        await self._start(
-            status, {"Content-Type": "application/json", "Content-Length": str(len(body)), **(headers or {})}
-        )
+        await self.send(orjson.dumps(value), status, {"Content-Type": "application/json", **(headers or {})})
+
+    async def send(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
+        await self._start(status, {"Content-Length": str(len(body)), **headers})
         await self._write(body, last=True)
 
     async def event(self, value: object) -> None:
@@ -89,10 +95,10 @@ class Exchange:
     async def end_events(self) -> None:
         await self._write(b"data: [DONE]\n\n", last=True)
 
-    async def run(self, handler: "Handler") -> None:
+    async def run(self, access: Access, handler: "Handler") -> None:
         with suppress(_ClientGoneError):
             try:
-                self.owner = owner_of(self.request)
+                self.key = access.key_of(self.request)
                 await handler(self)
             except _ClientGoneError:
                 raise
@@ -120,6 +126,7 @@ class Exchange:
                 await self._receive()
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
 
@@ -145,11 +152,16 @@ Handler = Callable[[Exchange], Awaitable[None]]
 class Endpoint:
     """An ASGI application for one path, with a handler for each method."""
 
+    access: Access
     bodies: Bodies
+    count: Callable[[int], None]  # takes each response's status
     handlers: Mapping[str, Handler]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(Request(scope, receive), send, self.bodies).run(self.handlers.get(scope["method"], self._refuse))
+        exchange = Exchange(Request(scope, receive), send, self.bodies)
+        await exchange.run(self.access, self.handlers.get(scope["method"], self._refuse))
+        if exchange.status:
+            self.count(exchange.status)
 
     async def _refuse(self, _: Exchange) -> None:
         if not self.handlers:

@@ -1,4 +1,4 @@
-"""The API's addresses, and the small handlers: models and voices."""
+"""The API's addresses, and the small handlers: models, voices and metrics."""
 
 import time
 from functools import partial
@@ -7,11 +7,12 @@ from starlette.routing import Route
 
 from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
-from duplex_server.events import Cause, EndOfCallError
+from duplex_server.access import Access
 from duplex_server.http.answers import Json
 from duplex_server.http.chat import complete
 from duplex_server.http.errors import ApiError
 from duplex_server.http.exchange import Bodies, Endpoint, Exchange
+from duplex_server.http.tokens import issue_token
 from duplex_server.switchboard import Switchboard
 from duplex_server.voices import Voice, new_name
 
@@ -20,40 +21,46 @@ _NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine sp
 _STARTED = int(time.time())
 
 
-def api_routes(switchboard: Switchboard) -> list[Route]:
+def api_routes(switchboard: Switchboard, access: Access) -> list[Route]:
     paths = {
         "/v1/chat/completions": {"POST": complete},
         "/v1/models": {"GET": _list_models},
         "/v1/models/{name:path}": {"GET": _show_model},
         "/v1/voices": {"GET": _list_voices, "POST": _add_voice},
         "/v1/voices/{name}": {"DELETE": _delete_voice},
+        "/v1/realtime/client_secrets": {"POST": issue_token},
+        "/metrics": {"GET": _show_metrics},
         "/v1/{rest:path}": {},
     }
-    bodies = Bodies()
+    endpoint = partial(
+        Endpoint, access, Bodies(), lambda status: switchboard.metrics.http_requests.labels(status).inc()
+    )
     return [
-        Route(path, Endpoint(bodies, {method: partial(handler, switchboard) for method, handler in handlers.items()}))
+        Route(path, endpoint({method: partial(handler, switchboard) for method, handler in handlers.items()}))
         for path, handlers in paths.items()
     ]
 
 
+async def _show_metrics(switchboard: Switchboard, exchange: Exchange) -> None:
+    await exchange.send(switchboard.metrics.text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
 async def _list_models(switchboard: Switchboard, exchange: Exchange) -> None:
-    await exchange.reply({"object": "list", "data": [_model(_engine(switchboard))]})
+    await exchange.reply({"object": "list", "data": [_model(switchboard.admission.ready_engine().info)]})
 
 
 async def _show_model(switchboard: Switchboard, exchange: Exchange) -> None:
     """Every name means the one model, as it does in a chat."""
-    await exchange.reply(_model(_engine(switchboard)))
+    await exchange.reply(_model(switchboard.admission.ready_engine().info))
 
 
 async def _list_voices(switchboard: Switchboard, exchange: Exchange) -> None:
-    voices = await switchboard.voices.all(exchange.owner)
+    voices = await switchboard.voices.all(exchange.owner.name)
     await exchange.reply({"object": "list", "data": [_voice(voice) for voice in voices]})
 
 
 async def _add_voice(switchboard: Switchboard, exchange: Exchange) -> None:
     request = exchange.request
-    if request.headers.get("sec-fetch-site") == "cross-site":  # a browser sends this POST for any page, unasked
-        raise ApiError(403, "cross_site", "A page of another site may not add a voice.")
     if request.headers.get("content-type", "").lower().startswith(("multipart/", "application/json")):
         raise ApiError(415, "unsupported_media_type", _HOW_TO_ADD)
     if "name" not in request.query_params:
@@ -62,7 +69,7 @@ async def _add_voice(switchboard: Switchboard, exchange: Exchange) -> None:
 
     async def add(data: bytes) -> None:
         clip = await switchboard.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
-        voice = await switchboard.voices.add(exchange.owner, name, clip)
+        voice = await switchboard.voices.add(exchange.owner.name, name, clip)
         warnings = [VOICE_CUT] if is_cut(clip) else []
         if (engine := switchboard.admission.engine) and not engine.info.voice_cloning:
             warnings.append(_NO_CLONING)
@@ -73,14 +80,8 @@ async def _add_voice(switchboard: Switchboard, exchange: Exchange) -> None:
 
 async def _delete_voice(switchboard: Switchboard, exchange: Exchange) -> None:
     name = exchange.request.path_params["name"]
-    await switchboard.voices.delete(exchange.owner, name)
+    await switchboard.voices.delete(exchange.owner.name, name)
     await exchange.reply({"id": name.lower(), "object": "voice", "deleted": True})
-
-
-def _engine(switchboard: Switchboard) -> EngineInfo:
-    if (engine := switchboard.admission.engine) is None:
-        raise EndOfCallError(Cause.NOT_READY, "The server is not ready. Try again when /readyz says so.")
-    return engine.info
 
 
 def _model(engine: EngineInfo) -> Json:

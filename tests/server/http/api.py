@@ -5,11 +5,14 @@ import base64
 import json
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import httpx
 import openai
 
-from duplex_server.serving import _HttpServer
+from duplex_server.access import Access
+from duplex_server.app import create_app
+from duplex_server.connections import HttpServer
 
 
 class Api:
@@ -44,7 +47,7 @@ class Api:
         end.connect(("127.0.0.1", self.port))
         reader, writer = await asyncio.open_connection(sock=end)
         data = data if isinstance(data, bytes) else json.dumps(data).encode()
-        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\n")
+        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n")
         writer.write(b"Content-Length: %d\r\n\r\n%b" % (length or len(data), data))
         try:
             yield reader
@@ -55,7 +58,8 @@ class Api:
 @asynccontextmanager
 async def listening(switchboard, key=None):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, server = listener.getsockname()[1], _HttpServer(switchboard, None, key)
+        app = create_app(switchboard, Access(replace(switchboard.options, api_key=key)))
+        port, server = listener.getsockname()[1], HttpServer(app, None)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http:

@@ -9,6 +9,7 @@ import pytest
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import Piece
 from duplex_server import limits
+from duplex_server.options import ServerOptions
 from duplex_server.switchboard import Switchboard
 from tests.server.fakes import FakeEngine
 from tests.server.http.api import body, listening, refusal, spoken, until
@@ -19,7 +20,7 @@ CHAT = "/v1/chat/completions"
 
 
 async def test_every_route_needs_the_key(tmp_path):
-    switchboard = Switchboard(tmp_path)
+    switchboard = Switchboard(ServerOptions(data_dir=tmp_path, max_queue=0))
     switchboard.admission.engine = FakeEngine()
     async with listening(switchboard, "secret") as api:
         routes = [("POST", CHAT), ("GET", "/v1/models"), ("GET", "/v1/models/a"), ("DELETE", "/v1/voices/a")]

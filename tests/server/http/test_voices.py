@@ -64,7 +64,7 @@ async def test_unfit_clips_and_names_are_refused(api, tmp_path):
         assert cause in refusal(await api.add_voice(name, data), 400)["message"]
     assert "--data-binary" in refusal(await api.http.post("/v1/voices", content=wav(CLIP)), 400)["message"]
     assert "--data-binary" in refusal(await api.http.post("/v1/voices", files={"a": wav(CLIP)}), 415)["message"]
-    refusal(await api.add_voice("a", wav(CLIP), headers={"Sec-Fetch-Site": "cross-site"}), 403)
+    refusal(await api.add_voice("a", wav(CLIP), headers={"Origin": "https://other.example"}), 403)
     assert not (tmp_path / "data").exists()
 
 

@@ -43,7 +43,7 @@ class Caller(Record):
 async def call(session, overlap="Wait, stop that."):
     caller, switchboard = Caller(), Switchboard()
     switchboard.admission.engine, caller.chat = storyteller()
-    switchboard.admission.ears = SimulatedEars(ScriptedRecogniser(overlap))
+    switchboard.ears = SimulatedEars(ScriptedRecogniser(overlap))
     serving = asyncio.create_task(switchboard.connect(Call(caller.wire, OpenAIAdapter({"model": "any"}))))
     caller.send("session.update", session=session)
     yield caller

@@ -22,7 +22,7 @@ class Lane:
     """A thread and, on a GPU, a stream and the memory that its graphs share. Lanes run side by side."""
 
     def __init__(self, name: str, device: torch.device, *, urgent: bool = False) -> None:
-        self.device = device
+        self.name, self.device = name, device
         self._thread = ThreadPoolExecutor(1, f"lane-{name}")
         self.stream = self.memory = None
         if device.type == "cuda":

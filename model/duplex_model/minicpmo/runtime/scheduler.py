@@ -6,12 +6,15 @@ step never waits behind a second of speech. Whatever arrives meanwhile forms tha
 
 import asyncio
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.runtime.graphs import Lane
+
+_HUNG_S = {"cuda": 15, "cpu": 300}
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")
@@ -53,6 +56,19 @@ class Scheduler:
         self._waiting: dict[Stage[Any, Any], list[_Ticket[Any, Any]]] = {}
         self._workers: set[asyncio.Task[None]] = set()
         self._arrivals = itertools.count()
+        self._batches: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._running: dict[Lane, int] = {}  # how often each batch in flight has been found so
+
+    def take_batches(self) -> dict[str, Counter[int]]:
+        batches, self._batches = self._batches, defaultdict(Counter)
+        return dict(batches)
+
+    def check_progress(self) -> None:
+        """To be called once a second. Raises `TimeoutError` if a batch has hung."""
+        for lane in self._running:
+            self._running[lane] += 1
+            if self._running[lane] > (limit_s := _HUNG_S["cuda" if lane.device.type == "cuda" else "cpu"]):
+                raise TimeoutError(f"A batch of the {lane.name} stage has run for over {limit_s} s.")
 
     async def submit(self, stage: Stage[Request, Result], request: Request, deadline: float) -> Result:
         """A call has a few requests in a stage at most, so the number of calls bounds the queues."""
@@ -95,6 +111,8 @@ class Scheduler:
         return batch
 
     async def _run(self, stage: Stage[Request, Result], batch: list[_Ticket[Request, Result]]) -> None:
+        self._batches[stage.lane.name][len(batch)] += 1
+        self._running[stage.lane] = 0
         try:
             work = stage.plan([ticket.request for ticket in batch])
             for move in [move for pool in stage.pools.values() for move in pool.take_moves()]:
@@ -108,3 +126,5 @@ class Scheduler:
             for ticket, result in zip(batch, results, strict=True):
                 if not ticket.result.cancelled():
                     ticket.result.set_result(result)
+        finally:
+            del self._running[stage.lane]

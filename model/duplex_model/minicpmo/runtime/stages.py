@@ -76,7 +76,8 @@ class Runtime:
             self.pools |= self.speech.tts.pools | token2wav.pools
 
     def vitals(self) -> dict[str, float]:
-        """Raises after a CUDA fault, from which a process cannot recover."""
+        """Raises after a CUDA fault or a hang, from which a process cannot recover."""
+        self.scheduler.check_progress()
         vitals = {f"{name}_pool_share": pool.pages_in_use / pool.capacity for name, pool in self.pools.items()}
         vitals["pages_moved"] = sum(pool.pages_moved for pool in self.pools.values())
         if self.speech:

@@ -14,9 +14,11 @@ from duplex_server.events import (
     Flush,
     Message,
     Owed,
+    Queued,
     Request,
     Speech,
     Truncate,
+    queue_fields,
 )
 from duplex_server.protocols.decoding import MalformedError, base64_bytes, json_object, quoted
 from duplex_server.protocols.openai.items import Items
@@ -37,11 +39,16 @@ _GOODBYES = {
     Cause.DISCONNECTED: (1000, "", ""),
     Cause.SHUTDOWN: (1001, _SERVER, "server_shutdown"),
     Cause.UNAUTHORISED: (1008, _CLIENT, "invalid_api_key"),
+    Cause.FORBIDDEN: (1008, _CLIENT, "forbidden"),
+    Cause.KEY_LIMIT: (1013, _CLIENT, "key_limit"),
+    Cause.TOO_FAST: (1008, _CLIENT, "too_many_events"),
+    Cause.IDLE: (1008, _CLIENT, "idle_timeout"),
+    Cause.TOO_LONG: (1008, _CLIENT, "session_expired"),
+    Cause.ENGINE_LOST: (1012, _SERVER, "engine_restarting"),
     Cause.NOT_READY: (1013, _SERVER, "not_ready"),
     Cause.FULL: (1013, _SERVER, "server_full"),
     Cause.BAD_REQUEST: (1008, _CLIENT, "invalid_request"),
     Cause.TOO_LARGE: (1009, _CLIENT, "message_too_large"),
-    Cause.NEVER_STARTED: (1008, _CLIENT, "session_expired"),
     Cause.STALLED: (1008, _CLIENT, "slow_reader"),
     Cause.FAULT: (1011, _SERVER, "session_failed"),
 }
@@ -71,6 +78,9 @@ class OpenAIAdapter:
     def close_code(self, cause: Cause) -> int:
         return _goodbye(cause)[0]
 
+    def hangs_up(self, message: str | bytes) -> bool:
+        return False  # its clients just close the socket
+
     def decode(self, message: str | bytes) -> Iterator[Request]:
         event_id = None
         requests: Iterable[Request] = ()
@@ -85,6 +95,8 @@ class OpenAIAdapter:
 
     def encode(self, event: Event) -> list[Message]:
         match event:
+            case Queued():
+                self._outbox.add("session.queued", **queue_fields(event))
             case Admitted(engine):
                 self._model = engine.name
                 self._outbox.add("session.created", session=self._session.describe(self._id, self._model))
@@ -106,10 +118,11 @@ class OpenAIAdapter:
                 self._turns.on_transcript(event)
             case Notice(code, message):
                 self._outbox.warn(code, message)
-            case Ended(cause, message):
+            case Ended(cause, message, retry_after_s=retry_s):
                 _, kind, code = _goodbye(cause)
+                hint = f" Try again in {retry_s} s." if retry_s else ""
                 if code:
-                    self._outbox.error(kind, code, message or "The server has ended the call.")
+                    self._outbox.error(kind, code, (message or "The server has ended the call.") + hint)
         return self._outbox.drain()
 
     def _take(self, event: Fields) -> Iterable[Request]:

@@ -1,6 +1,8 @@
 """The OpenBMB Realtime protocol, as docs/protocol.md describes it."""
 
+import secrets
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -22,11 +24,13 @@ from duplex_server.events import (
     HangUp,
     Message,
     Pause,
+    Queued,
     Request,
     Resumed,
     Start,
     Started,
     public_facts,
+    queue_fields,
 )
 from duplex_server.protocols.decoding import MalformedError, json_object, quoted
 from duplex_server.protocols.openbmb.binary import BinaryMedia
@@ -46,6 +50,7 @@ from duplex_server.protocols.openbmb.tools import ToolEvents
 SUBPROTOCOL = "map.realtime"
 
 _MODES = ("audio", "video", "half_duplex", "chat")
+_CLOSE_CHARACTERS = 1024
 _ADAPTER_PARAMETERS = ("mode", "model", "transcripts", "resume")
 
 
@@ -61,6 +66,12 @@ _GOODBYES = {
     Cause.DISCONNECTED: _Goodbye("client_closed", 1000),
     Cause.SHUTDOWN: _Goodbye("server_shutdown", 1001),
     Cause.UNAUTHORISED: _Goodbye("backend_error", 1008, "unauthorized"),
+    Cause.FORBIDDEN: _Goodbye("backend_error", 1008, "forbidden"),
+    Cause.KEY_LIMIT: _Goodbye("backend_error", 1013, "key_limit"),
+    Cause.TOO_FAST: _Goodbye("backend_error", 1008, "too_many_events"),
+    Cause.IDLE: _Goodbye("timeout", 1008, "idle_timeout"),
+    Cause.TOO_LONG: _Goodbye("timeout", 1008, "call_timeout"),
+    Cause.ENGINE_LOST: _Goodbye("backend_error", 1012, "engine_restarting", "server_error"),
     Cause.NOT_READY: _Goodbye("backend_error", 1013, "not_ready", "server_error"),
     Cause.FULL: _Goodbye("backend_error", 1013, "queue_full", "server_error"),
     Cause.UNSUPPORTED_MODE: _Goodbye("backend_error", 1008, "unsupported_mode"),
@@ -88,6 +99,7 @@ class OpenBMBAdapter:
         self._input = self._chat if self._mode == "chat" else JsonMedia()
         self._sent = self._received = self._latest_reply = 0
         self._session_id: str | None = None
+        self._ticket = ""
 
     def check_url(self) -> None:
         if self._mode not in _MODES:
@@ -98,6 +110,11 @@ class OpenBMBAdapter:
 
     def close_code(self, cause: Cause) -> int:
         return _GOODBYES[cause].close_code
+
+    def hangs_up(self, message: str | bytes) -> bool:
+        with suppress(MalformedError):
+            return len(message) < _CLOSE_CHARACTERS and json_object(message).get("type") == "session.close"
+        return False
 
     def decode(self, message: str | bytes) -> Iterator[Request]:
         try:
@@ -145,6 +162,9 @@ class OpenBMBAdapter:
                 events = [encode_pause(event)]
             case Notice(code, message):
                 events = [{"type": "session.warning", "code": code, "message": message}]
+            case Queued():
+                kind, self._ticket = "queue_update" if self._ticket else "queued", self._ticket or secrets.token_hex(8)
+                events = [{"type": f"session.{kind}", **queue_fields(event), "ticket_id": self._ticket}]
             case Admitted():
                 events = [{"type": "session.queue_done"}]
             case Started():
@@ -237,7 +257,9 @@ class OpenBMBAdapter:
         }
         if goodbye.error_code is None:
             return [closed]
-        error = {"code": goodbye.error_code, "message": ended.message, "type": goodbye.error_type}
+        error: Json = {"code": goodbye.error_code, "message": ended.message, "type": goodbye.error_type}
+        if ended.retry_after_s:
+            error["retry_after_s"] = ended.retry_after_s
         return [{"type": "error", "error": error}, closed]
 
 

@@ -1,0 +1,121 @@
+"""The HTTP server, with bounds on what a connection can hold before and after the application sees it."""
+
+import asyncio
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
+
+from duplex_server import limits
+from duplex_server.tls import Certificate
+
+_GRACE_S = 5  # so that the application, which can name the cause, is first to give up on a reader
+_SMALL_FRAME_BYTES = 64
+
+
+class _Watched:
+    """uvicorn waits for ever for a request's headers, and to flush a connection that it has closed."""
+
+    transport: asyncio.Transport
+    _unsent = _stalled_s = 0
+
+    def check(self) -> None:
+        """Called once a second."""
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        self._stalled_s = self._stalled_s + 1 if 0 < before <= self._unsent else 0
+        if self._stalled_s > limits.SEND_TIMEOUT_S + _GRACE_S:
+            self.transport.abort()
+
+
+class _Http(_Watched, H11Protocol):
+    _waited_s = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > limits.CONNECTIONS:
+            transport.abort()
+
+    def on_response_complete(self) -> None:
+        self._waited_s = 0
+        super().on_response_complete()
+
+    def check(self) -> None:
+        super().check()
+        between_requests = (self.cycle is None or self.cycle.response_complete) and not self._unsent
+        self._waited_s = self._waited_s + 1 if between_requests else 0
+        if self._waited_s > limits.REQUEST_TIMEOUT_S:
+            self.transport.abort()
+
+
+class _WebSocket(_Watched, WebSocketsSansIOProtocol):
+    """Pings and fragments never reach the application, and so neither its limits."""
+
+    _frames = 0
+
+    def check(self) -> None:
+        super().check()
+        self._frames = 0
+
+    def handle_ping(self) -> None:
+        if self._is_within_limit():
+            super().handle_ping()
+
+    def handle_pong(self, event: Frame) -> None:
+        if self._is_within_limit():
+            super().handle_pong(event)
+
+    def handle_cont(self, event: Frame) -> None:
+        if event.fin or len(event.data) >= _SMALL_FRAME_BYTES or self._is_within_limit():
+            super().handle_cont(event)
+
+    def _is_within_limit(self) -> bool:
+        self._frames += 1
+        if self._frames == limits.EVENTS_PER_S:
+            self.transport.abort()
+        return self._frames < limits.EVENTS_PER_S
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, certificate: Certificate | None) -> None:
+        _allow_descriptors(2 * limits.CONNECTIONS)
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=certificate.chain if certificate else None,
+            ssl_keyfile=certificate.key if certificate else None,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            http=_Http,
+            ws=_WebSocket,
+            ws_max_size=limits.SOCKET_MESSAGE_BYTES,
+            ws_ping_interval=limits.PING_INTERVAL_S,
+            ws_ping_timeout=limits.PING_TIMEOUT_S,
+            ws_per_message_deflate=False,  # it would spend the loop's time on every frame of audio
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to its owner, since uvicorn would cut the calls off without a goodbye."""
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # there are ten a second
+            connections: list[Any] = list(self.server_state.connections)
+            for connection in connections:
+                connection.check()
+        return await super().on_tick(counter)
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -1,0 +1,54 @@
+"""The log: a line for each event, with its call's id and named fields. Nothing that a caller says goes there."""
+
+import json
+import logging
+import os
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+CALL_ID: ContextVar[str | None] = ContextVar("call_id", default=None)
+"""Of the call that the present task works for."""
+
+_VARIABLE = "DUPLEX_LOG_FORMAT"
+
+
+def choose_format(name: str) -> None:
+    """For this process and those that it starts."""
+    os.environ[_VARIABLE] = name
+
+
+def start() -> None:
+    handler = logging.StreamHandler()
+    text = _Text("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_Json() if os.environ.get(_VARIABLE) == "json" else text)
+    logging.basicConfig(handlers=[handler])
+    for package in ("duplex_server", "duplex_model"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def fields(**values: object) -> dict[str, object]:
+    """For a log call's `extra`. Those that are None or empty are left out."""
+    return {"fields": {name: value for name, value in values.items() if value not in (None, "")}}
+
+
+def _fields_of(record: logging.LogRecord) -> dict[str, object]:
+    return ({"call": call_id} if (call_id := CALL_ID.get()) else {}) | getattr(record, "fields", {})
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        named = (f" {name}={_word(value)}" for name, value in _fields_of(record).items())
+        return super().formatMessage(record) + "".join(named)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage(), **_fields_of(record)}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def _word(value: object) -> object:
+    return json.dumps(value) if isinstance(value, str) and not value.replace("_", "").isalnum() else value

@@ -1,0 +1,89 @@
+"""One engine and all that serves it, from loading to the last goodbye. It knows nothing of ports or signals."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from duplex_model.errors import StartupError
+from duplex_server.admission import RESTART_RETRY_S
+from duplex_server.engine_process import EngineFactory, EngineProcess
+from duplex_server.engines import EngineChoice, EngineName
+from duplex_server.events import Cause
+from duplex_server.loop_lag import process_vitals
+from duplex_server.options import ServerOptions
+from duplex_server.switchboard import Switchboard
+from duplex_server.turn_taking.ears import open_ears
+from duplex_server.turn_taking.listener import EarOptions
+
+log = logging.getLogger(__name__)
+
+_GOODBYES_TIMEOUT_S = 10.0
+_RESTART_DELAYS_S = (0, 2, 10, 30, 60)
+
+
+class Node:
+    """Call `start`, then `keep_running` while it should serve, perhaps `switchboard.drain`, and always `close`."""
+
+    _engine: EngineProcess
+
+    def __init__(
+        self, options: ServerOptions, choice: EngineChoice, factory_of: Callable[[EngineChoice], EngineFactory]
+    ) -> None:
+        self.switchboard = Switchboard(options)
+        self._choice, self._factory_of = choice, factory_of
+        self._parts = AsyncExitStack()
+
+    async def start(self) -> None:
+        """Returns once calls are admitted. Raises `StartupError`."""
+        board, choice, parts = self.switchboard, self._choice, self._parts
+        parts.push_async_callback(board.media.close)
+        parts.callback(asyncio.create_task(self._feel_pulse()).cancel)
+        await self._load()
+        parts.push_async_callback(lambda: self._engine.close())
+        if self._engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
+            self._choice = replace(choice, name=EngineName(self._engine.info.name), reason="It ran before.")
+        ears = EarOptions(choice.asr_model, choice.asr_language, recognise=not board.options.no_recogniser)
+        board.ears = await parts.enter_async_context(open_ears(ears, self._engine.info))
+        gc.freeze()
+        board.engine = board.admission.engine = self._engine
+
+    async def keep_running(self) -> None:
+        """Starts the engine again whenever it dies or hangs. Raises `StartupError` if that keeps failing."""
+        board = self.switchboard
+        while True:
+            cause = await self._engine.lost()
+            log.error("%s It is started again.", cause)
+            board.metrics.engine_restarts.inc()
+            board.engine = None
+            board.end_all(Cause.ENGINE_LOST, cause, RESTART_RETRY_S)
+            await self._engine.kill()
+            await self._restart()
+            board.engine = board.admission.engine = self._engine
+            log.info("The engine is ready again.")
+
+    async def close(self) -> None:
+        self.switchboard.end_all(Cause.SHUTDOWN)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.switchboard.said_goodbye(), _GOODBYES_TIMEOUT_S)
+        await self._parts.aclose()
+
+    async def _load(self) -> None:
+        self._engine = await EngineProcess.start(self._factory_of(self._choice), self.switchboard.metrics.add_batches)
+
+    async def _restart(self) -> None:
+        for attempt, delay_s in enumerate(_RESTART_DELAYS_S, 1):
+            await asyncio.sleep(delay_s)
+            try:
+                await self._load()
+                return
+            except StartupError as error:
+                if attempt == len(_RESTART_DELAYS_S):
+                    raise
+                log.error("%s", error)
+
+    async def _feel_pulse(self) -> None:
+        while True:
+            self.switchboard.vitals = await process_vitals("server")
