@@ -149,7 +149,7 @@ class Call:
         self._spawn(time_limits.watch_length(self.warn))
         if self._adapter.starts_promptly:
             self._spawn(self._expect_start())
-        await self._tell(Admitted(facilities.ears.describe(engine.info)))
+        await self._tell(Admitted(facilities.ears.describe(engine.info), facilities.recordings.on))
         await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._spawn))
 
     async def _tell_place(self, queued: Queued) -> None:
@@ -213,6 +213,7 @@ class Call:
         log.info("Call started", extra=logs.fields(key=self.owner.name))
         if isinstance(body, Exchange):
             self._presence = Presence(services, self._line, body)
+            self._watchers += body.record(self.id)
         await self._tell(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
         for notice in notices:
             await self._tell(notice)

@@ -152,6 +152,7 @@ class Admitted:
     """The call has a slot and may start."""
 
     engine: EngineInfo
+    recording: bool = False  # unless it turns out to be a chat
 
 
 def queue_fields(queued: Queued) -> dict[str, object]:

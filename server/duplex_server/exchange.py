@@ -1,9 +1,10 @@
 """The spoken part of a call: its conversation with the engine, the floor between the two, and its tools."""
 
+import secrets
 from dataclasses import replace
 
-from duplex_model.engine import Conversation, Input, Instruct, Notice, Step, Usage
-from duplex_server.events import Answer, Cancel, Cause, EndOfCallError, Event, Played, Start, Truncate
+from duplex_model.engine import Conversation, Input, Instruct, Notice, Step, Transcript, Usage
+from duplex_server.events import Answer, Cancel, Cause, EndOfCallError, Event, Played, Start, Truncate, Watcher
 from duplex_server.services import Services
 from duplex_server.tool_pass import ToolPass
 from duplex_server.turn_taking.floor import Caller, Floor
@@ -12,6 +13,7 @@ from duplex_server.turn_taking.settings import TurnSettings
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
 _DEAF_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
+_SEED_BITS = 53  # what every reader of JSON keeps exactly
 
 
 class Exchange:
@@ -24,6 +26,7 @@ class Exchange:
         self.usage = Usage()
         self._conversation: Conversation | None = None
         self._tool_pass: ToolPass | None = None
+        self._recorder: Watcher | None = None
         self._replies = 0
         self._replying = self._self_paced = False
 
@@ -31,6 +34,9 @@ class Exchange:
         """Raises `BadInputError`. Nothing is told before `run`."""
         services, start, engine = self._services, self._start, self._engine
         options, notices = await services.options_of(start)
+        if services.shared.recordings.on and options.settings.get("seed") is None:  # a replay needs to know it
+            options = replace(options, settings={**options.settings, "seed": secrets.randbits(_SEED_BITS)})
+        self._start = replace(start, options=options)
         settings = TurnSettings.parse(options.settings)
         services.shared.ears.check_language(settings.language)
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
@@ -42,6 +48,15 @@ class Exchange:
             self.floor.transcribe()
             notices += [] if self.info.transcripts else [_NO_TRANSCRIPTS]
         return notices + self._offer_tools(Instruct(options.system_prompt, options.tools))
+
+    def record(self, call_id: str) -> list[Watcher]:
+        """After `open`. Gives the call's recorder, if the server records."""
+        recordings = self._services.shared.recordings
+        if not recordings.on:
+            return []
+        self._recorder = recordings.begin(call_id, self._services.owner, self.info, self._start)
+        self.floor.transcribe()
+        return [self._recorder]
 
     async def run(self) -> None:
         assert self._conversation
@@ -75,7 +90,15 @@ class Exchange:
     async def _tell(self, event: Event) -> None:
         if self._tool_pass:
             self._tool_pass.pass_on(event)
-        await self._services.tell(event)
+        if self._recorder and self._is_only_for_the_record(event):
+            self._recorder.pass_on(event)
+        else:
+            await self._services.tell(event)
+
+    def _is_only_for_the_record(self, event: Event) -> bool:
+        if self._start.transcripts or self._engine.transcripts or self._tool_pass:
+            return False
+        return isinstance(event, Transcript) or (isinstance(event, Notice) and event.code == "transcript_lost")
 
     def _answer(self, step: Step) -> Answer:
         self.usage += step.usage

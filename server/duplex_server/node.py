@@ -40,6 +40,8 @@ class Node:
         """Returns once calls are admitted. Raises `StartupError`."""
         board, choice, parts = self.switchboard, self._choice, self._parts
         parts.push_async_callback(board.media.close)
+        parts.push_async_callback(board.recordings.close)
+        await board.recordings.start()
         parts.callback(asyncio.create_task(self._feel_pulse()).cancel)
         await self._load()
         parts.push_async_callback(lambda: self._engine.close())

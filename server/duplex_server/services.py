@@ -12,6 +12,7 @@ from duplex_server.events import Event, Start
 from duplex_server.media import Media
 from duplex_server.metrics import Levels, Metrics
 from duplex_server.options import ServerOptions
+from duplex_server.recording.store import Recordings
 from duplex_server.turn_taking.ears import Ears
 from duplex_server.voices import Voices
 
@@ -25,6 +26,7 @@ class Facilities:
         self.engine: Engine | None = None  # also while the server drains
         self.media = Media()
         self.voices = Voices(options.data_dir)
+        self.recordings = Recordings(options, self.metrics.recording_failures.inc)
         self.vitals: Mapping[str, float] = {}  # of this process
 
     def levels(self) -> Levels:

@@ -99,7 +99,8 @@ class OpenAIAdapter:
                 self._outbox.add("session.queued", **queue_fields(event))
             case Admitted(engine):
                 self._model = engine.name
-                self._outbox.add("session.created", session=self._session.describe(self._id, self._model))
+                told = {"recording": True} if event.recording else {}
+                self._outbox.add("session.created", session=self._session.describe(self._id, self._model), **told)
             case Answer():
                 if self._responses.begins_reply(event):
                     self._turns.close_turn()

@@ -100,6 +100,7 @@ class OpenBMBAdapter:
         self._sent = self._received = self._latest_reply = 0
         self._session_id: str | None = None
         self._ticket = ""
+        self._recording = False
 
     def check_url(self) -> None:
         if self._mode not in _MODES:
@@ -166,6 +167,7 @@ class OpenBMBAdapter:
                 kind, self._ticket = "queue_update" if self._ticket else "queued", self._ticket or secrets.token_hex(8)
                 events = [{"type": f"session.{kind}", **queue_fields(event), "ticket_id": self._ticket}]
             case Admitted():
+                self._recording = event.recording and self._mode != "chat"
                 events = [{"type": "session.queue_done"}]
             case Started():
                 events = [self._created(event)]
@@ -219,6 +221,8 @@ class OpenBMBAdapter:
             if asked.audio:
                 created["extensions"]["audio"] = asdict(asked.audio)
                 self._binary = BinaryMedia(asked.audio)
+        if self._recording:
+            created["recording"] = True
         if started.resume_token:
             created["resume_token"] = started.resume_token
         return created

@@ -1,0 +1,1 @@
+"""Recordings of calls, as docs/recording.md describes them."""

@@ -1,0 +1,183 @@
+"""A recording for people: a wav with both sides, a transcript, and the frames as pictures."""
+
+import os
+import wave
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_server.recording.layout import FULL_SCALE, Entry
+from duplex_server.recording.reader import Recording
+
+_GAP_S = 0.25  # sound that stays later than this had a gap before it; less is the network's doing
+
+
+class Piece(NamedTuple):
+    """One message of the caller's sound."""
+
+    arrived_s: float
+    samples: Samples
+
+
+@dataclass
+class Reply:
+    at_s: float
+    text: str = ""
+    finished: bool = False
+    heard: Entry | None = None  # if it was cut off
+
+
+def pieces_of(recording: Recording, entry: Entry) -> list[Piece]:
+    times, counts = zip(*entry["pieces"], strict=True)
+    return list(map(Piece, times, np.split(recording.sound(entry), np.cumsum(counts)[:-1])))
+
+
+def replies_of(entries: list[Entry]) -> dict[int, Reply]:
+    replies: dict[int, Reply] = {}
+    for entry in entries:
+        if entry["type"] == "answer" and entry["reply"] is not None and not entry["status_only"]:
+            reply = replies.setdefault(entry["reply"], Reply(entry["t"]))
+            reply.text += entry["text"]
+            reply.finished |= entry["end_of_turn"]
+        elif entry["type"] == "heard" and entry["reply"] in replies:
+            replies[entry["reply"]].heard = entry
+    return replies
+
+
+def printable(text: str) -> str:
+    """On one line, and harmless to a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text).strip()
+
+
+def clock(at_s: float) -> str:
+    minutes, tenths = divmod(round(at_s * 10), 600)
+    return f"{minutes:02}:{tenths / 10:04.1f}"
+
+
+class Timeline:
+    """Both sides as the caller would have had them, had their player kept to the server's advice."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.replies = replies_of(recording.entries)
+        self._caller = [piece for entry in recording.of("audio") for piece in pieces_of(recording, entry)]
+        self._ends_s = np.cumsum([len(piece.samples) for piece in self._caller]) / INPUT_RATE
+        self._delays_s = list(self._find_delays())
+        self._speech = list(self._place_speech())
+
+    def stereo(self) -> np.ndarray:
+        """PCM16 at `OUTPUT_RATE`, with the caller on the left."""
+        import soxr
+
+        placed = zip(self._caller, self._ends_s, self._delays_s, strict=True)
+        heard = [(round((end + late) * INPUT_RATE) - len(each.samples), each.samples) for each, end, late in placed]
+        sides = soxr.resample(_track(heard), INPUT_RATE, OUTPUT_RATE), _track(self._speech)
+        stereo = np.zeros((max(map(len, sides)), 2), "<i2")
+        for channel, side in enumerate(sides):
+            side *= FULL_SCALE
+            stereo[: len(side), channel] = side.clip(-FULL_SCALE, FULL_SCALE - 1, out=side)
+        return stereo
+
+    def transcript(self) -> str:
+        recording, header = self._recording, self._recording.header
+        about = [f"Call {header['call']}, {header['began']}, engine {header['engine']['name']}"] if header else []
+        lines = [f"[{clock(at_s)}] {line}" for at_s, line in sorted(self._lines(), key=lambda timed: timed[0])]
+        return "".join(f"{printable(line)}\n" for line in (*about, *recording.problems, *lines))
+
+    def _find_delays(self) -> Iterator[float]:
+        """How far each piece lies behind its place in the unbroken sound. A delay that is caught up was no gap."""
+        late_s = np.array([piece.arrived_s for piece in self._caller]) - self._ends_s
+        delay_s = 0.0
+        for lasting_s in np.minimum.accumulate(late_s[::-1])[::-1]:
+            delay_s = round(lasting_s, 3) if lasting_s > delay_s + _GAP_S else delay_s
+            yield delay_s
+
+    def _when(self, heard_s: float) -> float:
+        """The time of a place in the caller's sound."""
+        index = min(bisect_left(self._ends_s, heard_s), len(self._delays_s) - 1)
+        return heard_s + self._delays_s[index] if self._delays_s else 0
+
+    def _place_speech(self) -> list[tuple[int, Samples]]:
+        """Also moves each reply to where it begins."""
+        buffer_s = self._recording.header.get("engine", {}).get("playback_buffer_ms", 0) / 1000
+        speech: list[tuple[int, Samples]] = []
+        played: dict[int, int] = {}
+        free_at = 0
+        for entry in self._recording.entries:
+            if entry["type"] == "interrupt":  # the caller has emptied their player
+                free_at = min(free_at, round(entry["t"] * OUTPUT_RATE))
+                while speech and speech[-1][0] >= free_at:
+                    speech.pop()
+                speech[-1:] = [(at, samples[: free_at - at]) for at, samples in speech[-1:]]
+            if entry["type"] != "answer" or entry["status_only"] or (number := entry["reply"]) is None:
+                continue
+            reply, first = self.replies[number], number not in played
+            due_s = max(entry["t"], self._when(entry["heard_s"])) + buffer_s * (not played.get(number))
+            at, samples = max(free_at, round(due_s * OUTPUT_RATE)), self._recording.sound(entry)
+            if first:
+                reply.at_s, played[number] = at / OUTPUT_RATE, 0
+            if reply.heard:
+                samples = samples[: max(0, round(reply.heard["played_s"] * OUTPUT_RATE) - played[number])]
+            if len(samples):
+                speech.append((at, samples))
+                free_at, played[number] = at + len(samples), played[number] + len(samples)
+        return speech
+
+    def _lines(self) -> Iterator[tuple[float, str]]:
+        for entry in {entry["turn"]: entry for entry in self._recording.of("transcript")}.values():
+            if entry["text"]:
+                yield self._when(entry["heard_s"]) if entry["heard_s"] else entry["t"], f"Caller: {entry['text']}"
+        for entry in self._recording.entries:
+            match entry:
+                case {"type": "text"} | {"type": "note", "role": "user"}:
+                    yield entry["t"], f"Caller, typed: {entry['text']}"
+                case {"type": "note"}:
+                    yield entry["t"], f"Application, as {entry['role']}: {entry['text']}"
+                case {"type": "tool_calls"}:
+                    for call in entry["calls"]:
+                        yield entry["t"], f"Tool call: {call['name']} {call['arguments']}"
+                case {"type": "warning"}:
+                    yield entry["t"], f"Warning: {entry['message']}"
+                case {"type": "end"}:
+                    yield max(entry["t"], self._when(self._ends_s.max(initial=0))), f"End: {entry['cause']}"
+        for reply in self.replies.values():
+            cut = f' [cut off after "{reply.heard["text"].strip()}"]' if reply.heard else ""
+            yield reply.at_s, f"Assistant: {reply.text.strip()}{cut}"
+
+
+def export(recording: Recording, out: Path) -> list[Path]:
+    """Into the folder `out`, under the recording's name. Raises `OSError`."""
+    timeline, name = Timeline(recording), recording.folder.resolve().name
+    paths = [out / f"{name}.wav", out / f"{name}.txt"]
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _private(paths[0]) as file, wave.open(file, "wb") as wav:
+        wav.setparams((2, 2, OUTPUT_RATE, 0, "NONE", ""))
+        wav.writeframes(timeline.stereo().tobytes())
+    with _private(paths[1]) as file:
+        file.write(timeline.transcript().encode())
+    frames = [(entry["t"], span) for entry in recording.of("frames") for span in entry["images"]]
+    if frames:
+        paths.append(out / f"{name}-frames")
+        paths[-1].mkdir(mode=0o700, exist_ok=True)
+    for number, (at_s, span) in enumerate(frames, 1):
+        if image := recording.attachment(span):
+            suffix = "png" if image.startswith(b"\x89PNG") else "jpg"
+            with _private(paths[-1] / f"{number:06}-{at_s:.1f}s.{suffix}") as file:
+                file.write(image)
+    return paths
+
+
+def _private(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb")
+
+
+def _track(placed: list[tuple[int, Samples]]) -> Samples:
+    track = np.zeros(max((at + len(samples) for at, samples in placed), default=0), np.float32)
+    for at, samples in placed:
+        track[at : at + len(samples)] = samples
+    return track

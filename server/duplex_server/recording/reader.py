@@ -1,0 +1,82 @@
+"""Opens a recording, however much of it is left."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from duplex_model.engine import Samples
+from duplex_model.errors import BadInputError
+from duplex_server.recording import layout
+from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, Entry
+
+
+class Recording:
+    """Takes its folder, or a file in that. Raises `BadInputError`."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.folder = path.parent if path.name in (EVENTS, *layout.MEDIA) else path
+            lines = (self.folder / EVENTS).read_bytes().split(b"\n")
+            first = layout.unsealed(lines[0]) or {}
+            if first.get("type") == layout.KIND and first["format"] > layout.FORMAT:
+                raise BadInputError(
+                    f"'{path}' is a recording of format {first['format']}, and this version reads up to "
+                    f"{layout.FORMAT}. Upgrade Duplex Server."
+                )
+            self._media = {name: _read(self.folder / name) for name in layout.MEDIA}
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInputError(f"'{path}' is not a recording. Give a folder that has an {EVENTS}.") from None
+        except OSError as error:
+            raise BadInputError(f"Cannot read '{path}': {error.strerror}.") from error
+        entries = [layout.unsealed(line) for line in lines]
+        if not any(entries) and not layout.MAGIC.startswith(lines[0][: len(layout.MAGIC)]):
+            raise BadInputError(f"'{path}' is not a recording: its {EVENTS} is of another kind.")
+        self.header: Entry = first
+        self.entries = [entry for entry in entries if entry and "t" in entry]
+        self.problems = list(self._problems(entries[:-1].count(None)))  # a last line that is torn is only an early end
+
+    def of(self, kind: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry["type"] == kind]
+
+    def sound(self, entry: Entry) -> Samples:
+        """Of an `audio` or an `answer`. What is missing is silent, and damage stays in as clicks."""
+        offset, size, _ = entry["sound"] or (0, 0, 0)
+        data = self._media[CALLER if entry["type"] == "audio" else ASSISTANT][offset : offset + size]
+        whole = data[: len(data) // 2 * 2].ljust(size, b"\0")
+        return np.frombuffer(whole, "<i2") / np.float32(layout.FULL_SCALE)
+
+    def attachment(self, span: Sequence[int]) -> bytes | None:
+        """None unless it is whole."""
+        return self._whole(ATTACHMENTS, span)
+
+    def _whole(self, name: str, span: Sequence[int]) -> bytes | None:
+        offset, size, crc = span
+        data = self._media[name][offset : offset + size]
+        return data if len(data) == size and zlib.crc32(data) == crc else None
+
+    def _spans(self) -> Iterator[tuple[str, Sequence[int]]]:
+        for entry in self.entries:
+            if entry.get("sound"):
+                yield CALLER if entry["type"] == "audio" else ASSISTANT, entry["sound"]
+            attached = (*entry.get("images", ()), entry.get("voice"), entry.get("speech_voice"))
+            yield from ((ATTACHMENTS, span) for span in attached if isinstance(span, list))
+
+    def _problems(self, bad_lines: int) -> Iterator[str]:
+        if bad_lines:
+            yield f"Damaged lines of {EVENTS} are left out: {bad_lines}."
+        for name, count in Counter(name for name, span in self._spans() if self._whole(name, span) is None).items():
+            yield f"Pieces of {name} are damaged or missing: {count}."
+        if stopped := self.of("stopped"):
+            yield f"The recording stopped before the call did. {stopped[0]['reason']}"
+        elif not self.of("end"):
+            yield "The recording has no end: the call is still going on, the disk was full, or the server died."
+
+
+def _read(path: Path) -> bytes:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return b""

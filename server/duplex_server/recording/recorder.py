@@ -1,0 +1,122 @@
+"""Carries one call from the event loop, which only queues, to the thread that writes."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from duplex_model.engine import Audio, Frames, Notice
+from duplex_server import logs
+from duplex_server.events import Answer, Ended, Event, Pause, Request, Start
+from duplex_server.recording.writer import KEPT, Stopped, Timed, Writer
+
+log = logging.getLogger(__name__)
+
+CALL_BACKLOG_BYTES = 64 * 2**20
+ALL_BACKLOG_BYTES = 256 * 2**20
+_ITEM_BYTES = 400  # of the objects around an item's content
+
+
+@dataclass
+class Backlog:
+    """What waits for the disk. Each count has one thread that changes it."""
+
+    queued: int = 0
+    done: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.queued - self.done
+
+
+class Recorder:
+    """A `Watcher`."""
+
+    def __init__(self, call_id: str, writer: Writer, shared: Backlog, on_failure: Callable[[], None]) -> None:
+        self._call_id, self._writer, self._on_failure = call_id, writer, on_failure
+        self._own, self._shared = Backlog(), shared
+        self._clock = asyncio.get_running_loop().time
+        self._began_s = self._clock()
+        self._items: deque[tuple[Timed, int]] = deque()
+        self._queueing = True
+        self._written_s = 0.0
+        self._failure: str | None = None
+        self._lock = threading.Lock()  # never held over disk work
+        self.closed = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._items)
+
+    def take(self, request: Request) -> None:
+        if not isinstance(request, Notice | Pause | Start):  # the first two come back as events
+            self.add(request)
+
+    def pass_on(self, event: Event) -> None:
+        self.add(event)
+
+    def add(self, item: object) -> None:
+        if type(item) not in KEPT:
+            return
+        size = _ITEM_BYTES + _content_bytes(item)
+        if self._own.size + size > CALL_BACKLOG_BYTES or self._shared.size + size > ALL_BACKLOG_BYTES:
+            self.stop("The disk is not keeping up.")
+        with self._lock:
+            if self._queueing:
+                self._own.queued += size
+                self._shared.queued += size
+                self._items.append(((self._clock() - self._began_s, item), size))
+                self._queueing = not isinstance(item, Ended)
+
+    def stop(self, reason: str) -> None:
+        """From any thread. What has been queued is still written."""
+        with self._lock:
+            if not self._queueing:
+                return
+            self._queueing, self._failure = False, reason
+        self._report(reason)
+
+    def write(self) -> int:
+        """On the store's thread. Returns the bytes written."""
+        with self._lock:
+            items, self._items, last = self._items, deque(), not self._queueing
+        batch, written = [timed for timed, _ in items], 0
+        if last and self._failure:
+            batch.append((batch[-1][0] if batch else self._written_s, Stopped(self._failure)))
+        try:
+            written = self._writer.write(batch)
+            self._written_s = batch[-1][0] if batch else self._written_s
+        except Exception as error:  # the thread serves other calls too
+            with self._lock:
+                last, self._queueing = True, False
+                items += self._items
+                self._items.clear()
+            if not self._failure:
+                self._report(f"{error.strerror}." if isinstance(error, OSError) else f"{type(error).__name__}.")
+        size = sum(size for _, size in items)
+        self._own.done += size
+        self._shared.done += size
+        if last:
+            self._writer.close()
+            self.closed = True
+        return written
+
+    def _report(self, reason: str) -> None:
+        self._on_failure()
+        log.error("The recording has stopped, and the call goes on. %s", reason, extra=logs.fields(call=self._call_id))
+
+
+def _content_bytes(item: object) -> int:
+    match item:
+        case Audio():
+            return item.samples.nbytes
+        case Answer(step):
+            return len(step.text) + (0 if step.audio is None else step.audio.nbytes)
+        case Frames(images):
+            return sum(map(len, images))
+        case Start(options):
+            clips = sum(getattr(clip, "nbytes", 0) for clip in (options.voice, options.speech_voice))
+            return clips + len(repr((options.system_prompt, options.settings, options.tools)))
+    return len(repr(item))
