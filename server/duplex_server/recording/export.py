@@ -11,7 +11,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
-from duplex_server.recording.layout import FULL_SCALE, Entry
+from duplex_server.protocols.codecs import encode_pcm16
+from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 
 _GAP_S = 0.25  # sound that stays later than this had a gap before it; less is the network's doing
@@ -79,8 +80,7 @@ class Timeline:
         sides = soxr.resample(_track(heard), INPUT_RATE, OUTPUT_RATE), _track(self._speech)
         stereo = np.zeros((max(map(len, sides)), 2), "<i2")
         for channel, side in enumerate(sides):
-            side *= FULL_SCALE
-            stereo[: len(side), channel] = side.clip(-FULL_SCALE, FULL_SCALE - 1, out=side)
+            stereo[: len(side), channel] = np.frombuffer(encode_pcm16(side), "<i2")
         return stereo
 
     def transcript(self) -> str:

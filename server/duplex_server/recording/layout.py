@@ -19,7 +19,6 @@ NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{16}")
 EVENTS, CALLER, ASSISTANT, ATTACHMENTS = "events.jsonl", "caller.wav", "assistant.wav", "attachments.bin"
 MEDIA = (CALLER, ASSISTANT, ATTACHMENTS)
 RATES = {CALLER: INPUT_RATE, ASSISTANT: OUTPUT_RATE}
-FULL_SCALE = 2**15
 
 Entry = dict[str, Any]
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from duplex_model.engine import Samples
 from duplex_model.errors import BadInputError
+from duplex_server.protocols.codecs import decode_pcm16
 from duplex_server.recording import layout
 from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, Entry
 
@@ -47,7 +46,7 @@ class Recording:
         offset, size, _ = entry["sound"] or (0, 0, 0)
         data = self._media[CALLER if entry["type"] == "audio" else ASSISTANT][offset : offset + size]
         whole = data[: len(data) // 2 * 2].ljust(size, b"\0")
-        return np.frombuffer(whole, "<i2") / np.float32(layout.FULL_SCALE)
+        return decode_pcm16(whole)
 
     def attachment(self, span: Sequence[int]) -> bytes | None:
         """None unless it is whole."""

@@ -16,6 +16,7 @@ from duplex_model import engine
 from duplex_model.engine import Audio, Frames, Samples
 from duplex_server import events
 from duplex_server.events import Answer, Ended, Start
+from duplex_server.protocols.codecs import encode_pcm16
 from duplex_server.recording import layout
 from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, RATES, Entry
 
@@ -73,7 +74,8 @@ class Writer:
         if not self._files:
             self._begin()
         for is_sound, run in groupby(items, lambda timed: isinstance(timed[1], Audio)):
-            entries = [self._sound(list(run))] if is_sound else [self._entry(*timed) for timed in run]
+            alike = list(run)
+            entries = [self._sound(alike)] if is_sound else [self._entry(*timed) for timed in alike]
             self._unwritten[EVENTS] += b"".join(map(layout.sealed, entries))
         for name in self._unwritten:
             self._flush(name)
@@ -120,7 +122,7 @@ class Writer:
 
     def _sound(self, run: list[Timed]) -> Entry:
         sounds = [(at_s, item.samples) for at_s, item in run if isinstance(item, Audio)]
-        data = _pcm16(np.frombuffer(b"".join(samples.tobytes() for _, samples in sounds), np.float32))
+        data = encode_pcm16(np.frombuffer(b"".join(samples.tobytes() for _, samples in sounds), np.float32))
         pieces = [(round(at_s, 3), len(samples)) for at_s, samples in sounds]
         return {"type": "audio", "t": pieces[0][0], "pieces": pieces, "sound": self._put(CALLER, data)}
 
@@ -131,7 +133,7 @@ class Writer:
                 kind, fields = "answer", {"reply": item.reply, "status_only": item.status_only, **vars(step)}
                 del fields["audio"]
                 fields["timings_ms"] = {stage: round(float(ms), 2) for stage, ms in step.timings_ms.items()}
-                fields["sound"] = None if step.audio is None else self._put(ASSISTANT, _pcm16(step.audio))
+                fields["sound"] = None if step.audio is None else self._put(ASSISTANT, encode_pcm16(step.audio))
             case Frames(images, max_slices):
                 spans = [self._put(ATTACHMENTS, image) for image in images]
                 kind, fields = "frames", {"images": spans, "max_slices": max_slices}
@@ -159,9 +161,3 @@ class Writer:
 
     def _clip(self, clip: Samples | str | None) -> object:
         return self._put(ATTACHMENTS, clip.astype("<f4").tobytes()) if isinstance(clip, np.ndarray) else clip
-
-
-def _pcm16(samples: Samples) -> bytes:
-    """Sound that arrived as PCM16 is stored bit for bit."""
-    scaled = np.rint(samples * np.float32(layout.FULL_SCALE))
-    return scaled.clip(-layout.FULL_SCALE, layout.FULL_SCALE - 1, out=scaled).astype("<i2").tobytes()
