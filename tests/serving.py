@@ -1,14 +1,17 @@
 """Runs the real `duplex-server` program on loopback for a test."""
 
+import asyncio
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import httpx
 
 from tests.paths import TINY
 
@@ -70,3 +73,17 @@ def serve(*flags: object, env: Mapping[str, str] | None = None, program: Sequenc
 
 def shared_link(server: Served) -> str:
     return next(link[0] for line in server.process.stdout if (link := re.search(r"https://\S+#key=\S+", line)))
+
+
+def readings(server: Served, key: str = "unused") -> dict[str, float]:
+    """Every series of /metrics, by its name and labels as they are written there."""
+    text = httpx.get(
+        f"{server.url}/metrics", headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60
+    ).text
+    return {name: float(value) for name, value in re.findall(r"^(\w.*) (\S+)$", text, re.MULTILINE)}
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """For what has no event to wait on."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.05)

@@ -14,7 +14,7 @@ from duplex_server.keys import ANYONE, Owner
 
 _UPDATE_S = 3.0
 _FIRST_HOLD_S = 60.0
-_LONGEST_RETRY_S = 60
+_LONGEST_RETRY_S = 15
 RESTART_RETRY_S = 5
 
 

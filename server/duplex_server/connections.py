@@ -1,6 +1,7 @@
 """The HTTP server, with bounds on what a connection can hold before and after the application sees it."""
 
 import asyncio
+import logging
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -83,6 +84,7 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, certificate: Certificate | None) -> None:
+        logging.getLogger("uvicorn.error").addFilter(_is_ours)
         _allow_descriptors(2 * limits.CONNECTIONS)
         config = uvicorn.Config(
             app,
@@ -112,6 +114,11 @@ class HttpServer(uvicorn.Server):
             for connection in connections:
                 connection.check()
         return await super().on_tick(counter)
+
+
+def _is_ours(record: logging.LogRecord) -> bool:
+    """Garbage from the internet is answered, and is no error of the server's."""
+    return not str(record.msg).startswith(("Invalid HTTP request", "Invalid UTF-8", "Unsupported upgrade"))
 
 
 def _allow_descriptors(count: int) -> None:

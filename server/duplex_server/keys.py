@@ -96,7 +96,7 @@ def read_keys(path: Path) -> list[Key]:
         raise StartupError(f"{path} is over the limit of {_FILE_BYTES} bytes.", "Correct --api-keys.")
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        tables = tomllib.loads("\n".join(text.replace("\xa0", " ").splitlines()))
+        tables = tomllib.loads("\n".join(text.splitlines()))
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -34,7 +34,6 @@ REPEATED_SPEECH_S = 3.0  # more than can leave before a quiet caller's reply is 
 PING_INTERVAL_S = 20.0
 PING_TIMEOUT_S = 60.0  # generous, because the answer waits behind input that is held back
 
-# Files, voices and HTTP. docs/openai-http.md lists these.
 MEDIA_SECONDS = 300  # of one clip or video, and of all the sound in a chat
 MEDIA_TIMEOUT_S = 30.0  # to decode one file
 PICTURE_SIDE = 2048  # a larger picture is scaled down to this

@@ -40,7 +40,7 @@ async def test_a_request_holds_a_slot_until_its_client_leaves(api, stream, begun
         if stream and begun:
             await reader.readuntil(b"Hi")
         assert "limit of calls (1)" in refusal(response := await api.post(), 429)["message"]
-        assert response.headers["retry-after"] == "1"
+        assert response.headers["retry-after"] == "15"
     await until(lambda: not api.switchboard.admission.calls)
     assert api.engine.open_chats == 0
 
@@ -54,16 +54,17 @@ async def test_a_client_that_stops_reading_loses_its_slot(api, monkeypatch):
         assert api.engine.open_chats == 0
 
 
-async def test_a_server_that_is_loading_or_stopping_says_so(api):
+async def test_a_server_that_is_loading_or_stopping_says_so(api, monkeypatch):
     engine = api.engine
     engine.script = [stopping := asyncio.Event(), EngineFaultError("The engine process exited with code 0.")]
     asking = asyncio.create_task(api.post())
     await until(lambda: engine.open_chats)
     api.switchboard.admission.engine = None
+    monkeypatch.setattr(api.switchboard, "closed", True)
     stopping.set()
     assert refusal(await asking, 503)["code"] == "shutting_down"
     for response in (await api.post(), await api.http.get("/v1/models")):
-        assert (refusal(response, 503)["code"], response.headers["retry-after"]) == ("not_ready", "1")
+        assert (refusal(response, 503)["code"], response.headers["retry-after"]) == ("not_ready", "5")
 
 
 async def test_a_slow_body_holds_no_slot_and_has_a_deadline(api, monkeypatch):
