@@ -176,7 +176,7 @@ def test_a_sample_may_span_messages():
 
 _NAMES = """audio video_frames force_listen max_slice_nums hints input_id system_prompt instructions config
     voice ref_audio_base64 tts_ref_audio_base64 vision_hd barge_in max_tokens extensions transcripts
-    playback pause resume kind text other""".split()  # noqa: SIM905
+    playback pause resume kind text tools name parameters function type other""".split()  # noqa: SIM905
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.binary().map(b64),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(_NAMES), inner, max_size=4),
@@ -205,6 +205,33 @@ def test_any_message_gives_valid_requests_or_a_typed_refusal(message):
             assert np.abs(request.samples).max() <= 1
         if isinstance(request, Notice):
             assert encode(request)[0]["type"] == "session.warning"
+
+
+def _objects(**fields):
+    return st.fixed_dictionaries({}, optional={name: values | _VALUES for name, values in fields.items()})
+
+
+_PARTS = _objects(
+    type=st.sampled_from(["text", "audio", "image", "video"]),
+    text=st.text(),
+    data=st.binary().map(b64),
+    sample_rate=st.none(),
+)
+_CHATS = _objects(
+    messages=st.lists(_objects(role=st.just("user"), content=st.lists(_PARTS, max_size=2)), max_size=2),
+    tts=_objects(enabled=st.booleans(), preset=st.just("roleplay"), ref_audio_data=st.binary().map(b64)),
+    generation=_FIELDS,
+    image=_FIELDS,
+    streaming=st.booleans(),
+)
+
+
+@settings(max_examples=200)
+@given(_CHATS)
+def test_any_chat_becomes_one_request_with_its_messages_or_the_reason_against_it(fields):
+    *notices, ask = OpenBMBAdapter({"mode": "chat"}).decode(json.dumps({"type": "input.append", "input": fields}))
+    assert all(isinstance(notice, Notice) for notice in notices)
+    assert ask.code == "invalid_json" if isinstance(ask, Notice) else bool(ask.messages) != bool(ask.refusal)
 
 
 _CONTROLS = ["playback.ack", "response.cancel", "session.pause", "session.ack", "session.resume"]

@@ -1,5 +1,9 @@
 """A chat with the CPU engine, on stand-in models."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -67,3 +71,19 @@ def test_what_cannot_be_answered_is_refused_with_its_cause(content, fields, caus
 def test_a_failed_chat_server_is_not_the_callers_fault():
     with pytest.raises(EngineFaultError, match="is down"):
         chat("fail")
+
+
+def test_the_engine_reports_a_models_thread_that_has_hung():
+    engine, gate = stand_in_engine()[0], threading.Event()
+    with ThreadPoolExecutor(1) as worker:
+        engine._parts = replace(engine._parts, worker=worker)
+        for _ in range(200):
+            engine.vitals()
+            engine._probe.result()
+        worker.submit(gate.wait)
+        try:
+            assert [engine.vitals() for _ in range(120)] == [{}] * 120
+            with pytest.raises(TimeoutError):
+                engine.vitals()
+        finally:
+            gate.set()

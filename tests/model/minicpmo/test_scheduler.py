@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -99,3 +100,20 @@ def test_graphs_pad_with_blanks_and_forget_the_batch_before(device):
     runs = [lane.call(lambda x=x: graphs.run(len(x), x=x).tolist()) for x in ([1, 2, 3, 4], [5, 6, 7], [8])]
     assert runs == [[2, 4, 6, 8], [10, 12, 14, -2], [16, -2]]
     assert calls == ([4, 4, 2] if device == "cpu" else [])
+
+
+async def test_only_a_batch_that_never_ends_counts_as_hung():
+    scheduler, stage = Scheduler(), Doubler()
+    for checks in (300, 301):
+        stage.gate.clear()
+        stage.planned.clear()
+        work = asyncio.gather(scheduler.submit(stage, 1, 0), scheduler.submit(stage, 2, 0))
+        await stage.planned.wait()
+        try:
+            with pytest.raises(TimeoutError, match="test stage") if checks > 300 else nullcontext():
+                for _ in range(checks):
+                    scheduler.check_progress()
+        finally:
+            stage.gate.set()
+        await work
+    assert (scheduler.take_batches(), scheduler.take_batches()) == ({"test": {2: 2}}, {})

@@ -112,3 +112,18 @@ async def test_a_large_body_means_the_same(api):
     response = await api.post(word := "a" * 2**20, max_tokens=10**6)
     assert response.json()["choices"][0]["message"]["content"] == word
     assert response.json()["warnings"][0]["code"] == "max_tokens_lowered"
+
+
+async def test_a_chat_waits_in_the_queue_and_one_that_leaves_gives_up_its_place(tmp_path):
+    switchboard = Switchboard(ServerOptions(data_dir=tmp_path, max_queue=1))
+    admission = switchboard.admission
+    admission.engine = FakeEngine(1)
+    async with listening(switchboard) as api:
+        async with admission.slot():
+            async with api.raw({"messages": [{"role": "user", "content": "Hi."}]}):
+                await until(lambda: admission.waiting)
+            await until(lambda: not admission.waiting)
+            asking = asyncio.create_task(api.post())
+            await until(lambda: admission.waiting)
+            refusal(await api.post(), 429)
+        assert (await asking).status_code == 200
