@@ -30,7 +30,7 @@ class Line(Protocol):
 
     async def receive(self) -> Event: ...
 
-    async def close(self) -> None: ...
+    async def close(self, *, goodbye: bool = True) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,16 @@ class Caller:
     ledger: Ledger
     clock: Clock
 
-    async def run(self, start_s: float) -> None:
-        """Holds the call to its end. A failure goes into the ledger."""
+    async def run(self, start_s: float, *, goodbye: bool = True) -> None:
+        """Holds the call to its end. A failure goes into the ledger. Without `goodbye`, it is dropped in mid-unit."""
         opens_s = start_s + self.plan.phase_s(self.ledger.call)
         sending = asyncio.create_task(self._send(start_s, opens_s))
         try:
             async with asyncio.timeout(opens_s + self.plan.units + PATIENCE_S - self.clock()):
                 await self._receive(start_s)
+                if not goodbye:
+                    await self.line.send(self.tape.first_second)
+                    await self.line.close(goodbye=False)
         except TimeoutError:
             self.ledger.fail(CallFailedError(f"units were unanswered {PATIENCE_S:g} s after the last was due"))
         except CallFailedError as error:

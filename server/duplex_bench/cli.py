@@ -12,18 +12,19 @@ import typer
 
 from duplex_bench.errors import BenchError
 from duplex_bench.plan import Plan
+from duplex_bench.replay_commands import export, replay
 from duplex_bench.turns.kinds import MOST_CLIPS, Kind
 from duplex_model.resources import ASSETS
 
 FELL_SHORT = 1
 NO_RUN = 2
 
-_COMMANDS = ("run", "table", "turns", "compare", "report")
+_COMMANDS = ("run", "table", "turns", "churn", "compare", "report", "replay", "export")
 _SAMPLE = ASSETS / "sample_call.wav"
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
     "Other commands: table measures the performance table, turns tests interruptions, compare finds regressions, "
-    "and report draws a result."
+    "report draws a result, and replay and export take a recording of a call."
 )
 
 app = typer.Typer(
@@ -248,6 +249,40 @@ def turns(
         raise typer.Exit(FELL_SHORT)
 
 
+@app.command(epilog="Flags after -- go to the server that it starts: duplex-bench churn -- --random-weights")
+def churn(
+    context: typer.Context,
+    url: _Url = None,
+    calls: Annotated[int, typer.Option(min=1, max=10_000, help="Calls at the same time.")] = 64,
+    seconds: Annotated[int, typer.Option(min=1, help="Of the run. Under 480, the calls shorten with it.")] = 480,
+    plain: Annotated[bool, typer.Option("--plain", help="Send the shipped clip, without extensions.")] = False,
+    config: _Config = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Picks each call's length and kind.")] = 0,
+    json: _Json = None,
+) -> None:
+    """Keep ending calls and replacing them, and check that memory stays flat and units on time."""
+    from rich.console import Console
+
+    from duplex_bench import results
+    from duplex_bench.churn.command import measure
+    from duplex_bench.churn.terminal import show
+    from duplex_bench.launch import server_at
+    from duplex_bench.polite import FILES
+
+    serving, settings = server_at(url, context.obj), dict(_setting("--config", text) for text in config or [])
+    if json:
+        results.check_writable(json)
+    files = (str(_SAMPLE),) if plain else FILES
+    plan = Plan(calls, seconds, 0, 40, seed, processes=0, files=files, config=settings, extensions=not plain)
+    with serving as (address, launch):
+        result = measure(address, launch, plan, _tell)
+    show(result, Console(highlight=False))
+    if json:
+        results.write_result(json, result)
+    if not all(check.met for check in result.checks):
+        raise typer.Exit(FELL_SHORT)
+
+
 @app.command()
 def compare(before: Path, after: Path) -> None:
     """Set two JSON results side by side. Exits with 1 if the second is worse."""
@@ -277,6 +312,10 @@ def report(
     if render is None:
         raise BenchError(f"'{out}' must end in .html or .svg.")
     write(out, render(read_result(result)).encode())
+
+
+app.command()(replay)
+app.command()(export)
 
 
 def _tell(text: str) -> None:

@@ -5,8 +5,8 @@ import itertools
 import random
 import time
 from base64 import b64encode
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from duplex_bench.address import Address
@@ -40,10 +40,10 @@ def _voice(number: int) -> str:
     return b64encode((_shipped_voice() * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
 
 
-def _check_grants(line: Link, ledger: Ledger) -> None:
-    if line.granted.get("audio") != EXTENSIONS["audio"]:
+def _check_grants(line: Link, asked: Mapping[str, object], ledger: Ledger) -> None:
+    if line.granted.get("audio") != asked["audio"]:
         raise CallFailedError("the server did not grant Opus both ways")
-    ledger.warnings.update(f"{NOT_GRANTED}: {name}" for name in EXTENSIONS if not line.granted.get(name))
+    ledger.warnings.update(f"{NOT_GRANTED}: {name}" for name in asked if not line.granted.get(name))
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Dialler:
     address: Address
     plan: Plan
     tapes: Sequence[Tape]
+    extensions: Mapping[str, object] = field(default_factory=EXTENSIONS.copy)  # if the plan has them
 
     def ledger(self, call: int, *, own_voice: bool) -> Ledger:
         plan, delay_ms = self.plan, self.plan.echo_delay_ms(call)
@@ -67,13 +68,13 @@ class Dialler:
         if ledger.own_voice:
             payload["ref_audio_base64"] = _voice(ledger.call)
         if plan.extensions:
-            payload["extensions"] = EXTENSIONS
+            payload["extensions"] = self.extensions
         line, dialled_s = None, clock()
         try:
             line = await Link.open(self.address, tape.has_video, payload, half_duplex=plan.half_duplex)
             ledger.open_ms = round(1000 * (clock() - dialled_s), 2)
             if plan.extensions:
-                _check_grants(line, ledger)
+                _check_grants(line, self.extensions, ledger)
             await run_ahead(line, tape, plan, ledger)
         except CallFailedError as error:
             ledger.fail(error)

@@ -27,7 +27,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def write_result(path: Path, report: object) -> None:
-    """Takes a load's `Report`, or the turn-taking suite's `Result`."""
+    """Takes a load's `Report`, or another command's `Result`."""
     write(path, orjson.dumps(report, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
@@ -40,8 +40,9 @@ def read_result(path: Path) -> Report:
         raise BenchError(f"Cannot read '{path}': {error.strerror}.") from error
     except orjson.JSONDecodeError as error:
         raise BenchError(f"'{path}' is not JSON: {error}.") from error
-    if isinstance(content, dict) and "turns_format_version" in content:
-        raise BenchError(f"'{path}' is a result of `turns`, and only a load's can be compared or drawn.")
+    for command in ("turns", "churn", "soak"):
+        if isinstance(content, dict) and f"{command}_format_version" in content:
+            raise BenchError(f"'{path}' is a result of `{command}`, and only a load's can be compared or drawn.")
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise BenchError(f"'{path}' is not a result of duplex-bench.")

@@ -36,7 +36,7 @@ class Runner:
     server: ServerStatus
     tell: Callable[[str], None]
 
-    def __call__(self, label: str, plan: Plan, tapes: list[Tape]) -> Run:
+    def completed(self, plan: Plan) -> Plan:
         """Fills in what the plan leaves to the server and the machine."""
         plan = replace(plan, processes=min(plan.processes or default_processes(plan), plan.calls))
         if self.server.scripted and not plan.extensions:  # a clip's speech would cut the script's replies
@@ -49,6 +49,10 @@ class Runner:
             if not self.server.engine.get("speech"):
                 raise BenchError("--half-duplex times the first audio, and the server has speech off.")
             plan = replace(plan, config=SETTINGS | plan.config)
+        return plan
+
+    def __call__(self, label: str, plan: Plan, tapes: list[Tape]) -> Run:
+        plan = self.completed(plan)
         ends = [turn_ends(tape, plan) for tape in tapes] if plan.half_duplex else None
         chatter = Chatter.sized(self.address, plan) if plan.chat_tokens else None
 

@@ -1,7 +1,9 @@
 """The summary of a set of measurements."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,12 @@ class Spread:
             return None
         p50, p95, p99 = (ranked[-(-percent * len(ranked) // 100) - 1] for percent in (50, 95, 99))
         return cls(len(ranked), ranked[0], p50, p95, p99, ranked[-1])
+
+    @classmethod
+    def of_counts(cls, counts: Mapping[int, int]) -> "Spread | None":
+        """Takes how often each value was seen."""
+        if not (ranked := sorted(counts)):
+            return None
+        ranks = list(accumulate(counts[value] for value in ranked))
+        p50, p95, p99 = (ranked[bisect_left(ranks, -(-percent * ranks[-1] // 100))] for percent in (50, 95, 99))
+        return cls(ranks[-1], ranked[0], p50, p95, p99, ranked[-1])

@@ -5,18 +5,20 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from duplex_bench.address import ask_status
+from duplex_bench.address import Address, ask_status
+from duplex_bench.churn import command as churn
 from duplex_bench.errors import BenchError
-from duplex_bench.launch import launched_server
+from duplex_bench.launch import Launch, launched_server
 from duplex_bench.plan import Plan
+from duplex_bench.polite import FILES
 from duplex_bench.report import build_report
 from duplex_bench.results import write, write_result
 from duplex_bench.run import Runner, read_tapes
-from duplex_bench.targets import ROWS, Server, Verdict
+from duplex_bench.targets import ROWS, ChurnRow, Server, Verdict
 
 
 @dataclass
@@ -50,14 +52,20 @@ class Table:
 
     def _measure_on(self, server: Server, names: Sequence[str]) -> None:
         with self._weights(server) as weights, launched_server([*weights, *server.flags, *self.flags]) as launched:
-            address, launch = launched
             for name in names:
-                status, row = ask_status(address), ROWS[name]
-                measure = Runner(address, status, self.tell)
-                runs = [measure(label, plan, read_tapes(plan)) for label, plan in row.plans(self.base).items()]
-                report = build_report(status, launch, runs)
-                write_result(self.folder / f"{name}.json", report)
-                self._record(name, row.judge(report))
+                result, verdict = self._measure_row(name, *launched)
+                write_result(self.folder / f"{name}.json", result)
+                self._record(name, verdict)
+
+    def _measure_row(self, name: str, address: Address, launch: Launch) -> tuple[object, Verdict]:
+        if isinstance(row := ROWS[name], ChurnRow):
+            plan = replace(self.base, calls=row.calls, seconds=row.seconds, extensions=True, files=FILES)
+            checks = (result := churn.measure(address, launch, plan, self.tell)).checks
+            return result, (all(check.met for check in checks), "; ".join(check.measured for check in checks))
+        measure = Runner(address, status := ask_status(address), self.tell)
+        runs = [measure(label, plan, read_tapes(plan)) for label, plan in row.plans(self.base).items()]
+        report = build_report(status, launch, runs)
+        return report, row.judge(report)
 
     def _record(self, name: str, verdict: Verdict) -> None:
         self.verdicts[name] = verdict

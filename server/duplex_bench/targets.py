@@ -36,6 +36,15 @@ class Row:
     judge: Callable[[Report], Verdict]
 
 
+@dataclass(frozen=True)
+class ChurnRow:
+    case: str
+    target: str
+    server: Server
+    calls: int
+    seconds: int
+
+
 def _load(calls: int, **changes: object) -> Callable[[Plan], dict[str, Plan]]:
     return lambda plan: {"main": replace(plan, calls=calls, **changes)}  # type: ignore[arg-type]
 
@@ -128,7 +137,7 @@ _SHORT = Server(("--max-calls", "96", "--window-tokens", "2000"))
 _MIXED = Server(("--max-calls", "40"))
 _FEW_MISSES = "misses ≤ 1%"
 
-ROWS = {
+ROWS: dict[str, Row | ChurnRow] = {
     "start": Row(
         "Start, weights on disk and kernels cached",
         "ready in 60 s; the first call's SPEAK lag within 20% of a later one's",
@@ -189,5 +198,12 @@ ROWS = {
         _MIXED,
         _load(32, chat_tokens=_CHAT_TOKENS),
         _beside_chats,
+    ),
+    "churn": ChurnRow(
+        "64 calls with every extension, which keep ending and being replaced, for 8 minutes",
+        "flat memory, and misses ≤ 1%",
+        Server(("--max-calls", "76")),
+        calls=64,
+        seconds=480,
     ),
 }

@@ -1,6 +1,6 @@
 """Shows a report in a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from duplex_bench.compare import Change
+from duplex_bench.gauges import MEMORY, MIB, POOL, TASKS, Check
 from duplex_bench.report import MISS_MS, Answers, Report, Run
 from duplex_bench.spread import Spread
 from duplex_bench.words import conditions, finding, outcome
@@ -72,6 +73,30 @@ def _show_run(run: Run, console: Console) -> None:
 def show_notes(notes: Sequence[str], console: Console) -> None:
     for note in notes:
         console.print(Text(f"\n{note}", style="yellow"))
+
+
+def show_checks(checks: Sequence[Check], console: Console) -> None:
+    for check in checks:
+        verdict = ("met    ", "green") if check.met else ("NOT MET", "bold red")
+        console.print(Text.assemble(verdict, f"  {check.name}; measured {check.measured}"))
+
+
+def gauges_table(columns: Mapping[str, Mapping[str, float]], *plain: str) -> Table:
+    """One row for each of `plain`, and then for each memory, pool and count of tasks."""
+    table, names = numbers_table("", *columns), dict.fromkeys(name for each in columns.values() for name in each)
+    rows = [(name, name, 1.0, ".4g") for name in plain if name in names]
+    for suffix, unit, scale, form in (
+        (MEMORY, ", MiB", 1 / MIB, ".0f"),
+        (POOL, ", %", 100, ".1f"),
+        (TASKS, " tasks", 1, "g"),
+    ):
+        rows += [(name, name.removesuffix(suffix) + unit, scale, form) for name in names if name.endswith(suffix)]
+    for name, label, scale, form in rows:
+        cells = (format(each[name] * scale, form) if name in each else "-" for each in columns.values())
+        table.add_row(Text(label), *cells)
+    for column in table.columns:
+        column.min_width = 0
+    return table
 
 
 def facts(rows: Iterator[tuple[str, str]]) -> Table:

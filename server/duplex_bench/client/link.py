@@ -126,7 +126,7 @@ class Link:
         self._wake()  # another task may be waiting too
         raise self._end
 
-    async def close(self) -> None:
+    async def close(self, *, goodbye: bool = True) -> None:
         """Waits for the server's own close, so that a call that follows finds this one's place free."""
         if self.closed:
             return
@@ -135,6 +135,8 @@ class Link:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            if not goodbye:
+                return
             with suppress(CallFailedError, ConnectionClosed, TimeoutError):
                 async with asyncio.timeout(CLOSE_TIMEOUT_S):
                     await self._write(orjson.dumps({"type": "session.close", "reason": "user_stop"}))

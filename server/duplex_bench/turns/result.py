@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from duplex_bench.address import ServerStatus
+from duplex_bench.gauges import Check
 from duplex_bench.launch import Launch
 from duplex_bench.turns.kinds import Kind
 from duplex_bench.turns.trial import Trial
@@ -41,13 +42,6 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
-    measured: str
-    met: bool
-
-
-@dataclass(frozen=True)
 class Result:
     turns_format_version: int  # named apart, so that no reader takes this for a load's result
     server: ServerStatus
@@ -57,7 +51,7 @@ class Result:
     seconds: float
     longest_send_delay_ms: float
     warnings: dict[str, int]
-    targets: list[Target]
+    targets: list[Check]
     kinds: dict[str, Tally]
     trials: list[Trial]
 
@@ -66,7 +60,7 @@ def tallies(trials: Sequence[Trial]) -> dict[str, Tally]:
     return {kind.value: Tally.of(held) for kind in Kind if (held := _of(trials, kind))}
 
 
-def targets(trials: Sequence[Trial]) -> Iterator[Target]:
+def targets(trials: Sequence[Trial]) -> Iterator[Check]:
     """Those for which there are trials."""
     if stopping := _of(trials, Kind.INTERRUPTION, Kind.COMMAND):
         tally = Tally.of(stopping)
@@ -76,7 +70,7 @@ def targets(trials: Sequence[Trial]) -> Iterator[Target]:
         ):
             measured = "never" if median_ms is None else f"{median_ms:.0f} ms"
             met = median_ms is not None and median_ms <= limit_ms
-            yield Target(f"Median onset to {name} ≤ {limit_ms} ms", measured, met)
+            yield Check(f"Median onset to {name} ≤ {limit_ms} ms", measured, met)
     echoes = _of(trials, Kind.ECHO)
     shares = (
         ("Interruptions and commands stop it, and the former are answered", stopping, PASS_PERCENT),
@@ -89,7 +83,7 @@ def targets(trials: Sequence[Trial]) -> Iterator[Target]:
         if held:
             passed = Tally.of(held).passed
             bar = f"≥ {percent}%" if percent < 100 else "all"
-            yield Target(f"{name}: {bar}", f"{passed} of {len(held)}", 100 * passed >= percent * len(held))
+            yield Check(f"{name}: {bar}", f"{passed} of {len(held)}", 100 * passed >= percent * len(held))
 
 
 def _of(trials: Sequence[Trial], *kinds: Kind) -> list[Trial]:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.text import Text
 
-from duplex_bench.terminal import facts, numbers_table, show_notes
+from duplex_bench.terminal import facts, numbers_table, show_checks, show_notes
 from duplex_bench.turns.result import Result
 from duplex_bench.turns.trial import Trial
 from duplex_bench.words import server_conditions
@@ -28,9 +27,7 @@ def show(result: Result, console: Console) -> None:
     if failed := [trial for trial in result.trials if trial.fault]:
         console.print(facts((trial.kind, _describe(trial)) for trial in sorted(failed, key=lambda trial: trial.kind)))
         console.line()
-    for target in result.targets:
-        verdict = ("met    ", "green") if target.met else ("NOT MET", "bold red")
-        console.print(Text.assemble(verdict, f"  {target.name}; measured {target.measured}"))
+    show_checks(result.targets, console)
     notes = [SYNTHETIC_NOTE]
     if result.longest_send_delay_ms > _LATE_SEND_MS:
         notes.append(f"Sound was sent up to {result.longest_send_delay_ms:.0f} ms late: this machine was too busy.")

@@ -1,0 +1,86 @@
+"""A whole churn run on one server."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from duplex_bench.address import Address, ask_status
+from duplex_bench.churn import result
+from duplex_bench.churn.places import FULL_SECONDS, PERIODS, Tally, hold_places
+from duplex_bench.dialling import Dialler, clock
+from duplex_bench.errors import BenchError
+from duplex_bench.gauges import Gauges, back_to_idle
+from duplex_bench.launch import Launch
+from duplex_bench.load import Reading, shares
+from duplex_bench.plan import Plan
+from duplex_bench.report import SCRIPTED_NOTE
+from duplex_bench.run import Runner, read_tapes
+from duplex_bench.spread import Spread
+from duplex_bench.workers import Wait, run_jobs
+from duplex_server.limits import RESUME_TIMEOUT_S
+
+_CACHED_VOICES = 8
+_SETTLING_S = RESUME_TIMEOUT_S + 10
+
+
+def measure(address: Address, launch: Launch | None, plan: Plan, tell: Callable[[str], None]) -> result.Result:
+    server, gauges, readings = ask_status(address), Gauges(address), list[Reading]()
+    slots, needed = server.engine.get("max_calls", 0), plan.calls + -(-plan.calls // 8)
+    if server.other_calls:
+        raise BenchError(f"Churn needs the server to itself, and it holds other calls: {server.other_calls}.")
+    if slots < needed:
+        raise BenchError(f"An aborted call may keep its slot, so this needs --max-calls {needed}, not {slots}.")
+    plan = replace(plan, warmup_s=0, start="full" if server.engine.get("name") == "minicpmo" else "fresh")
+    plan = Runner(address, server, tell).completed(plan)
+    dialler = Dialler(address, plan, read_tapes(plan))
+    asyncio.run(_fill_voice_cache(replace(dialler, plan=replace(plan, start="fresh"))))
+    before = gauges.baseline()
+
+    def read_gauges(opened: int, start_s: float, wait: Wait) -> None:
+        tell(f"{opened} of {plan.calls} calls are open. The run takes {plan.seconds} s.")
+        count = max(PERIODS, min(plan.seconds, FULL_SECONDS))
+        for at_s in (plan.seconds * (index + 0.5) / count for index in range(count)):
+            if wait(start_s + at_s):
+                break
+            with suppress(BenchError):  # the calls report a server that is gone
+                readings.append(Reading(round(clock() - start_s, 3), gauges.read()))
+
+    tally, after = Tally(), dict[str, float]()
+    for share in run_jobs([partial(hold_places, dialler, places) for places in shares(plan)], read_gauges):
+        tally.add(share)
+    with suppress(BenchError):
+        after = gauges.idle(_SETTLING_S, lambda reading: back_to_idle(before, reading).met)
+    notes = [SCRIPTED_NOTE] * server.scripted
+    if not gauges.sees_workers:
+        notes.append("The server was not found on this machine, so its worker processes' memory is left out.")
+    if 100 * tally.counts["late_sends"] > tally.counts["sends"]:
+        notes.append(
+            "Over 1% of the messages were sent late: this machine was too busy, or the server stopped reading."
+        )
+    return result.Result(
+        churn_format_version=result.FORMAT_VERSION,
+        server=server,
+        launch=launch,
+        plan=plan,
+        notes=notes,
+        checks=list(result.checks(plan, tally, readings, before, after)),
+        counts=dict(tally.counts),
+        misses=result.misses(tally),
+        lag_ms=Spread.of_counts(result.all_lags(tally)),
+        troubles=dict(tally.troubles),
+        periods=result.periods(plan, tally, readings),
+        idle_before=before,
+        idle_after=after,
+        readings=readings,
+    )
+
+
+async def _fill_voice_cache(dialler: Dialler) -> None:
+    """An idle server keeps the voices that it used last. So that its pools can be compared, it starts with as many."""
+    for number in range(_CACHED_VOICES):
+        ledger = dialler.ledger(number, own_voice=True)
+        if not (caller := await dialler.dial(ledger)):
+            raise BenchError(f"A first call could not be opened: {ledger.reason}")
+        await caller.line.close()

@@ -1,0 +1,91 @@
+"""A server's memory, pools and tasks, and whether they stay as they were."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import psutil
+
+from duplex_bench.address import Address, ask_status
+
+MEMORY, POOL, TASKS = "_used_bytes", "_pool_share", "_tasks"
+MIB = 2**20
+_FRESH_S = 2.1  # vitals are taken about once a second, and then passed on
+_POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    measured: str
+    met: bool
+
+
+class Gauges:
+    """The server's vitals and its `calls`. On its own machine, also the RSS of each of its worker processes."""
+
+    def __init__(self, address: Address) -> None:
+        self._address, self._workers = address, list[psutil.Process]()
+        self._server = _listener(address) if address.loopback else None
+
+    @property
+    def sees_workers(self) -> bool:
+        return self._server is not None
+
+    def read(self) -> dict[str, float]:
+        status = ask_status(self._address)
+        return {**status.vitals, **dict(self._workers_bytes()), "calls": status.other_calls}
+
+    def idle(self, patience_s: float, settled: Callable[[Mapping[str, float]], bool]) -> dict[str, float]:
+        """The first reading without a call that is `settled`, or else the last."""
+        deadline_s = time.monotonic() + patience_s
+        while ((reading := self.read())["calls"] or not settled(reading)) and time.monotonic() < deadline_s:
+            time.sleep(_POLL_S)
+        return reading
+
+    def baseline(self) -> dict[str, float]:
+        """For a server whose last call has just ended."""
+        time.sleep(_FRESH_S)
+        return self.read()
+
+    def _workers_bytes(self) -> Iterator[tuple[str, float]]:
+        with suppress(psutil.Error):
+            for process in self._server.children() if self._server else ():
+                if process not in self._workers and "duplex_server.worker" in process.cmdline():
+                    self._workers.append(process)
+        for number, process in enumerate(self._workers, 1):
+            with suppress(psutil.Error):
+                yield f"worker{number}{MEMORY}", process.memory_info().rss
+
+
+def _listener(address: Address) -> psutil.Process | None:
+    port = urlsplit(address.http_url).port
+    with suppress(psutil.Error, OSError):
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port and each.pid:
+                return psutil.Process(each.pid)
+    return None
+
+
+def flat_memory(early: Mapping[str, float], late: Mapping[str, float], allowed_bytes: int, when: str) -> Check:
+    """A process that was there at only one of the two times fails it."""
+    met, figures = True, []
+    for name in dict.fromkeys(name for name in (*early, *late) if name.endswith(MEMORY)):
+        before, after, label = early.get(name), late.get(name), name.removesuffix(MEMORY)
+        if before is None or after is None:
+            met = False
+            figures.append(f"{label} came or went")
+        else:
+            met &= after - before <= allowed_bytes
+            figures.append(f"{label} {after / MIB:,.0f} MiB ({(after - before) / MIB:+.1f})")
+    name = f"No memory grows by over {allowed_bytes / MIB:g} MiB {when}"
+    return Check(name, ", ".join(figures) or "nothing", met and bool(figures))
+
+
+def back_to_idle(before: Mapping[str, float], after: Mapping[str, float]) -> Check:
+    names = [name for name in before if name.endswith((POOL, TASKS)) or name == "calls"]
+    left = [name for name in names if after.get(name, float("inf")) > before[name]]
+    figures = ", ".join(f"{name} {before[name]:g} before and {after.get(name, float('nan')):g} after" for name in left)
+    return Check("Calls, pools and tasks are back to idle", figures or f"all {len(names)} as before", not left)
