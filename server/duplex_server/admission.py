@@ -73,6 +73,12 @@ class Admission:
                 self._queue.remove(ticket)
             self._hand_out()
 
+    def open(self, engine: Engine) -> None:
+        """Also for an engine whose number of slots has changed."""
+        self.engine = engine
+        if self.calls < engine.info.max_calls:
+            self._hand_out()
+
     def close(self, refusal: EndOfCallError) -> None:
         """Admits nobody until there is an engine again."""
         self.engine, waiting, self._queue = None, self._queue, []

@@ -53,7 +53,7 @@ def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
         adapter, subprotocol, resuming = dialect_of(websocket.query_params, websocket.scope["subprotocols"])
         await websocket.accept(subprotocol)
-        socket = _Socket(websocket)
+        socket = AsgiSocket(websocket)
         try:
             owner = access.caller_of(websocket, resuming=resuming)
             adapter.check_url()
@@ -86,7 +86,7 @@ class _Page(StaticFiles):
         return response
 
 
-class _Socket:
+class AsgiSocket:
     def __init__(self, websocket: WebSocket) -> None:
         self._websocket = websocket
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import uvicorn
@@ -102,6 +103,15 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        task = asyncio.create_task(self.serve([listener]))
+        try:
+            yield
+        finally:
+            self.should_exit = True
+            await task
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

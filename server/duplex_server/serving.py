@@ -31,7 +31,7 @@ async def serve(
     key = secrets.token_urlsafe(16) if options.share else None
     access, node = Access(options, key), Node(options, choice, factory_of)
     with listen(options.host, options.port, access) as listener:
-        certificate, greeting = _introduce(listener, options, key)
+        certificate, greeting = introduce(listener, options, key)
         http = HttpServer(create_app(node.switchboard, access), certificate)
         serving = asyncio.create_task(http.serve([listener]))
         try:
@@ -74,7 +74,7 @@ async def unless(stop: asyncio.Event, work: Awaitable[None]) -> bool:
     return not task.cancelled()
 
 
-def _introduce(listener: socket.socket, options: ServerOptions, key: str | None) -> tuple[Certificate | None, str]:
+def introduce(listener: socket.socket, options: ServerOptions, key: str | None) -> tuple[Certificate | None, str]:
     """The certificate to serve with, and what to print once ready."""
     bound, port = listener.getsockname()[:2]
     shared = reachable_addresses(bound) if key else []

@@ -11,6 +11,7 @@ from duplex_server.keys import ANYONE, Owner
 from duplex_server.options import ServerOptions
 from duplex_server.services import Facilities
 
+NO_SUCH_CALL = "The call has ended, or the token is wrong or was used."
 _STOPPING = "The server is stopping."
 
 
@@ -34,17 +35,10 @@ class Switchboard(Facilities):
 
     async def resume(self, socket: Socket, adapter: Adapter, owner: Owner = ANYONE) -> None:
         """Returns when the call has done with this socket. Raises `EndOfCallError` if no call takes it."""
-        try:
-            message = await asyncio.wait_for(socket.receive(), limits.RESUME_TIMEOUT_S)
-        except TimeoutError:
-            reason = f"No request to resume came within the limit of {limits.RESUME_TIMEOUT_S:g} s."
-            raise EndOfCallError(Cause.RESUME_FAILED, reason) from None
-        request = next(iter(adapter.decode(message)), None)
-        if not isinstance(request, Resume):
-            raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
+        _, request = await request_to_resume(socket, adapter)
         call = self._calls.get(request.call_id)
         if not (call and call.owner.name == owner.name and await call.resume(socket, request)):
-            raise EndOfCallError(Cause.RESUME_FAILED, "The call has ended, or the token is wrong or was used.")
+            raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
 
     async def drain(self, within_s: float) -> None:
         """Admits no more calls, and returns when the last has ended or the time is up."""
@@ -66,3 +60,16 @@ class Switchboard(Facilities):
 
     async def said_goodbye(self) -> None:
         await self._idle.wait()
+
+
+async def request_to_resume(socket: Socket, adapter: Adapter) -> tuple[str | bytes, Resume]:
+    """The first message, and what it asks. Raises `EndOfCallError`."""
+    try:
+        message = await asyncio.wait_for(socket.receive(), limits.RESUME_TIMEOUT_S)
+    except TimeoutError:
+        reason = f"No request to resume came within the limit of {limits.RESUME_TIMEOUT_S:g} s."
+        raise EndOfCallError(Cause.RESUME_FAILED, reason) from None
+    request = next(iter(adapter.decode(message)), None)
+    if not isinstance(request, Resume):
+        raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
+    return message, request
