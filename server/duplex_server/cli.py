@@ -20,10 +20,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_COMMANDS = ("serve", "talk", "check")
+_COMMANDS = ("serve", "cluster", "talk", "check")
 
 
-@app.command(epilog="Other commands: talk runs a recording through a call, and check tests this machine.")
+@app.command(
+    epilog="Other commands: cluster serves on many GPUs, talk runs a recording through a call, and check tests this "
+    "machine."
+)
 @with_engine_flags()
 @with_server_flags
 def serve(options: ServerOptions, choice: EngineChoice) -> None:
@@ -31,6 +34,23 @@ def serve(options: ServerOptions, choice: EngineChoice) -> None:
     from duplex_server import serving
 
     _run(serving.serve(options, choice, engine_factory), options.log_format)
+
+
+@app.command()
+@with_engine_flags()
+@with_server_flags
+def cluster(
+    options: ServerOptions,
+    choice: EngineChoice,
+    replicas: Annotated[
+        int | None, flag("replicas", "Unset: one for each GPU. 0: none here, only the door.", min=0, max=64)
+    ] = None,
+    reports: Annotated[str, flag("reports", "Where replicas report to the door.", metavar="HOST:PORT")] = "127.0.0.1:0",
+) -> None:
+    """Serve on many GPUs through one port, with Ray Serve. SIGHUP replaces the replicas, a few at a time."""
+    from duplex_server.cluster.running import run_cluster
+
+    _run(run_cluster(options, choice, engine_factory, replicas, reports), options.log_format)
 
 
 @app.command()

@@ -1,0 +1,166 @@
+"""The cluster's one port. It checks keys, keeps the queue, and passes calls and chats to replicas."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+
+import httpx
+import orjson
+from fastapi import FastAPI, WebSocket, WebSocketDisconnect
+from pydantic import ValidationError
+from starlette.routing import Route, WebSocketRoute
+
+from duplex_server import logs
+from duplex_server.access import Access
+from duplex_server.app import create_app
+from duplex_server.cluster.calls import Relay
+from duplex_server.cluster.fleet import Fleet, Member, Place, replica_lost, unless_lost
+from duplex_server.cluster.merging import merge_metrics
+from duplex_server.cluster.reports import REPORTS_PATH, Report, door_headers
+from duplex_server.events import Cause, EndOfCallError
+from duplex_server.http.exchange import Bodies, Endpoint, Exchange
+from duplex_server.loop_lag import process_vitals
+from duplex_server.options import ServerOptions
+from duplex_server.switchboard import Switchboard
+
+log = logging.getLogger(__name__)
+
+SILENT_S = 15  # without a report, a replica is lost
+_METRICS_TIMEOUT_S = 3
+_GOODBYES_TIMEOUT_S = 10
+
+
+class Door:
+    """The page, voices, models and tokens need no engine, so the door serves them as a single server does."""
+
+    def __init__(self, options: ServerOptions, access: Access, key: str) -> None:
+        self._access, self._key = access, key
+        self._replicas_access = Access(ServerOptions(api_key=key))
+        self._board = Switchboard(options)
+        self.fleet = Fleet(self._board.admission)
+        self._relays: dict[Relay, asyncio.Future[None]] = {}
+        self._http = httpx.AsyncClient(
+            trust_env=False,
+            timeout=httpx.Timeout(None, connect=10),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    @property
+    def calls(self) -> int:
+        return self._board.admission.calls
+
+    def callers_app(self) -> FastAPI:
+        app, requests, bodies = create_app(self._board, self._access), self._board.metrics.http_requests, Bodies()
+        endpoint = partial(Endpoint, self._access, bodies, lambda status: requests.labels(status).inc())
+        app.router.routes[:0] = [
+            WebSocketRoute("/v1/realtime", self._take_call),
+            Route("/v1/chat/completions", endpoint({"POST": self._take_chat})),
+            Route("/metrics", endpoint({"GET": self._show_metrics})),
+        ]
+        return app
+
+    def replicas_app(self) -> FastAPI:
+        return FastAPI(openapi_url=None, routes=[WebSocketRoute(REPORTS_PATH, self._take_reports)])
+
+    async def feel_pulse(self) -> None:
+        while True:
+            self._board.vitals = {**await process_vitals("server"), **self.fleet.vitals()}
+
+    async def drain(self, within_s: float) -> None:
+        """Admits no more calls, and returns when the last has had its goodbye or the time is up."""
+        self.fleet.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                await self._board.drain(within_s)
+                await self._said_goodbye()
+
+    async def close(self) -> None:
+        self.fleet.close()
+        self._board.end_all(Cause.SHUTDOWN)
+        for relay in self._relays:
+            relay.end(EndOfCallError(Cause.SHUTDOWN))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._said_goodbye(), _GOODBYES_TIMEOUT_S)
+        await self._http.aclose()
+        await self._board.media.close()
+
+    async def _said_goodbye(self) -> None:
+        if self._relays:
+            await asyncio.wait(self._relays.values())
+
+    async def _take_reports(self, websocket: WebSocket) -> None:
+        try:
+            self._replicas_access.key_of(websocket)
+        except EndOfCallError:
+            await websocket.close()
+            return
+        await websocket.accept()
+        member: Member | None = None
+        try:
+            while True:
+                async with asyncio.timeout(SILENT_S):
+                    report = Report.model_validate_json(await websocket.receive_text())
+                if bool(report.engine) != bool(member and member.report.engine):
+                    state = "is ready" if report.engine else "takes no new calls"
+                    log.info("A replica %s", state, extra=logs.fields(replica=report.name, address=report.address))
+                member = member or self.fleet.join(report)
+                self.fleet.update(member, report)
+        except ValidationError:
+            log.error("A replica's report cannot be read. The door and its replicas must be of one version.")
+        except (WebSocketDisconnect, TimeoutError):
+            pass
+        finally:
+            if member:
+                log.info("A replica has gone", extra=logs.fields(replica=member.report.name, calls=len(member.tickets)))
+                self.fleet.lose(member)
+
+    async def _take_call(self, websocket: WebSocket) -> None:
+        relay, ended = Relay(websocket, self.fleet, self._key), self._board.metrics.calls_ended
+        self._relays[relay] = asyncio.get_running_loop().create_future()
+        try:
+            await relay.run(self._access, lambda cause: ended.labels(cause.name.lower()).inc())
+        finally:
+            self._relays.pop(relay).set_result(None)
+
+    async def _take_chat(self, exchange: Exchange) -> None:
+        async def chat(body: bytes) -> None:
+            async with self.fleet.place(exchange.owner) as place:
+                try:
+                    await unless_lost(place.member, self._pass_chat(exchange, place, body))
+                except httpx.TransportError:
+                    stopping = EndOfCallError(Cause.SHUTDOWN, "The server is stopping.")
+                    raise (stopping if self._board.closed else replica_lost()) from None
+
+        await exchange.while_connected(chat(await exchange.body()))
+
+    async def _pass_chat(self, exchange: Exchange, place: Place, body: bytes) -> None:
+        """Only whole events are passed on, so that an error can follow any of them."""
+        url = f"http://{place.member.report.address}/v1/chat/completions"
+        headers = door_headers(self._key, exchange.owner, place.ticket)
+        async with self._http.stream("POST", url, content=body, headers=headers) as answer:
+            if answer.headers.get("content-type") != "text/event-stream":
+                kept = {
+                    name: answer.headers[name] for name in ("Content-Type", "Retry-After") if name in answer.headers
+                }
+                await exchange.send(await answer.aread(), answer.status_code, kept)
+                return
+            rest = b""
+            async for piece in answer.aiter_bytes():
+                *events, rest = (rest + piece).split(b"\n\n")
+                for data in (event.removeprefix(b"data: ") for event in events):
+                    await (exchange.end_events() if data == b"[DONE]" else exchange.event(orjson.Fragment(data)))
+
+    async def _show_metrics(self, exchange: Exchange) -> None:
+        members = list(self.fleet.members)
+        texts = await asyncio.gather(*map(self._metrics_of, members))
+        named = {member.report.name: text for member, text in zip(members, texts, strict=True)}
+        merged = await asyncio.to_thread(merge_metrics, self._board.metrics.text().decode(), named)
+        await exchange.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def _metrics_of(self, member: Member) -> str | None:
+        with suppress(httpx.HTTPError):
+            url = f"http://{member.report.address}/metrics"
+            answer = await self._http.get(url, headers=door_headers(self._key), timeout=_METRICS_TIMEOUT_S)
+            return answer.raise_for_status().text
+        return None

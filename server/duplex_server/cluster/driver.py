@@ -1,0 +1,153 @@
+"""A Ray of our own on this machine, in a process apart from the door's. Both ends of their pipe are here.
+
+Standard input brings the order, then a line for each update, and ends when the replicas should stop. Standard output
+takes back lines of JSON: the number of replicas, and a `StartupError`'s two sentences.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import pickle
+import secrets
+import select
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE
+from typing import TextIO
+
+from duplex_model.errors import StartupError
+from duplex_server.cluster.reports import KEY_VARIABLE, Plan
+
+_APP = "duplex"
+_EXIT_TIMEOUT_S = 30
+_QUIET_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: loopback, and no look for the route to 8.8.8.8
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or it may still report that reports are off
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # calls are in real time
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+}
+
+
+class Driver:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin
+        assert process.stdout
+        self._process, self._orders, self._news = process, process.stdin, process.stdout
+
+    @classmethod
+    async def start(cls, plan: Plan, replicas: int | None, key: str) -> "Driver":
+        variables = {
+            KEY_VARIABLE: key,
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            stdin=PIPE,
+            stdout=PIPE,
+            env={**os.environ, **_QUIET_RAY, **variables},
+            start_new_session=True,
+        )
+        self = cls(process)
+        self._orders.write(pickle.dumps((plan, replicas)).hex().encode() + b"\n")
+        return self
+
+    async def replicas(self) -> int:
+        """The first time, how many are being started. After that it only raises `StartupError`, if Ray fails."""
+        match json.loads(await self._news.readline() or "null"):
+            case int(count):
+                return count
+            case [cause, fix]:
+                raise StartupError(cause, fix)
+        raise StartupError("Ray has stopped.", "The log above has the cause.")
+
+    def update(self) -> None:
+        self._orders.write(b"\n")
+
+    def drain(self) -> None:
+        self._orders.close()
+
+    async def close(self) -> None:
+        """Without waiting for calls."""
+        with suppress(ProcessLookupError):
+            self._process.send_signal(signal.SIGINT)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), _EXIT_TIMEOUT_S)
+        with suppress(ProcessLookupError):
+            self._process.kill()
+
+
+def _drive(folder: Path, news: TextIO) -> None:
+    orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
+    plan, replicas = pickle.loads(bytes.fromhex(orders.readline().decode()))
+    # Ray asks the clouds' metadata addresses where it runs, unless this file is in its home.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = {"HOME": os.path.expanduser("~")}  # noqa: PTH111 (never raises)
+    os.environ["HOME"] = str(folder)
+
+    import ray
+    from ray import serve
+
+    from duplex_server.cluster.deployment import application, wants_gpu
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="ray")
+    try:
+        ray.init(
+            "local",
+            num_cpus=0,
+            include_dashboard=False,
+            object_store_memory=80 * 2**20,  # about the least; nothing is kept there
+            logging_level=logging.WARNING,
+            _temp_dir=str(folder),
+        )
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the door stops us, after the calls
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(plan.choice) else 0
+        replicas = replicas or gpus or 1
+        if 0 < gpus < replicas:
+            raise StartupError(f"{replicas} replicas need a GPU each, and there are {gpus}.", "Lower --replicas.")
+        quiet = {"log_level": "WARNING"}
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        target = serve.RunTarget(application(plan, replicas, gpus > 0, home), _APP, None, quiet)
+        print(replicas, file=news, flush=True)
+        serve.run_many([target], wait_for_applications_running=False)
+        while not select.select([orders], [], [], 1)[0]:
+            if (status := serve.status().applications[_APP].status) == "DEPLOY_FAILED":
+                raise StartupError("The replicas did not start.", "The log above has the cause.")
+            if status == "RUNNING":
+                break
+        while orders.readline():
+            serve.run_many([target], wait_for_applications_running=False)
+        serve.delete(_APP, _blocking=False)
+        while _APP in serve.status().applications:
+            time.sleep(0.2)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ray.shutdown()
+
+
+def _main() -> None:
+    news = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
+    ):
+        try:
+            _drive(Path(folder), news)
+        except StartupError as error:
+            print(json.dumps([error.cause, error.fix]), file=news, flush=True)
+
+
+if __name__ == "__main__":
+    _main()

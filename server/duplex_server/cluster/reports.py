@@ -1,0 +1,71 @@
+"""What passes between the door and its replicas, apart from the calls themselves."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
+
+from pydantic import BaseModel
+
+from duplex_model.engine import EngineInfo
+from duplex_model.errors import StartupError
+from duplex_server.engine_process import EngineFactory
+from duplex_server.engines import EngineChoice
+from duplex_server.keys import ANYONE, Key, Owner
+from duplex_server.options import ServerOptions
+
+KEY_VARIABLE = "DUPLEX_CLUSTER_KEY"
+REPORTS_PATH = "/v1/reports"  # its number is the version of `Report` and of these headers
+OWNER_HEADER = "x-duplex-owner"
+TICKET_HEADER = "x-duplex-ticket"  # the door's name for a slot that it has given out
+
+
+class Report(BaseModel):
+    """A replica sends one each second, and at once when a call begins or ends."""
+
+    name: str
+    address: str  # HOST:PORT of its own server
+    engine: EngineInfo | None = None  # while it admits calls
+    calls: dict[str, str] = {}  # each ticket's call id
+    ended: list[str] = []  # tickets, since the last report
+    failure: tuple[str, str] | None = None  # why it cannot start, and the fix
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a replica is told. It survives pickling."""
+
+    door: str  # HOST:PORT for reports
+    options: ServerOptions
+    choice: EngineChoice
+    factory_of: Callable[[EngineChoice], EngineFactory]
+
+
+def cluster_key() -> str:
+    """Raises `StartupError`."""
+    if not (key := os.environ.get(KEY_VARIABLE)):
+        raise StartupError(
+            f"{KEY_VARIABLE} is not set.", "Give the door and every Ray node the same one: openssl rand -hex 24"
+        )
+    return Key.checked(key, ANYONE, KEY_VARIABLE).secret
+
+
+def door_headers(key: str, owner: Owner = ANYONE, ticket: str = "") -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}", OWNER_HEADER: quote(owner.name), TICKET_HEADER: ticket}
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Raises `StartupError`."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port is not None and parts.netloc == address:
+            return parts.hostname, parts.port
+    raise StartupError(f"{address!r} is not an address with a port.", "Write it as HOST:PORT, such as 10.0.0.5:8001.")
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
