@@ -3,11 +3,13 @@ export class CallError extends Error {
   /**
    * @param {string} code
    * @param {string} [detail] the server's or the browser's own words
+   * @param {number} [retryAfterS] when the server thinks it worth trying again
    */
-  constructor(code, detail = "") {
+  constructor(code, detail = "", retryAfterS) {
     super(detail);
     this.name = "CallError";
     this.code = code;
+    this.retryAfterS = retryAfterS;
   }
 
   /** @param {unknown} error */

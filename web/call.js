@@ -3,11 +3,10 @@ import { Progress } from "./audio/progress.js";
 import { Recording } from "./audio/recording.js";
 import { CallError } from "./call-error.js";
 import { INPUT_RATE, RealtimeClient } from "./client/index.js";
-import { checkReady, keysToTry, rememberKey } from "./server.js";
 import { stayAwake } from "./wake-lock.js";
 
 /** @import { PlayerStatus } from "./audio/playback-buffer.js" */
-/** @import { ClientEvent, Engine, Options } from "./client/index.js" */
+/** @import { ClientEvent, Options } from "./client/index.js" */
 
 const METER_FLOOR_DB = -60;
 
@@ -79,12 +78,12 @@ export class Call {
 
   /**
    * @param {{microphone: string, loudspeaker: string}} devices
-   * @param {(engine: Engine) => Promise<Options>} optionsFor
+   * @param {() => Promise<{options: Options, tokens: string[]}>} prepare
    */
-  async start({ microphone, loudspeaker }, optionsFor) {
+  async start({ microphone, loudspeaker }, prepare) {
     try {
       this.#report();
-      const options = await optionsFor(await checkReady());
+      const { options, tokens } = await prepare();
       if (!this.active) return;
       // The microphone comes before the socket, so that an unanswered prompt holds no place on the server.
       this.#report("permission");
@@ -93,7 +92,7 @@ export class Call {
       if (!this.active) return;
       this.#listener.onMicrophone(this.#devices.echoCancellation);
       this.#report("connecting");
-      this.#connect({ ...options, video: this.#camera.source !== null }, keysToTry());
+      this.#connect({ ...options, video: this.#camera.source !== null }, tokens);
       stayAwake(this.#ending.signal);
     } catch (error) {
       this.end(CallError.from(error));
@@ -160,15 +159,14 @@ export class Call {
 
   /**
    * @param {Options} options
-   * @param {string[]} keys
+   * @param {string[]} tokens
    */
-  #connect(options, [key, ...otherKeys]) {
+  #connect(options, [key, ...others]) {
     /** @param {ClientEvent} event */
     const onEvent = (event) => {
-      if (event.type === "failure" && event.code === "unauthorized" && otherKeys.length) {
-        return this.#connect(options, otherKeys);
+      if (event.type === "failure" && event.code === "unauthorized" && others.length) {
+        return this.#connect(options, others);
       }
-      if (event.type === "ready" && key) rememberKey(key);
       this.#listener.onEvent(event);
       this.#follow(event);
       this.#report();
@@ -213,11 +211,8 @@ export class Call {
         this.#devices.tellPlayer(event);
         if (event.type === "flush") this.#progress.reportNow(event.reply);
         break;
-      case "warning":
-        this.#listener.onWarning(event.message);
-        break;
       case "failure":
-        this.end(new CallError(event.code, event.message));
+        this.end(new CallError(event.code, event.message, event.retry_after_s));
     }
   }
 

@@ -1,4 +1,4 @@
-import { keysToTry, rememberKey } from "./server.js";
+import { keysToTry, rememberKey } from "./keys.js";
 
 /** Lets the page be installed in such a way that it keeps the key in its address. */
 export function offerInstalling() {

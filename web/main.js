@@ -4,7 +4,8 @@ import { Call } from "./call.js";
 import { CallError } from "./call-error.js";
 import { Camera } from "./camera.js";
 import { offerInstalling } from "./install.js";
-import { checkReady, keyIn } from "./server.js";
+import { enterKey, forgetKeys, keysToTry } from "./keys.js";
+import { checkReady, gainAccess, listVoices } from "./server.js";
 import { Settings } from "./settings.js";
 import { download } from "./ui/dom.js";
 import { SettingsForm } from "./ui/settings-form.js";
@@ -22,17 +23,32 @@ const form = new SettingsForm(settings, voices, useDevice);
 let call;
 /** @type {Call | undefined} the one whose words are on the page, which a failed attempt does not replace */
 let shownCall;
+let retry = 0;
 
 function toggleCall() {
   if (call?.active) return call.end();
   view.showFailure();
   shownCall = latestWithSound();
   call = new Call(view, camera);
-  void call.start(settings.values, async (engine) => {
-    form.offer(engine);
-    const voice = engine.voice_cloning ? await voices.clip(settings.values.voice) : undefined;
-    return { ...settings.optionsFor(engine), voice };
+  clearTimeout(retry);
+  void call.start(settings.values, async () => {
+    const { engine, tokens } = await meetServer();
+    const voice = engine.voice_cloning ? await voices.forCall(settings.values.voice) : undefined;
+    return { options: { ...settings.optionsFor(engine), voice }, tokens };
   });
+}
+
+/** Shows what the server can do. It is asked before each call, since it may have been started anew. */
+async function meetServer() {
+  const server = await checkReady();
+  const { engine } = server;
+  view.offer(engine);
+  form.offer(engine);
+  const access = await gainAccess(server);
+  view.offerForgetting(keysToTry().length > 0);
+  voices.stored = engine.voice_cloning ? await listVoices(access) : [];
+  if (voices.stored.length) form.offer(engine);
+  return { engine, tokens: access.tokens };
 }
 
 function latestWithSound() {
@@ -56,17 +72,21 @@ function sendText(text) {
   return taken;
 }
 
-/** @param {string} link an installed page has no address bar to put it in */
-function useLink(link) {
-  const key = keyIn(link);
-  if (!key) {
-    view.onWarning("That is not the whole link. It ends in #key= and a row of letters.");
-    return false;
-  }
-  history.replaceState(null, "", `#key=${key}`);
-  view.onWarning("");
-  toggleCall();
-  return true;
+/** @param {string} text */
+function useKey(text) {
+  const taken = enterKey(text);
+  view.onWarning(
+    taken ? "" : "That is neither a key nor a whole link. A key has no spaces, and a link has #key= in it.",
+  );
+  if (taken) void awaitServer();
+  return taken;
+}
+
+function forgetKey() {
+  forgetKeys();
+  view.offerForgetting(false);
+  voices.stored = [];
+  void awaitServer();
 }
 
 function saveAudio() {
@@ -76,22 +96,16 @@ function saveAudio() {
   if (recording.cut) view.onWarning(`The file has the last ${MAX_RECORDING_MINUTES} minutes of the call.`);
 }
 
-/** Shows what the engine can do. People open the page while a first start is still downloading its models. */
-async function awaitEngine() {
-  try {
-    const engine = await checkReady();
-    view.offer(engine);
-    form.offer(engine);
-    if (call) return;
-    view.showState("idle");
-    view.showFailure();
-  } catch (error) {
-    if (call) return;
-    const failure = CallError.from(error);
-    view.showState(failure.code === "not_ready" ? "loading" : "failed");
-    view.showFailure(failure.code === "not_ready" ? undefined : failure);
-    setTimeout(awaitEngine, RETRY_MS);
-  }
+/** People open the page while a first start is still downloading its models. */
+async function awaitServer() {
+  clearTimeout(retry);
+  const latest = call;
+  const failure = await meetServer().then(() => undefined, CallError.from);
+  if (call !== latest || call?.active) return;
+  view.showStandby(failure);
+  if (!failure || !["not_ready", "unreachable"].includes(failure.code)) return;
+  clearTimeout(retry);
+  retry = setTimeout(awaitServer, RETRY_MS);
 }
 
 const obstacle = missingSupport();
@@ -112,12 +126,14 @@ if (obstacle) {
     download("duplex-call.txt", new Blob([view.transcript.toText()], { type: "text/plain;charset=utf-8" }));
   });
   view.onSubmit("message", sendText);
-  view.onSubmit("link", useLink);
+  view.onSubmit("key", useKey);
+  view.onPress("forget-key", forgetKey);
+  addEventListener("hashchange", awaitServer);
   // A page kept for the back button must not hold on to its devices or its place on the server.
   addEventListener("pagehide", () => {
     call?.end();
     camera.close();
   });
   offerInstalling();
-  void awaitEngine();
+  void awaitServer();
 }

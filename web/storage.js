@@ -2,13 +2,16 @@
 
 const VERSION = 1;
 
+/** @typedef {"localStorage" | "sessionStorage"} Store the second lasts as long as the tab */
+
 /**
  * @param {string} name
+ * @param {Store} [store]
  * @returns {Record<string, unknown>} unchecked, and empty if nothing of this version is stored
  */
-export function recall(name) {
+export function recall(name, store = "localStorage") {
   try {
-    const { version, ...fields } = JSON.parse(localStorage.getItem(`duplex-server.${name}`) ?? "{}");
+    const { version, ...fields } = JSON.parse(globalThis[store].getItem(`duplex-server.${name}`) ?? "{}");
     return version === VERSION ? fields : {};
   } catch {
     return {};
@@ -18,11 +21,12 @@ export function recall(name) {
 /**
  * @param {string} name
  * @param {object} fields
+ * @param {Store} [store]
  * @returns {boolean} whether the browser took them
  */
-export function remember(name, fields) {
+export function remember(name, fields, store = "localStorage") {
   try {
-    localStorage.setItem(`duplex-server.${name}`, JSON.stringify({ version: VERSION, ...fields }));
+    globalThis[store].setItem(`duplex-server.${name}`, JSON.stringify({ version: VERSION, ...fields }));
     return true;
   } catch {
     return false;

@@ -4,12 +4,15 @@ import { decodeClip, MAX_CLIP_SAMPLES } from "./audio/voice-clip.js";
 import { fromBase64, fromPcm16, toBase64, toPcm16 } from "./client/wire.js";
 import { recall, remember } from "./storage.js";
 
+const STORED = "stored:";
 const SHIPPED = new Map([
   ["cori", "Cori, British"],
   ["john", "John, American"],
 ]);
 
 export class Voices {
+  /** @type {string[]} the names of those that the server keeps */
+  stored = [];
   /** @type {Float32Array | undefined} */
   #own = recallOwn();
 
@@ -17,7 +20,22 @@ export class Voices {
   get choices() {
     /** @type {[string, string][]} */
     const own = this.#own ? [["own", "Your clip"]] : [];
-    return [["default", "The server's own"], ...SHIPPED, ...own];
+    /** @type {[string, string][]} */
+    const stored = this.stored.map((name) => [STORED + name, `${name}, on the server`]);
+    return [["default", "The server's own"], ...stored, ...SHIPPED, ...own];
+  }
+
+  /** @param {string} id */
+  hasClip(id) {
+    return id === "own" || SHIPPED.has(id);
+  }
+
+  /**
+   * @param {string} id
+   * @returns {Promise<string | Float32Array | undefined>} as a call takes it; nothing if that voice has gone
+   */
+  async forCall(id) {
+    return this.stored.find((name) => STORED + name === id) ?? this.clip(id);
   }
 
   /**

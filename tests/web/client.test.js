@@ -26,6 +26,24 @@ test("the socket lies beside the page, behind TLS and a path prefix too", async 
   assert.throws(() => new library.RealtimeClient(BASE, () => {}, { key: "a b", WebSocket: Object }), /A key/);
 });
 
+test("a key that no subprotocol can hold is exchanged for a token, or refused", async (t) => {
+  let [status, body] = [200, { value: "ek_1" }];
+  const fetch = t.mock.method(globalThis, "fetch", async () => ({
+    ok: status === 200,
+    status,
+    json: async () => body,
+  }));
+  assert.deepEqual((await connect(t, { key: "a/b=" })).socket.protocols, ["map.realtime", "bearer.ek_1"]);
+  const [url, { method, headers }] = fetch.mock.calls[0].arguments;
+  assert.deepEqual(
+    [url.href, method, headers.Authorization],
+    [`${BASE}v1/realtime/client_secrets`, "POST", "Bearer a/b="],
+  );
+  [status, body] = [401, { error: { message: "Wrong." } }];
+  const { sockets, events } = await connect(t, { key: "a/b=" });
+  assert.deepEqual([sockets, events], [[], [{ type: "failure", code: "unauthorized", message: "Wrong." }]]);
+});
+
 test("init waits for the queue, however long, and audio for the session", async (t) => {
   const options = { prompt: "Be brief.", voice: Float32Array.of(1), settings: { seed: 1 } };
   const { client, socket, events, wait } = await connect(t, options);
@@ -48,7 +66,7 @@ test("init waits for the queue, however long, and audio for the session", async 
   assert.deepEqual(events, [
     { type: "queued", position: 2 },
     { type: "queued", position: 1 },
-    { type: "ready", engine: { speech: false }, extensions: {} },
+    { type: "ready", engine: { speech: false }, extensions: {}, recording: false },
   ]);
 });
 
@@ -171,9 +189,9 @@ test("warnings, unknown events and unreadable ones leave the call running", asyn
 test("a call fails once, with its first cause", async (t) => {
   const { socket, events } = await connect(t);
   socket.accept();
-  socket.receive({ type: "error", error: { code: "queue_full", message: "No room." } });
+  socket.receive({ type: "error", error: { code: "queue_full", message: "No room.", retry_after_s: 7 } });
   socket.receive({ type: "session.closed", reason: "backend_error" });
-  assert.deepEqual(events, [{ type: "failure", code: "queue_full", message: "No room." }]);
+  assert.deepEqual(events, [{ type: "failure", code: "queue_full", message: "No room.", retry_after_s: 7 }]);
   assert.equal(socket.readyState, 3);
 });
 

@@ -25,7 +25,7 @@ def page_files() -> Iterator[str]:
         request_queue_size = 64  # the page asks for many modules at once
 
     with Server(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=ROOT)) as files:
-        Thread(target=files.serve_forever).start()
+        Thread(target=files.serve_forever, args=(0.05,)).start()
         try:
             yield f"http://127.0.0.1:{files.server_port}/web/"
         finally:

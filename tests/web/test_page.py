@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.browsing import expect_devices_released, expect_state, expect_to_fit, press
+from tests.web.browsing import SCRIPTED_MICROPHONE, expect_devices_released, expect_state, expect_to_fit, press
 
 
 def expect_failure(page, words):
@@ -41,9 +41,11 @@ def test_only_what_the_engine_has_is_asked_for_and_shown(page, stand_in, offered
 
 def test_the_page_waits_for_a_server_that_is_loading(page, stand_in):
     stand_in.ready_status = 503
+    page.clock.install()
     page.goto(stand_in.url)
-    expect_state(page, "The server is loading")
+    expect_state(page, "Waiting for the server")
     stand_in.ready_status = 200
+    page.clock.fast_forward(2000)
     expect_state(page, "Ready when you are")
 
 
@@ -139,6 +141,7 @@ def test_history_is_bounded_and_the_newest_words_stay_in_view_on_a_phone(page, s
     assert turns.count() == 500
     assert len(turns.last.text_content()) == 4000
     assert page.get_by_role("log").evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight") < 2
+    assert page.get_by_role("log").bounding_box()["height"] > 350
     expect_to_fit(page)
 
 
@@ -169,7 +172,7 @@ def test_ending_during_the_permission_prompt_releases_the_microphone(page, stand
 def test_a_loading_server_is_explained_and_a_later_try_works(page, stand_in):
     stand_in.ready_status = 503
     stand_in.dial()
-    expect_failure(page, "still loading")
+    expect_failure(page, "not ready")
     stand_in.ready_status = 200
     press(page, "Start call")
     expect_state(page, "Listening")
@@ -188,7 +191,9 @@ def test_an_unreachable_server_is_explained_before_and_after_a_click(page, stand
 def test_a_queue_shows_the_place_and_the_call_starts_by_itself(page, stand_in):
     stand_in.greeting = {"type": "session.queued", "position": 3}
     stand_in.dial()
-    expect(page.locator("#hint")).to_have_text("You are number 3 in the queue.")
+    expect_state(page, "Number 3 in the queue")
+    page.wait_for_function("() => document.querySelector('#caller-disc meter').value > 0")
+    assert not stand_in.received
     stand_in.send(type="session.queue_done")
     expect_state(page, "Listening")
 
@@ -203,11 +208,37 @@ def test_a_call_that_the_server_no_longer_has_is_explained(page, stand_in):
     expect_devices_released(page)
 
 
-def test_a_full_server_is_explained(page, stand_in):
-    stand_in.greeting = {"type": "error", "error": {"code": "queue_full", "message": "No room."}}
+def test_each_refusal_is_explained_with_when_to_try_again(page, stand_in):
+    stand_in.greeting = {"type": "error", "error": {"code": "queue_full", "message": "No room.", "retry_after_s": 15}}
     stand_in.dial()
     expect_failure(page, "The server is full")
+    expect_failure(page, "Try again in about 15 seconds.")
     expect_devices_released(page)
+    codes = ["forbidden", "key_limit", "too_many_events", "idle_timeout", "call_timeout", "engine_restarting", "other"]
+    titles = page.evaluate(
+        """async (codes) => {
+            const { explainFailure } = await import("./ui/explain.js");
+            return codes.map((code) => explainFailure({ code }).title);
+        }""",
+        codes,
+    )
+    assert len(set(titles)) == len(codes)
+
+
+def test_a_recording_and_a_coming_end_are_shown_for_as_long_as_they_hold(page, stand_in):
+    page.add_init_script(SCRIPTED_MICROPHONE)
+    stand_in.created["recording"] = True
+    stand_in.start_call()
+    recorded, ending = page.get_by_text("This call is being recorded"), page.locator("#ending")
+    expect(recorded).to_be_visible()
+    stand_in.send(type="session.warning", code="server_stopping", message="In 9 s.")
+    stand_in.send(type="session.warning", code="idle_ending", message="In 5 s.")
+    expect(ending).to_contain_text("In 5 s. To keep it")
+    stand_in.delta("text", text="Still here")
+    expect(ending).to_contain_text("In 9 s. Finish")
+    press(page, "End call")
+    expect(ending).to_be_hidden()
+    expect(recorded).to_be_hidden()
 
 
 def test_a_dropped_call_is_explained_and_keeps_its_text(page, stand_in):

@@ -1,7 +1,8 @@
-"""The page on a shared server: its key, installing it, and a network that comes and goes."""
+"""The pages on a shared server: its keys, queue, voices and status, installing it, and a network that fails."""
 
 import io
 import json
+from urllib.parse import quote
 
 import pytest
 from PIL import Image
@@ -11,6 +12,7 @@ from tests.server.fakes import PROGRAM
 from tests.serving import serve, shared_link
 from tests.web.browsing import (
     DESKTOP,
+    MICROPHONE,
     PHONE,
     SCRIPTED_MICROPHONE,
     WITHOUT_OPUS,
@@ -21,10 +23,14 @@ from tests.web.browsing import (
 )
 from tests.web.proxy import proxy_to
 
+KEY = 'a/key="with"%41,#signs&<>'
+AUTHORISED = {"Authorization": f"Bearer {KEY}"}
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve("--share", program=PROGRAM, env={"DUPLEX_CACHE": str(tmp_path_factory.mktemp("cache"))}) as served:
+    env = {"DUPLEX_CACHE": str(tmp_path_factory.mktemp("cache")), "DUPLEX_API_KEY": KEY}
+    with serve("--share", "--max-calls", 1, program=PROGRAM, env=env) as served:
         yield served
 
 
@@ -41,13 +47,15 @@ def page(browser):
 
 
 def test_a_wrong_key_is_explained_and_the_right_one_is_remembered(page, server, fragment):
-    for address in (server.url, f"{server.url}/#key=cut%20short"):
-        page.goto(address)
-        press(page, "Start call")
-        expect(page.get_by_role("alert")).to_contain_text("This server needs its link")
+    page.goto(server.url)
+    expect_state(page, "This server needs a key")
+    page.goto(f"{server.url}/#key=cut%20short")
+    expect(page.get_by_role("alert")).to_contain_text("The key was not accepted")
     expect_to_fit(page)
-    page.get_by_label("The server's link").fill(server.url + fragment)
-    press(page, "Use this link")
+    page.get_by_label("Key or link").fill(server.url + fragment)
+    press(page, "Use this key")
+    expect_state(page, "Ready when you are")
+    press(page, "Start call")
     expect_state(page, "Listening")
     expect(page.get_by_role("alert")).to_be_hidden()
 
@@ -58,6 +66,60 @@ def test_a_wrong_key_is_explained_and_the_right_one_is_remembered(page, server, 
         press(page, "Start call")
         expect_state(page, "Listening")
     press(page, "End call")
+    press(page, "Settings")
+    press(page, "Forget the key")
+    expect_state(page, "This server needs a key")
+
+
+def test_a_key_with_signs_lists_the_voices_and_a_token_waits_its_turn(page, server):
+    page.request.post(f"{server.url}/v1/voices?name=kept", headers=AUTHORISED, data=MICROPHONE.read_bytes())
+    sent = []
+    page.on("websocket", lambda socket: socket.on("framesent", lambda frame: sent.append(frame)))
+    page.goto(f"{server.url}/#key={quote(KEY)}")
+    press(page, "Settings")
+    page.get_by_label("Speak like").select_option(label="kept, on the server")
+    press(page, "Done")
+    press(page, "Start call")
+    expect_state(page, "Listening")
+    assert json.loads(sent[0])["payload"]["voice"] == "kept"
+    expect(page.locator("#recording")).to_be_hidden()
+
+    token = page.request.post(f"{server.url}/v1/realtime/client_secrets", headers=AUTHORISED).json()["value"]
+    with tapped_page(page.context.browser, ignore_https_errors=True) as second:
+        second.goto(f"{server.url}/#key={token}")
+        press(second, "Start call")
+        press(second, "Leave queue")
+        press(second, "Start call")
+        expect_state(second, "Number 1 in the queue")
+        press(page, "End call")
+        expect_state(second, "Listening")
+        press(second, "End call")
+        assert token not in second.evaluate("JSON.stringify(localStorage)")
+
+
+def test_the_status_page_keeps_its_key_for_the_tab_and_follows_the_server(page, server):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.clock.install()
+    page.goto(f"{server.url}/status/")
+    for key, state in [("wrong", "The key is wrong."), (KEY, "It takes calls.")]:
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+        expect(page.locator("#hint")).to_have_text(state)
+    page.reload()
+    expect(page.locator("#calls")).to_have_text("0 of 1")
+    expect(page.locator("#memory")).to_contain_text("Engine process")
+    expect(page.locator("#pools")).to_be_hidden()
+    assert page.evaluate("[localStorage.length, document.documentElement.scrollWidth]") == [0, PHONE["width"]]
+    assert not [url for url in urls if "signs" in url]
+
+    page.route("**/metrics", lambda route: route.abort())
+    page.clock.fast_forward(2000)
+    expect_state(page, "Unreachable")
+    page.route("**/metrics", lambda route: route.fulfill(body="duplex_ready 0\nprocess_start_time_seconds 1"))
+    page.clock.fast_forward(2000)
+    expect_state(page, "Loading")
+    expect(page.locator("#notice")).to_contain_text("restarted")
 
 
 def test_an_installed_page_starts_with_the_key_and_has_its_icons(page, server, fragment):

@@ -22,7 +22,7 @@ def test_pieces_reach_the_loudspeaker_as_one_unbroken_tone(page, stand_in, devic
         stand_in.speak(piece)
     stand_in.delta("listen", text="")
     expect(page.locator("#buffer")).to_contain_text("1500 ms")
-    press(page, "Pause")
+    press(page, "Resume")
     page.wait_for_function("() => tap.audibleSeconds > 0 && tap.silentSeconds > 0.1")
     expect_state(page, "Listening")
 

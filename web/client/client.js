@@ -1,3 +1,4 @@
+import { fitsSubprotocol, isKey, requestToken } from "./keys.js";
 import { Link } from "./link.js";
 import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
 import { INPUT_RATE } from "./rates.js";
@@ -37,18 +38,18 @@ export class RealtimeClient {
   constructor(address, onEvent, options = {}) {
     const { key, video, halfDuplex, WebSocket = globalThis.WebSocket } = options;
     if (!WebSocket) throw new TypeError("This runtime has no WebSocket. Pass one as an option.");
-    if (key && !/^[\w-]+$/.test(key)) throw new TypeError("A key has only letters, digits, - and _.");
+    if (key && !isKey(key)) throw new TypeError("A key has 1 to 200 ASCII letters, digits and signs.");
     const mode = halfDuplex ? "half_duplex" : video ? "video" : "audio";
     const url = new URL(`v1/realtime?mode=${mode}`, address);
     url.protocol = url.protocol.replace("http", "ws");
     this.#onEvent = onEvent;
-    this.#link = new Link(url.href, key ? ["map.realtime", `bearer.${key}`] : [], WebSocket, {
+    this.#link = new Link(url.href, WebSocket, {
       onMessage: (message) => this.#receive(message),
       onUnreadable: () => this.#warnUnreadable(),
       onConnection: (connected) => this.#emit({ type: connected ? "resumed" : "reconnecting" }),
       onLost: (code) => this.#fail(code),
     });
-    this.#open(options).catch((error) => this.#fail("unreachable", String(error)));
+    this.#open(address, options).catch((error) => this.#fail("unreachable", String(error)));
   }
 
   /**
@@ -134,8 +135,11 @@ export class RealtimeClient {
     this.#shut();
   }
 
-  /** @param {Options} options */
-  async #open({ prompt, voice, tools, settings, transcripts = false, opus = true }) {
+  /**
+   * @param {string | URL} address
+   * @param {Options} options
+   */
+  async #open(address, { key, prompt, voice, tools, settings, transcripts = false, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
@@ -145,7 +149,9 @@ export class RealtimeClient {
       config: settings,
       extensions: { audio, transcripts, playback: true, pause: true, resume: true },
     };
-    this.#link.open();
+    const pass = !key || fitsSubprotocol(key) ? { token: key } : await requestToken(address, key);
+    if ("code" in pass) return this.#fail(pass.code, pass.message);
+    this.#link.open(pass.token ? ["map.realtime", `bearer.${pass.token}`] : []);
   }
 
   get #behind() {
@@ -211,21 +217,30 @@ export class RealtimeClient {
       case "session.warning":
         return ordered.pass({ type: "warning", code: message.code, message: message.message });
       case "error":
-        return this.#fail(message.error?.code ?? "session_failed", message.error?.message);
+        return this.#fail(
+          message.error?.code ?? "session_failed",
+          message.error?.message,
+          message.error?.retry_after_s,
+        );
       case "session.closed":
         return this.#fail(message.reason);
     }
   }
 
   /** @param {Message} created */
-  #begin({ engine, extensions }) {
+  #begin({ engine, extensions, recording }) {
     if (this.#state !== "connecting") return;
     this.#state = "live";
     this.#granted = extensions ?? {};
     if (this.#granted.audio?.input === "opus") {
       this.#encoder = new OpusEncoder((packet) => this.#link.sendFrame(OPUS, packet));
     }
-    this.#emit({ type: "ready", engine: engine ?? {}, extensions: this.#granted });
+    this.#emit({
+      type: "ready",
+      engine: engine ?? {},
+      extensions: this.#granted,
+      recording: recording === true,
+    });
   }
 
   /** @param {Message} frame */
@@ -311,12 +326,14 @@ export class RealtimeClient {
   /**
    * @param {string} code
    * @param {string} [message] the server's own words
+   * @param {unknown} [retryAfterS]
    */
-  #fail(code, message = "") {
+  #fail(code, message = "", retryAfterS) {
     this.#ordered.reset();
     if (this.#state === "closed") return;
     this.#shut();
-    this.#onEvent({ type: "failure", code, message });
+    const hint = typeof retryAfterS === "number" ? { retry_after_s: retryAfterS } : {};
+    this.#onEvent({ type: "failure", code, message, ...hint });
   }
 
   #shut() {

@@ -5,7 +5,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 
 /**
  * @typedef {object} Options
- * @property {string} [key] for a server that has one
+ * @property {string} [key] or a token, for a server that has keys
  * @property {string} [prompt] replaces the engine's own
  * @property {string | Float32Array} [voice] the name of one of the server's, or a clip to speak like at `INPUT_RATE`
  * @property {{name: string, description?: string, parameters?: object}[]} [tools] that the assistant may call
@@ -43,7 +43,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 
 /**
  * @typedef {{type: "queued", position: number}
- *   | {type: "ready", engine: Engine, extensions: Extensions}
+ *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean}
  *   | {type: "transcript", item: string, text: string}
  *   | {type: "text" | "truncated", reply: number, text: string}
  *   | {type: "tool_call", id: string, name: string, arguments: string}
@@ -51,5 +51,6 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  *   | {type: "reply_end" | "duck" | "unduck" | "flush", reply: number}
  *   | {type: "metrics", unit: number | null, metrics: Record<string, number>}
  *   | {type: "paused" | "unpaused" | "reconnecting" | "resumed"}
- *   | {type: "warning" | "failure", code: string, message: string}} ClientEvent
+ *   | {type: "warning", code: string, message: string}
+ *   | {type: "failure", code: string, message: string, retry_after_s?: number}} ClientEvent
  */

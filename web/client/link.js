@@ -23,7 +23,8 @@ const MAX_KEPT_BYTES = 2 ** 20;
 /** One call's messages, over as many sockets as it takes. */
 export class Link {
   #url;
-  #protocols;
+  /** @type {string[]} */
+  #protocols = [];
   #Socket;
   #listener;
   /** @type {WebSocket | null} */
@@ -45,13 +46,11 @@ export class Link {
 
   /**
    * @param {string} url
-   * @param {string[]} protocols
    * @param {typeof WebSocket} Socket
    * @param {LinkListener} listener
    */
-  constructor(url, protocols, Socket, listener) {
+  constructor(url, Socket, listener) {
     this.#url = url;
-    this.#protocols = protocols;
     this.#Socket = Socket;
     this.#listener = listener;
   }
@@ -60,7 +59,9 @@ export class Link {
     return this.#socket?.bufferedAmount ?? 0;
   }
 
-  open() {
+  /** @param {string[]} protocols */
+  open(protocols) {
+    this.#protocols = protocols;
     if (this.#state === "opening") this.#dial(this.#url);
   }
 

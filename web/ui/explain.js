@@ -1,7 +1,7 @@
-// What the page says about failures and about the engine.
+// What the page says about failures, warnings and about the engine.
 
 /** @type {[string, string]} */
-const FULL = ["The server is full", "It is holding as many calls as it can. Try again when one has ended."];
+const FULL = ["The server is full", "It is holding as many calls as it can. {retry}"];
 
 /** @type {Map<string, [title: string, advice: string]>} */
 const FAILURES = new Map(
@@ -12,8 +12,30 @@ const FAILURES = new Map(
         "that it prints, or put it behind HTTPS.",
     ],
     unauthorized: [
-      "This server needs its link",
-      "Scan the code or open the whole link that the server printed. The link changes each time it starts.",
+      "The key was not accepted",
+      "It is wrong or has expired. Enter another key, or the whole link. A shared server's link changes each " +
+        "time it starts.",
+    ],
+    forbidden: [
+      "The server does not allow this address",
+      "Open the page at the address that the server printed, or show this to whoever runs it.",
+    ],
+    key_limit: ["This key has too many calls", "End one of its other calls, or wait for one to end. {retry}"],
+    too_many_events: [
+      "The page sent too much at once",
+      "The server ended the call to protect others. Reload the page and start a new call.",
+    ],
+    idle_timeout: [
+      "The call was idle for too long",
+      "The server ends a call in which it hears nothing. Start a new one, and check that it is not muted.",
+    ],
+    call_timeout: [
+      "The call reached its time limit",
+      "This server limits a call's length. Start a new one to go on.",
+    ],
+    engine_restarting: [
+      "The assistant is restarting",
+      "It stopped working, and this call cannot go on. The server is starting it again. {retry}",
     ],
     unsupported_browser: [
       "This browser cannot make calls",
@@ -35,8 +57,8 @@ const FAILURES = new Map(
     audio_failed: ["Sound stopped working", "The browser's audio processing failed. Reload the page."],
     start_failed: ["The call could not start", "Reload the page and try again."],
     not_ready: [
-      "The server is still loading",
-      "It takes calls once its model is ready, which can be minutes on a first start. Try again shortly.",
+      "The server is not ready",
+      "It is loading, restarting or stopping. A first start can take minutes. {retry}",
     ],
     unreachable: [
       "The server cannot be reached",
@@ -59,10 +81,30 @@ const FAILURES = new Map(
   }),
 );
 
+const ENDINGS = new Map([
+  ["idle_ending", "To keep it, unmute and speak, or type."],
+  ["call_ending", "Finish what you are saying. You can then start a new call."],
+  ["server_stopping", "Finish what you are saying, and call again once it is back."],
+]);
+
+/**
+ * @param {{code: string, message: string}} warning whose message says how long is left
+ * @returns {string | undefined} nothing unless it foretells the call's end
+ */
+export function explainEnding({ code, message }) {
+  return ENDINGS.has(code) ? `${message} ${ENDINGS.get(code)}` : undefined;
+}
+
 /** @param {import("../call-error.js").CallError} error */
-export function explainFailure({ code, message }) {
+export function explainFailure({ code, message, retryAfterS }) {
   const [title, advice] = FAILURES.get(code) ?? ["The server ended the call", "Start a new call to go on."];
-  return { title, advice, detail: message || (FAILURES.has(code) ? "" : code) };
+  const seconds = Math.ceil(retryAfterS ?? 0);
+  const retry = seconds > 1 ? `Try again in about ${seconds} seconds.` : "Try again shortly.";
+  return {
+    title,
+    advice: advice.replace("{retry}", retry),
+    detail: message || (FAILURES.has(code) ? "" : code),
+  };
 }
 
 /** @param {import("../client/index.js").Engine} engine */

@@ -1,6 +1,7 @@
 import { Details } from "./details.js";
 import { control, element, setText } from "./dom.js";
 import { explainEngine, explainFailure } from "./explain.js";
+import { Notices } from "./notices.js";
 import { Transcript } from "./transcript.js";
 
 /** @import { CallListener, CallStatus } from "../call.js" */
@@ -10,23 +11,27 @@ import { Transcript } from "./transcript.js";
 const WARNING_MS = 10_000;
 const LEVEL_RELEASE = 0.85; // per chunk; a meter that falls as fast as it rises flickers
 
-/** @type {Record<CallStatus["state"] | "muted" | "idle" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
+/** @type {Record<CallStatus["state"] | "muted" | "idle" | "locked" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
 const STATES = {
   idle: ["Ready when you are", "Start a call and just talk."],
-  loading: ["The server is loading", "A first start downloads its models, which can take minutes."],
+  locked: ["This server needs a key", "Enter it below, or open the link that you were given."],
+  loading: [
+    "Waiting for the server",
+    "It is loading, restarting or stopping. A first start can take minutes.",
+  ],
   permission: ["Opening the microphone", "Allow it if your browser asks."],
   connecting: ["Connecting", "This takes a moment."],
-  queued: ["Waiting for a free line", "The call starts by itself."],
+  queued: ["Waiting for a free line", "The call starts by itself. Until then, no sound is sent."],
   listening: ["Listening", "Go ahead and talk."],
   muted: ["Muted", "It cannot hear you."],
   speaking: ["Speaking", "It can still hear you."],
-  paused: ["Paused", "Nothing is sent. Press Pause again, or type, to go on."],
+  paused: ["Paused", "Nothing is sent. Press Resume, or type, to go on."],
   reconnecting: ["Reconnecting", "The call is kept for 30 seconds."],
   failed: ["Not connected", "The microphone is off."],
   ended: ["Call ended", "The microphone is off."],
 };
 const WAITING = ["loading", "permission", "connecting", "queued", "reconnecting"];
-const STILL = ["muted", "paused", "reconnecting", "failed", "ended"];
+const STILL = ["locked", "muted", "paused", "reconnecting", "failed", "ended"];
 
 /**
  * Shows a call on the page.
@@ -37,6 +42,7 @@ export class View {
   preview = /** @type {HTMLVideoElement} */ (element("preview"));
   transcript = new Transcript(element("transcript"));
   #details = new Details();
+  #notices = new Notices();
   #connected = false;
   #warningTimer = 0;
 
@@ -54,7 +60,7 @@ export class View {
   }
 
   /**
-   * @param {"message" | "link"} box
+   * @param {"message" | "key"} box
    * @param {(text: string) => boolean} take returns whether it did; if not, the text stays in the box
    */
   onSubmit(box, take) {
@@ -73,6 +79,11 @@ export class View {
     this.#details.showEngine(engine);
   }
 
+  /** @param {boolean} hasKey */
+  offerForgetting(hasKey) {
+    element("forget-key").hidden = !hasKey;
+  }
+
   /**
    * @param {import("../camera.js").Source | null} source
    * @param {boolean} canFlip
@@ -86,35 +97,46 @@ export class View {
 
   /**
    * @param {keyof typeof STATES} state
-   * @param {string} [hint] in place of the usual one
+   * @param {{label?: string, hint?: string}} [words] in place of the usual ones
    */
-  showState(state, hint = STATES[state][1]) {
-    const inCall = !["idle", "loading", "failed", "ended"].includes(state);
+  showState(state, { label = STATES[state][0], hint = STATES[state][1] } = {}) {
+    const inCall = !["idle", "locked", "loading", "failed", "ended"].includes(state);
     document.body.dataset.state = state;
     document.body.classList.toggle("in-call", inCall);
     document.body.classList.toggle("waiting", WAITING.includes(state));
     document.body.classList.toggle("still", STILL.includes(state));
-    setText("state", STATES[state][0]);
+    setText("state", label);
     setText("hint", hint);
-    setText("call-label", inCall ? "End call" : "Start call");
+    setText("call-label", state === "queued" ? "Leave queue" : inCall ? "End call" : "Start call");
+  }
+
+  /** @param {CallError} [obstacle] to a call that has not been asked for yet */
+  showStandby(obstacle) {
+    const loading = obstacle?.code === "not_ready";
+    this.showState(loading ? "loading" : obstacle ? "failed" : "idle");
+    this.showFailure(loading ? undefined : obstacle);
   }
 
   /** @param {CallStatus} status */
   onStatus({ state, muted, paused, queuePosition }) {
     document.body.classList.toggle("muted", muted);
     element("mute").ariaPressed = String(muted);
-    element("pause").ariaPressed = String(paused);
+    element("pause").classList.toggle("held", paused);
+    setText("pause-label", paused ? "Resume" : "Pause");
     // Not `disabled`, which would take the keyboard's focus away as soon as it had been pressed.
     element("interrupt").ariaDisabled = String(state !== "speaking");
-    if (state === "queued") this.showState(state, `You are number ${queuePosition} in the queue.`);
+    if (state === "queued") this.showState(state, { label: `Number ${queuePosition} in the queue` });
     else if (muted && state === "listening") this.showState("muted");
-    else if (muted && state === "speaking") this.showState(state, STATES.muted[1]);
+    else if (muted && state === "speaking") this.showState(state, { hint: STATES.muted[1] });
     else this.showState(state);
   }
 
   /** @param {ClientEvent} event */
   onEvent(event) {
+    if (this.#notices.follow(event)) return;
     switch (event.type) {
+      case "warning":
+        return this.onWarning(event.message);
       case "ready":
         return this.#begin(event.engine, event.extensions);
       case "transcript":
@@ -137,6 +159,7 @@ export class View {
    * @param {number} assistant
    */
   onLevels(caller, assistant) {
+    if (caller > 0) this.#notices.noteActivity();
     showLevel("caller-disc", caller, LEVEL_RELEASE);
     showLevel("assistant-disc", assistant, LEVEL_RELEASE);
   }
@@ -170,14 +193,17 @@ export class View {
     if (focused?.closest("[hidden]")) element("call").focus();
     setText("warning", "");
     setText("engine-note", "");
+    this.#notices.clear();
     this.showFailure(error);
   }
 
   /** @param {CallError} [error] without one, the last is taken away */
   showFailure(error) {
-    element("failure").hidden = !error;
-    element("link-form").hidden = error?.code !== "unauthorized";
-    if (!error) return;
+    const locked = error?.code === "needs_key"; // nothing has gone wrong yet
+    if (locked) this.showState("locked");
+    element("failure").hidden = !error || locked;
+    element("key-form").hidden = !(locked || error?.code === "unauthorized");
+    if (!error || locked) return;
     const { title, advice, detail } = explainFailure(error);
     setText("failure-title", title);
     setText("failure-advice", advice);

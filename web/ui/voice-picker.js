@@ -63,7 +63,7 @@ export class VoicePicker {
     // The assistant would hear the sample, and answer it.
     const inCall = document.body.classList.contains("in-call");
     const recording = this.#finishRecording !== null;
-    control("voice-listen").disabled = inCall || recording || control("voice").value === "default";
+    control("voice-listen").disabled = inCall || recording || !this.#voices.hasClip(control("voice").value);
     control("voice-record").disabled = inCall || missingSupport() !== null;
     setText("voice-record", recording ? "Stop" : "Record");
   }
