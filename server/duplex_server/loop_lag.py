@@ -1,6 +1,7 @@
 """How a process is doing: above all, how long ready work waits for its event loop."""
 
 import asyncio
+import sys
 import time
 
 import psutil
@@ -24,5 +25,6 @@ async def process_vitals(name: str) -> dict[str, float]:
     return {
         f"{name}_loop_lag_ms": await worst_lag_ms(),
         f"{name}_tasks": len(asyncio.all_tasks()),
+        f"{name}_blocks": sys.getallocatedblocks(),
         f"{name}_used_bytes": psutil.Process().memory_info().rss,
     }

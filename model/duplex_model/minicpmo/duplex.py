@@ -295,6 +295,7 @@ class DuplexCapability:
             context.prompt.truncate(len(self._state.prefix))
             await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
         await slide(job, context, eviction)
+        self._runtime.trims[f"{self._settings.sliding_window_mode}_window"] += 1
 
     def _open_unit(self) -> None:
         """A caller who runs ahead of real time gets later deadlines, and so yields to those who do not."""

@@ -35,6 +35,7 @@ class Hearing:
         # The reference empties the cache when the next block would reach its end. That is known already.
         if len(self.pages) + BLOCK_FRAMES // 2 >= self.config.positions:
             self.pages.clear()
+            job.runtime.trims["audio_encoder"] += 1
         job.keep(mel=torch.from_numpy(mel), encoder_out=heard.states, audio_embeds=heard.embeddings)
         return heard.embeddings
 

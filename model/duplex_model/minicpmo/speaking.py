@@ -48,6 +48,7 @@ class Speaking:
         request = Speak(self.pages, rows, hidden, self.controls, 1 - rng.random(UNIT_CODES), least)
         if len(self.pages) + request.new_pages > self.stages.tts.config.positions:
             self.pages.clear()  # the turn has outlasted the decoder's positions (B7)
+            job.runtime.trims["speech_decoder"] += 1
         spoken = await job.run(self.stages.tts, request)
         self.pages.truncate(len(self.pages) - UNIT_CODES + len(spoken.codes))
         job.keep(**spoken.trace)

@@ -28,6 +28,7 @@ class VoiceCache:
         self._states[key] = self._states.pop(key)
         if len(self._states) > self._capacity:
             self._states.pop(next(iter(self._states))).clear()
+            job.runtime.trims["voices"] += 1
         return self._states[key].fork()
 
     async def _prime(self, job: Job, clip: Samples) -> VoiceState:

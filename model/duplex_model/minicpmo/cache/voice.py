@@ -62,12 +62,12 @@ class VoiceState:
         self.estimator.splice(0, 0, self.estimator.pool.new(frames))
         self.carry.grow(1)
 
-    def cut(self, tail_frames: int) -> None:
-        """Keeps, for the next call, a prompt's length from the front and a tail from the back."""
+    def cut(self, tail_frames: int) -> bool:
+        """Keeps, for the next call, a prompt's length from the front and a tail from the back. False if that is all."""
         self.carry.splice(0, len(self.carry) - 1)
         head, frames = self.prompt_frames, len(self.estimator)
         if frames <= head + tail_frames:
-            return
+            return False
         self.estimator.splice(head, frames - tail_frames)
         self.up_encoder.splice(head, frames - tail_frames)
 
@@ -78,3 +78,4 @@ class VoiceState:
         edges = np.concatenate([[-1], kept, [len(self.encoder)]])
         for gap in np.flatnonzero(np.diff(edges) > 1)[::-1]:
             self.encoder.splice(edges[gap] + 1, edges[gap + 1])
+        return True

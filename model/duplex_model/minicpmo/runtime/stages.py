@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Runtime:
         self.scheduler = Scheduler()
         self.long_chat = asyncio.Lock()  # chats that outgrow a call's window take turns, and so spare the calls' pages
         self.trace = trace
+        self.trims = Counter[str]()  # how often each kind of cache has reached its end, and been cut or emptied
         llm, audio = networks.llm.decoder.config, networks.audio.config
         self.llm = LanguageStage(
             networks.llm,
@@ -80,7 +82,9 @@ class Runtime:
         self.scheduler.check_progress()
         vitals = {f"{name}_pool_share": pool.pages_in_use / pool.capacity for name, pool in self.pools.items()}
         vitals["pages_moved"] = sum(pool.pages_moved for pool in self.pools.values())
+        vitals |= {f"{name}_trims": count for name, count in self.trims.items()}
         if self.speech:
+            vitals["token2wav_trims"] = self.speech.token2wav.trims
             vitals["token2wav_fallbacks"] = self.speech.token2wav.fallbacks
         if (device := self.llm.lane.device).type == "cuda":
             free, total = torch.cuda.mem_get_info(device)

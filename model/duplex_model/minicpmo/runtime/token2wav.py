@@ -133,6 +133,7 @@ class Token2WavStage:
             name: PagePool(plan.capacity, plan.layers, plan.page_shape, plan.dtype, model.device)
             for name, plan in _plan_pools(model.config, model.steps, model.dtype, speakers, voices).items()
         }
+        self.trims = 0  # calls after which the caches were cut
         self.fallbacks = 0  # rows that were run again
         self.failures = 0  # rows that stayed non-finite, and were silenced
         rows = min(max_batch, _BATCH_SIZES[-1])
@@ -175,7 +176,7 @@ class Token2WavStage:
             else:
                 rows.append(Row(codes[index], request.frames, slots, state.has_spoken, request.final, request.seed))
                 state.has_spoken = True
-            state.cut(TAIL_FRAMES)
+            self.trims += state.cut(TAIL_FRAMES)
         prompts = [request.prompt if isinstance(request, Prime) else None for request in batch]
         return lambda: self._run(rows, prompts)
 

@@ -198,3 +198,4 @@ class HalfDuplex:
         eviction = context.due(self._window)
         if eviction and (units := min(eviction.units, len(context.units) - self.state.in_turn)):
             await slide(Job(self._model.runtime), context, replace(eviction, units=units))
+            self._model.runtime.trims["half_duplex_window"] += 1
