@@ -19,7 +19,7 @@ from duplex_model.resources import ASSETS
 FELL_SHORT = 1
 NO_RUN = 2
 
-_COMMANDS = ("run", "table", "turns", "churn", "compare", "report", "replay", "export")
+_COMMANDS = ("run", "table", "turns", "churn", "soak", "compare", "report", "replay", "export")
 _SAMPLE = ASSETS / "sample_call.wav"
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
@@ -276,6 +276,33 @@ def churn(
     plan = Plan(calls, seconds, 0, 40, seed, processes=0, files=files, config=settings, extensions=not plain)
     with serving as (address, launch):
         result = measure(address, launch, plan, _tell)
+    show(result, Console(highlight=False))
+    if json:
+        results.write_result(json, result)
+    if not all(check.met for check in result.checks):
+        raise typer.Exit(FELL_SHORT)
+
+
+@app.command()
+def soak(
+    checkpoint: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="A tiny checkpoint. It gets a small random Token2Wav.")
+    ] = Path("tests/data/tiny"),
+    hours: Annotated[int, typer.Option(min=2, max=1000, help="Simulated hours.")] = 10,
+    short: Annotated[bool, typer.Option("--short", help="Shrink the hours and the caches, and judge no time.")] = False,
+    json: _Json = None,
+) -> None:
+    """Take calls through hours on a CPU, faster than real time, and check that memory and time per unit stay flat."""
+    from rich.console import Console
+
+    from duplex_bench import results
+    from duplex_bench.soak.command import measure
+    from duplex_bench.soak.mix import FULL, SHORT
+    from duplex_bench.soak.terminal import show
+
+    if json:
+        results.check_writable(json)
+    result = measure(checkpoint, SHORT if short else FULL, hours, _tell)
     show(result, Console(highlight=False))
     if json:
         results.write_result(json, result)

@@ -35,9 +35,9 @@ def _shipped_voice() -> Samples:
     return read_audio(ASSETS / "default_voice.wav")
 
 
-def _voice(number: int) -> str:
+def new_voice(number: int, samples: int | None = None) -> str:
     """The shipped voice at a loudness of its own, which a server must treat as a voice that it has not met."""
-    return b64encode((_shipped_voice() * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
+    return b64encode((_shipped_voice()[:samples] * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
 
 
 def _check_grants(line: Link, asked: Mapping[str, object], ledger: Ledger) -> None:
@@ -66,7 +66,7 @@ class Dialler:
         if plan.prompt is not None:
             payload["system_prompt"] = plan.prompt
         if ledger.own_voice:
-            payload["ref_audio_base64"] = _voice(ledger.call)
+            payload["ref_audio_base64"] = new_voice(ledger.call)
         if plan.extensions:
             payload["extensions"] = self.extensions
         line, dialled_s = None, clock()

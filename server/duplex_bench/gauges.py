@@ -10,10 +10,11 @@ import psutil
 
 from duplex_bench.address import Address, ask_status
 
-MEMORY, POOL, TASKS = "_used_bytes", "_pool_share", "_tasks"
+MEMORY, POOL, TASKS, BLOCKS = "_used_bytes", "_pool_share", "_tasks", "_blocks"
+CACHED_VOICES = 8  # that an idle server keeps, so that its pools can be compared only once it has met as many
 MIB = 2**20
-_FRESH_S = 2.1  # vitals are taken about once a second, and then passed on
-_POLL_S = 0.25
+_PATIENCE_S = 40  # longer than a dropped call waits to be resumed
+_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,25 @@ class Gauges:
         status = ask_status(self._address)
         return {**status.vitals, **dict(self._workers_bytes()), "calls": status.other_calls}
 
-    def idle(self, patience_s: float, settled: Callable[[Mapping[str, float]], bool]) -> dict[str, float]:
-        """The first reading without a call that is `settled`, or else the last."""
-        deadline_s = time.monotonic() + patience_s
-        while ((reading := self.read())["calls"] or not settled(reading)) and time.monotonic() < deadline_s:
+    def at_rest(self, calls: int = 0) -> dict[str, float]:
+        """Waits until only `calls` are left, and then for new vitals. Each process takes them about once a second."""
+        stale = self._first(lambda reading: reading["calls"] <= calls)
+        return self._first(lambda reading: all(reading[name] != stale[name] for name in stale if name.endswith(BLOCKS)))
+
+    def idle_again(self, before: Mapping[str, float]) -> dict[str, float]:
+        return self._first(lambda reading: back_to_idle(before, reading).met)
+
+    def cpu_s(self) -> float:
+        """That all the server's processes have taken so far, if it is on this machine."""
+        processes = [self._server, *self._server.children(recursive=True)] if self._server else []
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    def _first(self, wanted: Callable[[Mapping[str, float]], bool]) -> dict[str, float]:
+        """Or the last, if none is."""
+        deadline_s = time.monotonic() + _PATIENCE_S
+        while not wanted(reading := self.read()) and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)
         return reading
-
-    def baseline(self) -> dict[str, float]:
-        """For a server whose last call has just ended."""
-        time.sleep(_FRESH_S)
-        return self.read()
 
     def _workers_bytes(self) -> Iterator[tuple[str, float]]:
         with suppress(psutil.Error):

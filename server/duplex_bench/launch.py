@@ -1,11 +1,12 @@
 """Starts a server on loopback for the runs, watches what it costs, and stops it."""
 
+import os
 import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
@@ -38,7 +39,9 @@ def server_at(url: str | None, flags: Sequence[str]) -> AbstractContextManager[t
 
 
 @contextmanager
-def launched_server(flags: Sequence[str]) -> Iterator[tuple[Address, Launch]]:
+def launched_server(
+    flags: Sequence[str], variables: Mapping[str, str] | None = None
+) -> Iterator[tuple[Address, Launch]]:
     """Yields once the server is ready. All that it prints goes to standard error."""
     # The last value of a flag wins, so neither `flags` nor a DUPLEX_ variable can open it to the network.
     command = [
@@ -55,7 +58,10 @@ def launched_server(flags: Sequence[str]) -> Iterator[tuple[Address, Launch]]:
     ]
     gpu_before = gpu_memory.used_bytes()
     launch, started_s, stopping = Launch(list(flags)), time.perf_counter(), threading.Event()
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace")
+    env = {**os.environ, **(variables or {})}
+    process = subprocess.Popen(
+        command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
+    )
     assert process.stdout is not None
     try:
         watched = psutil.Process(process.pid), launch, gpu_before, stopping

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from duplex_bench.compare import Change
-from duplex_bench.gauges import MEMORY, MIB, POOL, TASKS, Check
+from duplex_bench.gauges import BLOCKS, MEMORY, MIB, POOL, TASKS, Check
 from duplex_bench.report import MISS_MS, Answers, Report, Run
 from duplex_bench.spread import Spread
 from duplex_bench.words import conditions, finding, outcome
@@ -82,13 +82,14 @@ def show_checks(checks: Sequence[Check], console: Console) -> None:
 
 
 def gauges_table(columns: Mapping[str, Mapping[str, float]], *plain: str) -> Table:
-    """One row for each of `plain`, and then for each memory, pool and count of tasks."""
+    """One row for each of `plain`, and then for each memory, pool, and count of tasks or blocks."""
     table, names = numbers_table("", *columns), dict.fromkeys(name for each in columns.values() for name in each)
     rows = [(name, name, 1.0, ".4g") for name in plain if name in names]
     for suffix, unit, scale, form in (
         (MEMORY, ", MiB", 1 / MIB, ".0f"),
         (POOL, ", %", 100, ".1f"),
         (TASKS, " tasks", 1, "g"),
+        (BLOCKS, " blocks, k", 1e-3, ".1f"),
     ):
         rows += [(name, name.removesuffix(suffix) + unit, scale, form) for name in names if name.endswith(suffix)]
     for name, label, scale, form in rows:

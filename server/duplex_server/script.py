@@ -15,6 +15,10 @@ TURN_UNITS = 5
 CYCLE_UNITS = 2 * TURN_UNITS
 NONSTOP_PROMPT = "Talk without a pause."
 """A call with this system prompt never listens. It speaks one turn of ten units after another."""
+ENDLESS_PROMPT = "Talk without an end."
+"""A call with this system prompt speaks one turn, which never ends."""
+SPARING_PROMPT = "Talk once a minute."
+"""A call with this system prompt speaks five units in sixty."""
 
 
 class Scripted:
@@ -23,9 +27,10 @@ class Scripted:
         mid_turn = [vocabulary.speak, *_word(vocabulary), vocabulary.chunk_eos]
         end_of_turn = [vocabulary.speak, *_word(vocabulary), vocabulary.turn_eos, vocabulary.chunk_eos]
         turn_units = CYCLE_UNITS if prompt == NONSTOP_PROMPT else TURN_UNITS
+        cycle_units = 60 if prompt == SPARING_PROMPT else CYCLE_UNITS
 
         def steer(unit: int, slot: int, picked: int) -> int:
-            place = (unit + seed) % CYCLE_UNITS
+            place = 0 if prompt == ENDLESS_PROMPT else (unit + seed) % cycle_units
             if slot == 0 and place >= turn_units:
                 return vocabulary.listen
             return (end_of_turn if place >= turn_units - 1 else mid_turn)[slot]  # a turn that was forced takes a unit

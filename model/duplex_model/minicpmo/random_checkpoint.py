@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, read_json
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
-from duplex_model.minicpmo.nn.weights import Manifest, Weights
+from duplex_model.minicpmo.nn.weights import Manifest, Shape, Weights
 from duplex_model.minicpmo.vocabulary import stand_in_files
 from duplex_model.minicpmo.voice_frontend import SPEAKER_BINS, SPEAKER_FILE, TOKENIZER_BINS, TOKENIZER_FILE
 
@@ -44,12 +45,19 @@ def write_random_checkpoint(folder: Path, sizes: Path = FULL_SIZE) -> None:
 
     random = RandomTensors(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     _write_shards(folder, random)
-    config, flow, hift = Token2WavConfig.read(speech / "flow.yaml"), Manifest(), Manifest()
+    write_random_token2wav(speech, random)
+
+
+def write_random_token2wav(
+    speech: Path, random: RandomTensors, hift_shapes: Mapping[str, Shape] | None = None, voice_layers: int | None = None
+) -> None:
+    """Adds weights to the `flow.yaml` in `speech`. By default the vocoder and the voice models are of full size."""
+    config, flow, hift = Token2WavConfig.read(speech / "flow.yaml", hift_shapes), Manifest(), Manifest()
     Token2Wav(Weights(flow, _META, torch.float32), Weights(hift, _META, torch.float32), config, steps=1)
     for file, manifest in {"flow.pt": flow, "hift.pt": hift}.items():
         torch.save({name: random(name, shape).cpu() for name, shape in manifest.items()}, speech / file)
-    onnx.save(_speech_tokenizer(config.vocab_size), speech / TOKENIZER_FILE)
-    onnx.save(_speaker_encoder(config.speaker_size), speech / SPEAKER_FILE)
+    onnx.save(_speech_tokenizer(_TOKENIZER_WIDTHS[:voice_layers], config.vocab_size), speech / TOKENIZER_FILE)
+    onnx.save(_speaker_encoder(_SPEAKER_WIDTHS[:voice_layers], config.speaker_size), speech / SPEAKER_FILE)
 
 
 def _write_shards(folder: Path, random: RandomTensors) -> None:
@@ -62,21 +70,21 @@ def _write_shards(folder: Path, random: RandomTensors) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
 
-def _speech_tokenizer(vocab_size: int) -> onnx.ModelProto:
+def _speech_tokenizer(hidden: tuple[int, ...], vocab_size: int) -> onnx.ModelProto:
     before = [
         helper.make_node("AveragePool", ["feats"], ["pooled"], kernel_shape=[3], strides=[4], pads=[1, 1]),
         helper.make_node("Transpose", ["pooled"], ["x0"], perm=[0, 2, 1]),
     ]
     after = [helper.make_node("ArgMax", ["y"], ["output"], axis=2, keepdims=0)]
     inputs = [("feats", TensorProto.FLOAT, [1, TOKENIZER_BINS, "T"]), ("feats_length", TensorProto.INT32, [1])]
-    widths = TOKENIZER_BINS, *_TOKENIZER_WIDTHS, vocab_size
+    widths = TOKENIZER_BINS, *hidden, vocab_size
     return _dense_model(before, widths, after, inputs, ("output", TensorProto.INT64, [1, "codes"]))
 
 
-def _speaker_encoder(speaker_size: int) -> onnx.ModelProto:
+def _speaker_encoder(hidden: tuple[int, ...], speaker_size: int) -> onnx.ModelProto:
     after = [helper.make_node("ReduceMean", ["y"], ["output"], axes=[1], keepdims=0)]
     inputs = [("x0", TensorProto.FLOAT, [1, "T", SPEAKER_BINS])]
-    widths = SPEAKER_BINS, *_SPEAKER_WIDTHS, speaker_size
+    widths = SPEAKER_BINS, *hidden, speaker_size
     return _dense_model([], widths, after, inputs, ("output", TensorProto.FLOAT, [1, speaker_size]))
 
 

@@ -11,7 +11,7 @@ from duplex_bench.churn import result
 from duplex_bench.churn.places import FULL_SECONDS, PERIODS, Tally, hold_places
 from duplex_bench.dialling import Dialler, clock
 from duplex_bench.errors import BenchError
-from duplex_bench.gauges import Gauges, back_to_idle
+from duplex_bench.gauges import CACHED_VOICES, Gauges
 from duplex_bench.launch import Launch
 from duplex_bench.load import Reading, shares
 from duplex_bench.plan import Plan
@@ -19,10 +19,6 @@ from duplex_bench.report import SCRIPTED_NOTE
 from duplex_bench.run import Runner, read_tapes
 from duplex_bench.spread import Spread
 from duplex_bench.workers import Wait, run_jobs
-from duplex_server.limits import RESUME_TIMEOUT_S
-
-_CACHED_VOICES = 8
-_SETTLING_S = RESUME_TIMEOUT_S + 10
 
 
 def measure(address: Address, launch: Launch | None, plan: Plan, tell: Callable[[str], None]) -> result.Result:
@@ -36,7 +32,7 @@ def measure(address: Address, launch: Launch | None, plan: Plan, tell: Callable[
     plan = Runner(address, server, tell).completed(plan)
     dialler = Dialler(address, plan, read_tapes(plan))
     asyncio.run(_fill_voice_cache(replace(dialler, plan=replace(plan, start="fresh"))))
-    before = gauges.baseline()
+    before = gauges.at_rest()
 
     def read_gauges(opened: int, start_s: float, wait: Wait) -> None:
         tell(f"{opened} of {plan.calls} calls are open. The run takes {plan.seconds} s.")
@@ -51,7 +47,7 @@ def measure(address: Address, launch: Launch | None, plan: Plan, tell: Callable[
     for share in run_jobs([partial(hold_places, dialler, places) for places in shares(plan)], read_gauges):
         tally.add(share)
     with suppress(BenchError):
-        after = gauges.idle(_SETTLING_S, lambda reading: back_to_idle(before, reading).met)
+        after = gauges.idle_again(before)
     notes = [SCRIPTED_NOTE] * server.scripted
     if not gauges.sees_workers:
         notes.append("The server was not found on this machine, so its worker processes' memory is left out.")
@@ -78,8 +74,7 @@ def measure(address: Address, launch: Launch | None, plan: Plan, tell: Callable[
 
 
 async def _fill_voice_cache(dialler: Dialler) -> None:
-    """An idle server keeps the voices that it used last. So that its pools can be compared, it starts with as many."""
-    for number in range(_CACHED_VOICES):
+    for number in range(CACHED_VOICES):
         ledger = dialler.ledger(number, own_voice=True)
         if not (caller := await dialler.dial(ledger)):
             raise BenchError(f"A first call could not be opened: {ledger.reason}")

@@ -1,0 +1,1 @@
+"""Hours of calls on a tiny model, faster than real time."""
