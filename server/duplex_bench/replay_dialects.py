@@ -49,6 +49,7 @@ class OpenBMB:
 
     def __init__(self, recording: Recording, start: Entry) -> None:
         self._recording, self._mode = recording, start["mode"]
+        self._heard_s = 0
         extensions = {"playback": start["playback"], "transcripts": recording.header["engine"]["transcripts"]}
         payload = {"system_prompt": start["system_prompt"], "config": start["settings"], "tools": start["tools"]}
         payload |= {"extensions": extensions} | ({"voice": None} if start["voice"] is None else {})
@@ -91,7 +92,8 @@ class OpenBMB:
                     reply, ends = int(event["response_id"].rpartition("-")[2]), event["kind"] == "listen"
                     yield _answer(reply, event.get("text", ""), end_of_turn=ends)
                 if event.get("unit_done"):  # its id is that of the message with the unit's last sample
-                    yield {"type": "unit", "heard_s": int(event.get("input_id", 0)) // INPUT_RATE}
+                    self._heard_s += int(event.get("input_id", 0)) // INPUT_RATE > self._heard_s
+                    yield {"type": "unit", "heard_s": self._heard_s}
             case "input.transcript":
                 yield {"type": "transcript", "turn": event["item_id"], "text": event["text"]}
             case "response.tool_call":

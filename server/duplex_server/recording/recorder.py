@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from duplex_model.engine import Audio, Frames, Notice
 from duplex_server import logs
-from duplex_server.events import Answer, Ended, Event, Pause, Request, Start
+from duplex_server.events import Answer, Ended, Event, Pause, Played, Request, Start
 from duplex_server.recording.writer import KEPT, Stopped, Timed, Writer
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 CALL_BACKLOG_BYTES = 64 * 2**20
 ALL_BACKLOG_BYTES = 256 * 2**20
 _ITEM_BYTES = 400  # of the objects around an item's content
+_NOT_AS_REQUESTS = frozenset((Notice, Pause, Start))  # two come back as events, and a second start is ignored
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Recorder:
         return bool(self._items)
 
     def take(self, request: Request) -> None:
-        if not isinstance(request, Notice | Pause | Start):  # the first two come back as events
+        if type(request) not in _NOT_AS_REQUESTS:
             self.add(request)
 
     def pass_on(self, event: Event) -> None:
@@ -109,9 +110,11 @@ class Recorder:
 
 
 def _content_bytes(item: object) -> int:
+    if type(item) is Audio:  # most are
+        return item.samples.nbytes
     match item:
-        case Audio():
-            return item.samples.nbytes
+        case Played():
+            return 0
         case Answer(step):
             return len(step.text) + (0 if step.audio is None else step.audio.nbytes)
         case Frames(images):

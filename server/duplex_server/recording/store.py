@@ -40,6 +40,7 @@ class Recordings:
         self._retention = Retention(self.root, options.record_days * 86_400, self._most_bytes)
         self._recorders: dict[str, Recorder] = {}
         self._backlog = Backlog()
+        self._unswept_bytes = 0
         self._closing, self._sweep_due = threading.Event(), threading.Event()
         self._writing = threading.Thread(target=self._keep_writing, name="recording", daemon=True)
 
@@ -90,18 +91,25 @@ class Recordings:
             log.error("%s Calls are served, and are recorded once there is room.", cause)
 
     def _keep_writing(self) -> None:
-        unswept, last = 0, False
-        while not last:
-            last = self._closing.wait(WRITE_EVERY_S)
-            for name, recorder in self._recorders.copy().items():
-                if last:
-                    recorder.stop("The server has stopped.")
-                unswept += recorder.write()
-                if recorder.closed:
-                    del self._recorders[name]
-            if unswept > self._most_bytes * _SWEEP_AFTER_SHARE:
-                unswept = 0
-                self._sweep_due.set()
+        """The calls take turns through the second, so the event loop never competes with all their writes at once."""
+        while not self._closing.is_set():
+            names, began_s = list(self._recorders), time.monotonic()
+            for turn, name in enumerate(names, 1):
+                self._write(name)
+                self._closing.wait(began_s + WRITE_EVERY_S * turn / len(names) - time.monotonic())
+            if not names:
+                self._closing.wait(WRITE_EVERY_S)
+        for name in list(self._recorders):
+            self._recorders[name].stop("The server has stopped.")
+            self._write(name)
+
+    def _write(self, name: str) -> None:
+        self._unswept_bytes += (recorder := self._recorders[name]).write()
+        if recorder.closed:
+            del self._recorders[name]
+        if self._unswept_bytes > self._most_bytes * _SWEEP_AFTER_SHARE:
+            self._unswept_bytes = 0
+            self._sweep_due.set()
 
     def _keep_sweeping(self) -> None:
         while not self._closing.is_set():

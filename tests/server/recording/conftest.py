@@ -1,0 +1,75 @@
+import asyncio
+from contextlib import suppress
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+from websockets.asyncio.server import serve
+from websockets.exceptions import ConnectionClosed
+
+from duplex_server.call import Call
+from duplex_server.events import Cause, EndOfCallError
+from duplex_server.keys import ANYONE
+from duplex_server.options import ServerOptions
+from duplex_server.protocols.dialects import dialect_of
+from duplex_server.recording import store
+from duplex_server.recording.reader import Recording
+from duplex_server.switchboard import Switchboard
+from tests.server.fakes import FakeEngine
+from tests.serving import until
+
+
+class _Socket:
+    def __init__(self, connection):
+        self._connection, self.close = connection, connection.close
+
+    async def receive(self):
+        with suppress(ConnectionClosed):
+            return await self._connection.recv()
+        raise EndOfCallError(Cause.DISCONNECTED)
+
+    async def send(self, message):
+        with suppress(ConnectionClosed):
+            await self._connection.send(message)
+
+
+class Studio:
+    """Real calls on loopback in this process, and a real store."""
+
+    def __init__(self, data_dir):
+        self._data_dir, self.owner = data_dir, ANYONE
+
+    async def open(self, engine=None, **options):
+        self.engine = engine or FakeEngine()
+        self.board = Switchboard(ServerOptions(**{"data_dir": self._data_dir, "record": True} | options))
+        self.board.admission.engine, self.store = self.engine, self.board.recordings
+        await self.store.start()
+        self.server = await serve(self._connect, "127.0.0.1", 0)
+        self.url = f"ws://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
+        return self
+
+    def realtime_url(self, query):
+        return f"{self.url}/v1/realtime?{query}"
+
+    async def _connect(self, connection):
+        adapter = dialect_of(dict(parse_qsl(urlsplit(connection.request.path).query)), []).adapter
+        adapter.check_url()
+        await self.board.connect(Call(_Socket(connection), adapter, self.owner))
+
+    async def recordings(self):
+        """Once every call has ended, oldest first."""
+        await self.board.said_goodbye()
+        await until(lambda: not self.store._recorders)
+        return sorted(map(Recording, self.store.root.iterdir()), key=lambda each: each.header["began"])
+
+    @property
+    def failures(self):
+        return self.board.metrics.recording_failures._value.get()
+
+
+@pytest.fixture
+async def studio(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "WRITE_EVERY_S", 0.01)
+    studio = Studio(tmp_path)
+    yield studio
+    studio.server.close()
+    await asyncio.gather(studio.server.wait_closed(), studio.store.close())
