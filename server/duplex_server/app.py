@@ -1,6 +1,7 @@
 """The HTTP routes and the WebSocket."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,18 @@ def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
         if (engine := switchboard.admission.engine) is None:
             return JSONResponse({"ready": False}, status_code=503)
         facts = {"ready": True, "needs_key": access.needs_key}
-        load: dict[str, object] = {}
+        info = switchboard.ears.describe(engine.info)
+        shown: dict[str, object] = {"engine": public_facts(replace(info, details={}))}
         with suppress(EndOfCallError):
             access.key_of(request)
             levels = switchboard.levels()
-            load = {"calls": levels.calls, "queue": levels.waiting, "vitals": levels.vitals}
-        return JSONResponse({**facts, "engine": public_facts(switchboard.ears.describe(engine.info)), **load})
+            shown = {
+                "engine": public_facts(info),
+                "calls": levels.calls,
+                "queue": levels.waiting,
+                "vitals": levels.vitals,
+            }
+        return JSONResponse({**facts, **shown})
 
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:

@@ -41,7 +41,7 @@ from duplex_server.time_limits import TimeLimits
 
 log = logging.getLogger(__name__)
 
-_LEAST_SOUND_SAMPLES = INPUT_RATE // 200  # a message with less counts as any other event
+_LEAST_SOUND_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
 _LEAST_SOUND_BYTES = 100
 
 
@@ -89,7 +89,7 @@ class Call:
 
     def warn(self, notice: Notice) -> None:
         """Without waiting for a caller who may not be reading."""
-        if self._body:
+        if self._watchers:  # it has a slot
             self._spawn(self._tell(notice))
 
     async def resume(self, socket: Socket, request: Resume) -> bool:

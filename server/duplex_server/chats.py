@@ -8,7 +8,8 @@ import numpy as np
 
 from duplex_model.engine import CallOptions, NoReply, Notice, Usage
 from duplex_model.errors import BadInputError
-from duplex_model.messages import ChatRequest, Finished, Message, Part, Picture
+from duplex_model.messages import ChatRequest, Finished, Message
+from duplex_server.chat_files import ChatFiles
 from duplex_server.events import Ask, Cancel, File, Request, Start
 from duplex_server.services import Services
 
@@ -65,9 +66,9 @@ class Chats:
         if ask.refusal:
             raise BadInputError(ask.refusal)
         options, request = self._options, ask.request
-        messages = []
+        messages, files = [], ChatFiles(self._services.shared.media)
         for role, parts in ask.messages:
-            decoded = [await self._decoded(part) for part in parts]
+            decoded = [await files.decode(part) if isinstance(part, File) else [part] for part in parts]
             messages.append(Message(role, [part for each in decoded for part in each]))
         if options.system_prompt and all(message.role != "system" for message in messages):
             messages.insert(0, Message("system", options.system_prompt))
@@ -75,15 +76,3 @@ class Chats:
         return replace(
             request, messages=tuple(messages), settings={**options.settings, **request.settings}, voice=voice
         )
-
-    async def _decoded(self, part: Part | File) -> list[Part]:
-        media = self._services.shared.media
-        match part:
-            case File("audio", data):
-                return [await media.sound(data)]
-            case File("image", data):
-                return [Picture(await media.picture(data))]
-            case File(_, data):
-                return await media.video(data)
-            case _:
-                return [part]

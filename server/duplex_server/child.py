@@ -10,10 +10,12 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from duplex_model.errors import StartupError
 from duplex_server import runtime
 from duplex_server.link import Link
 
 _EXIT_TIMEOUT_S = 5.0
+_KILL_TIMEOUT_S = 30.0
 
 
 class Child:
@@ -25,7 +27,15 @@ class Child:
         self._title, self._link, self._on_exit = title, link, on_exit
 
     async def spawn(self, module: str) -> None:
-        """Runs a `module` that calls `live`."""
+        """Runs a `module` that calls `live`. Raises `StartupError`."""
+        try:
+            await self._spawn(module)
+        except OSError as error:
+            cause = f"{self._title} could not be started: {error.strerror}."
+            raise StartupError(cause, "Check the free memory, and the limits on processes and open files.") from None
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _spawn(self, module: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = await asyncio.create_subprocess_exec(
@@ -37,7 +47,6 @@ class Child:
                 start_new_session=True,  # Ctrl-C reaches us alone, and we say goodbye to the callers first
             )
         await self._link.connect(ours)
-        self._watcher = asyncio.create_task(self._watch())
 
     async def wait(self) -> str:
         """Waits for the process to end, and says how it did."""
@@ -54,7 +63,7 @@ class Child:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 self._process.kill()
-        await self.wait()
+        await asyncio.wait([self._watcher], timeout=_KILL_TIMEOUT_S)  # one that is stuck in a driver may never end
 
     async def _watch(self) -> str:
         code = await self._process.wait()

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -18,7 +19,12 @@ from duplex_server import limits
 from duplex_server.tls import Certificate
 
 _GRACE_S = 5  # so that the application, which can name the cause, is first to give up on a reader
+_KEEP_ALIVE_S = 65  # longer than most proxies keep a connection, or they would now and then use one as it closes
 _SMALL_FRAME_BYTES = 64
+_SLICE_BYTES = 4096
+_FRAMES_AT_ONCE = 500  # a few milliseconds of parsing
+_LINES_AT_ONCE = 8192  # more than JSON within its limits has
+_LAST_BYTES = 2**18  # that may be on their way when a socket is closed
 
 
 class _Watched:
@@ -43,44 +49,90 @@ class _Http(_Watched, H11Protocol):
         if len(self.connections) > limits.CONNECTIONS:
             transport.abort()
 
+    def data_received(self, data: bytes) -> None:
+        if data.count(b"\r\n") > _LINES_AT_ONCE:  # a body in tiny chunks, each of which takes time
+            self.transport.abort()
+        else:
+            super().data_received(data)
+
+    def send_400_response(self, msg: str) -> None:
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            super().send_400_response(msg)
+        else:
+            self.transport.close()
+
     def on_response_complete(self) -> None:
         self._waited_s = 0
         super().on_response_complete()
 
     def check(self) -> None:
         super().check()
-        between_requests = (self.cycle is None or self.cycle.response_complete) and not self._unsent
-        self._waited_s = self._waited_s + 1 if between_requests else 0
+        answered = (self.cycle is None or self.cycle.response_complete) and not self._unsent
+        self._waited_s = self._waited_s + 1 if answered and not self.timeout_keep_alive_task else 0
         if self._waited_s > limits.REQUEST_TIMEOUT_S:
             self.transport.abort()
 
 
 class _WebSocket(_Watched, WebSocketsSansIOProtocol):
-    """Pings and fragments never reach the application, and so neither its limits."""
+    """Pings, fragments and whatever follows a refusal never reach the application, and so neither its limits."""
 
-    _frames = 0
+    _unseen = _parsed = _late_bytes = 0
+    _unparsed = b""
 
     def check(self) -> None:
         super().check()
-        self._frames = 0
+        self._unseen = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._late_bytes += len(data) if self.close_sent else 0
+        if self._late_bytes > _LAST_BYTES:  # dropped, since a reset could cost the client its reason for the close
+            asyncio.get_running_loop().call_later(1, self.transport.close)
+            self.transport.pause_reading()
+        elif self._unparsed:
+            self._unparsed += data
+        else:
+            self._parse(data)
+
+    def keepalive_timeout(self) -> None:
+        if self.read_paused and not self.close_sent:  # the answer may be behind input that we are holding back
+            self.pong_timer = self.loop.call_later(limits.PING_TIMEOUT_S, self.keepalive_timeout)
+        else:
+            super().keepalive_timeout()
+
+    def handle_text(self, event: Frame) -> None:
+        if self._take(seen=not self.close_sent):
+            super().handle_text(event)
+
+    def handle_bytes(self, event: Frame) -> None:
+        if self._take(seen=not self.close_sent):
+            super().handle_bytes(event)
+
+    def handle_cont(self, event: Frame) -> None:
+        if self._take(seen=not self.close_sent and (event.fin or len(event.data) >= _SMALL_FRAME_BYTES)):
+            super().handle_cont(event)
 
     def handle_ping(self) -> None:
-        if self._is_within_limit():
+        if self._take(seen=False):
             super().handle_ping()
 
     def handle_pong(self, event: Frame) -> None:
-        if self._is_within_limit():
+        if self._take(seen=False):
             super().handle_pong(event)
 
-    def handle_cont(self, event: Frame) -> None:
-        if event.fin or len(event.data) >= _SMALL_FRAME_BYTES or self._is_within_limit():
-            super().handle_cont(event)
+    def _parse(self, data: bytes) -> None:
+        """One read can hold tens of thousands of frames, so other calls get their turn in between."""
+        self._parsed = start = 0
+        while start < len(data) and self._parsed < _FRAMES_AT_ONCE and not self.transport.is_closing():
+            super().data_received(data[start : (start := start + _SLICE_BYTES)])
+        self._unparsed = b"" if self.transport.is_closing() else data[start:]
+        if self._unparsed:
+            self.loop.call_later(0.01, lambda: self._parse(self._unparsed))
 
-    def _is_within_limit(self) -> bool:
-        self._frames += 1
-        if self._frames == limits.EVENTS_PER_S:
-            self.transport.abort()
-        return self._frames < limits.EVENTS_PER_S
+    def _take(self, *, seen: bool) -> bool:
+        self._parsed, self._unseen = self._parsed + 1, self._unseen + (not seen)
+        if self._unseen == limits.EVENTS_PER_S and not seen:
+            self.transport.close() if self.close_sent else self.transport.abort()
+        return self._unseen < limits.EVENTS_PER_S
 
 
 class HttpServer(uvicorn.Server):
@@ -100,6 +152,7 @@ class HttpServer(uvicorn.Server):
             ws_ping_interval=limits.PING_INTERVAL_S,
             ws_ping_timeout=limits.PING_TIMEOUT_S,
             ws_per_message_deflate=False,  # it would spend the loop's time on every frame of audio
+            timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)

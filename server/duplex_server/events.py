@@ -72,8 +72,10 @@ class Start:
 class File:
     """A part of a message that is yet to be decoded."""
 
-    kind: Literal["audio", "image", "video"]
+    kind: Literal["sound", "picture", "video"]
     data: bytes
+    param: str = ""  # where the request had it
+    max_slices: int | None = None
 
 
 @dataclass(frozen=True)

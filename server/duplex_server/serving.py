@@ -41,7 +41,7 @@ async def serve(
                 await unless(signals.stop, node.keep_running())
                 if node.switchboard.admission.calls and not signals.hurry.is_set():
                     log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-                    await unless(signals.hurry, node.switchboard.drain(options.drain_seconds))
+                    await unless(signals.hurry, node.drain())
         finally:
             await node.close()
             http.should_exit = True

@@ -12,6 +12,7 @@ from duplex_server.options import ServerOptions
 from duplex_server.services import Facilities
 
 NO_SUCH_CALL = "The call has ended, or the token is wrong or was used."
+_RESUME_BYTES = 4096
 _STOPPING = "The server is stopping."
 
 
@@ -69,7 +70,7 @@ async def request_to_resume(socket: Socket, adapter: Adapter) -> tuple[str | byt
     except TimeoutError:
         reason = f"No request to resume came within the limit of {limits.RESUME_TIMEOUT_S:g} s."
         raise EndOfCallError(Cause.RESUME_FAILED, reason) from None
-    request = next(iter(adapter.decode(message)), None)
+    request = next(iter(adapter.decode(message)), None) if len(message) <= _RESUME_BYTES else None
     if not isinstance(request, Resume):
         raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
     return message, request

@@ -96,7 +96,7 @@ async def test_a_killed_engine_is_reported_to_everyone_and_started_again_and_sig
 async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_the_server(monkeypatch):
     monkeypatch.setattr(node, "_RESTART_DELAYS_S", (0, 0))
     monkeypatch.setattr(sys, "path", [str(ROOT), *sys.path])
-    models = iter(["", "refused", "", "refused", "crashing"])
+    models = iter(["", "refused", "", "crashing", "endless"])
     choice = EngineChoice(EngineName.AUTO, "", None, None)
     running = node.Node(ServerOptions(no_recogniser=True), choice, lambda _: partial(fakes.load, next(models)))
     admission = running.switchboard.admission
@@ -110,8 +110,9 @@ async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_th
         await until(lambda: admission.engine)
         with pytest.raises(ProcessLookupError):
             os.kill(hung.info.details["pid"], 0)
+        running._reload_s = 1
         os.kill(admission.engine.info.details["pid"], signal.SIGKILL)
-        with pytest.raises(StartupError, match="code 9"):
+        with pytest.raises(StartupError, match="did not load within 1 s"):
             await keeping
     finally:
         await running.close()

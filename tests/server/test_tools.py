@@ -5,11 +5,14 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from duplex_model.engine import Calls, Note, Respond, ToolCall, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.messages import Finished
 from duplex_server.call import Call
+from duplex_server.chat_files import ChatFiles
+from duplex_server.events import File
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from tests.model.cascade.stand_ins import say, stand_in_engine
 from tests.server.client import b64
@@ -148,3 +151,14 @@ async def test_every_chat_ends_with_done_even_if_it_is_refused_or_cancelled():
     assert (warnings(phone), model.running) == (["bad_chat", "bad_chat", "busy", "unknown_event"], 0)
     assert (await chat(phone, "three", 4))[-1]["text"] == "You said three."
     await phone.hang_up()
+
+
+async def test_the_files_of_one_chat_are_limited_together():
+    class Decoder:
+        async def sound(self, data):
+            return np.zeros(200 * 16_000, np.float32)
+
+    files = ChatFiles(Decoder())
+    await files.decode(File("sound", b""))
+    with pytest.raises(BadInputError, match="300 s in all"):
+        await files.decode(File("sound", b""))

@@ -210,7 +210,8 @@ async def flooding(server):
             for _ in range(20_000):
                 await caller.send('{"type": "playback.ack", "reply": 0, "played_ms": 0}')
         assert (await caller.goodbye())[0]["code"] == "too_many_events"
-    for flood in (frame("", 0x89) * 50_000, frame("", 0x01) + frame("", 0x00) * 50_000):  # pings, and fragments
+    pings, fragments = frame("", 0x89) * 50_000, frame("", 0x01) + frame("", 0x00) * 50_000
+    for flood in (pings, fragments):
         async with raw(server, "mode=audio") as (reader, writer):
             writer.write(flood)
             await dropped(reader)

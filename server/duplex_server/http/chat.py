@@ -1,7 +1,5 @@
 """POST /v1/chat/completions."""
 
-import asyncio
-import logging
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,7 +9,7 @@ from functools import partial
 from duplex_model.engine import Calls, Engine, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
-from duplex_server import limits, logs
+from duplex_server import logs
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.http.answers import Answer, Chunks, Completion, Json, speech_of
 from duplex_server.http.asking import Asked, read_request
@@ -21,22 +19,23 @@ from duplex_server.http.messages import decode_messages, files_of
 from duplex_server.http.stops import Stopper
 from duplex_server.switchboard import Switchboard
 
-log = logging.getLogger(__name__)
-
 _QUICK_BODY_BYTES = 2**19  # a few milliseconds of parsing
 
 
 async def complete(switchboard: Switchboard, exchange: Exchange) -> None:
+    logs.CALL_ID.set(secrets.token_hex(8))
     await exchange.while_connected(_complete(switchboard, exchange, await exchange.body()))
 
 
 async def _complete(switchboard: Switchboard, exchange: Exchange, body: bytes) -> None:
-    logs.CALL_ID.set(secrets.token_hex(8))
     read = partial(read_request, body)
-    asked = read() if len(body) <= _QUICK_BODY_BYTES else await switchboard.media.run(read, ApiError)
+    if len(body) <= _QUICK_BODY_BYTES:
+        asked = read()
+    else:
+        async with exchange.heavy_work():
+            asked = await switchboard.media.run(read, ApiError)
     try:
         async with switchboard.admission.slot(exchange.owner) as engine:
-            log.info("Chat started", extra=logs.fields(key=exchange.owner.name))
             request = await _request(switchboard, exchange.owner.name, asked, engine.info)
             if asked.streamed:
                 await _stream(exchange, engine, asked, request)
@@ -57,13 +56,7 @@ async def _request(switchboard: Switchboard, owner: str, asked: Asked, engine: E
         with about("audio.voice"):
             voice = await switchboard.voices.read(owner, asked.speech.voice)
         request = replace(request, voice=voice, preset=asked.speech.preset)
-    try:
-        async with asyncio.timeout(2 * limits.MEDIA_TIMEOUT_S):
-            return replace(request, messages=await decode_messages(asked.drafts, switchboard.media))
-    except TimeoutError:
-        raise invalid(
-            "messages", f"took longer to decode than the limit of {2 * limits.MEDIA_TIMEOUT_S:g} s."
-        ) from None
+    return replace(request, messages=await decode_messages(asked.drafts, switchboard.media))
 
 
 async def _whole(switchboard: Switchboard, engine: Engine, asked: Asked, request: ChatRequest) -> Json:

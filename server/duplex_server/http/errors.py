@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
+from duplex_server.admission import RESTART_RETRY_S
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.protocols.decoding import MalformedError
 from duplex_server.voices import StorageError, UnknownVoiceError, VoiceExistsError
@@ -32,7 +33,7 @@ _KINDS = (
     (EngineFaultError, 500, "engine_failed"),
 )
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_RETRY = {"Retry-After": "1"}
+_RETRY = {"Retry-After": str(RESTART_RETRY_S)}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: _RETRY, 503: _RETRY}
 
 

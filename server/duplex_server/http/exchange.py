@@ -1,6 +1,8 @@
 """One request and its response, with a bound on everything that a client could drag out."""
 
 import asyncio
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,10 +12,12 @@ import orjson
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from duplex_server import limits
+from duplex_server import limits, logs
 from duplex_server.access import Access
 from duplex_server.http.errors import ApiError, api_error
 from duplex_server.keys import ANYONE, Key, Owner
+
+log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 2**16
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -23,15 +27,20 @@ class _ClientGoneError(Exception):
     """It has disconnected, or stopped reading."""
 
 
-@dataclass
 class Bodies:
-    """What all the requests under way hold. A body arrives before its slot, so that a slow one keeps nobody out."""
+    """What the requests under way hold. A body arrives before its slot, so that a slow one keeps nobody out."""
 
-    held_bytes: int = 0
+    def __init__(self) -> None:
+        self.held_bytes: Counter[str] = Counter()  # by owner
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def has_room(self, owner: str) -> bool:
+        """One owner may take half."""
+        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES
 
 
 class Exchange:
-    key: Key | None
+    key: Key | None = None
 
     def __init__(self, request: Request, send: Send, bodies: Bodies) -> None:
         self.request = request
@@ -44,9 +53,13 @@ class Exchange:
     def owner(self) -> Owner:
         return self.key.owner if self.key else ANYONE
 
-    async def body(self) -> bytes:
-        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {limits.MESSAGE_BYTES} bytes.")
-        if int(self.request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+    def heavy_work(self) -> asyncio.Lock:
+        """For a media worker's time outside a slot: one owner's requests take turns."""
+        return self._bodies.turns[self.owner.name]
+
+    async def body(self, most_bytes: int = limits.MESSAGE_BYTES) -> bytes:
+        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {most_bytes} bytes.")
+        if int(self.request.headers.get("content-length", 0)) > most_bytes:
             raise too_large
         body, more = bytearray(), True
         try:
@@ -56,10 +69,10 @@ class Exchange:
                     body += (piece := message.get("body", b""))
                     more = message.get("more_body", False)
                     self._held_bytes += len(piece)
-                    self._bodies.held_bytes += len(piece)
-                    if len(body) > limits.MESSAGE_BYTES:
+                    self._bodies.held_bytes[self.owner.name] += len(piece)
+                    if len(body) > most_bytes:
                         raise too_large
-                    if self._bodies.held_bytes > limits.ALL_BODIES_BYTES:
+                    if len(body) > limits.SMALL_BODY_BYTES and not self._bodies.has_room(self.owner.name):
                         raise ApiError(429, "server_full", "The server holds too many uploads. Try again shortly.")
         except TimeoutError:
             reason = f"The body did not arrive within the limit of {limits.BODY_TIMEOUT_S:g} s."
@@ -105,7 +118,7 @@ class Exchange:
             except Exception as error:  # the request's boundary
                 await self._fail(api_error(error))
             finally:
-                self._bodies.held_bytes -= self._held_bytes
+                self._bodies.held_bytes[self.owner.name] -= self._held_bytes
 
     async def _fail(self, error: ApiError) -> None:
         if self._streaming:
@@ -162,6 +175,8 @@ class Endpoint:
         await exchange.run(self.access, self.handlers.get(scope["method"], self._refuse))
         if exchange.status:
             self.count(exchange.status)
+        if logs.CALL_ID.get():
+            log.info("Chat ended", extra=logs.fields(status=exchange.status or None, key=exchange.owner.name))
 
     async def _refuse(self, _: Exchange) -> None:
         if not self.handlers:

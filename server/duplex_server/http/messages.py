@@ -2,21 +2,18 @@
 
 import binascii
 from dataclasses import dataclass
-from typing import Literal
 
-import numpy as np
-
-from duplex_model.engine import INPUT_RATE, ToolCall
-from duplex_model.errors import BadInputError
-from duplex_model.messages import Message, Part, Picture
+from duplex_model.engine import ToolCall
+from duplex_model.messages import Message, Part, Role
 from duplex_server import limits
+from duplex_server.chat_files import ChatFiles
+from duplex_server.events import File
 from duplex_server.http.errors import about, invalid
 from duplex_server.http.fields import Fields
 from duplex_server.media import Media
 from duplex_server.protocols.decoding import quoted
 
-_Role = Literal["system", "user", "assistant", "tool"]
-_ROLES: dict[str, _Role] = {
+_ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
@@ -26,18 +23,10 @@ _ROLES: dict[str, _Role] = {
 
 
 @dataclass(frozen=True)
-class File:
-    kind: Literal["sound", "picture", "video"]
-    data: bytes
-    param: str
-    max_slices: int | None = None
-
-
-@dataclass(frozen=True)
 class Draft:
     """A message whose files have not been decoded."""
 
-    role: _Role
+    role: Role
     parts: list[str | File]
     call: ToolCall | None = None
 
@@ -73,7 +62,7 @@ def files_of(drafts: list[Draft]) -> list[File]:
 
 
 async def decode_messages(drafts: list[Draft], media: Media) -> tuple[Message, ...]:
-    messages, samples, picture_bytes = [], 0, 0
+    messages, files = [], ChatFiles(media)
     for draft in drafts:
         parts: list[Part] = []
         for part in draft.parts:
@@ -81,23 +70,9 @@ async def decode_messages(drafts: list[Draft], media: Media) -> tuple[Message, .
                 parts.append(part)
                 continue
             with about(part.param):
-                parts += (decoded := await _decode(part, media))
-                samples += sum(len(each) for each in decoded if isinstance(each, np.ndarray))
-                picture_bytes += sum(len(each.data) for each in decoded if isinstance(each, Picture))
-                if samples > limits.MEDIA_SECONDS * INPUT_RATE:
-                    raise BadInputError(f"The chat's sound is over the limit of {limits.MEDIA_SECONDS} s in all.")
-                if picture_bytes > limits.CHAT_PICTURE_BYTES:
-                    raise BadInputError(f"The chat's pictures are over the limit of {limits.CHAT_PICTURE_BYTES} bytes.")
+                parts += await files.decode(part)
         messages.append(Message(draft.role, parts, draft.call))
     return tuple(messages)
-
-
-async def _decode(file: File, media: Media) -> list[Part]:
-    if file.kind == "video":
-        return await media.video(file.data)
-    if file.kind == "sound":
-        return [await media.sound(file.data)]
-    return [Picture(await media.picture(file.data), file.max_slices)]
 
 
 def _parts(message: Fields) -> list[str | File]:

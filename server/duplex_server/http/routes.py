@@ -68,7 +68,8 @@ async def _add_voice(switchboard: Switchboard, exchange: Exchange) -> None:
     name = new_name(request.query_params["name"])
 
     async def add(data: bytes) -> None:
-        clip = await switchboard.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
+        async with exchange.heavy_work():
+            clip = await switchboard.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
         voice = await switchboard.voices.add(exchange.owner.name, name, clip)
         warnings = [VOICE_CUT] if is_cut(clip) else []
         if (engine := switchboard.admission.engine) and not engine.info.voice_cloning:

@@ -15,7 +15,7 @@ _NO_SESSION = Notice("ignored", "A token carries no settings. Send them in the c
 
 
 async def issue_token(switchboard: Switchboard, exchange: Exchange) -> None:
-    body = (await exchange.body()).decode(errors="replace")
+    body = (await exchange.body(limits.SMALL_BODY_BYTES)).decode(errors="replace")
     asked = json_object(body) if body.strip() else {}
     match asked.get("expires_after"):
         case None:

@@ -50,6 +50,8 @@ def _check_structure(text: str) -> None:
     """Runs before parsing, since a few megabytes of `[],` would stall every call while they are built."""
     if text.count("[") + text.count("{") <= limits.JSON_DEPTH and text.count(",") <= limits.JSON_TOKENS // 4:
         return
+    if text.count("\\") > limits.JSON_ESCAPES:
+        raise MalformedError("invalid_json", f"JSON is over the limit of {limits.JSON_ESCAPES} backslashes.")
     depth = 0
     for count, token in enumerate(_JSON_TOKEN.finditer(text), start=1):
         first = text[token.start()]

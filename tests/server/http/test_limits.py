@@ -83,7 +83,8 @@ async def test_bodies_are_bounded_alone_and_together(api, monkeypatch):
     async with api.raw(b"", length=limits.MESSAGE_BYTES + 1) as reader:
         assert b"413" in await reader.readline()
     assert str(limits.MESSAGE_BYTES) in refusal(await api.http.post(CHAT, content=endless()), 413)["message"]
-    monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 1000)
+    monkeypatch.setattr(limits, "SMALL_BODY_BYTES", 10)
+    monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 2000)  # of which one owner has half
     api.engine.script = [asyncio.Event()]
     async with api.raw(body("a" * 800)):
         await until(lambda: api.engine.open_chats)

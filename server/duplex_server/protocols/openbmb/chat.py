@@ -102,7 +102,7 @@ def _part(fields: dict[str, Any], notices: list[Notice]) -> Part | File:
         case {"type": "image" | "video" | "audio" as kind, "data": str(encoded)} if encoded:
             data = base64_bytes(encoded, f"The data of a part of type {kind}")
             if kind != "audio" or fields.get("format") or data.startswith(_FILE_STARTS) or data[4:8] == b"ftyp":
-                return File(kind, data)
+                return File("sound" if kind == "audio" else "picture" if kind == "image" else "video", data)
             if fields.get("sample_rate") not in (None, 16_000):
                 raise _invalid("Bare samples must be at 16 kHz. Send a file for any other rate.")
             samples = read_clip(encoded, "The data of a part of type audio", notices)
