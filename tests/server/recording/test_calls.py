@@ -17,7 +17,7 @@ from duplex_bench.errors import BenchError
 from duplex_bench.replay_report import show, unit_lags_ms
 from duplex_model.engine import Transcript
 from duplex_model.errors import StartupError
-from duplex_model.minicpmo import ModelOptions
+from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_server.events import Cause
 from duplex_server.keys import ANYONE
@@ -126,7 +126,7 @@ def one_thread():
 
 
 async def test_minicpmo_says_the_same_in_a_replay_though_the_caller_gave_no_seed(studio, one_thread):
-    engine = await MiniCPMOEngine.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=2))
+    engine = MiniCPMOEngine(MiniCPMO.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=2)))
     await studio.open(engine)
     speech = soundfile.read(VECTORS / "inputs" / "speech.wav", dtype="float32")[0][: 3 * 16_000]
     for _ in range(2):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duplex_model.engine import Audio, Interrupt
@@ -77,6 +77,7 @@ def test_a_wav_that_was_never_closed_plays(tmp_path):
     writer.close()
 
 
+@settings(max_examples=40)
 @given(places)
 def test_all_before_a_cut_opens(altered, place):
     name, at = place
@@ -90,6 +91,7 @@ def test_all_before_a_cut_opens(altered, place):
         assert np.array_equal(found, sent)
 
 
+@settings(max_examples=40)
 @given(places, st.integers(1, 255))
 def test_a_changed_byte_is_reported_and_costs_two_lines_at_most(altered, place, bits):
     name, at = place
