@@ -85,9 +85,12 @@ test("the states are told apart", () => {
     ["ready 0,slots 2,engine_restarts_total 1", "Stopping"],
     ["ready 1,slots 2,calls 1", "Ready"],
     ["ready 1,slots 2,calls 2", "Full"],
+    ["ready 1,slots 2,missed_units_total 1,unit_lag_seconds_count 100", "Ready"],
+    ["ready 1,slots 2,missed_units_total 2,unit_lag_seconds_count 100", "Running late"],
     ['ready{replica="a"} 1,ready{replica="b"} 0,slots 2', "Partly ready"],
   ]) {
-    assert.equal(stateOf(parse(`duplex_${text.replaceAll(",", "\nduplex_")}`)).label, label);
+    const series = parse(`duplex_${text.replaceAll(",", "\nduplex_")}`);
+    assert.equal(stateOf(series, series).label, label);
   }
 });
 

@@ -6,9 +6,12 @@ import { mean, quantile, split, total, valuesOf } from "./series.js";
 /** @typedef {{name: string, text: string, share?: number, alarming?: boolean}} Row a share is drawn as a bar */
 /** @typedef {{tone: "good" | "busy" | "bad", label: string, hint: string}} State */
 
+export const LAG = "duplex_unit_lag_seconds";
+export const MISSES = "duplex_missed_units_total";
 const STAGE = "duplex_stage_seconds";
 const BATCH = "duplex_batch_size";
 const FULL_POOL = 0.9;
+const LATE_SHARE = 0.01;
 
 const PARTS = new Map(
   Object.entries({
@@ -46,9 +49,10 @@ const SERVERS_FAULTS = ["fault", "engine_lost"];
 
 /**
  * @param {Series[]} now
+ * @param {Series[]} recent
  * @returns {State}
  */
-export function stateOf(now) {
+export function stateOf(now, recent) {
   const [ready, replicas] = [total(now, "duplex_ready"), valuesOf(now, "duplex_ready").length];
   const slots = total(now, "duplex_slots");
   /** @type {(tone: State["tone"], label: string, hint: string) => State} */
@@ -59,6 +63,9 @@ export function stateOf(now) {
     return state("bad", "Restarting the engine", "It died or hung. The server's log has the cause.");
   }
   if (!ready) return state("busy", "Loading", "A first start downloads its models, which can take minutes.");
+  if (total(recent, MISSES) > LATE_SHARE * total(recent, `${LAG}_count`)) {
+    return state("bad", "Running late", "Over 1% of the last minute's answers took more than a second.");
+  }
   if (ready < replicas) return state("busy", "Partly ready", `${ready} of ${replicas} replicas take calls.`);
   if (total(now, "duplex_calls") >= slots) return state("busy", "Full", "New callers wait, or are refused.");
   return state("good", "Ready", "It takes calls.");

@@ -1,15 +1,13 @@
 import { element, setText } from "../ui/dom.js";
 import { drawChart } from "./chart.js";
-import { count, duration, percentile, stateOf, tablesOf } from "./figures.js";
+import { count, duration, LAG, MISSES, percentile, stateOf, tablesOf } from "./figures.js";
 import { KEPT_MS, RECENT_MS } from "./history.js";
 import { mean, total, valuesOf } from "./series.js";
 
 /** @import { Row, State } from "./figures.js" */
 /** @import { Series } from "./series.js" */
 
-const LAG = "duplex_unit_lag_seconds";
 const DELAY = "duplex_reply_delay_seconds";
-const MISSES = "duplex_missed_units_total";
 
 /**
  * @param {Series[]} now
@@ -18,7 +16,7 @@ const MISSES = "duplex_missed_units_total";
  */
 export function showReading(now, history, at) {
   const recent = history.between(at - RECENT_MS, at);
-  showState(stateOf(now), "live");
+  showState(stateOf(now, recent), "live");
   showLoad(now, recent);
   for (const [id, histogram] of Object.entries({ lag: LAG, delay: DELAY })) {
     element(id).hidden = !total(now, `${histogram}_count`);
