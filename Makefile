@@ -18,6 +18,8 @@ lint: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	npm run --silent lint
+	@# The linter exits with 0 on a warning.
+	said=$$(node_modules/.bin/dockerfile-utils lint Dockerfile 2>&1) && test -z "$$said" || { echo "$$said"; exit 1; }
 
 format: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check --fix-only
