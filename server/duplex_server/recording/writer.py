@@ -28,28 +28,29 @@ class Stopped:
     reason: str
 
 
-# Each is stored with all its fields, so a change to one of these classes is a change of format.
-_PLAIN: Mapping[type, str] = {
-    engine.Text: "text",
-    engine.Note: "note",
-    engine.Interrupt: "interrupt",
-    engine.Aside: "aside",
-    engine.Respond: "respond",
-    engine.EndOfTurn: "end_of_turn",
-    engine.TurnRules: "turn_rules",
-    engine.Instruct: "instruct",
-    engine.Transcript: "transcript",
-    engine.Heard: "heard",
-    engine.Calls: "tool_calls",
-    engine.Notice: "warning",
-    events.Played: "played",
-    events.Cancel: "cancel",
-    events.Truncate: "truncate",
-    events.Pause: "pause",
-    events.Duck: "duck",
-    events.Flush: "flush",
-    Stopped: "stopped",
+# A line's type, then its fields. They are named here so that the format stays as it is when a class gains one.
+_PLAIN: Mapping[type, tuple[str, ...]] = {
+    engine.Text: ("text", "text", "label"),
+    engine.Note: ("note", "role", "text", "call"),
+    engine.Interrupt: ("interrupt", "reply", "played_s"),
+    engine.Aside: ("aside",),
+    engine.Respond: ("respond", "instructions"),
+    engine.EndOfTurn: ("end_of_turn",),
+    engine.TurnRules: ("turn_rules", "detects", "answers", "interrupts", "end_ms"),
+    engine.Instruct: ("instruct", "system_prompt", "tools"),
+    engine.Transcript: ("transcript", "text", "turn", "heard_s", "last"),
+    engine.Heard: ("heard", "reply", "text", "played_s"),
+    engine.Calls: ("tool_calls", "calls"),
+    engine.Notice: ("warning", "code", "message"),
+    events.Played: ("played", "reply", "played_s"),
+    events.Cancel: ("cancel", "reply", "played_s"),
+    events.Truncate: ("truncate", "reply", "played_s"),
+    events.Pause: ("pause", "paused"),
+    events.Duck: ("duck", "reply", "ducked"),
+    events.Flush: ("flush", "reply"),
+    Stopped: ("stopped", "reason"),
 }
+_STEP = ("index", "listening", "text", "end_of_turn", "usage", "timings_ms", "context_tokens", "input_id", "heard_s")
 KEPT = frozenset((Start, Audio, Frames, Answer, Ended, *_PLAIN))
 """What is not named here, such as a token for resuming, never reaches the disk."""
 
@@ -130,8 +131,8 @@ class Writer:
         fields: Entry
         match item:
             case Answer(step):
-                kind, fields = "answer", {"reply": item.reply, "status_only": item.status_only, **vars(step)}
-                del fields["audio"]
+                kind, fields = "answer", {"reply": item.reply, "status_only": item.status_only}
+                fields |= {name: getattr(step, name) for name in _STEP}
                 fields["timings_ms"] = {stage: round(float(ms), 2) for stage, ms in step.timings_ms.items()}
                 fields["sound"] = None if step.audio is None else self._put(ASSISTANT, encode_pcm16(step.audio))
             case Frames(images, max_slices):
@@ -142,7 +143,8 @@ class Writer:
             case Ended():
                 kind, fields = "end", {"cause": item.cause.name.lower(), "message": item.message, "usage": item.usage}
             case _:
-                kind, fields = _PLAIN[type(item)], vars(item)
+                kind, *names = _PLAIN[type(item)]
+                fields = {name: getattr(item, name) for name in names}
         return {"type": kind, "t": round(at_s, 3), **fields}
 
     def _start(self, start: Start) -> Entry:
