@@ -61,7 +61,7 @@ class Text:
 class Interrupt:
     """Stops the reply. With MiniCPM-o, the unit that takes the next sample listens."""
 
-    reply: int | None = None  # counts spoken turns from 1; None: whichever is under way or being composed
+    reply: int | None = None  # counts spoken turns from 1; None: whichever is under way or asked for
     played_s: float | None = None  # how much of its sound the caller heard; with a `reply`, this is answered by `Heard`
 
 
@@ -93,12 +93,13 @@ class Note:
 
 @dataclass(frozen=True)
 class Respond:
-    """Asks for a reply now, whether or not sound is coming. It is answered by one, or by `NoReply`.
+    """Asks for a reply now, whether or not sound is coming. Unless it is withdrawn, it gets one or `NoReply`.
 
-    During a reply it is ignored, unless a `Note` has come since that began. Then a second reply follows.
+    It gets none of its own while another is owed, or during a reply if no `Note` has come since that began.
     """
 
     instructions: str = ""  # for this reply
+    number: int = 0  # which its outcome repeats
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class Step:
     context_tokens: int = 0
     input_id: str | None = None  # of the latest audio in the unit that had one
     heard_s: float = 0  # how much of the caller's sound the engine had taken in
+    answers: int = 0  # in a reply's first step: the number of the `Respond` that asked for it
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,8 @@ class Calls:
 @dataclass(frozen=True)
 class NoReply:
     """Nothing is said in answer to a `Respond`."""
+
+    number: int = 0
 
 
 Output = Step | Transcript | Heard | Calls | NoReply | Notice

@@ -2,11 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from duplex_model.engine import Tool
+from duplex_model.engine import Notice, Tool
 
 NO_RESULT_YET = "The result has not come yet."
+TEXT_CUT = Notice("text_cut", "A result or an instruction was too long for the model, which reads only its start.")
 MOST_CALLS = 16  # in one answer
 
 
@@ -31,3 +32,10 @@ def declaration_lines(tools: Sequence[Tool]) -> str:
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
+
+
+def cut_to_fit(text: str, fits: Callable[[str], bool]) -> str:
+    """Most of a result is worth more to a model than none."""
+    while text and not fits(text):
+        text = text[: len(text) * 3 // 4]
+    return text

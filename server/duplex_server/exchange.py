@@ -82,7 +82,7 @@ class Exchange:
             return [_NO_TOOLS]
         if not instruct.tools or self._engine.calls_tools_itself:
             return []
-        self._tool_pass = ToolPass(self._services.engine, instruct, self._tell)
+        self._tool_pass = ToolPass(self._services.engine, self._services.shared.tool_passes, instruct, self._tell)
         self._services.spawn(self._tool_pass.run())
         self.floor.transcribe()
         return [] if self.info.transcripts else [_DEAF_TOOLS]

@@ -17,6 +17,7 @@ PROMPT_CHARACTERS = 65_536
 TEXT_CHARACTERS = 4096  # of one typed message
 TOOLS = 64
 OPEN_TOOL_CALLS = 32  # whose results a call still takes
+TOOL_PASSES = 4  # at once, of all calls together
 SETTINGS = 64
 SETTING_CHARACTERS = 1024
 NAME_CHARACTERS = 128  # of an input id, a setting's name or a reason for hanging up

@@ -1,12 +1,13 @@
 """What calls work with: the server's shared parts, and one call's view of them."""
 
-from asyncio import Task
+from asyncio import Semaphore, Task
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from duplex_model.engine import CallOptions, Engine, Notice
 from duplex_model.errors import BadInputError
+from duplex_server import limits
 from duplex_server.admission import Admission
 from duplex_server.events import Event, Start
 from duplex_server.media import Media
@@ -25,6 +26,7 @@ class Facilities:
         self.ears = Ears()  # replaced once the engine has loaded
         self.engine: Engine | None = None  # also while the server drains
         self.media = Media()
+        self.tool_passes = Semaphore(limits.TOOL_PASSES)
         self.voices = Voices(options.data_dir)
         self.recordings = Recordings(options, self.metrics.recording_failures.inc)
         self.vitals: Mapping[str, float] = {}  # of this process

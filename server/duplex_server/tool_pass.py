@@ -23,8 +23,15 @@ _CHARACTERS = 3000  # of those messages together, and again of the call's system
 class ToolPass:
     """Keeps the call's transcript, and after each of the caller's turns has the model read it. Sound never waits."""
 
-    def __init__(self, engine: Engine, instruct: Instruct, tell: Callable[[Calls | Notice], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        turn: asyncio.Semaphore,
+        instruct: Instruct,
+        tell: Callable[[Calls | Notice], Awaitable[None]],
+    ) -> None:
         self._engine, self._instruct, self._tell = engine, instruct, tell
+        self._turn = turn  # of all calls' passes, whose pages no slot has reserved
         self._messages: deque[Message] = deque(maxlen=_MESSAGES)
         self._reply = 0
         self._unread = False  # the caller has said something since the last pass
@@ -61,23 +68,25 @@ class ToolPass:
             if self._unread and self._instruct.tools:
                 self._unread = False
                 try:
-                    await self._read()
+                    async with self._turn:
+                        told = await self._read()
+                    for event in told:
+                        await self._tell(event)
                 except (BadInputError, EngineFaultError) as error:
                     await self._tell(Notice("tools_failed", f"The call's tools were not considered. {error}"))
 
-    async def _read(self) -> None:
+    async def _read(self) -> list[Calls | Notice]:
         prompt = (self._instruct.system_prompt or "")[:_CHARACTERS]
         messages = [Message("system", f"{_TASK}\n\nThe assistant was told:\n{prompt}" if prompt else _TASK)]
         last = max((place for place, each in enumerate(self._messages) if each.role == "user"), default=-1)
-        messages += list(self._messages)[: last + 1]  # the model may have begun to answer before the words were known
-        async with aclosing(
-            self._engine.chat(ChatRequest(tuple(messages), _SETTINGS, tools=self._instruct.tools))
-        ) as chat:
-            async for output in chat:
-                for call in output.calls if isinstance(output, Calls) else ():
-                    self._add(Message("tool", NO_RESULT_YET, call))
-                if isinstance(output, Calls | Notice):
-                    await self._tell(output)
+        # The model may have begun to answer before the caller's words were known.
+        messages += [each for place, each in enumerate(self._messages) if place <= last or each.role != "assistant"]
+        request = ChatRequest(tuple(messages), _SETTINGS, tools=self._instruct.tools)
+        async with aclosing(self._engine.chat(request)) as chat:
+            outputs = [output async for output in chat if isinstance(output, Calls | Notice)]
+        for call in (call for output in outputs if isinstance(output, Calls) for call in output.calls):
+            self._add(Message("tool", NO_RESULT_YET, call))
+        return outputs
 
     def _add(self, message: Message, *, joins: bool = False) -> None:
         messages, text = self._messages, str(message.content)

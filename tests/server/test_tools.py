@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from duplex_model.engine import Calls, Note, Respond, ToolCall, Usage
+from duplex_model.engine import Calls, Instruct, Note, Respond, Tool, ToolCall, Transcript, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.messages import Finished
 from duplex_server.call import Call
 from duplex_server.chat_files import ChatFiles
 from duplex_server.events import File
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
+from duplex_server.tool_pass import ToolPass
 from tests.model.cascade.stand_ins import say, stand_in_engine
 from tests.server.client import b64
 from tests.server.fakes import FakeEngine
@@ -162,3 +163,16 @@ async def test_the_files_of_one_chat_are_limited_together():
     await files.decode(File("sound", b""))
     with pytest.raises(BadInputError, match="300 s in all"):
         await files.decode(File("sound", b""))
+
+
+@simulated
+async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next():
+    engine, told = ChatsBeside(), asyncio.Queue()
+    tool_pass = ToolPass(engine, asyncio.Semaphore(), Instruct(None, (Tool("count"),)), told.put)
+    running = asyncio.create_task(tool_pass.run())
+    for turn, text in enumerate(("count sheep", "thanks")):
+        tool_pass.pass_on(Transcript(text, turn))
+        await asyncio.sleep(1)
+    await asyncio.sleep(9)
+    running.cancel()
+    assert [[each.role for each in request.messages[1:]] for request in engine.requests] == [["user"], ["user", "tool"]]

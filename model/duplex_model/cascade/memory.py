@@ -18,7 +18,7 @@ class Memory:
         self._opening_tokens = sum(map(count, prompt.opening)) + declared
         self.room_tokens = limit_tokens - self._opening_tokens
         self._recent: list[tuple[Message, int]] = []
-        self._answer: Message | None = None  # the latest
+        self._answer: Message | None = None  # the latest that was spoken
 
     @property
     def messages(self) -> list[Message]:
@@ -40,12 +40,13 @@ class Memory:
         return [*self._opening, *(each for each, _ in self._newest(self.room_tokens - self._count(message))), message]
 
     def remember(self, said: str, answered: str, *, cut_off: bool = False, calls: Sequence[ToolCall] = ()) -> None:
-        self._answer = None
         if self.prompt.refusal(said):
+            self._answer = None
             return  # the model would go on to decline other questions
-        self._answer = Message("assistant", answered, cut_off)
+        answer = Message("assistant", answered, cut_off)
+        self._answer = answer if answered or not calls else self._answer
         waiting = (Message("tool", NO_RESULT_YET, call=call) for call in calls)
-        self._add(*[Message("user", said)] * bool(said), self._answer, *waiting)
+        self._add(*[Message("user", said)] * bool(said), answer, *waiting)
 
     def note(self, message: Message) -> None:
         """A result comes last, however late it is, since that is where a model looks for it."""

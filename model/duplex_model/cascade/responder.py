@@ -14,6 +14,7 @@ from duplex_model.cascade.utterance import Utterance
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError
+from duplex_model.tools import TEXT_CUT, cut_to_fit
 
 _CHARACTERS_PER_TOKEN = 16  # four times what prose has
 
@@ -53,11 +54,12 @@ class CascadeResponder:
         check_text(text, "The text", self._parts.chat.count_tokens, self._memory.room_tokens)
         self._utterance.add_text(text)
 
-    def note(self, note: Note) -> None:
-        count = self._parts.chat.count_tokens
-        room = self._memory.room_tokens - (count(Message("tool", "", call=note.call)) if note.call else 0)
-        check_text(note.text, "The text", count, room)
-        self._memory.note(Message(note.role, note.text, call=note.call))
+    def note(self, note: Note) -> Notice | None:
+        count, room = self._parts.chat.count_tokens, self._memory.room_tokens
+        text = self._start_of(note.text, note.call) if note.call else note.text
+        check_text(text, "The text", lambda message: count(message._replace(call=note.call)), room)
+        self._memory.note(Message(note.role, text, call=note.call))
+        return TEXT_CUT if text != note.text else None
 
     def instruct(self, instruct: Instruct) -> None:
         memory = self._new_memory(instruct)
@@ -92,6 +94,13 @@ class CascadeResponder:
         self._utterance.clear()
         self._chat.close()
 
+    def _start_of(self, text: str, call: ToolCall | None = None) -> str:
+        """As much as leaves a quarter of the room, for the question that it goes with."""
+        count, room = self._parts.chat.count_tokens, self._memory.room_tokens * 3 // 4
+        return cut_to_fit(
+            text[: room * _CHARACTERS_PER_TOKEN], lambda part: count(Message("user", part, call=call)) <= room
+        )
+
     async def _compose(
         self, words: Awaitable[list[str]], asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
     ) -> None:
@@ -107,7 +116,10 @@ class CascadeResponder:
         reply.recognise(" ".join(filter(None, await words)))
         reply.timings_ms["recognition"] = lap_ms()
         memory, calls = self._memory, []
-        request = memory.request(reply.said, asked.instructions if asked else "")
+        instructions = self._start_of(asked.instructions) if asked else ""
+        if asked and instructions != asked.instructions:
+            reply.notice = TEXT_CUT
+        request = memory.request(reply.said, instructions)
         if not (reply.said or asked):
             return
         if refusal := memory.prompt.refusal(request[-1].text):
@@ -130,7 +142,7 @@ class CascadeResponder:
                         for clause in clauses.feed(piece):
                             await voice(clause)
             except ChatError as error:
-                reply.failure = Notice("chat_failed", str(error))
+                reply.notice = Notice("chat_failed", str(error))
                 return
         reply.calls = tuple(calls)
         for clause in clauses.finish():

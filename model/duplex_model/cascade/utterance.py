@@ -46,7 +46,9 @@ class Utterance:
         if self._frames and not self._tentative:
             self._tentative = self._recognise()
         pieces = [*self._pieces, *filter(None, [self._tentative])]
-        return asyncio.gather(*map(asyncio.shield, pieces))
+        words = asyncio.gather(*map(asyncio.shield, pieces))
+        words.add_done_callback(lambda done: done.cancelled() or done.exception())  # a dropped draft never awaits it
+        return words
 
     def clear(self) -> None:
         for piece in [*self._pieces, *filter(None, [self._tentative])]:

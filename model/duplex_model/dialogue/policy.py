@@ -54,6 +54,7 @@ class Dialogue:
         self._asked: Respond | None = None  # for the next reply
         self._wanted = asyncio.Event()  # the rules or a request let that reply be spoken
         self._wanted.set()
+        self._drafted_with = ""  # the instructions
         self._notes: list[Note] = []  # that wait for the end of the reply
         self._turns = 0
         self._transcript: Transcript | None = None
@@ -90,7 +91,7 @@ class Dialogue:
             self._talking, self._spoken_until_s = False, self.heard_s
             if self._settings.speculate and self._rules.detects:
                 self._start()
-        elif cue is Cue.END and self._rules.detects:
+        elif cue is Cue.END and (self._rules.detects or self._asked):
             self._end_turn()
 
     def commit(self) -> None:
@@ -112,11 +113,12 @@ class Dialogue:
         try:
             if self.speaking:
                 raise BadInputError(f"More texts than the limit of {_WAITING_NOTES} came during one reply.")
-            self._responder.note(note)
-        except BadInputError as error:
-            self._outputs.put_now(Notice("bad_text", str(error)))
-        else:
+            notice = self._responder.note(note)
             self._draft_again()
+        except BadInputError as error:
+            notice = Notice("bad_text", str(error))
+        if notice:
+            self._outputs.put_now(notice)
 
     def instruct(self, instruct: Instruct) -> None:
         """Raises `BadInputError`."""
@@ -125,10 +127,11 @@ class Dialogue:
 
     def respond(self, request: Respond) -> None:
         """A caller who is speaking is heard out first."""
-        if self.speaking and not self._notes:
+        if self._asked or (self.speaking and not self._notes):
+            self._outputs.put_now(NoReply(request.number))
             return
         self._ask(request)
-        if request.instructions or not self._turn_spoken:
+        if not (self._reply and self._reply.said) or request.instructions != self._drafted_with:
             self._draft_again()
         self._end_turn()
 
@@ -192,6 +195,7 @@ class Dialogue:
     def _start(self) -> None:
         if self._reply is None:
             self._cancel()
+            self._drafted_with = self._asked.instructions if self._asked else ""
             reply = self._reply = self._responder.draft(self._asked)
             self.composing = self._spawn(reply.compose())
             self._spawn(self._deliver(reply))
@@ -209,16 +213,17 @@ class Dialogue:
         await self._wanted.wait()
         reply.timings_ms["after_turn"] = 1000 * (time.perf_counter() - turn_over_at)
         asked = self._asked
+        reply.answers = asked.number if asked else 0
         self._ask(None)
         self._close_turn(reply)
         self._turns += bool(reply.said)
         self.speaking = reply.clauses > 0
         await reply.play(self._clock, self._send)
         self._tell_calls(reply)
-        if reply.failure:
-            self._outputs.put_now(reply.failure)
+        if reply.notice:
+            self._outputs.put_now(reply.notice)
         if asked and not self.speaking:
-            self._outputs.put_now(NoReply())
+            self._outputs.put_now(NoReply(asked.number))
         self._finish(cut_off=False)
 
     def _tell_calls(self, reply: Reply) -> None:
@@ -228,7 +233,15 @@ class Dialogue:
 
     async def _send(self, text: str, audio: Samples | None) -> None:
         assert self._reply
-        step = Step(None, False, text, audio, timings_ms=self._reply.timings_ms, heard_s=self.heard_s)
+        step = Step(
+            None,
+            False,
+            text,
+            audio,
+            timings_ms=self._reply.timings_ms,
+            heard_s=self.heard_s,
+            answers=self._reply.answers,
+        )
         await self._outputs.put(step)
         if self._latest is not self._reply:
             self._replies, self._latest = self._replies + 1, self._reply

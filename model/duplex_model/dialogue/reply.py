@@ -17,11 +17,12 @@ class Reply:
         """`write` calls `recognise`, and then `add` for each clause. It waits once `ready_clauses` are unsent."""
         self._write = write
         self.said = ""
+        self.answers = 0  # the number of the request for it
         self.recognised, self.begun = asyncio.Event(), asyncio.Event()  # begun: a first clause is ready, or none comes
         self.clauses = 0
         self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
         self.called: tuple[ToolCall, ...] = ()  # the same, once the application has been told
-        self.failure: Notice | None = None
+        self.notice: Notice | None = None
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[tuple[str, Samples | None]](ready_clauses)
         self._sent = SpokenText()  # the clauses that have begun to leave

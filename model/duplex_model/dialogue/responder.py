@@ -34,7 +34,7 @@ class Responder(Protocol):
     def add_text(self, text: str) -> None:
         """Raises `BadInputError`."""
 
-    def note(self, note: Note) -> None:
+    def note(self, note: Note) -> Notice | None:
         """Never comes while a reply is spoken. It outlasts a turn that is forgotten. Raises `BadInputError`."""
 
     def instruct(self, instruct: Instruct) -> None:

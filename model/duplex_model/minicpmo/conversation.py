@@ -17,6 +17,7 @@ from duplex_model.engine import (
     Input,
     Instruct,
     Interrupt,
+    NoReply,
     Note,
     Notice,
     Output,
@@ -65,7 +66,7 @@ class DuplexConversation:
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._rules = TurnRules()
         self._in_reply = self._cut = self._held = False
-        self._owed = False  # a reply has been asked for, and has not begun
+        self._owed: Respond | None = None  # a reply has been asked for, and has not begun
         self._noted = False  # since the reply began
         self._replies, self._spoken = 0, SpokenText()  # of the latest
 
@@ -89,9 +90,12 @@ class DuplexConversation:
             case Text():
                 await self._queue(UnitInput(text=item, force_listen=self._take_cut()))
             case Note():
-                await self._queue(UnitInput(text=as_text(item), force_listen=self._take_cut(), is_note=True))
-            case Respond(instructions):
-                await self._ask(instructions)
+                text, notice = as_text(item, self._model.vocabulary)
+                if notice:
+                    await self._outputs.put(notice)
+                await self._queue(UnitInput(text=text, force_listen=self._take_cut(), is_note=True))
+            case Respond():
+                await self._ask(item)
             case EndOfTurn() if not self._in_reply:
                 if cutter.open.has_sound:
                     await self._queue(cutter.flush())
@@ -139,19 +143,19 @@ class DuplexConversation:
         self._cutter.open.force_listen &= not closes
         return closes
 
-    async def _ask(self, instructions: str) -> None:
+    async def _ask(self, request: Respond) -> None:
         if self._cutter.open.force_listen:
             await self._queue(self._cutter.flush())
-        if instructions.strip():
-            await self._queue(UnitInput(text=Text(instructions, "instructions"), is_note=True))
+        if request.instructions.strip():
+            await self._queue(UnitInput(text=Text(request.instructions, "instructions"), is_note=True))
         unit = self._cutter.flush()
-        unit.asks = True
+        unit.asks = request
         await self._queue(unit)
 
     def _withdraw(self) -> None:
-        self._owed = False
+        self._owed = None
         for unit in self._unanswered:
-            unit.asks = False
+            unit.asks = None
 
     async def _queue(self, unit: UnitInput) -> None:
         await self._units.put(self._stamped(unit))
@@ -209,11 +213,15 @@ class DuplexConversation:
         except BadInputError as error:
             return Notice("bad_text" if unit.text else "bad_audio", str(error))
         self._noted |= unit.is_note
-        asked = self._owed = self._owed or (unit.asks and (self._noted or not self._in_reply))
+        if unit.asks and (self._owed or (self._in_reply and not self._noted)):
+            self._outputs.put_now(NoReply(unit.asks.number))
+        else:
+            self._owed = self._owed or unit.asks
+        asked = None if self._in_reply else self._owed
         may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
-        result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=asked)
+        result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
         cut_off = result.listening and self._in_reply
-        self._follow(result, asked)
+        self._follow(result, bool(asked))
         return Step(
             index=result.index,
             listening=result.listening,
@@ -229,6 +237,7 @@ class DuplexConversation:
             context_tokens=self._call.context_tokens,
             input_id=unit.input_id,
             heard_s=unit.heard_s,
+            answers=asked.number if asked and not result.listening else 0,
         )
 
     def _follow(self, result: Unit, asked: bool) -> None:
@@ -237,7 +246,7 @@ class DuplexConversation:
             if not self._in_reply:
                 self._replies, self._spoken = self._replies + 1, SpokenText()
                 self._reply_runs_on = self._runs_on or asked
-                self._owed = self._noted = False
+                self._owed, self._noted = None, False
             samples = 0 if result.audio is None else len(result.audio)
             self._spoken.add(result.text, samples)
             self._played_out_at = max(self._played_out_at, self._loop.time()) + samples / OUTPUT_RATE

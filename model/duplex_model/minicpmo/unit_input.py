@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from duplex_model.engine import INPUT_RATE, Audio, Samples, Text
+from duplex_model.engine import INPUT_RATE, Audio, Respond, Samples, Text
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 
@@ -18,7 +18,7 @@ class UnitInput:
     has_sound: bool = False
     force_listen: bool = False
     is_note: bool = False  # it starts no reply
-    asks: bool = False  # for a reply, until that is withdrawn
+    asks: Respond | None = None  # until that is withdrawn
     input_id: str | None = None
     heard_s: float = 0
     completed_at: float = 0

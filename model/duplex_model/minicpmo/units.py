@@ -6,11 +6,12 @@ from itertools import groupby
 
 from torch import Tensor
 
-from duplex_model.engine import Note, Samples, Text, Usage
+from duplex_model.engine import Note, Notice, Samples, Text, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.images import Frame
 from duplex_model.minicpmo.runtime.llm import AUDIO, IMAGE
 from duplex_model.minicpmo.vocabulary import Vocabulary
+from duplex_model.tools import TEXT_CUT, cut_to_fit
 
 MAX_INPUT_TOKENS = 2048
 _LABEL_CHARACTERS = 32
@@ -42,11 +43,15 @@ def frame_tokens(frames: Iterable[Frame], queries: int, vocabulary: Vocabulary) 
     return tokens
 
 
-def as_text(note: Note) -> Text:
-    """A result comes with its call, which the model has not seen."""
-    if note.call:
-        return Text(f"{note.call.name}({note.call.arguments}): {note.text}")
-    return Text(note.text, note.role)
+def as_text(note: Note, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+    """A result comes with its call, which the model has not seen, and is cut to what a unit holds."""
+    if not note.call:
+        return Text(note.text, note.role), None
+    whole, room = f"{note.call.name}({note.call.arguments}): {note.text}", MAX_INPUT_TOKENS - 2 * _LABEL_CHARACTERS
+    text = cut_to_fit(
+        whole[: 8 * room].encode(errors="replace").decode(), lambda part: len(vocabulary.encode(part)) <= room
+    )
+    return Text(text), TEXT_CUT if len(text) < len(whole) else None
 
 
 def labelled(text: str, label: str) -> str:

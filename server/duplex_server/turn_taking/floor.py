@@ -94,7 +94,7 @@ class Floor:
             case Cancel(reply, played_s):
                 if playback.under_way and reply in (None, playback.reply):
                     await self._cut(played_s, flushed=True)
-                if reply is None and self._marks:  # the next one may have been asked for already
+                if reply is None and self._caller.wants_marks:  # the next one may have been asked for already
                     await self._conversation.send(Interrupt())
             case Truncate(reply, played_s) if reply == playback.reply:
                 if playback.under_way and reply > self._cut_reply:

@@ -23,7 +23,7 @@ from duplex_model.engine import (
     Transcript,
     TurnRules,
 )
-from duplex_model.tools import NO_RESULT_YET
+from duplex_model.tools import NO_RESULT_YET, TEXT_CUT
 from tests.model.cascade.calls import LONG, call
 from tests.model.cascade.stand_ins import say, silence
 
@@ -112,6 +112,21 @@ def test_a_slow_tool_holds_nothing_up_and_its_result_waits_for_the_caller_to_fin
     assert NO_RESULT_YET in [message.text for message in result.chat.requests[1]]
     assert result.remembered == ["two", "", "one", "You said one.", "result", "three"]
     assert [step.index for step in result.of(Step) if step.index is not None] == list(range(11))
+
+
+def test_a_request_is_never_answered_from_a_stale_draft():
+    after_a_cough = call(TurnRules(answers=False), say("", 0.5), silence(2), Note("user", "hello"), Respond(), 3.0)
+    assert after_a_cough.replies == ["You said hello."]
+    cancelled = MANUAL, say("one", 0.5), EndOfTurn(), Respond("loudly"), Interrupt(), 3.0
+    assert call(*cancelled, Respond(), 3.0).replies == ["You said one."]
+
+
+def test_a_result_or_an_instruction_that_is_too_long_is_cut_and_the_question_stays():
+    long = "word " * 5000
+    result = call(
+        Note("tool", long, FIRST_CALL), MANUAL, say("one", 0.5), EndOfTurn(), Respond(long), 3.0, answer="Yes."
+    )
+    assert (result.of(Notice), result.remembered[-1][:9]) == ([TEXT_CUT] * 2, "one\n\nword")
 
 
 @given(st.lists(st.tuples(st.sampled_from(["turn", "call", "user", "assistant", "tool"]), st.integers(1, 30))))

@@ -16,9 +16,11 @@ from duplex_model.engine import (
     EndOfTurn,
     Instruct,
     Interrupt,
+    NoReply,
     Note,
     Notice,
     Respond,
+    Step,
     Tool,
     ToolCall,
     TurnRules,
@@ -28,6 +30,7 @@ from duplex_model.minicpmo import Chat, DuplexCapability, DuplexSettings
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.minicpmo.turns.tools import CallFinder
 from duplex_model.minicpmo.unit_input import UnitCutter
+from duplex_model.tools import TEXT_CUT
 from tests.model.minicpmo.scenarios import audio
 
 SPEECH = audio({"file": "inputs/speech.wav"})
@@ -65,7 +68,7 @@ async def dial(model):
     async def dial(script=None, **options):
         engines.append(MiniCPMOEngine(model, script or Reluctant()))
         conversation = await engines[-1].open(CallOptions(voice=None, settings={"generate_audio": False}, **options))
-        outputs = conversation.outputs()
+        outputs, conversation.others = conversation.outputs(), (others := [])
 
         async def steps(count, *inputs):
             """One letter for each step: listening, speaking, or ending a turn."""
@@ -75,7 +78,9 @@ async def dial(model):
                     await conversation.send(item)
 
             sending = asyncio.create_task(send())
-            got = [await anext(outputs) for _ in range(count)]
+            got = []
+            while len(got) < count:
+                (got if isinstance(output := await anext(outputs), Step) else others).append(output)
             await sending
             assert len(conversation._unanswered) <= 1  # the last may yet have its window to apply
             return "".join("E" if step.end_of_turn else "l" if step.listening else "s" for step in got)
@@ -94,10 +99,11 @@ async def test_an_asked_reply_comes_whole_without_any_more_sound(dial):
 
 
 async def test_a_result_during_a_reply_brings_a_second_and_a_bare_request_does_not(dial):
-    steps, _ = await dial()
-    assert await steps(3, MANUAL, Respond(), Respond()) == "ssE"
-    result = Note("tool", "sunny", ToolCall("1", "weather", "{}"))
+    steps, conversation = await dial()
+    assert await steps(3, MANUAL, Respond(number=1), Respond(number=2)) == "ssE"
+    result = Note("tool", "sunny " * 9000, ToolCall("1", "weather", "{}"))
     assert await steps(6, Respond(), result, Respond()) == "ssEssE"
+    assert conversation.others == [NoReply(2), TEXT_CUT]
 
 
 async def test_a_request_that_is_withdrawn_in_time_gets_no_reply(dial):

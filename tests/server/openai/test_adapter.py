@@ -116,7 +116,7 @@ def test_partial_updates_add_up_to_the_start_which_waits_for_input():
     assert (start.options.system_prompt, start.options.tools) == ("Be brief.", (Tool("f"),))
     assert start.options.settings == {"seed": "7", "max_turn_tokens": 50, "generate_audio": False, "language": "en"}
     assert (start.voice_name, start.transcripts) == ("ash", True)
-    assert (rules, respond) == (TurnRules(False, False, False), Respond("Greet."))
+    assert (rules, respond) == (TurnRules(False, False, False), Respond("Greet.", 1))
     assert peer.of("session.updated")[-1]["session"]["instructions"] == "Be brief."
     assert peer.warnings == []
 
@@ -227,7 +227,7 @@ def test_a_result_during_a_reply_earns_the_next_response_and_a_repeated_one_does
     peer.tell(says("Let me look."), Calls((CALL,)))
     assert peer.send("response.create") == []
     assert peer.create(RESULT) == [Note("tool", "Rain.", CALL)]
-    assert peer.send("response.create", response={"metadata": {"mine": "yes"}}) == [Respond()]
+    assert peer.send("response.create", response={"metadata": {"mine": "yes"}}) == [Respond(number=1)]
     assert peer.create(RESULT) == []
     peer.tell(says("", last=True), says("Rain.", 2, last=True))
     first, second = peer.responses
@@ -249,7 +249,7 @@ def test_a_response_may_hold_only_calls_or_nothing():
     peer = Peer({})
     peer.tell(Calls((CALL,)), NoReply())
     peer.send("response.create")
-    peer.tell(NoReply())
+    peer.tell(NoReply(1))
     assert [[item["arguments"] for item in each["output"]] for each in peer.responses] == [[CALL.arguments], []]
 
 

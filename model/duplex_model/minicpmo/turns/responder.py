@@ -75,9 +75,10 @@ class HalfDuplexResponder:
             self._unfinished = []
         self._queue(text)
 
-    def note(self, note: Note) -> None:
-        text = as_text(note)
+    def note(self, note: Note) -> Notice | None:
+        text, notice = as_text(note, self._model.vocabulary)
         self.add_text(_Noted(labelled(text.text, text.label)))
+        return notice
 
     def instruct(self, instruct: Instruct) -> None:
         raise BadInputError("A half-duplex call cannot change its system prompt.")

@@ -103,12 +103,12 @@ class OpenAIAdapter:
                 self._outbox.add("session.created", session=self._session.describe(self._id, self._model), **told)
             case Answer():
                 if self._responses.begins_reply(event):
-                    self._turns.close_turn()
+                    self._turns.on_reply()
                 self._responses.on_answer(event)
             case Calls():
                 self._responses.on_calls(event)
-            case NoReply():
-                self._responses.on_no_reply()
+            case NoReply(number):
+                self._responses.on_no_reply(number)
             case Flush(reply):
                 self._responses.cut(reply, "turn_detected")
             case Heard():
@@ -119,6 +119,8 @@ class OpenAIAdapter:
                 self._turns.on_transcript(event)
             case Notice(code, message):
                 self._outbox.warn(code, message)
+                if code == "chat_failed":
+                    self._responses.on_failure(message)
             case Ended(cause, message, retry_after_s=retry_s):
                 _, kind, code = _goodbye(cause)
                 hint = f" Try again in {retry_s} s." if retry_s else ""

@@ -20,7 +20,7 @@ class Response:
         self._output: list[Item] = []
         self._message: Item | None = None
         self._place: Json = {}  # of the message's one part
-        self._text = ""
+        self._text = self.failure = ""
         self._words = "output_audio_transcript" if session.spoken else "output_text"
         self._field = "transcript" if session.spoken else "text"
         outbox.add("response.created", response=self._describe("in_progress"))
@@ -64,6 +64,9 @@ class Response:
         response = self._describe("cancelled" if cut else "completed") | {"usage": _describe_usage(usage)}
         if cut:
             response["status_details"] = {"type": "cancelled", "reason": cut}
+        elif self.failure:
+            error = {"type": "server_error", "code": "chat_failed", "message": self.failure}
+            response |= {"status": "failed", "status_details": {"type": "failed", "error": error}}
         self._outbox.add("response.done", response=response)
 
     def _part(self) -> Json:

@@ -19,6 +19,8 @@ _LONGEST_MS = 2**31
 class _Asked(NamedTuple):
     spoken: bool
     metadata: Json | None
+    number: int
+    void: bool = False  # the engine has no reply of its own for it
 
 
 class Responses:
@@ -29,6 +31,8 @@ class Responses:
         self._next: _Asked | None = None
         self._has_result = False  # since the active response began
         self._closed_reply = 0
+        self._requests = self._withdrawn = 0  # how many there have been, and had been at the latest cancel
+        self._active_request = 0
         self._usage = self._reported = Usage()
 
     def note_result(self) -> None:
@@ -41,7 +45,8 @@ class Responses:
             raise RefusedError("unsupported_out_of_band_response", problem, "response.conversation")
         instructions = fields.text("instructions", limits.PROMPT_CHARACTERS) or ""
         spoken = read_spoken(fields)
-        asked = _Asked(self.session.spoken if spoken is None else spoken and self.can_speak, _metadata(fields))
+        is_spoken = self.session.spoken if spoken is None else spoken and self.can_speak
+        asked = _Asked(is_spoken, _metadata(fields), self._requests + 1)
         if self._active and (self._next or not self._has_result):
             problem = f"The response {self._active.id} is still active. Wait for response.done, or cancel it."
             raise RefusedError("conversation_already_has_active_response", problem)
@@ -55,12 +60,14 @@ class Responses:
             self._next = asked
         else:
             self._open(asked)
-        return Respond(instructions)
+        self._requests = asked.number
+        return Respond(instructions, asked.number)
 
     def cancel(self, event: Fields) -> Cancel:
         if not self._active or event.text("response_id") not in (None, self._active.id):
             # LiveKit knows this error by its first words.
             raise RefusedError("response_cancel_not_active", "Cancellation failed: no such response is active.")
+        self._withdrawn = self._requests
         while self._active:  # the engine also drops a request that was waiting
             self._finish("client_cancelled")
         return Cancel()
@@ -82,6 +89,9 @@ class Responses:
         self._usage, step = answer.usage, answer.step
         if answer.reply is None or not self._is_live(answer):
             return
+        if 0 < step.answers <= self._withdrawn:  # it was on its way at the cancel
+            self._closed_reply = answer.reply
+            return
         if self._active and self._active.reply not in (None, answer.reply):
             self._finish()
         (self._active or self._open()).speak(answer.reply, step)
@@ -92,11 +102,18 @@ class Responses:
         response = self._active or self._open()
         for call in calls.calls:
             response.call(call)
-        self.on_no_reply()
-
-    def on_no_reply(self) -> None:
-        if self._active and self._active.reply is None:
+        if response.reply is None:
             self._finish()
+
+    def on_no_reply(self, number: int) -> None:
+        if self._next and self._next.number == number:
+            self._next = self._next._replace(void=True)
+        elif self._active and self._active_request == number and self._active.reply is None:
+            self._finish()
+
+    def on_failure(self, message: str) -> None:
+        if self._active:
+            self._active.failure = message
 
     def on_heard(self, heard: Heard) -> None:
         self.cut(heard.reply, "turn_detected")
@@ -114,7 +131,7 @@ class Responses:
     def _open(self, asked: _Asked | None = None) -> Response:
         session = replace(self.session, spoken=asked.spoken) if asked else self.session
         self._active = Response(self._outbox, self._items, session, asked.metadata if asked else None)
-        self._has_result = False
+        self._has_result, self._active_request = False, asked.number if asked else 0
         return self._active
 
     def _finish(self, cut: CutReason | None = None) -> None:
@@ -126,6 +143,8 @@ class Responses:
         if asked := self._next:
             self._next = None
             self._open(asked)
+            if asked.void:
+                self._finish(cut if cut == "client_cancelled" else None)
 
 
 def _metadata(response: Fields) -> Json | None:

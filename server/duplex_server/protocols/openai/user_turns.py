@@ -40,6 +40,7 @@ class UserTurns:
         self._turns: deque[_Turn] = deque(maxlen=_KEPT_TURNS)
         self._open: _Turn | None = None
         self._latest = Transcript("", 0)
+        self._unanswered = False  # a turn has been committed since the latest reply began
 
     @property
     def waiting_s(self) -> float:
@@ -76,19 +77,20 @@ class UserTurns:
 
     def clear(self) -> list[Input]:
         self._waiting.clear()
+        may_forget = self._open or not self._unanswered  # the engine would forget a committed turn too
         if turn := self._open:
             self._stop(turn, self._sent_s)
             self._turns.remove(turn)
         self._outbox.add("input_audio_buffer.cleared")
         flowed = self._sent_s > self._committed_s
         self._settled_s = self._committed_s = self._sent_s
-        return [Aside()] if flowed else []
+        return [Aside()] if flowed and may_forget else []
 
     def say(self, item: Item, data: bytes) -> Iterable[Input]:
         """An item that brings its own sound."""
         self.close_turn()
         self._turns.append(turn := _Turn(item, self._sent_s))
-        sound = self._convert(data)
+        sound, self._unanswered = self._convert(data), True
         turn.ended_s = self._settled_s = self._committed_s = self._sent_s
         return chain(sound, [EndOfTurn()])
 
@@ -99,6 +101,10 @@ class UserTurns:
             self._open = self._new_turn(speech.at_s)
             at_ms = round(1000 * speech.at_s)
             self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.item.id)
+
+    def on_reply(self) -> None:
+        self.close_turn()
+        self._unanswered = False
 
     def close_turn(self, at_s: float | None = None) -> None:
         if turn := self._open:
@@ -143,7 +149,7 @@ class UserTurns:
         self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.item.id)
 
     def _announce(self, turn: _Turn, ended_s: float) -> None:
-        turn.ended_s, self._committed_s = ended_s, max(ended_s, self._committed_s)
+        turn.ended_s, self._committed_s, self._unanswered = ended_s, max(ended_s, self._committed_s), True
         self._outbox.add("input_audio_buffer.committed", previous_item_id=self._items.last_id, item_id=turn.item.id)
         self._items.add(turn.item)
         self._items.announce("done", turn.item)
