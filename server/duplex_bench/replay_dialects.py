@@ -14,6 +14,8 @@ from duplex_server.protocols.codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 
+_RESAMPLER_DELAY_SAMPLES = 24  # the server's, which the recorded sound has had once already
+
 
 class Dialect(Protocol):
     greeting: str  # the type of the event that `opening` answers
@@ -115,6 +117,7 @@ class OpenAI:
 
         self._recording, self._settings = recording, start["settings"]
         sound = np.concatenate([np.zeros(0, np.float32), *map(recording.sound, recording.of("audio"))])
+        sound = np.pad(sound, (0, _RESAMPLER_DELAY_SAMPLES))[_RESAMPLER_DELAY_SAMPLES:]
         self._sound = soxr.resample(sound, INPUT_RATE, OUTPUT_RATE)  # whole, or a commit would miss its last samples
         self._items: list[str] = []  # of the replies
         audio: Entry = {

@@ -22,6 +22,7 @@ from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_server.events import Cause
 from duplex_server.keys import ANYONE
 from duplex_server.options import ServerOptions
+from duplex_server.protocols.codecs import encode_pcm16
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.recording import layout, recorder, store
 from duplex_server.recording.export import replies_of
@@ -174,7 +175,7 @@ async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(studio
         assert (await client.event())["recording"] is True
         session = {"tools": TOOLS, "output_modalities": ["text"], "audio": {"input": {"turn_detection": None}}}
         await send(client, "session.update", session=session)
-        await send(client, "input_audio_buffer.append", audio=b64(bytes(4800)))
+        await send(client, "input_audio_buffer.append", audio=b64(encode_pcm16(0.04 * np.sin(np.arange(2400) / 10))))
         await send(client, "input_audio_buffer.commit")
         typed = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "two"}]}
         await send(client, "conversation.item.create", item=typed)
@@ -191,6 +192,8 @@ async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(studio
     assert "The replies have the same words." in await replay(studio, first)
     _, again = await studio.recordings()
     assert again.header["protocol"] == "openai"
+    heard, heard_again = (np.concatenate([*map(each.sound, each.of("audio"))]) for each in (first, again))
+    assert heard_again[:-50] == pytest.approx(heard[:-50], abs=0.002)  # a shift of one sample would make it 0.006
     sent, sent_again = callers_side(first), callers_side(again)
     sent[0]["settings"]["seed"] = str(sent[0]["settings"]["seed"])  # it travels in the URL
     assert len(sent_again) == len(sent) == 8
