@@ -30,11 +30,11 @@ def replay(
     from duplex_bench.replay import Replay
     from duplex_bench.replay_report import show
 
-    serving, again = server_at(url, context.obj), Replay(_open(recording))
+    serving, again = server_at(url, context.obj, key), Replay(_open(recording))
     with serving as (address, _):
         engine = ask_status(address).engine
         print(f"Replaying {again.seconds:.0f} s of a call.", file=sys.stderr, flush=True)
-        asyncio.run(again.run(address, key))
+        asyncio.run(again.run(address, address.key))
     show(again, engine, Console(highlight=False, markup=False, emoji=False))
     if again.failure:
         raise typer.Exit(1)
