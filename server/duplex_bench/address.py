@@ -1,13 +1,14 @@
 """Where a server is, and whether it is ready."""
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import parse_qsl, urlencode, urlsplit
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 import orjson
 
@@ -15,6 +16,7 @@ from duplex_bench.errors import BenchError
 from duplex_bench.plan import DEFAULT_BUFFER_MS
 
 _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
+_KEY = re.compile(r"[!-~]+")
 _READY_TIMEOUT_S = 10
 
 
@@ -24,9 +26,10 @@ class Address:
     root: str  # host, port and any path prefix
     query: str
     loopback: bool  # reached directly, whatever the proxy settings say
+    key: str | None = field(default=None, repr=False)
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str, key: str | None = None) -> "Address":
         """Takes a server's root, its `/v1` or its `/v1/realtime`."""
         problem = BenchError(f"'{url}' is not a server's address. Give one like http://127.0.0.1:8000.")
         try:
@@ -37,8 +40,14 @@ class Address:
             raise problem from None
         if parts.username is not None:
             raise BenchError("The address may not hold a user name or a password.")
+        if (key := (key or "").strip() or None) and not _KEY.fullmatch(key):
+            raise BenchError("A key has only ASCII letters, digits and signs, without spaces.")
         prefix = parts.path.rstrip("/").removesuffix("/v1/realtime").removesuffix("/v1")
-        return cls(_SECURE[parts.scheme], parts.netloc + prefix, parts.query, _is_loopback(parts.hostname))
+        return cls(_SECURE[parts.scheme], parts.netloc + prefix, parts.query, _is_loopback(parts.hostname), key)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     @property
     def http_url(self) -> str:
@@ -71,8 +80,11 @@ class ServerStatus:
 def ask_status(address: Address) -> ServerStatus:
     url = f"{address.http_url}/readyz"
     opener = build_opener(ProxyHandler({} if address.loopback else None))
+    request = Request(url)
+    for name, value in address.headers.items():
+        request.add_unredirected_header(name, value)
     try:
-        with opener.open(url, timeout=_READY_TIMEOUT_S) as response:
+        with opener.open(request, timeout=_READY_TIMEOUT_S) as response:
             body = response.read()
     except HTTPError as error:
         error.close()
@@ -85,11 +97,20 @@ def ask_status(address: Address) -> ServerStatus:
     try:
         status = orjson.loads(body)
         engine = dict(status["engine"])
+        if "calls" not in status and "needs_key" in status:
+            raise BenchError(f"The server at {address.http_url} {_objection(address, status['needs_key'])}")
         buffer_ms = int(engine.get("playback_buffer_ms", DEFAULT_BUFFER_MS))
         vitals = {name: float(value) for name, value in dict(status.get("vitals", {})).items()}
         return ServerStatus(address.http_url, engine, int(status["calls"]), buffer_ms, vitals)
     except (ValueError, KeyError, TypeError) as error:
         raise BenchError(f"{url} does not describe an engine. Is that a duplex-server?") from error
+
+
+def _objection(address: Address, needs_key: bool) -> str:
+    if not needs_key:
+        return "does not take requests by that name or through a proxy. See its --allow-host and --no-auth."
+    problem = "refused the key, or that name for it" if address.key else "needs a key"
+    return f"{problem}. Set DUPLEX_API_KEY, or pass --key."
 
 
 def _is_loopback(host: str) -> bool:

@@ -84,7 +84,10 @@ class Chatter:
                     sleep(_RETRY_S)
 
     def _client(self) -> httpx.Client:
-        return httpx.Client(base_url=self._address.http_url, timeout=_PATIENCE_S, trust_env=not self._address.loopback)
+        address = self._address
+        return httpx.Client(
+            base_url=address.http_url, headers=address.headers, timeout=_PATIENCE_S, trust_env=not address.loopback
+        )
 
     def _probe(self, client: httpx.Client, words: int) -> int:
         chat = self._ask(client, words, clock())

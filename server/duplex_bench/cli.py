@@ -23,7 +23,8 @@ _COMMANDS = ("run", "table", "turns", "churn", "soak", "compare", "report", "rep
 _SAMPLE = ASSETS / "sample_call.wav"
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
-    "Other commands: table measures the performance table, turns tests interruptions, compare finds regressions, "
+    "Other commands: table measures the performance table, turns tests interruptions, churn and soak look for leaks, "
+    "compare finds regressions, "
     "report draws a result, and replay and export take a recording of a call."
 )
 
@@ -35,6 +36,10 @@ app = typer.Typer(
 )
 
 _Url = Annotated[str | None, typer.Option(help="A running server. Default: start one on loopback.")]
+_Key = Annotated[
+    str | None,
+    typer.Option(envvar="DUPLEX_API_KEY", show_envvar=True, help="If the server needs one. Prefer the variable."),
+]
 _Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as JSON.")]
 _Config = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of every call. Repeatable.")]
 
@@ -53,6 +58,7 @@ def run(
         typer.Argument(help="Audio or video, looped and dealt to the calls in turn. Default: a shipped clip."),
     ] = None,
     url: _Url = None,
+    key: _Key = None,
     calls: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="Calls at the same time. Default: 1, or for a sweep the server's most."),
@@ -121,7 +127,7 @@ def run(
     from duplex_bench.terminal import show
 
     flags = [*context.obj, *(() if model is None else ("--model", model)), *["--random-weights"] * random_weights]
-    serving = server_at(url, flags)
+    serving = server_at(url, flags, key)
     if sweep and variant:
         raise BenchError("--sweep and --variant do not combine. Run two sweeps, and give them to `compare`.")
     if extensions and (files or camera or chunk_ms != 40):
@@ -221,6 +227,7 @@ def turns(
     context: typer.Context,
     kinds: Annotated[list[Kind] | None, typer.Argument(help="Of trial. Default: all.")] = None,
     url: _Url = None,
+    key: _Key = None,
     clips: Annotated[int, typer.Option(min=1, max=MOST_CLIPS, help="Of each kind.")] = MOST_CLIPS,
     config: _Config = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Picks the clips' order and moments.")] = 0,
@@ -236,7 +243,7 @@ def turns(
     from duplex_bench.turns.schedule import schedule
     from duplex_bench.turns.terminal import show
 
-    serving, settings = server_at(url, context.obj), dict(_setting("--config", text) for text in config or [])
+    serving, settings = server_at(url, context.obj, key), dict(_setting("--config", text) for text in config or [])
     if json:
         results.check_writable(json)
     sittings = schedule(kinds or list(Kind), clips, seed, Library(_tell).clip)
@@ -253,6 +260,7 @@ def turns(
 def churn(
     context: typer.Context,
     url: _Url = None,
+    key: _Key = None,
     calls: Annotated[int, typer.Option(min=1, max=10_000, help="Calls at the same time.")] = 64,
     seconds: Annotated[int, typer.Option(min=1, help="Of the run. Under 480, the calls shorten with it.")] = 480,
     plain: Annotated[bool, typer.Option("--plain", help="Send the shipped clip, without extensions.")] = False,
@@ -269,7 +277,7 @@ def churn(
     from duplex_bench.launch import server_at
     from duplex_bench.polite import FILES
 
-    serving, settings = server_at(url, context.obj), dict(_setting("--config", text) for text in config or [])
+    serving, settings = server_at(url, context.obj, key), dict(_setting("--config", text) for text in config or [])
     if json:
         results.check_writable(json)
     files = (str(_SAMPLE),) if plain else FILES

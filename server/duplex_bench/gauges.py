@@ -42,7 +42,8 @@ class Gauges:
     def at_rest(self, calls: int = 0) -> dict[str, float]:
         """Waits until only `calls` are left, and then for new vitals. Each process takes them about once a second."""
         stale = self._first(lambda reading: reading["calls"] <= calls)
-        return self._first(lambda reading: all(reading[name] != stale[name] for name in stale if name.endswith(BLOCKS)))
+        counts = [name for name in stale if name.endswith(BLOCKS)]
+        return self._first(lambda reading: all(reading.get(name) != stale[name] for name in counts))
 
     def idle_again(self, before: Mapping[str, float]) -> dict[str, float]:
         return self._first(lambda reading: back_to_idle(before, reading).met)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import psutil
 
@@ -16,6 +17,7 @@ from duplex_bench import gpu_memory
 from duplex_bench.address import Address
 from duplex_bench.errors import BenchError
 
+KEY_VARIABLE = "DUPLEX_API_KEY"
 STOP_TIMEOUT_S = 20.0
 _INTERVAL_S = 0.25
 _LOADING_INTERVAL_S = 0.05  # loading has brief peaks
@@ -29,18 +31,22 @@ class Launch:
     peak_gpu_bytes: int | None = None  # likewise, by NVML, above what was in use before
 
 
-def server_at(url: str | None, flags: Sequence[str]) -> AbstractContextManager[tuple[Address, Launch | None]]:
+def server_at(
+    url: str | None, flags: Sequence[str], key: str | None = None
+) -> AbstractContextManager[tuple[Address, Launch | None]]:
     """The running server at `url`, or else one that is started on entering."""
     if url is None:
-        return launched_server(flags)
+        return launched_server(flags, key=key)
     if flags:
-        raise BenchError(f"The server at --url is already running, so it cannot take {' '.join(flags)}.")
-    return nullcontext((Address.parse(url), None))
+        raise BenchError(
+            f"The server at --url is already running, so it cannot take {' '.join(without_secrets(flags))}."
+        )
+    return nullcontext((Address.parse(url, key), None))
 
 
 @contextmanager
 def launched_server(
-    flags: Sequence[str], variables: Mapping[str, str] | None = None
+    flags: Sequence[str], variables: Mapping[str, str] | None = None, key: str | None = None
 ) -> Iterator[tuple[Address, Launch]]:
     """Yields once the server is ready. All that it prints goes to standard error."""
     # The last value of a flag wins, so neither `flags` nor a DUPLEX_ variable can open it to the network.
@@ -57,7 +63,7 @@ def launched_server(
         "0",
     ]
     gpu_before = gpu_memory.used_bytes()
-    launch, started_s, stopping = Launch(list(flags)), time.perf_counter(), threading.Event()
+    launch, started_s, stopping = Launch(without_secrets(flags)), time.perf_counter(), threading.Event()
     env = {**os.environ, **(variables or {})}
     process = subprocess.Popen(
         command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
@@ -76,10 +82,23 @@ def launched_server(
             raise BenchError(f"The server exited with status {process.wait()} before it was ready; see above.")
         launch.ready_s = round(time.perf_counter() - started_s, 3)
         threading.Thread(target=_forward, args=(process.stdout,), daemon=True).start()
-        yield Address.parse(found[0]), launch
+        yield Address.parse(found[0], _key_in(flags) or key or env.get(KEY_VARIABLE)), launch
     finally:
         stopping.set()
         _stop(process)
+
+
+def without_secrets(flags: Sequence[str]) -> list[str]:
+    """Hides keys, and an address's password and query."""
+    secrets = r"(?<=api-key=).*|(?<=://)[^/]*(?=@)|(?<=\?)[^/]*=.*"
+    pairs = pairwise(["", *flags])
+    return ["***" if before.endswith("api-key") else re.sub(secrets, "***", flag) for before, flag in pairs]
+
+
+def _key_in(flags: Sequence[str]) -> str | None:
+    joined = (f"{before}={flag}" if before == "--api-key" else flag for before, flag in pairwise(["", *flags]))
+    keys = [flag.removeprefix("--api-key=") for flag in joined if flag.startswith("--api-key=")]
+    return keys[-1] if keys else None
 
 
 def tree_rss_bytes(root: psutil.Process) -> int:

@@ -18,6 +18,7 @@ from duplex_bench.client import (
     Flush,
     Notice,
     Paused,
+    Queued,
     Text,
     Transcript,
     Truncated,
@@ -231,7 +232,8 @@ def test_without_pyav_it_imports_and_names_what_opus_needs(dead_url):
     ("message", "kind", "reason"),
     [
         ('{"type":"error","error":{"code":"queue_full","message":"No room."}}', CallRefusedError, "No room"),
-        ('{"type":"session.queued","position":1}', CallRefusedError, "queue"),
+        ('{"type":"error","error":{"code":"key_limit","message":"One call."}}', CallRefusedError, "One call"),
+        ('{"type":"session.queued"}', CallFailedError, "malformed session.queued"),
         (
             '{"type":"error","error":{"code":"bad_input","message":"top_k"}}',
             CallFailedError,
@@ -246,7 +248,43 @@ def test_without_pyav_it_imports_and_names_what_opus_needs(dead_url):
 async def test_a_call_that_does_not_open_says_why(message, kind, reason):
     with peer(lambda socket: socket.send(message)) as url, pytest.raises(kind, match=reason) as caught:
         await dial(url)
-    assert caught.type is kind
+    assert (caught.type, caught.value.retry_after_s) == (kind, None)
+
+
+async def test_a_queued_call_is_told_its_place_and_may_wait_or_leave():
+    seen, places = [], []
+
+    def script(socket):
+        send(socket, "session.queued", position=2, queue_length=3, estimated_wait_s=9.5)
+        send(socket, "session.queue_update", position=1, queue_length=1)
+        send(socket, "session.queue_done")
+        seen.append(json.loads(socket.recv())["type"])
+        send(socket, "session.created")
+        send(socket, "session.unpaused")
+
+    with peer(script) as url:
+        async with connect(url, on_queued=places.append) as call:
+            assert await call.receive() == Unpaused()
+        await dial(url)
+        with pytest.raises(CallRefusedError, match="in its queue") as caught:
+            await link.Link.open(Address.parse(url), False, {})
+    assert places == [Queued(2, 3, 9.5), Queued(1, 1)]
+    assert (seen, caught.value.retry_after_s) == (["session.init", "session.init", "session.close"], 9.5)
+
+
+@pytest.mark.parametrize(("hint", "retry_after_s"), [(7, 7), ("soon", None)])
+async def test_an_error_says_when_to_try_again(hint, retry_after_s):
+    error = {"code": "not_ready", "retry_after_s": hint}
+    with peer(lambda socket: send(socket, "error", error=error)) as url, pytest.raises(CallFailedError) as caught:
+        await dial(url)
+    assert (caught.value.code, caught.value.retry_after_s) == ("not_ready", retry_after_s)
+
+
+def test_a_key_is_not_shown():
+    assert "hidden" not in repr(Address.parse("http://127.0.0.1", "hidden"))
+    with pytest.raises(BenchError, match="without spaces") as caught:
+        Address.parse("http://127.0.0.1", "hidden\nHost: other")
+    assert "hidden" not in str(caught.value)
 
 
 async def test_a_silent_server_does_not_hang_the_run(monkeypatch):

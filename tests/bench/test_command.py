@@ -1,6 +1,7 @@
 """`duplex-bench` as a user runs it."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,16 +15,25 @@ import pytest
 import soundfile
 
 from duplex_bench.cli import main
-from duplex_bench.launch import tree_rss_bytes
+from duplex_bench.launch import tree_rss_bytes, without_secrets
 from duplex_bench.report import SCRIPTED_NOTE
 from duplex_model.resources import ASSETS
 from duplex_server.script import NONSTOP_PROMPT
 from tests.bench.peer import ENGINE, await_init, peer, samples_of, send
+from tests.model.minicpmo.token2wav.small import FLOW_YAML
 from tests.paths import DATA, TINY
 from tests.server.clips import grey, tone, write_clip
 from tests.serving import TINY_FLAGS, environment, serve
 
 PROGRAM = (sys.executable, "-m", "duplex_bench")
+KEY = "a-key-that-must-stay-hidden"
+
+
+@pytest.fixture(scope="module")
+def running():
+    """The arguments that name a server with a key and three slots."""
+    with serve(*TINY_FLAGS, "--max-calls", 3, "--window-tokens", 600, "--api-key", KEY) as server:
+        yield "--url", server.url, "--key", KEY
 
 
 def bench(tmp_path, *arguments):
@@ -32,6 +42,7 @@ def bench(tmp_path, *arguments):
     command = [*PROGRAM, "--json", result, *map(str, arguments)]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     print(done.stdout, done.stderr)
+    assert KEY not in done.stdout + done.stderr + (result.read_text() if result.exists() else "")
     done.stdout = " ".join(done.stdout.split())
     return done, json.loads(result.read_text()) if result.exists() else None
 
@@ -53,43 +64,74 @@ def alive(process):
 
 
 def test_a_scripted_run_on_a_server_that_it_starts(tmp_path):
-    done, result = bench(tmp_path, "--calls", 2, "--warmup", 1, "--seconds", 6, "--random-weights", "--", *TINY_FLAGS)
+    load = "--calls", 2, "--warmup", 1, "--seconds", 4, "--random-weights"
+    done, result = bench(tmp_path, *load, "--", *TINY_FLAGS, "--api-key", KEY)
     assert done.returncode == 0
     (run,) = result["runs"]
-    assert (result["scripted"], result["launch"]["flags"]) == (True, [*TINY_FLAGS, "--random-weights"])
+    assert (result["scripted"], result["launch"]["flags"]) == (
+        True,
+        [*TINY_FLAGS, "--api-key", "***", "--random-weights"],
+    )
     assert result["launch"]["ready_s"] > 0
     assert result["launch"]["peak_rss_bytes"] > 100e6  # the engine's process holds PyTorch
     assert run["response"] is None
     assert SCRIPTED_NOTE in result["notes"]
     assert SCRIPTED_NOTE in done.stdout
-    assert (run["all"]["units"], run["misses"]["unanswered"]) == (12, 0)
+    assert (run["all"]["units"], run["misses"]["unanswered"]) == (8, 0)
     turns = [[unit["speaks"] for unit in call["units"]] for call in run["calls"]]
     assert turns[0] != turns[1]
     assert all(call[:2] == [False, False] and any(call) for call in turns)  # units 1 and 2 must listen
-    assert run["speaking_share"] == sum(map(sum, turns)) / 12
+    assert run["speaking_share"] == sum(map(sum, turns)) / 8
     assert {"audio", "prefill", "decode", "total"} <= run["speak"]["stages_ms"].keys()
     assert run["outcomes"] == {"completed": 2, "refused": 0, "failed": 0}
     with pytest.raises(OSError, match="refused"):
         build_opener(ProxyHandler({})).open(f"{result['server']['url']}/healthz")
 
 
-def test_video_and_audio_calls_with_one_too_many_for_a_running_server(tmp_path):
+def test_video_and_audio_calls_with_one_too_many_for_a_running_server(tmp_path, running):
     pictures = [grey(30 * index) for index in range(8)]
     video = write_clip(tmp_path / "a.mp4", "mp4", codec="aac", samples=tone(2, 48_000), pictures=pictures)
     load = ("--calls", 4, "--processes", 2, "--warmup", 0, "--seconds", 3, "--chunk-ms", 64)
-    with serve(*TINY_FLAGS, "--max-calls", 3) as server:
-        done, result = bench(tmp_path, "--url", server.url, *load, video, ASSETS / "sample_call.wav")
+    done, result = bench(tmp_path, *running, *load, video, ASSETS / "sample_call.wav")
     assert done.returncode == 1
     (run,) = result["runs"]
     assert run["outcomes"] == {"completed": 3, "refused": 1, "failed": 0}
     assert (run["misses"]["due"], run["misses"]["unanswered"]) == (12, 3)
-    assert "1 x refused: queue_full" in done.stdout
+    assert "1 x refused: the server is full, and put the call in its queue" in done.stdout
     assert (result["scripted"], run["warnings"]) == (False, {})
     assert "random" not in done.stdout
     for call in run["calls"]:
         saw = [unit["stages_ms"].get("vision", 0) > 0 for unit in call["units"]]
         assert saw == [call["call"] % 2 == 0] * (3 if call["outcome"] == "completed" else 0)
     assert 0 < run["context_tokens"]["min"] < run["context_tokens"]["max"]
+
+
+def test_a_missing_or_wrong_key_is_named(running, monkeypatch, capsys):
+    monkeypatch.delenv("DUPLEX_API_KEY", raising=False)
+    assert command(monkeypatch, *running[:2]) == 2
+    assert "needs a key" in capsys.readouterr().err
+    monkeypatch.setenv("DUPLEX_API_KEY", "another")
+    assert command(monkeypatch, *running[:2]) == 2
+    assert "refused the key" in capsys.readouterr().err
+
+
+def test_secrets_are_left_out_of_a_servers_flags():
+    flags = ["--api-key=k", "--llm-api-key", "k", "--llm-url", "http://u:k@host/v1?key=k", "--api-keys", "keys.toml"]
+    assert " ".join(without_secrets(flags)) == (
+        "--api-key=*** --llm-api-key *** --llm-url http://***@host/v1?*** --api-keys keys.toml"
+    )
+
+
+def test_churn_ends_calls_in_both_ways_and_finds_the_server_idle_again(tmp_path, running, monkeypatch, capsys):
+    assert command(monkeypatch, "churn", *running, "--calls", 3) == 2
+    assert "needs --max-calls 4, not 3" in capsys.readouterr().err
+    status = command(monkeypatch, "churn", *running, "--calls", 2, "--seconds", 2, "--plain", "--json", tmp_path / "a")
+    result = json.loads((tmp_path / "a").read_text())
+    assert status == (not all(check["met"] for check in result["checks"]))
+    assert min(result["counts"]["goodbye"], result["counts"]["aborted"]) >= 1
+    assert (result["troubles"], result["misses"]["unanswered"], result["checks"][-1]["met"]) == ({}, 0, True)
+    assert result["idle_after"]["llm_pool_share"] == 0 < result["idle_after"]["worker1_used_bytes"]
+    assert KEY not in str(result)
 
 
 def test_a_call_that_breaks_is_shown_and_the_others_go_on(tmp_path):
@@ -251,6 +293,7 @@ def test_a_run_that_is_stopped_leaves_no_process():
         (["absent.wav"], "'absent.wav' cannot be read"),
         (["--json", "absent/result.json"], "no folder 'absent'"),
         (["--json", "."], "it is a folder"),
+        (["--", "--api-key", KEY], "cannot take --api-key ***."),
         (["--random-weights"], "already running, so it cannot take --random-weights"),
         (["http://127.0.0.1:8000"], "address goes after --url"),
         (["--sweep", "--variant", "a=1"], "do not combine"),
@@ -280,11 +323,11 @@ def test_full_contexts_a_camera_and_visitors(tmp_path):
     assert run["loop_lag_ms"]["engine"]["count"] > 0
 
 
-def test_a_sweep_ends_at_the_servers_limit_and_writes_its_page(tmp_path):
+def test_a_sweep_ends_at_the_servers_limit_and_writes_its_page(tmp_path, running):
     load = "--sweep", "--lag-limit-ms", 60_000, "--warmup", 0, "--seconds", 1
-    done, result = bench(tmp_path, *load, "--", *TINY_FLAGS, "--max-calls", 2)
-    assert (done.returncode, [run["label"] for run in result["runs"]]) == (0, ["1 call", "2 calls"])
-    assert "2 calls stay within 60000 ms" in done.stdout
+    done, result = bench(tmp_path, *load, *running)
+    assert (done.returncode, [run["label"] for run in result["runs"]]) == (0, ["1 call", "2 calls", "3 calls"])
+    assert "3 calls stay within 60000 ms" in done.stdout
     assert "Lag against calls" in (tmp_path / "sweep.html").read_text()
 
 
@@ -296,7 +339,23 @@ def test_a_sweep_of_the_cpu_engine_is_refused(tmp_path):
 
 
 def test_the_table_loads_a_written_checkpoint_and_survives_a_server_that_fails(tmp_path, monkeypatch, capsys):
-    arguments = "one", "cap", "--seconds", 1, "--sizes", TINY, "--out", tmp_path, "--", "--device", "cpu", "--no-speech"
+    sizes = shutil.copytree(TINY, tmp_path / "sizes")
+    (sizes / "assets" / "token2wav").mkdir(parents=True)
+    (sizes / "assets" / "token2wav" / "flow.yaml").write_text(FLOW_YAML)
+    arguments = (
+        "one",
+        "cap",
+        "--seconds",
+        1,
+        "--sizes",
+        sizes,
+        "--out",
+        tmp_path,
+        "--",
+        "--device",
+        "cpu",
+        "--no-speech",
+    )
     assert command(monkeypatch, "table", *arguments) == 1
     table = (tmp_path / "table.md").read_text()
     assert table == capsys.readouterr().out

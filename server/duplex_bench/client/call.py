@@ -1,7 +1,7 @@
 """A call, as its user sees it."""
 
 from base64 import b64encode
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from ssl import SSLContext
 from typing import Any
@@ -11,7 +11,7 @@ import orjson
 from numpy.typing import ArrayLike
 
 from duplex_bench.address import Address
-from duplex_bench.client.events import Audio, Event, Flush, is_later
+from duplex_bench.client.events import Audio, Event, Flush, Queued, is_later
 from duplex_bench.client.link import Link
 from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.client.wire import IMAGE, OPUS, PCM16
@@ -33,10 +33,11 @@ async def connect(
     video: bool = False,
     half_duplex: bool = False,
     ssl: SSLContext | None = None,
+    on_queued: Callable[[Queued], object] | None = None,
 ) -> AsyncIterator["Call"]:
     """Opens a call for the length of an `async with`. `tools`, `settings` and `extensions` are the protocol's own."""
     try:
-        address = Address.parse(url)
+        address = Address.parse(url, key)
     except BenchError as error:
         raise ValueError(str(error)) from None
     formats = (extensions or {}).get("audio")
@@ -50,7 +51,7 @@ async def connect(
         "extensions": extensions,
     }
     payload = {name: part for name, part in parts.items() if part is not None}
-    link = await Link.open(address, video, payload, key, ssl, half_duplex=half_duplex)
+    link = await Link.open(address, video, payload, ssl, half_duplex=half_duplex, on_queued=on_queued)
     try:
         yield Call(link)
     finally:

@@ -16,6 +16,13 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Queued(Event):
+    position: int  # from 1
+    queue_length: int
+    estimated_wait_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Text(Event):
     text: str
     reply: int | None = None

@@ -13,7 +13,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex_bench.address import Address
-from duplex_bench.client.events import Event, Resumed
+from duplex_bench.client.events import Event, Queued, Resumed
 from duplex_bench.client.wire import HEADER, Parser, read_json
 from duplex_bench.errors import CallFailedError, CallRefusedError
 
@@ -47,6 +47,11 @@ class _Sent(NamedTuple):
         return self.stale_s is None or now_s < self.stale_s
 
 
+def leave_queue(queued: Queued) -> None:
+    """For a measurement, a call that has to wait is one that was not admitted."""
+    raise CallRefusedError("the server is full, and put the call in its queue", "queued", queued.estimated_wait_s)
+
+
 def _framed(size: int) -> int:
     return size + (2 if size < 126 else 4 if size < 2**16 else 10)
 
@@ -76,16 +81,16 @@ class Link:
         address: Address,
         video: bool,
         payload: Mapping[str, object],
-        key: str | None = None,
         ssl: SSLContext | None = None,
         *,
         half_duplex: bool = False,
+        on_queued: Callable[[Queued], object] | None = leave_queue,
     ) -> "Link":
         async def dial(more_query: str) -> ClientConnection:
             tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
             return await connect(
                 address.realtime_url(video, half_duplex) + more_query,
-                additional_headers={"Authorization": f"Bearer {key}"} if key else None,
+                additional_headers=address.headers,
                 compression=None,
                 proxy=None if address.loopback else True,
                 open_timeout=OPEN_TIMEOUT_S,
@@ -101,7 +106,7 @@ class Link:
         except (OSError, WebSocketException) as error:
             raise CallFailedError(f"could not connect: {error}") from error
         try:
-            await link._handshake(init)
+            await link._handshake(init, on_queued)
         except BaseException:
             await link.close()
             raise
@@ -148,15 +153,19 @@ class Link:
             self._socket.transport.abort()
             self._finish(CallFailedError("the call was closed", "user_stop"))
 
-    async def _handshake(self, init: bytes) -> None:
+    async def _handshake(self, init: bytes, on_queued: Callable[[Queued], object] | None) -> None:
         try:
-            async with asyncio.timeout(OPEN_TIMEOUT_S):
+            async with asyncio.timeout(OPEN_TIMEOUT_S) as patience:
                 while (message := await self._next_json())["type"] != "session.created":
                     if message["type"] == "session.queue_done":
                         await self.send(init)
-                    elif message["type"] == "session.queued":
-                        raise CallRefusedError("the server is full and put the call in its queue", "queue_full")
-                    await self._deliver(self._parser.message(message))
+                    for event in self._parser.message(message):
+                        if not isinstance(event, Queued):
+                            await self._events.put(event)
+                            continue
+                        patience.reschedule(self._loop.time() + OPEN_TIMEOUT_S)  # the server limits this wait
+                        if on_queued:
+                            on_queued(event)
         except TimeoutError:
             raise CallFailedError(f"no session.created within {OPEN_TIMEOUT_S:g} s") from None
         except ConnectionClosed as error:

@@ -17,7 +17,7 @@ from duplex_server.protocols.codecs import decode_pcm16
 
 HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
 PCM16, OPUS, IMAGE = 1, 2, 3
-_FULL_CODES = ("queue_full", "worker_busy")
+_FULL_CODES = ("queue_full", "worker_busy", "key_limit")
 
 
 def read_json(data: str | bytes) -> dict[str, Any]:
@@ -29,7 +29,9 @@ def read_json(data: str | bytes) -> dict[str, Any]:
     match message:
         case {"type": "error", "error": dict(problem)}:
             kind = CallRefusedError if problem.get("code") in _FULL_CODES else CallFailedError
-            raise kind(f"{problem.get('code')}: {problem.get('message')}", problem.get("code"))
+            hint = problem.get("retry_after_s")
+            retry_after_s = hint if isinstance(hint, int | float) else None
+            raise kind(f"{problem.get('code')}: {problem.get('message')}", problem.get("code"), retry_after_s)
         case {"type": "session.closed"}:
             raise CallFailedError(f"the server closed the call: {message.get('reason')}", message.get("reason"))
         case {"type": str()}:
@@ -71,6 +73,8 @@ class Parser:
             match message["type"]:
                 case "response.output.delta":
                     yield from self._delta(message)
+                case "session.queued" | "session.queue_update":
+                    yield events.Queued(message["position"], message["queue_length"], message.get("estimated_wait_s"))
                 case "session.warning":
                     yield events.Notice(message["code"], message["message"])
                 case "input.transcript":

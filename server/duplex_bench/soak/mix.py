@@ -22,7 +22,7 @@ FULL = Mix(
 SHORT = Mix(
     window_tokens=256,
     speech_positions=128,
-    units={"long": 30, "context": 13, "off": 13, "half_duplex": 15, "video": 3, "endless": 5},
+    units={"long": 30, "context": 6, "off": 17, "half_duplex": 15, "video": 3, "endless": 5},
     visit_units=1,
     timed=False,
 )

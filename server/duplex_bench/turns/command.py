@@ -7,6 +7,7 @@ from functools import partial
 
 from duplex_bench.address import Address, ask_status
 from duplex_bench.client import connect
+from duplex_bench.client.link import leave_queue
 from duplex_bench.errors import BenchError
 from duplex_bench.launch import Launch
 from duplex_bench.turns.result import FORMAT_VERSION, Result, tallies, targets
@@ -25,7 +26,8 @@ def measure(
     server, started_s = ask_status(address), time.perf_counter()
     if not server.answers_aloud:
         raise BenchError("The suite needs a server that answers aloud, and this one has random weights or no speech.")
-    suite = Suite(partial(connect, address.realtime_url(video=False)), config, server.playback_buffer_ms, seed, tell)
+    dial = partial(connect, address.realtime_url(video=False), key=address.key, on_queued=leave_queue)
+    suite = Suite(dial, config, server.playback_buffer_ms, seed, tell)
     asyncio.run(suite.run(sittings))
     return Result(
         turns_format_version=FORMAT_VERSION,
