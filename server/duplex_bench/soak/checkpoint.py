@@ -31,7 +31,8 @@ def write_checkpoint(folder: Path, source: Path, speech_positions: int) -> None:
         raise BenchError(f"A soak needs a tiny checkpoint, and '{source}' has over {_MOST_BYTES >> 20} MiB.")
     for path in files:
         shutil.copyfile(path, folder / path.name)
-    config = read_json(source / "config.json") | {"random_weights": True}
+    config = read_json(source / "config.json")
+    config["random_weights"] = True  # or the server would not follow the script
     config["tts_config"]["max_position_embeddings"] = speech_positions
     (folder / "config.json").write_text(json.dumps(config))
     (speech := folder / TOKEN2WAV).mkdir(parents=True)
