@@ -46,6 +46,8 @@ def show(replay: Replay, engine: Mapping[str, object], console: Console) -> None
         console.print(f"The replay broke off. {printable(replay.failure)}")
     elif differing:
         console.print(f"The words differ in {len(differing)} of {len(pairs)} replies, first in reply {differing[0]}.")
+        if replay.recording.header["protocol"] == "openai" and replay.recording.of("audio"):
+            console.print("In OpenAI's protocol a replay's sound is resampled again, which alone can change the words.")
     else:
         console.print("The replies have the same words." if pairs else "Neither call has a reply.")
 
