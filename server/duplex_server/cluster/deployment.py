@@ -79,7 +79,7 @@ def build(args: Mapping[str, Any]) -> Any:
     @with_engine_flags()
     @with_server_flags
     def read(options: ServerOptions, choice: EngineChoice) -> None:
-        plans.append(Plan(door, options, choice, engine_factory))
+        plans.append(Plan(door, replace(options, api_key=None), choice, engine_factory))
 
     parser([str(flag) for flag in flags], standalone_mode=False)
     return application(plans[0], 1, wants_gpu(plans[0].choice))

@@ -17,7 +17,7 @@ from duplex_server.app import create_app
 from duplex_server.cluster.calls import Relay
 from duplex_server.cluster.fleet import Fleet, Member, Place, replica_lost, unless_lost
 from duplex_server.cluster.merging import merge_metrics
-from duplex_server.cluster.reports import REPORTS_PATH, Report, door_headers
+from duplex_server.cluster.reports import END_CALLS, REPORTS_PATH, Report, door_headers
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.http.exchange import Bodies, Endpoint, Exchange
 from duplex_server.loop_lag import process_vitals
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 SILENT_S = 15  # without a report, a replica is lost
 _METRICS_TIMEOUT_S = 3
-_GOODBYES_TIMEOUT_S = 10
+_GOODBYES_TIMEOUT_S = 5
 
 
 class Door:
@@ -39,6 +39,7 @@ class Door:
         self._replicas_access = Access(ServerOptions(api_key=key))
         self._board = Switchboard(options)
         self.fleet = Fleet(self._board.admission)
+        self._reporters: set[WebSocket] = set()
         self._relays: dict[Relay, asyncio.Future[None]] = {}
         self._http = httpx.AsyncClient(
             trust_env=False,
@@ -75,9 +76,14 @@ class Door:
                 await self._board.drain(within_s)
                 await self._said_goodbye()
 
-    async def close(self) -> None:
+    async def close(self, *, with_replicas: bool) -> None:
+        """A replica's own goodbye is the better one, since it has the call's usage."""
         self.fleet.close()
         self._board.end_all(Cause.SHUTDOWN)
+        if with_replicas:
+            await asyncio.gather(*(each.send_text(END_CALLS) for each in self._reporters), return_exceptions=True)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._said_goodbye(), _GOODBYES_TIMEOUT_S)
         for relay in self._relays:
             relay.end(EndOfCallError(Cause.SHUTDOWN))
         with suppress(TimeoutError):
@@ -96,6 +102,7 @@ class Door:
             await websocket.close()
             return
         await websocket.accept()
+        self._reporters.add(websocket)
         member: Member | None = None
         try:
             while True:
@@ -111,6 +118,7 @@ class Door:
         except (WebSocketDisconnect, TimeoutError):
             pass
         finally:
+            self._reporters.remove(websocket)
             if member:
                 log.info("A replica has gone", extra=logs.fields(replica=member.report.name, calls=len(member.tickets)))
                 self.fleet.lose(member)

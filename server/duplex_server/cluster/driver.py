@@ -15,7 +15,6 @@ import signal
 import sys
 import tempfile
 import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE
@@ -25,6 +24,7 @@ from duplex_model.errors import StartupError
 from duplex_server.cluster.reports import KEY_VARIABLE, Plan
 
 _APP = "duplex"
+_LEAVING_S = 6
 _EXIT_TIMEOUT_S = 30
 _QUIET_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: loopback, and no look for the route to 8.8.8.8
@@ -32,6 +32,8 @@ _QUIET_RAY = {
     "RAY_USAGE_STATS_REPORT_URL": "",  # or it may still report that reports are off
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",  # calls are in real time
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own use of itself
+    "RAY_raylet_start_wait_time_s": "180",  # for a busy machine
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
 }
@@ -77,13 +79,18 @@ class Driver:
         self._orders.close()
 
     async def close(self) -> None:
-        """Without waiting for calls."""
+        """After `drain`, replicas have a moment to finish their recordings. One that is loading is not waited for."""
+        if self._orders.is_closing():
+            await self._wait(_LEAVING_S)
         with suppress(ProcessLookupError):
             self._process.send_signal(signal.SIGINT)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), _EXIT_TIMEOUT_S)
+        await self._wait(_EXIT_TIMEOUT_S)
         with suppress(ProcessLookupError):
             self._process.kill()
+
+    async def _wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), seconds)
 
 
 def _drive(folder: Path, news: TextIO) -> None:
@@ -100,7 +107,6 @@ def _drive(folder: Path, news: TextIO) -> None:
     from duplex_server.cluster.deployment import application, wants_gpu
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module="ray")
     try:
         ray.init(
             "local",

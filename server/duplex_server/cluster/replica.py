@@ -20,9 +20,9 @@ from duplex_server import limits, logs
 from duplex_server.access import Access
 from duplex_server.admission import Admission
 from duplex_server.app import create_app
-from duplex_server.cluster.reports import OWNER_HEADER, REPORTS_PATH, TICKET_HEADER, Plan, Report, address_of
+from duplex_server.cluster.reports import END_CALLS, OWNER_HEADER, REPORTS_PATH, TICKET_HEADER, Plan, Report, address_of
 from duplex_server.connections import HttpServer
-from duplex_server.events import EndOfCallError, Queued
+from duplex_server.events import Cause, EndOfCallError, Queued
 from duplex_server.keys import ANYONE, Key, Owner
 from duplex_server.node import Node
 from duplex_server.options import ServerOptions
@@ -88,7 +88,11 @@ class Replica:
             try:
                 async with connect(url, additional_headers=headers, proxy=None, close_timeout=1) as door:
                     warned = False
-                    await self._report_to(door, address)
+                    obeying = asyncio.create_task(self._obey(door))
+                    try:
+                        await self._report_to(door, address)
+                    finally:
+                        obeying.cancel()
             except (OSError, WebSocketException) as error:
                 if not warned:
                     log.warning(
@@ -97,6 +101,11 @@ class Replica:
                 warned = True
             self._tickets.ended.clear()  # a door forgets a replica's tickets with its connection
             await asyncio.sleep(_REPORT_S)
+
+    async def _obey(self, door: ClientConnection) -> None:
+        with suppress(WebSocketException):
+            if await door.recv() == END_CALLS:
+                self._node.switchboard.end_all(Cause.SHUTDOWN)
 
     async def _report_to(self, door: ClientConnection, address: str) -> None:
         tickets, board = self._tickets, self._node.switchboard

@@ -18,6 +18,7 @@ from duplex_server.options import ServerOptions
 
 KEY_VARIABLE = "DUPLEX_CLUSTER_KEY"
 REPORTS_PATH = "/v1/reports"  # its number is the version of `Report` and of these headers
+END_CALLS = "end"  # the door's only order, for replicas that stop with it
 OWNER_HEADER = "x-duplex-owner"
 TICKET_HEADER = "x-duplex-ticket"  # the door's name for a slot that it has given out
 

@@ -52,17 +52,17 @@ async def run_cluster(
             driver = await Driver.start(plan, replicas, key)
             parts.push_async_callback(driver.close)
         await parts.enter_async_context(HttpServer(door.callers_app(), certificate).serving(listener))
-        parts.push_async_callback(door.close)
+        parts.push_async_callback(door.close, with_replicas=driver is not None)
         parts.callback(asyncio.create_task(door.feel_pulse()).cancel)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _update, driver)
         ports = listener.getsockname()[1], inner.getsockname()[1]
         log.info("Waiting for replicas; port %d answers /readyz meanwhile, and port %d takes their reports", *ports)
         await unless(signals.stop, _serve(door.fleet, driver, greeting))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
+        if driver and (door.fleet.ready or door.calls):
+            driver.drain()
         if door.calls and not signals.hurry.is_set():
             log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-            if driver:
-                driver.drain()
             await unless(signals.hurry, door.drain(options.drain_seconds + (_GOODBYES_S if driver else 0)))
 
 

@@ -1,0 +1,46 @@
+"""The real program on the fake engine, in a form that a replica can be sent.
+
+python -m tests.cluster.program cluster [FLAGS]
+python -m tests.cluster.program replica DOOR DATA_DIR    one replica with one slot and no Ray, until SIGTERM
+"""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from duplex_model.cascade.options import CascadeOptions
+from duplex_model.minicpmo.options import ModelOptions
+from duplex_server import cli, runtime
+from duplex_server.cluster.replica import Replica
+from duplex_server.cluster.reports import Plan, cluster_key
+from duplex_server.engines import EngineChoice, EngineName
+from duplex_server.options import ServerOptions
+from duplex_server.serving import Signals
+from tests.server import fakes
+
+PROGRAM = (sys.executable, "-m", "tests.cluster.program", "cluster")
+REPLICA = (*PROGRAM[:-1], "replica")
+
+
+def factory_of(choice):
+    return partial(fakes.load, choice.minicpmo.model, choice.minicpmo.max_calls)
+
+
+async def replica(door, data_dir):
+    signals, options = Signals(), ServerOptions(data_dir=Path(data_dir), no_recogniser=True)
+    choice = EngineChoice(EngineName.CASCADE, "", ModelOptions(max_calls=1), CascadeOptions())
+    one = Replica(Plan(door, options, choice, factory_of), cluster_key(), "127.0.0.1")
+    await one.start()
+    await signals.stop.wait()
+    await one.stop()
+
+
+if __name__ == "__main__" and sys.argv[1] == "replica":
+    runtime.run(replica(*sys.argv[2:]))
+elif __name__ == "__main__":
+    from tests.cluster import program
+
+    os.environ["DUPLEX_NO_RECOGNISER"] = "1"
+    cli.engine_factory = program.factory_of
+    cli.main()
