@@ -9,17 +9,18 @@ import pytest
 
 from duplex_bench.plan import Plan
 from duplex_bench.polite import PoliteTape
+from duplex_bench.soak.checkpoint import write_checkpoint
 from duplex_server.protocols.codecs import OpusDecoder
 from tests.bench.peer import samples_of
 from tests.bench.test_command import bench
-from tests.model.minicpmo.folders import write_small_checkpoint
+from tests.paths import TINY
 from tests.serving import ROOT, serve
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    write_small_checkpoint(folder := tmp_path_factory.mktemp("checkpoint"))
-    flags = "--model", folder, "--device", "cpu", "--random-weights", "--flow-steps", 1
+    write_checkpoint(folder := tmp_path_factory.mktemp("checkpoint"), TINY, speech_positions=4096)
+    flags = "--model", folder, "--device", "cpu", "--flow-steps", 1
     with serve(*flags, env={"OMP_NUM_THREADS": "1"}) as served:  # on busy cores, threads wait for each other
         yield served
 
