@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from duplex_server.turn_taking.listener import EarOptions
 log = logging.getLogger(__name__)
 
 _GOODBYES_TIMEOUT_S = 10.0
+_COLLECT_S = 10
 _RELOAD_S = 300.0
 _STEADY_S = 60.0
 _RESTART_DELAYS_S = (0, 2, 10, 30, 60)
@@ -115,5 +117,10 @@ class Node:
             log.error("%s", error)
 
     async def _feel_pulse(self) -> None:
-        while True:
-            self.switchboard.vitals = await process_vitals("server")
+        """Also frees ended calls. Each is a cycle that holds a megabyte, and Python would let hundreds pile up."""
+        board, collected = self.switchboard, 0
+        for second in itertools.count(1):
+            board.vitals = await process_vitals("server")
+            if second % _COLLECT_S == 0 and board.ended != collected:
+                collected = board.ended
+                gc.collect()

@@ -19,6 +19,7 @@ _STOPPING = "The server is stopping."
 class Switchboard(Facilities):
     def __init__(self, options: ServerOptions | None = None) -> None:
         super().__init__(options)
+        self.ended = 0  # calls, since the start
         self.closed = False  # for good
         self._calls: dict[str, Call] = {}
         self._idle = asyncio.Event()
@@ -31,6 +32,7 @@ class Switchboard(Facilities):
             await call.run(self)
         finally:
             del self._calls[call.id]
+            self.ended += 1
             if not self._calls:
                 self._idle.set()
 

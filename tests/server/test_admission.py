@@ -1,6 +1,8 @@
 """The queue, a call's time limits, its rate of events and draining, in simulated time."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -12,6 +14,7 @@ from duplex_server.admission import Admission
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.keys import ANYONE, Owner
+from duplex_server.node import Node
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.dialects import dialect_of
 from duplex_server.switchboard import Switchboard
@@ -217,3 +220,20 @@ async def test_lag_counts_live_units_alone_and_a_late_one_is_a_miss():
     counts = [metric(board, f'unit_lag_seconds_count{{kind="{kind}"}}') for kind in ("listen", "speak")]
     assert (counts, metric(board, "missed_units_total")) == ([2, 1], 1)
     assert metric(board, 'stage_seconds_count{stage="prefill"}') == 8
+
+
+@simulated
+async def test_an_ended_call_is_freed_without_waiting_for_pythons_own_collection():
+    node = Node(ServerOptions(), None, None)
+    board, pulse = node.switchboard, asyncio.create_task(node._feel_pulse())
+    board.admission.engine = FakeEngine()
+    gc.disable()
+    try:
+        phone = await dial(board, extensions={"audio": {"output": "opus"}, "resume": True})
+        (call,) = map(weakref.ref, board._calls.values())
+        await phone.hang_up()
+        await asyncio.sleep(11)
+        assert call() is None
+    finally:
+        gc.enable()
+        pulse.cancel()
