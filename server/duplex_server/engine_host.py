@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import os
 import socket
@@ -21,6 +22,7 @@ from duplex_server.loop_lag import process_vitals
 
 log = logging.getLogger("duplex_server.engine_host")
 
+_COLLECT_S = 10
 _Flow = Flow[Output | ChatOutput, Input]
 
 
@@ -32,6 +34,7 @@ class _Host:
         self._factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
         self._calls: dict[int, tuple[_Flow, asyncio.Event]] = {}
         self._tasks = asyncio.TaskGroup()
+        self._has_garbage = False
 
     async def run(self, end: socket.socket) -> None:
         await self._link.connect(end)
@@ -55,7 +58,11 @@ class _Host:
         gc.unfreeze()  # or Triton's bindings report every frozen object as a leak on exit
 
     async def _send_vitals(self) -> None:
-        while True:
+        """Also frees ended calls. Each is a cycle, and Python would let hundreds pile up."""
+        for second in itertools.count(1):
+            if second % _COLLECT_S == 0 and self._has_garbage:
+                self._has_garbage = False
+                gc.collect()
             own = await process_vitals("engine")
             try:
                 self._link.send(Kind.VITALS, payload=({**own, **self._engine.vitals()}, self._engine.take_batches()))
@@ -95,6 +102,7 @@ class _Host:
         except Exception as error:
             self._link.send(Kind.END, number, _for_caller(error))
         del self._calls[number]
+        self._has_garbage = True
         self._report(Kind.CLOSED, number)
 
     async def _drain(self, number: int, flow: _Flow, outputs: AsyncIterator[Output | ChatOutput]) -> None:
