@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from duplex_model.engine import INPUT_RATE, Audio, Notice, Step
 from duplex_server.events import Answer, Cause, Event, Request
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2.5, 5)
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2.5, 5, 15)
 _WAITS = (0, 1, 2.5, 5, 10, 20, 30, 60, 120)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 _MISS_S = 1.0
@@ -100,6 +100,7 @@ class CallMetrics:
         self._samples = 0
         self._second_at = -_LIVE_S
         self._arrivals: deque[tuple[int, float]] = deque(maxlen=64)  # of live seconds: the number, and the time
+        self._behind = False  # the latest live unit was a miss
         self._reply: int | None = None
 
     def take(self, request: Request) -> None:
@@ -107,7 +108,9 @@ class CallMetrics:
             before, self._samples = self._samples // INPUT_RATE, self._samples + len(request.samples)
             if seconds := self._samples // INPUT_RATE - before:
                 earlier, self._second_at = self._second_at, self._clock()
-                if seconds == 1 and self._second_at - earlier >= _LIVE_S:
+                if seconds == 1 and self._behind and self._arrivals:  # it has waited in the socket
+                    self._arrivals.append((before + 1, min(self._second_at, self._arrivals[-1][1] + 1)))
+                elif seconds == 1 and self._second_at - earlier >= _LIVE_S:
                     self._arrivals.append((before + 1, self._second_at))
 
     def pass_on(self, event: Event) -> None:
@@ -126,7 +129,8 @@ class CallMetrics:
             if second == step.heard_s:
                 lag_s = self._clock() - arrived_at
                 self._metrics.unit_lag.labels("listen" if step.listening else "speak").observe(lag_s)
-                self._metrics.missed_units.inc(lag_s > _MISS_S)
+                self._behind = lag_s > _MISS_S
+                self._metrics.missed_units.inc(self._behind)
 
     def _time_stages(self, step: Step) -> None:
         for stage, ms in step.timings_ms.items():

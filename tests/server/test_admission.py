@@ -9,11 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from duplex_model.engine import Audio, Step, Usage
 from duplex_server import limits
 from duplex_server.admission import Admission
 from duplex_server.call import Call
-from duplex_server.events import Cause, EndOfCallError
+from duplex_server.events import Answer, Cause, EndOfCallError
 from duplex_server.keys import ANYONE, Owner
+from duplex_server.metrics import CallMetrics
 from duplex_server.node import Node
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.dialects import dialect_of
@@ -237,3 +239,20 @@ async def test_an_ended_call_is_freed_without_waiting_for_pythons_own_collection
     finally:
         gc.enable()
         pulse.cancel()
+
+
+@simulated
+async def test_lag_keeps_growing_while_a_live_callers_sound_is_held_back():
+    metrics = server().metrics
+    watcher, sound = CallMetrics(metrics), Audio(second(0))
+    for _ in range(4):  # read as it comes, until the engine's buffer is full
+        watcher.take(sound)
+        await asyncio.sleep(1)
+    for unit in range(12):  # and then in bursts, as an engine at half speed makes room
+        watcher.pass_on(Answer(Step(unit, True, heard_s=unit + 1), None, Usage()))
+        for _ in range(2 * (unit % 2)):
+            watcher.take(sound)
+        await asyncio.sleep(2)
+    text = metrics.text().decode()
+    assert "duplex_missed_units_total 12.0" in text
+    assert f'duplex_unit_lag_seconds_sum{{kind="listen"}} {float(sum(range(4, 16)))}' in text
