@@ -80,7 +80,7 @@ def test_a_short_soak_crosses_every_boundary_and_keeps_its_sizes():
         return sum(not check.met for check in found)
 
     assert unmet() == 0
-    for name, more in {"engine_used_bytes": 17 * MIB, "server_blocks": 10_001, "engine_tasks": 3}.items():
+    for name, more in {"engine_used_bytes": 33 * MIB, "server_blocks": 10_001, "engine_tasks": 3}.items():
         assert unmet(vitals=last.vitals | {name: first.vitals[name] + more}) == 1
     assert unmet(vitals=last.vitals | {"pages_moved": 1}) == 1
     assert unmet(trims=last.trims | {"speech_decoder": 0}) == 1

@@ -9,6 +9,7 @@ class Mix:
     speech_positions: int
     units: dict[str, int]  # that each call sends in an hour
     visit_units: int  # of each of the two calls that come and go
+    allowed_mib: int  # of growth in a process
     timed: bool
 
 
@@ -17,6 +18,7 @@ FULL = Mix(
     speech_positions=4096,
     units={"long": 3600, "context": 120, "off": 120, "half_duplex": 120, "video": 30, "endless": 140},
     visit_units=5,
+    allowed_mib=16,
     timed=True,
 )
 SHORT = Mix(
@@ -24,5 +26,6 @@ SHORT = Mix(
     speech_positions=128,
     units={"long": 30, "context": 6, "off": 17, "half_duplex": 15, "video": 3, "endless": 5},
     visit_units=1,
+    allowed_mib=32,  # its allocators are not yet warm after one hour
     timed=False,
 )

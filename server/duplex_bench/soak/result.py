@@ -20,7 +20,6 @@ TRIMS = (
     "token2wav",
     "voices",
 )
-_ALLOWED_BYTES = 16 * MIB
 _ALLOWED_BLOCKS = 10_000
 _UNIT_TOKENS = 100  # a unit with a frame is added before the window is applied
 _SLOWER = 1.15
@@ -69,7 +68,7 @@ def checks(mix: Mix, hours: Sequence[Hour], before: Mapping[str, float], after: 
     met = most <= mix.window_tokens + _UNIT_TOKENS and not moved
     yield Check("No context outgrows its window, and no pool overflows", f"{most} tokens, {moved:g} pages moved", met)
 
-    yield flat_memory(first.vitals, last.vitals, _ALLOWED_BYTES, "after the first hour")
+    yield flat_memory(first.vitals, last.vitals, mix.allowed_mib * MIB, "after the first hour")
     yield _growth("Python's blocks", BLOCKS, _ALLOWED_BLOCKS, first, last)
     yield _growth("tasks", TASKS, 2, first, last)  # a half-duplex reply may be under way
     yield back_to_idle(before, after)
