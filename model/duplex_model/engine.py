@@ -257,9 +257,6 @@ class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
-    @property
-    def free_calls(self) -> int: ...
-
     def vitals(self) -> Mapping[str, float]:
         """Gauges for a benchmark or an operator, read once a second. An error here means that the engine is broken."""
 

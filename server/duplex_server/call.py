@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-from collections import deque
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
@@ -13,6 +12,7 @@ from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError
 from duplex_server import limits, logs
 from duplex_server.admission import RESTART_RETRY_S
 from duplex_server.chats import Chats
+from duplex_server.early import EarlyMessages
 from duplex_server.events import (
     Adapter,
     Admitted,
@@ -30,13 +30,13 @@ from duplex_server.events import (
     Started,
     Watcher,
 )
-from duplex_server.exchange import Exchange
 from duplex_server.keys import ANYONE, Owner
 from duplex_server.line import Line
 from duplex_server.meter import Meter
 from duplex_server.metrics import CallMetrics
 from duplex_server.presence import Presence
 from duplex_server.services import Facilities, Services
+from duplex_server.spoken_call import SpokenCall
 from duplex_server.time_limits import TimeLimits
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,9 @@ class Call:
         self._line = Line(socket, adapter, lambda: self._presence.check() if self._presence else None)
         self._ending: asyncio.Future[EndOfCallError] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._early: deque[str | bytes] = deque()  # sent while it waited for a slot
-        self._early_reader: asyncio.Task[None] | None = None
+        self._early = EarlyMessages(self._line.receive, adapter)
         self._watchers: list[Watcher] = []
-        self._body: Exchange | Chats | None = None
+        self._body: SpokenCall | Chats | None = None
         self._presence: Presence | None = None
 
     async def run(self, facilities: Facilities) -> None:
@@ -140,9 +139,7 @@ class Call:
 
     async def _serve(self, facilities: Facilities, held: AsyncExitStack) -> None:
         engine = await held.enter_async_context(facilities.admission.slot(self.owner, self._tell_place))
-        if self._early_reader:
-            self._early_reader.cancel()
-            await asyncio.wait([self._early_reader])
+        await self._early.stop()
         time_limits = TimeLimits(facilities.options.idle_seconds, facilities.options.max_call_seconds)
         self._watchers = [time_limits, CallMetrics(facilities.metrics)]
         self._spawn(time_limits.watch_idleness(self.warn))
@@ -153,17 +150,8 @@ class Call:
         await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._spawn))
 
     async def _tell_place(self, queued: Queued) -> None:
-        self._early_reader = self._early_reader or self._spawn(self._read_early())
+        self._early.start(self._spawn)
         await self._tell(queued)
-
-    async def _read_early(self) -> None:
-        """Only a socket that is read shows that its caller has left."""
-        room = limits.EARLY_BYTES
-        while room > 0:
-            self._early.append(message := await self._line.receive())
-            room -= max(len(message), limits.EARLY_BYTES // limits.EVENT_BURST * 2)
-            if self._adapter.hangs_up(message):
-                raise EndOfCallError(Cause.HUNG_UP)
 
     async def _expect_start(self) -> None:
         await asyncio.sleep(limits.START_TIMEOUT_S)
@@ -174,7 +162,7 @@ class Call:
     async def _read_caller(self, services: Services) -> None:
         meter = Meter()
         while True:
-            message = self._early.popleft() if self._early else await self._line.receive()
+            message = await self._early.receive()
             if self._presence and self._presence.held:
                 await self._presence.hold_if_absent()
             requests = samples = 0
@@ -208,16 +196,16 @@ class Call:
         if self._body:
             await self._tell(Notice("already_started", "The call has started, and keeps its first options."))
             return
-        body = self._body = (Chats if start.chats else Exchange)(services, start)
+        body = self._body = (Chats if start.chats else SpokenCall)(services, start)
         notices = await body.open()
         log.info("Call started", extra=logs.fields(key=self.owner.name))
-        if isinstance(body, Exchange):
+        if isinstance(body, SpokenCall):
             self._presence = Presence(services, self._line, body)
             self._watchers += body.record(self.id)
         await self._tell(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
         for notice in notices:
             await self._tell(notice)
-        if isinstance(body, Exchange):
+        if isinstance(body, SpokenCall):
             self._spawn(body.run())
         if self._presence and start.resumable:
             self._spawn(self._presence.keep_in_touch())

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import logging
 import os
 import socket
@@ -18,11 +17,10 @@ from duplex_server import logs, runtime
 from duplex_server.child import live
 from duplex_server.engine_process import EngineFactory
 from duplex_server.link import Flow, Kind, Link
-from duplex_server.loop_lag import process_vitals
+from duplex_server.pulse import Pulse
 
 log = logging.getLogger("duplex_server.engine_host")
 
-_COLLECT_S = 10
 _Flow = Flow[Output | ChatOutput, Input]
 
 
@@ -34,7 +32,7 @@ class _Host:
         self._factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
         self._calls: dict[int, tuple[_Flow, asyncio.Event]] = {}
         self._tasks = asyncio.TaskGroup()
-        self._has_garbage = False
+        self._pulse = Pulse("engine")
 
     async def run(self, end: socket.socket) -> None:
         await self._link.connect(end)
@@ -48,7 +46,7 @@ class _Host:
         gc.collect()
         gc.freeze()  # a full collection would otherwise walk the whole model in mid-call
         async with self._tasks:
-            self._report(Kind.LOADED, 0, self._engine.info)
+            self._link.send(Kind.LOADED, 0, self._engine.info)
             pulse = self._tasks.create_task(self._send_vitals())
             await self._link.lost.wait()
             pulse.cancel()
@@ -58,12 +56,8 @@ class _Host:
         gc.unfreeze()  # or Triton's bindings report every frozen object as a leak on exit
 
     async def _send_vitals(self) -> None:
-        """Also frees ended calls. Each is a cycle, and Python would let hundreds pile up."""
-        for second in itertools.count(1):
-            if second % _COLLECT_S == 0 and self._has_garbage:
-                self._has_garbage = False
-                gc.collect()
-            own = await process_vitals("engine")
+        while True:
+            own = await self._pulse.beat()
             try:
                 self._link.send(Kind.VITALS, payload=({**own, **self._engine.vitals()}, self._engine.take_batches()))
             except Exception:
@@ -95,24 +89,20 @@ class _Host:
             else:
                 conversation = await self._engine.open(asked)  # never cancelled, so it cannot leak a slot
                 try:
-                    self._report(Kind.OPENED, number, conversation.prompt_usage)
+                    self._link.send(Kind.OPENED, number, conversation.prompt_usage)
                     await _until(closing, _feed(flow, conversation), self._drain(number, flow, conversation.outputs()))
                 finally:
                     await conversation.close()
         except Exception as error:
             self._link.send(Kind.END, number, _for_caller(error))
         del self._calls[number]
-        self._has_garbage = True
-        self._report(Kind.CLOSED, number)
+        self._pulse.has_garbage = True
+        self._link.send(Kind.CLOSED, number)
 
     async def _drain(self, number: int, flow: _Flow, outputs: AsyncIterator[Output | ChatOutput]) -> None:
         async for output in outputs:
             await flow.put(output)
         self._link.send(Kind.END, number)
-
-    def _report(self, kind: Kind, number: int, payload: object = None) -> None:
-        self._link.send(Kind.FREE_CALLS, payload=self._engine.free_calls)
-        self._link.send(kind, number, payload)
 
 
 async def _load(factory: EngineFactory) -> Engine:

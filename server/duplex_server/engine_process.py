@@ -26,7 +26,6 @@ class EngineProcess:
     info: EngineInfo
 
     def __init__(self, on_batches: Callable[[Batches], None]) -> None:
-        self.free_calls = 0
         self._on_batches = on_batches
         self._silent_s = 0
         self._loss: str | None = None
@@ -108,7 +107,7 @@ class EngineProcess:
         return self._conversations[number]
 
     def _on_exit(self, cause: str) -> None:
-        self.free_calls, self._loss = 0, self._loss or cause
+        self._loss = self._loss or cause
         if not self._loaded.done():
             fix = "Check the messages above and the free memory."
             self._loaded.set_result(StartupError(f"{cause} It had not finished loading.", fix))
@@ -122,8 +121,6 @@ class EngineProcess:
             conversation.on_message(kind, payload)
             if kind is Kind.CLOSED:
                 del self._conversations[number]
-        elif kind is Kind.FREE_CALLS:
-            self.free_calls = payload
         elif kind is Kind.VITALS:
             self._vitals, self._silent_s = payload[0], 0
             self._on_batches(payload[1])

@@ -33,7 +33,6 @@ class Kind(IntEnum):
     END = auto()  # from the engine: the error that stopped the outputs, or None
     CLOSE = auto()  # to the engine
     CLOSED = auto()  # from it: the call's memory is free
-    FREE_CALLS = auto()  # from it: the number
     VITALS = auto()  # from it, once a second: its vitals, and its batches
 
 

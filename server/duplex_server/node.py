@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from duplex_server.admission import RESTART_RETRY_S
 from duplex_server.engine_process import EngineFactory, EngineProcess
 from duplex_server.engines import EngineChoice, EngineName
 from duplex_server.events import Cause
-from duplex_server.loop_lag import process_vitals
 from duplex_server.options import ServerOptions
 from duplex_server.switchboard import Switchboard
 from duplex_server.turn_taking.ears import open_ears
@@ -23,7 +21,6 @@ from duplex_server.turn_taking.listener import EarOptions
 log = logging.getLogger(__name__)
 
 _GOODBYES_TIMEOUT_S = 10.0
-_COLLECT_S = 10
 _RELOAD_S = 300.0
 _STEADY_S = 60.0
 _RESTART_DELAYS_S = (0, 2, 10, 30, 60)
@@ -117,10 +114,5 @@ class Node:
             log.error("%s", error)
 
     async def _feel_pulse(self) -> None:
-        """Also frees ended calls. Each is a cycle that holds a megabyte, and Python would let hundreds pile up."""
-        board, collected = self.switchboard, 0
-        for second in itertools.count(1):
-            board.vitals = await process_vitals("server")
-            if second % _COLLECT_S == 0 and board.ended != collected:
-                collected = board.ended
-                gc.collect()
+        while True:
+            self.switchboard.vitals = await self.switchboard.pulse.beat()

@@ -18,18 +18,18 @@ from duplex_server.events import (
     Resume,
     Start,
 )
-from duplex_server.exchange import Exchange
 from duplex_server.line import Line
 from duplex_server.services import Services
+from duplex_server.spoken_call import SpokenCall
 
 _ACKNOWLEDGE_S = 1.0
 _PAUSE_WARNING_S = 30.0
 
 
 class Presence:
-    def __init__(self, services: Services, line: Line, exchange: Exchange) -> None:
-        self._tell, self._spawn, self._line, self._exchange = services.tell, services.spawn, line, exchange
-        self._floor = exchange.floor
+    def __init__(self, services: Services, line: Line, spoken: SpokenCall) -> None:
+        self._tell, self._spawn, self._line, self._spoken = services.tell, services.spawn, line, spoken
+        self._floor = spoken.floor
         self._pause: asyncio.Task[None] | None = None
         self.held = False
 
@@ -43,7 +43,7 @@ class Presence:
         elif isinstance(request, Pause):
             await self._set_pause(request.paused)
         else:
-            await self._exchange.take(request)
+            await self._spoken.take(request)
             if self._pause and isinstance(request, Text):
                 await self._set_pause(False)
 

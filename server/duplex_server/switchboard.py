@@ -9,6 +9,7 @@ from duplex_server.call import Call
 from duplex_server.events import Adapter, Cause, EndOfCallError, Resume, Socket
 from duplex_server.keys import ANYONE, Owner
 from duplex_server.options import ServerOptions
+from duplex_server.pulse import Pulse
 from duplex_server.services import Facilities
 
 NO_SUCH_CALL = "The call has ended, or the token is wrong or was used."
@@ -19,7 +20,7 @@ _STOPPING = "The server is stopping."
 class Switchboard(Facilities):
     def __init__(self, options: ServerOptions | None = None) -> None:
         super().__init__(options)
-        self.ended = 0  # calls, since the start
+        self.pulse = Pulse("server")
         self.closed = False  # for good
         self._calls: dict[str, Call] = {}
         self._idle = asyncio.Event()
@@ -32,7 +33,7 @@ class Switchboard(Facilities):
             await call.run(self)
         finally:
             del self._calls[call.id]
-            self.ended += 1
+            self.pulse.has_garbage = True
             if not self._calls:
                 self._idle.set()
 

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -58,16 +59,27 @@ async def test_an_item_larger_than_the_window_passes(engine):
     await ending
 
 
+async def free_calls(engine):
+    """Found by taking them all."""
+    opened = []
+    with suppress(EngineFullError):
+        while True:
+            opened.append(await engine.open(CallOptions()))
+    for conversation in opened:
+        await conversation.close()
+    return len(opened)
+
+
 async def test_slots_and_refusals_cross_the_boundary(engine):
     with pytest.raises(BadInputError, match="refuse must be off"):
         await engine.open(CallOptions(settings={"refuse": True}))
     first, _ = await engine.open(CallOptions()), await engine.open(CallOptions())
-    assert (first.prompt_usage, engine.free_calls) == (fakes.PROMPT_USAGE, 0)
+    assert (first.prompt_usage, await free_calls(engine)) == (fakes.PROMPT_USAGE, 0)
     with pytest.raises(EngineFullError):
         await engine.open(CallOptions())
     await first.close()
     await first.close()
-    assert engine.free_calls == 1
+    assert await free_calls(engine) == 1
 
 
 async def test_an_abandoned_open_returns_its_slot(engine):
@@ -77,7 +89,7 @@ async def test_an_abandoned_open_returns_its_slot(engine):
     await asyncio.wait([opening])
     assert opening.cancelled()
     await engine.open(CallOptions())
-    assert engine.free_calls == 1
+    assert await free_calls(engine) == 1
 
 
 async def test_an_engine_that_is_behind_holds_back_that_call_alone(engine):
@@ -106,7 +118,7 @@ async def test_a_fault_ends_one_conversation_after_its_earlier_answers(engine):
     with pytest.raises(EngineFaultError, match="log has the cause"):
         await anext(outputs)
     await broken.close()
-    assert engine.free_calls == 2
+    assert await free_calls(engine) == 2
     assert len(await whole_call(engine, 3)) == 3
 
 
@@ -120,7 +132,6 @@ async def test_the_death_of_the_process_reaches_every_waiter(engine):
     await feeding
     await conversation.close()
     assert "out of memory" in await engine.lost()
-    assert engine.free_calls == 0
 
 
 async def test_closing_lets_the_engine_leave_by_itself(engine):

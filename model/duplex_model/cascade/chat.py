@@ -1,11 +1,13 @@
 """What the CPU engine asks of a chat model, embedded or remote."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from duplex_model.engine import Tool, ToolCall
+from duplex_model.errors import BadInputError
 
 MAX_REPLY_TOKENS = 160
+CHARACTERS_PER_TOKEN = 16  # at most; four times what prose has
 
 
 class Message(NamedTuple):
@@ -64,3 +66,14 @@ class ChatModel(Protocol):
     def open(self) -> Chat: ...
 
     async def close(self) -> None: ...
+
+
+def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
+    if len(text) > limit * CHARACTERS_PER_TOKEN:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
+    if count(Message("user", text)) > limit:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")

@@ -6,11 +6,10 @@ from contextlib import aclosing, closing
 import numpy as np
 
 from duplex_model import messages
-from duplex_model.cascade.chat import ChatError, Message
+from duplex_model.cascade.chat import ChatError, Message, check_text
 from duplex_model.cascade.clauses import Clauses
 from duplex_model.cascade.parts import Parts
 from duplex_model.cascade.prompt import Prompt
-from duplex_model.cascade.responder import check_text
 from duplex_model.cascade.settings import CascadeChatSettings
 from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError

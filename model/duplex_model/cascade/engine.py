@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import psutil
 
-from duplex_model.cascade.chat import ChatModel
+from duplex_model.cascade.chat import ChatModel, check_text
 from duplex_model.cascade.chatting import NO_CLONING, answer_chat
 from duplex_model.cascade.local_chat import LocalChatModel
 from duplex_model.cascade.memory import Memory
@@ -16,7 +16,7 @@ from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
 from duplex_model.cascade.parts import Parts
 from duplex_model.cascade.prompt import Prompt, prompt_for
 from duplex_model.cascade.remote_chat import RemoteChatModel
-from duplex_model.cascade.responder import CascadeResponder, check_text
+from duplex_model.cascade.responder import CascadeResponder
 from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.synthesis import Synthesiser
 from duplex_model.dialogue.conversation import DialogueConversation

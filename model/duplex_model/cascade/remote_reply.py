@@ -6,13 +6,12 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any
 
-from duplex_model.cascade.chat import ChatError, Message
+from duplex_model.cascade.chat import CHARACTERS_PER_TOKEN, ChatError, Message
 from duplex_model.cascade.chat_stream import CallParser, ThoughtFilter, field_at
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.tools import declarations
 
 TEXT_TIMEOUT_S = 60.0  # for each piece of text; a server may load its model before the first
-_MAX_TOKEN_CHARACTERS = 16  # far above any language's average, so it stops only a server that ignores max_tokens
 
 
 class RemoteChat:
@@ -42,7 +41,7 @@ class RemoteChat:
         }
         if tools:
             request |= {"tools": declarations(tools)} | ({"tool_choice": "required"} if must_call else {})
-        limit = room = max_tokens * _MAX_TOKEN_CHARACTERS
+        limit = room = max_tokens * CHARACTERS_PER_TOKEN  # for a server that ignores max_tokens
         thoughts, parser, self.met_limit = ThoughtFilter(), CallParser(), False
         async with contextlib.aclosing(self._complete(request)) as choices:
             while room > 0 and (piece := await self._next_piece(choices, thoughts, parser)):

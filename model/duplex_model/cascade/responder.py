@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 
-from duplex_model.cascade.chat import MAX_REPLY_TOKENS, ChatError, Message
+from duplex_model.cascade.chat import CHARACTERS_PER_TOKEN, MAX_REPLY_TOKENS, ChatError, Message, check_text
 from duplex_model.cascade.clauses import Clauses
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.parts import Parts
@@ -13,21 +13,7 @@ from duplex_model.cascade.settings import CascadeSettings
 from duplex_model.cascade.utterance import Utterance
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
-from duplex_model.errors import BadInputError
 from duplex_model.tools import TEXT_CUT, cut_to_fit
-
-_CHARACTERS_PER_TOKEN = 16  # four times what prose has
-
-
-def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
-    if len(text) > limit * _CHARACTERS_PER_TOKEN:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
-    if count(Message("user", text)) > limit:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
 
 
 class CascadeResponder:
@@ -98,7 +84,7 @@ class CascadeResponder:
         """As much as leaves a quarter of the room, for the question that it goes with."""
         count, room = self._parts.chat.count_tokens, self._memory.room_tokens * 3 // 4
         return cut_to_fit(
-            text[: room * _CHARACTERS_PER_TOKEN], lambda part: count(Message("user", part, call=call)) <= room
+            text[: room * CHARACTERS_PER_TOKEN], lambda part: count(Message("user", part, call=call)) <= room
         )
 
     async def _compose(

@@ -14,11 +14,12 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.typing import Subprotocol
 
 from duplex_model.engine import Usage
-from duplex_server import limits, logs
+from duplex_server import logs
 from duplex_server.access import Access
 from duplex_server.app import AsgiSocket
 from duplex_server.cluster.fleet import Fleet, Member, replica_lost, unless_lost
 from duplex_server.cluster.reports import door_headers
+from duplex_server.early import EarlyMessages
 from duplex_server.events import Cause, Ended, EndOfCallError, Event, Queued
 from duplex_server.keys import ANYONE
 from duplex_server.protocols.dialects import dialect_of
@@ -40,8 +41,7 @@ class Relay:
             websocket.query_params, websocket.scope["subprotocols"]
         )
         self._owner = ANYONE
-        self._early: list[str | bytes] = []  # read before there was a replica to pass it to
-        self._early_reader: asyncio.Task[None] | None = None
+        self._early = EarlyMessages(self._socket.receive, self._adapter)
         self._tasks: list[asyncio.Task[None]] = []
         self._ending: asyncio.Future[EndOfCallError | None] = asyncio.get_running_loop().create_future()
 
@@ -90,15 +90,13 @@ class Relay:
         message, request = await request_to_resume(self._socket, self._adapter)
         if not (member := self._fleet.holder_of(request.call_id)):
             raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
-        self._early.append(message)
+        self._early.kept.append(message)
         await unless_lost(member, self._join(await self._dial(member)))
 
     async def _place(self) -> None:
         """The slot lasts as long as the replica's call, which may end before this socket does or outlive it."""
         async with self._fleet.place(self._owner, self._tell_place) as place:
-            if self._early_reader:
-                self._early_reader.cancel()
-                await asyncio.wait([self._early_reader])
+            await self._early.stop()
             replica = await self._dial(place.member, place.ticket)
             joined = self._spawn(unless_lost(place.member, self._join(replica)))
             await place.ended.wait()
@@ -109,17 +107,8 @@ class Relay:
             await self._socket.send(message.data)
 
     async def _tell_place(self, queued: Queued) -> None:
-        self._early_reader = self._early_reader or self._spawn(self._read_early())
+        self._early.start(self._spawn)
         await self._tell(queued)
-
-    async def _read_early(self) -> None:
-        """Only a socket that is read shows that its caller has left."""
-        room = limits.EARLY_BYTES
-        while room > 0:
-            self._early.append(message := await self._socket.receive())
-            room -= max(len(message), limits.EARLY_BYTES // limits.EVENT_BURST * 2)
-            if self._adapter.hangs_up(message):
-                raise EndOfCallError(Cause.HUNG_UP)
 
     async def _dial(self, member: Member, ticket: str = "") -> ClientConnection:
         query = quote(self._websocket.scope["query_string"], safe=_IN_A_QUERY)
@@ -159,6 +148,6 @@ class Relay:
         with suppress(ConnectionClosed):
             try:
                 while True:
-                    await replica.send(self._early.pop(0) if self._early else await self._socket.receive())
+                    await replica.send(await self._early.receive())
             except EndOfCallError:
                 await replica.close()

@@ -20,7 +20,6 @@ from duplex_server.cluster.merging import merge_metrics
 from duplex_server.cluster.reports import END_CALLS, REPORTS_PATH, Report, door_headers
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.http.exchange import Bodies, Endpoint, Exchange
-from duplex_server.loop_lag import process_vitals
 from duplex_server.options import ServerOptions
 from duplex_server.switchboard import Switchboard
 
@@ -66,7 +65,7 @@ class Door:
 
     async def feel_pulse(self) -> None:
         while True:
-            self._board.vitals = {**await process_vitals("server"), **self.fleet.vitals()}
+            self._board.vitals = {**await self._board.pulse.beat(), **self.fleet.vitals()}
 
     async def drain(self, within_s: float) -> None:
         """Admits no more calls, and returns when the last has had its goodbye or the time is up."""
@@ -130,6 +129,7 @@ class Door:
             await relay.run(self._access, lambda cause: ended.labels(cause.name.lower()).inc())
         finally:
             self._relays.pop(relay).set_result(None)
+            self._board.pulse.has_garbage = True
 
     async def _take_chat(self, exchange: Exchange) -> None:
         async def chat(body: bytes) -> None:

@@ -26,7 +26,7 @@ from duplex_server.protocols.openai.responses import Responses
 from duplex_server.protocols.openai.session import Session
 from duplex_server.protocols.openai.user_turns import UserTurns
 from duplex_server.protocols.openai.wire import Fields, Outbox, RefusedError, new_id
-from duplex_server.protocols.openbmb.options import read_options
+from duplex_server.protocols.settings import read_settings
 
 SUBPROTOCOL = "realtime"
 
@@ -71,7 +71,7 @@ class OpenAIAdapter:
 
     def check_url(self) -> None:
         try:
-            self._url_settings = read_options(None, self._query)[0].settings
+            self._url_settings = read_settings(self._query)
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
 

@@ -44,8 +44,9 @@ from duplex_server.protocols.openbmb.control import (
 )
 from duplex_server.protocols.openbmb.deltas import Json, deltas_of, usage_object
 from duplex_server.protocols.openbmb.input import JsonMedia, read_text
-from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, read_voice_name, switch
+from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, read_voice_name
 from duplex_server.protocols.openbmb.tools import ToolEvents
+from duplex_server.protocols.settings import switch
 
 SUBPROTOCOL = "map.realtime"
 

@@ -11,7 +11,8 @@ from duplex_model.messages import ChatRequest, Finished, Part, Piece, Preset, Ro
 from duplex_server.events import Ask, File, Request
 from duplex_server.protocols.decoding import MalformedError, base64_bytes, quoted
 from duplex_server.protocols.openbmb.deltas import Json, usage_object
-from duplex_server.protocols.openbmb.options import object_at, read_clip, read_settings, switch, unknown_fields
+from duplex_server.protocols.openbmb.options import object_at, read_clip, unknown_fields
+from duplex_server.protocols.settings import read_settings, switch
 
 # The last two are the official server's. Here the messages themselves decide what they would.
 _FIELDS = {"messages", "streaming", "generation", "tts", "image", "enable_thinking", "omni_mode", "use_tts_template"}

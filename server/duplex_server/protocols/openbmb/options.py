@@ -1,4 +1,4 @@
-"""Reads a call's options from OpenBMB's `session.init` and the URL. The engine judges the values."""
+"""Reads a call's options from OpenBMB's `session.init` and the URL."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,19 +14,12 @@ from duplex_server.protocols.decoding import (
     quoted,
 )
 from duplex_server.protocols.openbmb.binary import AudioFormats
+from duplex_server.protocols.settings import read_settings, switch
 from duplex_server.protocols.tools import read_tools
 
 _CLIPS = ("ref_audio_base64", "tts_ref_audio_base64")
 _PAYLOAD_FIELDS = {"system_prompt", "instructions", "config", "max_slice_nums", "voice", "tools", "extensions", *_CLIPS}
-_SDK_NAMES = {
-    "tts_enabled": "generate_audio",
-    "max_kv_tokens": "basic_window_high_tokens",
-    "max_tokens": "max_turn_tokens",
-    "max_new_tokens": "max_turn_tokens",
-}
 _SWITCHED_EXTENSIONS = ("transcripts", "playback", "pause", "resume")
-_HD_SLICES = 4
-_SWITCH_WORDS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -107,34 +100,6 @@ def read_clip(value: object, field: str, notices: list[Notice]) -> Samples | Non
     if not finite:
         notices.append(NOT_FINITE)
     return samples
-
-
-def read_settings(given: Mapping[str, Any]) -> dict[str, object]:
-    """Translates the SDK's names. Where a setting has both, the engine's own name wins."""
-    if len(given) > limits.SETTINGS:
-        raise _invalid(f"There are more settings than the limit of {limits.SETTINGS}.")
-    own: dict[str, object] = {}
-    translated: dict[str, object] = {}
-    for name, value in given.items():
-        if len(name) > limits.NAME_CHARACTERS:
-            raise _invalid(f"A setting's name is over the limit of {limits.NAME_CHARACTERS} characters.")
-        if len(str(value)) > limits.SETTING_CHARACTERS:
-            raise _invalid(f"{quoted(name)} is over the limit of {limits.SETTING_CHARACTERS} characters.")
-        if name == "vision_hd":
-            if switch(value, name):
-                translated["max_slice_nums"] = _HD_SLICES
-        elif name not in _SDK_NAMES:
-            own[name] = value
-        elif value is not None:
-            translated[_SDK_NAMES[name]] = value
-    return translated | own
-
-
-def switch(value: object, name: str) -> bool:
-    state = False if value is None else _SWITCH_WORDS.get(str(value).lower())
-    if state is None:
-        raise _invalid(f"{name} must be true or false, not {quoted(value)}.")
-    return state
 
 
 def _invalid(message: str) -> MalformedError:

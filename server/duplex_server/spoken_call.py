@@ -16,7 +16,7 @@ _DEAF_TOOLS = Notice("unsupported", "This server has no recogniser, so only type
 _SEED_BITS = 53  # what every reader of JSON keeps exactly
 
 
-class Exchange:
+class SpokenCall:
     floor: Floor
 
     def __init__(self, services: Services, start: Start) -> None:
