@@ -11,7 +11,7 @@ from duplex_server.keys import Key
 from duplex_server.protocols.decoding import json_object
 from duplex_server.switchboard import Switchboard
 
-_NO_SESSION = Notice("ignored", "A token carries no settings. Send them in the call itself.")
+_NO_SESSION = Notice("ignored_parameter", "A token carries no settings. Send them in the call itself.")
 
 
 async def issue_token(switchboard: Switchboard, exchange: Exchange) -> None:

@@ -130,7 +130,7 @@ def test_the_converted_model_agrees_with_transformers(tmp_path, kind):
 def test_a_request_has_the_tokens_that_transformers_gives_it(folder, model):
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     messages = [*ASKED, Message("assistant", "Naïve 😀 {{ 1 + 1 }}"), Message("user", "")]
-    turns = [{"role": role, "content": text} for role, text, _ in messages]
+    turns = [{"role": message.role, "content": message.text} for message in messages]
     expected = reference.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
     assert model.template.request(messages) == expected
     for end in (2, 4):

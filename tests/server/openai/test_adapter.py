@@ -276,7 +276,7 @@ def test_items_and_calls_that_were_forgotten_cause_no_error():
     for number in range(KEPT_ITEMS + 1):
         peer.create(message("Hello.", id=str(number)))
     assert peer.create(RESULT, previous_item_id="0") == peer.send("conversation.item.delete", item_id="0") == []
-    assert (peer.errors, peer.warnings) == ([], ["unknown_call"])
+    assert (peer.errors, peer.warnings) == ([], ["unknown_tool_call"])
     peer.send("conversation.item.retrieve", item_id="0")
     assert peer.errors == ["item_retrieve_invalid_item_id"]
 

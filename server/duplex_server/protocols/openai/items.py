@@ -132,7 +132,7 @@ class Items:
                 given.inputs.append(Note("tool", output, call))
             self._results[call_id] = hash(output)
         elif self._forgot_calls:
-            self._outbox.warn("unknown_call", f"The result is for none of the latest {KEPT_CALLS} calls.")
+            self._outbox.warn("unknown_tool_call", f"The result is for none of the latest {KEPT_CALLS} calls.")
         else:
             raise RefusedError("invalid_tool_call_id", f"There was no call {quoted(call_id)}.", "item.call_id")
         return given
