@@ -85,9 +85,8 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._late_bytes += len(data) if self.close_sent else 0
-        if self._late_bytes > _LAST_BYTES:  # dropped, since a reset could cost the client its reason for the close
-            asyncio.get_running_loop().call_later(1, self.transport.close)
-            self.transport.pause_reading()
+        if self._late_bytes > _LAST_BYTES:
+            self._stop_reading()
         elif self._unparsed:
             self._unparsed += data
         else:
@@ -119,19 +118,30 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
         if self._take(seen=False):
             super().handle_pong(event)
 
+    @property
+    def _is_done(self) -> bool:
+        return self._late_bytes > _LAST_BYTES or self.transport.is_closing()
+
+    def _stop_reading(self) -> None:
+        """Closing at once would send a reset, which could cost the client the reason that it was given."""
+        self._late_bytes = _LAST_BYTES + 1
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            self.loop.call_later(2, self.transport.close)
+
     def _parse(self, data: bytes) -> None:
         """One read can hold tens of thousands of frames, so other calls get their turn in between."""
         self._parsed = start = 0
-        while start < len(data) and self._parsed < _FRAMES_AT_ONCE and not self.transport.is_closing():
+        while start < len(data) and self._parsed < _FRAMES_AT_ONCE and not self._is_done:
             super().data_received(data[start : (start := start + _SLICE_BYTES)])
-        self._unparsed = b"" if self.transport.is_closing() else data[start:]
+        self._unparsed = b"" if self._is_done else data[start:]
         if self._unparsed:
             self.loop.call_later(0.01, lambda: self._parse(self._unparsed))
 
     def _take(self, *, seen: bool) -> bool:
         self._parsed, self._unseen = self._parsed + 1, self._unseen + (not seen)
         if self._unseen == limits.EVENTS_PER_S and not seen:
-            self.transport.close() if self.close_sent else self.transport.abort()
+            self._stop_reading() if self.close_sent else self.transport.abort()
         return self._unseen < limits.EVENTS_PER_S
 
 

@@ -45,7 +45,7 @@ async def test_a_refused_socket_is_neither_buffered_nor_parsed_for_long(sockets)
                 await until(lambda: sockets[-1].close_sent)
                 writer.write(junk)
                 await dropped(reader)
-    assert sockets[0]._late_bytes < 2**20
+    assert len(sockets[0].conn.reader.buffer) < 2**20
     assert sockets[1]._parsed < 2000
 
 

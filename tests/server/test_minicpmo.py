@@ -199,9 +199,11 @@ async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcr
             extensions = {"playback": True, "transcripts": True}
             await caller.start(config={"seed": 0, "force_listen_count": 0}, extensions=extensions)
             assert caller.created["extensions"] == extensions
-            for index, unit in enumerate([second(0), second(0), speech[:16_000], speech[16_000:], second(0)]):
-                await caller.send(append(unit))
-                while sum(event.get("unit_done", False) for event in events) <= index:
+            # The speech does not wait for answers: after a slow one, the server would take the microphone for stopped.
+            for units, answered in (([second(0)] * 2, 2), ([*np.split(speech, 2), second(0)], 5)):
+                for unit in units:
+                    await caller.send(append(unit))
+                while sum(event.get("unit_done", False) for event in events) < answered:
                     events.append(await caller.event())
             while not any(event["type"] == "input.transcript" for event in events):
                 events.append(await caller.event())

@@ -209,6 +209,7 @@ async def flooding(server):
         with suppress(ConnectionClosed):
             for _ in range(20_000):
                 await caller.send('{"type": "playback.ack", "reply": 0, "played_ms": 0}')
+                await asyncio.sleep(0)  # or it would never read its refusal
         assert (await caller.goodbye())[0]["code"] == "too_many_events"
     pings, fragments = frame("", 0x89) * 50_000, frame("", 0x01) + frame("", 0x00) * 50_000
     for flood in (pings, fragments):

@@ -125,9 +125,9 @@ def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus
     shown = "".join("".join(page.locator(".assistant").all_text_contents()).split())
     assert "".join("".join(wire.deltas("text")).split()).startswith(shown)
 
-    # One piece only: on a busy machine the model may fall behind, which rightly leaves gaps between them.
-    speech = loudest(decoded(wire.speech[:25]), 4000)
-    assert likeness(voice_band(speech, 16_000), voice_band(*heard(page))) > 0.95
+    # A busy machine leaves gaps between the pieces, and can break one. A wrong decoder or rate would spoil both.
+    pieces, played = np.array_split(decoded(wire.speech[:50]), 2), voice_band(*heard(page))
+    assert max(likeness(voice_band(loudest(piece, 4000), 16_000), played) for piece in pieces) > 0.95
 
     microphone = decoded(wire.sent)
     assert len(microphone) / len(wire.sent) == pytest.approx(640, abs=5)

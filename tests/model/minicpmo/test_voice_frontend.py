@@ -1,13 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
-import librosa
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import soundfile
+import soxr
 from onnx import TensorProto
 from transformers import audio_utils
+from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.voice_frontend import (
@@ -50,11 +51,11 @@ def assert_same_prompt(a, b):
 
 
 @each_clip
-def test_tokenizer_features_agree_with_librosa(clip):
-    power = librosa.feature.melspectrogram(
-        y=clip.astype(np.float64), sr=16_000, n_fft=400, hop_length=160, n_mels=128, pad_mode="reflect"
-    )
-    expected = (librosa.power_to_db(power[:, :-1], amin=1e-10, top_db=80) / 10 + 4) / 4
+def test_tokenizer_features_agree_with_transformers(clip):
+    filters = mel_filter_bank(201, 128, 0, 8000, 16_000, "slaney", "slaney")
+    window = window_function(400)
+    logs = spectrogram(clip, window, 400, 160, power=2, mel_filters=filters, log_mel="log10", dtype=np.float64)[:, :-1]
+    expected = (np.maximum(logs, logs.max() - 8) + 4) / 4
     np.testing.assert_allclose(tokenizer_features(clip), expected, atol=1e-5, rtol=0)
 
 
@@ -81,13 +82,15 @@ def test_speaker_features_agree_with_transformers(clip):
 
 @each_clip
 @pytest.mark.parametrize("spare_codes", [-3, 2], ids=["cut", "padded"])
-def test_prompt_mel_agrees_with_librosa(clip, spare_codes):
-    resampled = librosa.resample(clip, orig_sr=16_000, target_sr=24_000).astype(np.float64)
-    spectrum = librosa.stft(np.pad(resampled, 720, mode="reflect"), n_fft=1920, hop_length=480, center=False)
-    filters = librosa.filters.mel(sr=24_000, n_fft=1920, n_mels=80, fmax=8000)
-    logs = np.log(np.maximum(filters @ np.sqrt(np.abs(spectrum) ** 2 + 1e-9), 1e-5))
+def test_prompt_mel_agrees_with_transformers(clip, spare_codes):
+    resampled = soxr.resample(clip, 16_000, 24_000)
+    resampled = np.pad(resampled, (0, -(-len(clip) * 3 // 2) - len(resampled)))
+    padded = np.pad(resampled, 720, mode="reflect")
+    power = spectrogram(padded, window_function(1920), 1920, 480, power=2, center=False, dtype=np.float64)
+    filters = mel_filter_bank(961, 80, 0, 8000, 24_000, "slaney", "slaney").T
+    logs = np.log(np.maximum(filters @ np.sqrt(power + 1e-9), 1e-5))
     codes = len(clip) // 640 + spare_codes
-    expected = librosa.util.fix_length(logs, size=2 * codes, mode="edge").T
+    expected = np.pad(logs, ((0, 0), (0, 2 * codes)), mode="edge")[:, : 2 * codes].T
     np.testing.assert_allclose(prompt_mel(clip, codes), expected, atol=1e-5, rtol=0)
 
 
