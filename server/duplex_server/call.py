@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack
-from typing import Any
 
 from duplex_model.engine import INPUT_RATE, Audio, Notice, Usage
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
@@ -31,6 +29,7 @@ from duplex_server.events import (
     Watcher,
 )
 from duplex_server.keys import ANYONE, Owner
+from duplex_server.lifetime import Lifetime
 from duplex_server.line import Line
 from duplex_server.meter import Meter
 from duplex_server.metrics import CallMetrics
@@ -52,8 +51,7 @@ class Call:
         self.id, self.owner = secrets.token_hex(8), owner
         self._adapter = adapter
         self._line = Line(socket, adapter, lambda: self._presence.check() if self._presence else None)
-        self._ending: asyncio.Future[EndOfCallError] = asyncio.get_running_loop().create_future()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._life = Lifetime(self._end_of)
         self._early = EarlyMessages(self._line.receive, adapter)
         self._watchers: list[Watcher] = []
         self._body: SpokenCall | Chats | None = None
@@ -63,17 +61,13 @@ class Call:
         logs.CALL_ID.set(self.id)
         began = asyncio.get_running_loop().time()
         async with AsyncExitStack() as held:
-            self._spawn(self._serve(facilities, held))
+            self._life.spawn(self._serve(facilities, held))
             try:
-                await asyncio.shield(self._ending)
+                await self._life.wait()
             finally:
-                self.end(Cause.SHUTDOWN)  # if this task was cancelled
-                for task in self._tasks:
-                    task.cancel()
-                await asyncio.gather(*self._tasks, return_exceptions=True)
+                end = await self._life.close(EndOfCallError(Cause.SHUTDOWN))  # if this task was cancelled
                 if self._body:
                     await self._body.close()
-                end = self._ending.result()
                 ended = Ended(end.cause, str(end), self._body.usage if self._body else Usage(), end.retry_after_s)
                 self._show(ended)
         # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
@@ -83,17 +77,16 @@ class Call:
         await self._line.close(ended, end.cause)
 
     def end(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
-        if not self._ending.done():
-            self._ending.set_result(EndOfCallError(cause, message, retry_after_s))
+        self._life.end(EndOfCallError(cause, message, retry_after_s))
 
     def warn(self, notice: Notice) -> None:
         """Without waiting for a caller who may not be reading."""
         if self._watchers:  # it has a slot
-            self._spawn(self._tell(notice))
+            self._life.spawn(self._tell(notice))
 
     async def resume(self, socket: Socket, request: Resume) -> bool:
         """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
-        if self._ending.done() or not self._presence or not self._line.redeem(request.token):
+        if self._life.over or not self._presence or not self._line.redeem(request.token):
             return False
         logs.CALL_ID.set(self.id)
         log.info("Call resumed")
@@ -104,30 +97,21 @@ class Call:
         await self._line.done_with(socket)
         return True
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        task.add_done_callback(self._end_on_error)
-        self._tasks.add(task)
-        if self._ending.done():
-            task.cancel()
-        return task
-
-    def _end_on_error(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        match None if task.cancelled() else task.exception():
-            case EndOfCallError() as error:
-                self.end(error.cause, str(error), error.retry_after_s)
-            case BadInputError() as error:
-                self.end(Cause.BAD_REQUEST, str(error))
-            case EngineFullError() as error:
-                self.end(Cause.FULL, str(error), 1)
-            case EngineLostError() as error:
-                self.end(Cause.ENGINE_LOST, str(error), RESTART_RETRY_S)
-            case EngineFaultError() as error:
-                self.end(Cause.FAULT, str(error))
-            case BaseException() as error:
-                log.error("Call failed", exc_info=error, extra=logs.fields(call=self.id))
-                self.end(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
+    def _end_of(self, error: BaseException) -> EndOfCallError:
+        """A new error, since the traceback of a raised one holds the call's frames."""
+        match error:
+            case EndOfCallError():
+                return EndOfCallError(error.cause, str(error), error.retry_after_s)
+            case BadInputError():
+                return EndOfCallError(Cause.BAD_REQUEST, str(error))
+            case EngineFullError():
+                return EndOfCallError(Cause.FULL, str(error), 1)
+            case EngineLostError():
+                return EndOfCallError(Cause.ENGINE_LOST, str(error), RESTART_RETRY_S)
+            case EngineFaultError():
+                return EndOfCallError(Cause.FAULT, str(error))
+        log.error("Call failed", exc_info=error, extra=logs.fields(call=self.id))
+        return EndOfCallError(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
 
     def _show(self, event: Event) -> None:
         for watcher in self._watchers:
@@ -142,15 +126,15 @@ class Call:
         await self._early.stop()
         time_limits = TimeLimits(facilities.options.idle_seconds, facilities.options.max_call_seconds)
         self._watchers = [time_limits, CallMetrics(facilities.metrics)]
-        self._spawn(time_limits.watch_idleness(self.warn))
-        self._spawn(time_limits.watch_length(self.warn))
+        self._life.spawn(time_limits.watch_idleness(self.warn))
+        self._life.spawn(time_limits.watch_length(self.warn))
         if self._adapter.starts_promptly:
-            self._spawn(self._expect_start())
+            self._life.spawn(self._expect_start())
         await self._tell(Admitted(facilities.ears.describe(engine.info), facilities.recordings.on))
-        await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._spawn))
+        await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._life.spawn))
 
     async def _tell_place(self, queued: Queued) -> None:
-        self._early.start(self._spawn)
+        self._early.start(self._life.spawn)
         await self._tell(queued)
 
     async def _expect_start(self) -> None:
@@ -206,6 +190,6 @@ class Call:
         for notice in notices:
             await self._tell(notice)
         if isinstance(body, SpokenCall):
-            self._spawn(body.run())
+            self._life.spawn(body.run())
         if self._presence and start.resumable:
-            self._spawn(self._presence.keep_in_touch())
+            self._life.spawn(self._presence.keep_in_touch())

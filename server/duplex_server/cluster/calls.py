@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import string
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import WebSocket
@@ -22,6 +21,7 @@ from duplex_server.cluster.reports import door_headers
 from duplex_server.early import EarlyMessages
 from duplex_server.events import Cause, Ended, EndOfCallError, Event, Queued
 from duplex_server.keys import ANYONE
+from duplex_server.lifetime import Lifetime
 from duplex_server.protocols.dialects import dialect_of
 from duplex_server.switchboard import NO_SUCH_CALL, request_to_resume
 
@@ -42,19 +42,16 @@ class Relay:
         )
         self._owner = ANYONE
         self._early = EarlyMessages(self._socket.receive, self._adapter)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._ending: asyncio.Future[EndOfCallError | None] = asyncio.get_running_loop().create_future()
+        self._life = Lifetime[EndOfCallError | None](_end_of)  # None if the replica has said the goodbye
 
     async def run(self, access: Access, count: Callable[[Cause], None]) -> None:
         """`count` is given each ending that no replica has counted."""
         await self._websocket.accept(self._subprotocol)
-        self._spawn(self._serve(access)).add_done_callback(lambda _: self.end(None))
+        self._life.spawn(self._serve(access))
         try:
-            end = await asyncio.shield(self._ending)
+            await self._life.wait()
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
+            end = await self._life.close(None)
         if end:
             count(end.cause)
             log.info("Call ended at the door", extra=logs.fields(cause=end.cause.name.lower(), key=self._owner.name))
@@ -63,28 +60,14 @@ class Relay:
                     await self._tell(Ended(end.cause, str(end), Usage(), end.retry_after_s))
                     await self._socket.close(self._adapter.close_code(end.cause))
 
-    def end(self, end: EndOfCallError | None) -> None:
-        """None if the replica has said the goodbye."""
-        if not self._ending.done():
-            self._ending.set_result(end)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.append(task := asyncio.create_task(work))
-        task.add_done_callback(self._end_on_error)
-        return task
-
-    def _end_on_error(self, task: asyncio.Task[None]) -> None:
-        match None if task.cancelled() else task.exception():
-            case EndOfCallError() as end:
-                self.end(end)
-            case BaseException() as error:
-                log.error("A call failed at the door", exc_info=error)
-                self.end(EndOfCallError(Cause.FAULT, "The server failed. Its log has the cause."))
+    def end(self, end: EndOfCallError) -> None:
+        self._life.end(end)
 
     async def _serve(self, access: Access) -> None:
         self._owner = access.caller_of(self._websocket, resuming=self._resuming)
         self._adapter.check_url()
         await (self._resume() if self._resuming else self._place())
+        self._life.end(None)
 
     async def _resume(self) -> None:
         message, request = await request_to_resume(self._socket, self._adapter)
@@ -98,7 +81,7 @@ class Relay:
         async with self._fleet.place(self._owner, self._tell_place) as place:
             await self._early.stop()
             replica = await self._dial(place.member, place.ticket)
-            joined = self._spawn(unless_lost(place.member, self._join(replica)))
+            joined = self._life.spawn(unless_lost(place.member, self._join(replica)))
             await place.ended.wait()
         await joined
 
@@ -107,7 +90,7 @@ class Relay:
             await self._socket.send(message.data)
 
     async def _tell_place(self, queued: Queued) -> None:
-        self._early.start(self._spawn)
+        self._early.start(self._life.spawn)
         await self._tell(queued)
 
     async def _dial(self, member: Member, ticket: str = "") -> ClientConnection:
@@ -151,3 +134,10 @@ class Relay:
                     await replica.send(await self._early.receive())
             except EndOfCallError:
                 await replica.close()
+
+
+def _end_of(error: BaseException) -> EndOfCallError:
+    if isinstance(error, EndOfCallError):
+        return error
+    log.error("A call failed at the door", exc_info=error)
+    return EndOfCallError(Cause.FAULT, "The server failed. Its log has the cause.")
