@@ -15,6 +15,7 @@ from duplex_server.keys import ANYONE, Owner
 _UPDATE_S = 3.0
 _FIRST_HOLD_S = 60.0
 _LONGEST_RETRY_S = 15
+_WHY_CLOSED = {Cause.ENGINE_LOST: "The engine is restarting."}  # how it failed is not for strangers
 RESTART_RETRY_S = 5
 
 
@@ -30,6 +31,7 @@ class Admission:
 
     def __init__(self, max_queue: int = 0, on_wait: Callable[[float], None] = lambda seconds: None) -> None:
         self.engine: Engine | None = None  # None while it loads, and once the server is stopping
+        self.why_closed = "The server is loading."
         self.calls = 0
         self._max_queue, self._on_wait = max_queue, on_wait
         self._queue: list[_Ticket] = []
@@ -43,8 +45,7 @@ class Admission:
 
     def ready_engine(self) -> Engine:
         if self.engine is None:
-            reason = "The server is not ready. Try again when /readyz says so."
-            raise EndOfCallError(Cause.NOT_READY, reason, RESTART_RETRY_S)
+            raise EndOfCallError(Cause.NOT_READY, f"{self.why_closed} Try again when /readyz says so.", RESTART_RETRY_S)
         return self.engine
 
     @asynccontextmanager
@@ -81,7 +82,8 @@ class Admission:
 
     def close(self, refusal: EndOfCallError) -> None:
         """Admits nobody until there is an engine again."""
-        self.engine, waiting, self._queue = None, self._queue, []
+        self.engine, self.why_closed = None, _WHY_CLOSED.get(refusal.cause, str(refusal))
+        waiting, self._queue = self._queue, []
         for ticket in waiting:
             ticket.refusal = refusal
             ticket.moved.set()

@@ -40,7 +40,7 @@ def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
     @app.get("/readyz")
     async def readyz(request: Request) -> Response:
         if (engine := switchboard.admission.engine) is None:
-            return JSONResponse({"ready": False}, status_code=503)
+            return JSONResponse({"ready": False, "reason": switchboard.admission.why_closed}, status_code=503)
         facts = {"ready": True, "needs_key": access.needs_key}
         info = switchboard.ears.describe(engine.info)
         shown: dict[str, object] = {"engine": public_facts(replace(info, details={}))}

@@ -86,7 +86,8 @@ async def test_a_killed_engine_is_reported_to_everyone_and_started_again_and_sig
             await caller.start()
             server.process.terminate()
             assert (await caller.event())["code"] == "server_stopping"
-            assert (await asyncio.to_thread(httpx.get, f"{server.url}/readyz", trust_env=False)).status_code == 503
+            ready = await asyncio.to_thread(httpx.get, f"{server.url}/readyz", trust_env=False)
+            assert (ready.status_code, ready.json()["reason"]) == (503, "The server is stopping.")
             await caller.send(append(second(0.5)))
             assert (await caller.unit())[0]["text"] == " unit 0"
         assert server.process.wait() == 0

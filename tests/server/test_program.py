@@ -166,7 +166,7 @@ async def test_a_signal_says_goodbye_and_exits_cleanly(number):
 async def test_while_loading_the_server_is_alive_but_not_ready_and_can_be_stopped():
     with loading() as (process, address):
         ready = get(f"http://{address}/readyz")
-        assert (ready.status_code, ready.json()) == (503, {"ready": False})
+        assert (ready.status_code, ready.json()) == (503, {"ready": False, "reason": "The server is loading."})
         assert get(f"http://{address}/healthz").status_code == 200
         async with connect(f"ws://{address}/v1/realtime", proxy=None) as caller:
             assert '"not_ready"' in await caller.recv()

@@ -14,7 +14,6 @@ from duplex_server.events import Cause, EndOfCallError, Queued
 from duplex_server.keys import Owner
 
 _LAST_WORDS_S = 2.0  # its goodbyes may still be on their way
-_NONE_READY = "No replica is ready. Try again when /readyz says so."
 
 
 @dataclass(eq=False)
@@ -131,4 +130,4 @@ class Fleet:
         if self.ready:
             self._admission.open(cast(Engine, self))  # of which it reads `info` alone
         else:
-            self._admission.close(EndOfCallError(Cause.NOT_READY, _NONE_READY, RESTART_RETRY_S))
+            self._admission.close(EndOfCallError(Cause.NOT_READY, "No replica is ready.", RESTART_RETRY_S))
