@@ -2,10 +2,11 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import orjson
 import typer
@@ -15,6 +16,9 @@ from duplex_bench.plan import Plan
 from duplex_bench.replay_commands import export, replay
 from duplex_bench.turns.kinds import MOST_CLIPS, Kind
 from duplex_model.resources import ASSETS
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 FELL_SHORT = 1
 NO_RUN = 2
@@ -35,6 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_Result = TypeVar("_Result")
 _Url = Annotated[str | None, typer.Option(help="A running server. Default: start one on loopback.")]
 _Key = Annotated[
     str | None,
@@ -234,7 +239,6 @@ def turns(
     json: _Json = None,
 ) -> None:
     """Test that a server stops for interruptions, and not for backchannels, coughs, noises or its own echo."""
-    from rich.console import Console
 
     from duplex_bench import results
     from duplex_bench.launch import server_at
@@ -249,11 +253,7 @@ def turns(
     sittings = schedule(kinds or list(Kind), clips, seed, Library(_tell).clip)
     with serving as (address, launch):
         result = measure(address, launch, sittings, settings, seed, _tell)
-    show(result, Console(highlight=False))
-    if json:
-        results.write_result(json, result)
-    if not all(target.met for target in result.targets):
-        raise typer.Exit(FELL_SHORT)
+    _conclude(result, show, json, met=all(target.met for target in result.targets))
 
 
 @app.command(epilog="Flags after -- go to the server that it starts: duplex-bench churn -- --random-weights")
@@ -269,7 +269,6 @@ def churn(
     json: _Json = None,
 ) -> None:
     """Keep ending calls and replacing them, and check that memory stays flat and units on time."""
-    from rich.console import Console
 
     from duplex_bench import results
     from duplex_bench.churn.command import measure
@@ -284,11 +283,7 @@ def churn(
     plan = Plan(calls, seconds, 0, 40, seed, processes=0, files=files, config=settings, extensions=not plain)
     with serving as (address, launch):
         result = measure(address, launch, plan, _tell)
-    show(result, Console(highlight=False))
-    if json:
-        results.write_result(json, result)
-    if not all(check.met for check in result.checks):
-        raise typer.Exit(FELL_SHORT)
+    _conclude(result, show, json, met=all(check.met for check in result.checks))
 
 
 @app.command()
@@ -301,7 +296,6 @@ def soak(
     json: _Json = None,
 ) -> None:
     """Take calls through hours on a CPU, faster than real time, and check that memory and time per unit stay flat."""
-    from rich.console import Console
 
     from duplex_bench import results
     from duplex_bench.soak.command import measure
@@ -311,11 +305,7 @@ def soak(
     if json:
         results.check_writable(json)
     result = measure(checkpoint, SHORT if short else FULL, hours, _tell)
-    show(result, Console(highlight=False))
-    if json:
-        results.write_result(json, result)
-    if not all(check.met for check in result.checks):
-        raise typer.Exit(FELL_SHORT)
+    _conclude(result, show, json, met=all(check.met for check in result.checks))
 
 
 @app.command()
@@ -351,6 +341,18 @@ def report(
 
 app.command()(replay)
 app.command()(export)
+
+
+def _conclude(result: _Result, show: "Callable[[_Result, Console], None]", json: Path | None, *, met: bool) -> None:
+    from rich.console import Console
+
+    from duplex_bench.results import write_result
+
+    show(result, Console(highlight=False))
+    if json:
+        write_result(json, result)
+    if not met:
+        raise typer.Exit(FELL_SHORT)
 
 
 def _tell(text: str) -> None:
