@@ -2,16 +2,20 @@
 
 import ipaddress
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import pytest
 
 from tests.serving import ROOT, environment
 
 _ADDRESS = re.compile(r'port=htons\((\d+)\).*?inet_(?:addr|pton)\((?:AF_INET6, )?"(?:::ffff:)?([^"]+)"')
 
 
+@pytest.mark.skipif(not all(map(shutil.which, ["unshare", "strace"])), reason="needs unshare and strace")
 def test_a_cluster_on_ray_serves_and_reaches_for_nothing_beyond_loopback(tmp_path):
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()

@@ -9,6 +9,8 @@ import subprocess
 import sysconfig
 from fnmatch import fnmatch
 
+import pytest
+
 from tests.serving import ROOT, environment
 
 _IMAGES_FOLDERS = re.compile(r"(?<![\w/])/(opt/duplex-server|models|data|home/duplex)\b")
@@ -16,7 +18,8 @@ _IMAGES_FOLDERS = re.compile(r"(?<![\w/])/(opt/duplex-server|models|data|home/du
 
 def tool(name):
     found = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]))
-    assert found, f"These tests need {name}. .ci/run shows where to get it."
+    if not found:
+        pytest.skip(f"needs {name}; .ci/run shows where to get it")
     return found
 
 
