@@ -1,4 +1,4 @@
-"""A stand-in for a call with a server that talks and judges interruptions, for use in virtual time."""
+"""A stand-in for a call with a server that talks and judges interruptions, for use in simulated time."""
 
 import asyncio
 from contextlib import asynccontextmanager

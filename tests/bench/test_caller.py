@@ -1,4 +1,4 @@
-"""Pacing and lag arithmetic, against a scripted line in virtual time."""
+"""Pacing and lag arithmetic, against a scripted line in simulated time."""
 
 import asyncio
 from dataclasses import replace
@@ -19,7 +19,9 @@ from duplex_bench.plan import Plan
 from duplex_bench.player import Player
 from duplex_bench.tape import Tape
 from tests.bench.peer import samples_of
-from tests.bench.virtual import START_S, VirtualLoop
+from tests.clock import SimulatedLoop
+
+START_S = 100.0
 
 
 class ScriptedLine:
@@ -65,7 +67,7 @@ def hold(line, seconds=3, warmup_s=0, chunk_ms=40):
     """Returns the call's ledger, and when its microphone opened."""
     plan, ledger = Plan(calls=8, seconds=seconds, warmup_s=warmup_s, chunk_ms=chunk_ms), Ledger(7, player=Player(100))
     tape = Tape(Clip(np.zeros(5000, np.float32)), chunk_ms)
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    with asyncio.Runner(loop_factory=lambda: SimulatedLoop(START_S)) as runner:
         runner.run(Caller(line, tape, plan, ledger, runner.get_loop().time).run(START_S))
     return ledger, START_S + plan.phase_s(7)
 

@@ -1,4 +1,4 @@
-"""Response time, onset and underruns of whole calls in virtual time, down to the table."""
+"""Response time, onset and underruns of whole calls in simulated time, down to the table."""
 
 from base64 import b64encode
 

@@ -1,4 +1,4 @@
-"""The turn-taking suite: its judging, in virtual time, and its clips."""
+"""The turn-taking suite: its judging, in simulated time, and its clips."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from duplex_bench.turns.trial import Trial
 from tests.bench.peer import ENGINE, peer
 from tests.bench.talker import WORDS, Talker
 from tests.bench.test_command import command
-from tests.bench.virtual import VirtualLoop
+from tests.clock import SimulatedLoop
 
 STOPPING = Kind.INTERRUPTION, Kind.COMMAND
 HARMLESS = Kind.BACKCHANNEL, Kind.COUGH, Kind.NOISE
@@ -36,7 +36,7 @@ def flat_clip(kind, number):
 
 
 def suite_on(talker, kinds=tuple(Kind), count=4):
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
         suite = Suite(talker.dial, {"top_k": 1}, 40, 0, lambda _: None, runner.get_loop().time)
         runner.run(suite.run(schedule(kinds, count, 0, flat_clip)))
     return suite

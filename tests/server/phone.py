@@ -2,12 +2,11 @@
 
 import asyncio
 import base64
-import inspect
 import json
 import struct
 from collections import deque
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache
 
 import numpy as np
 import soxr
@@ -23,23 +22,13 @@ from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.switchboard import Switchboard
 from duplex_server.turn_taking.ears import Ears
 from duplex_server.turn_taking.listener import Listener
-from tests.model.cascade.stand_ins import SPOKEN_WORD_S, simulate, stand_in_engine
+from tests.model.cascade.stand_ins import SPOKEN_WORD_S, stand_in_engine
 
 CHUNK = 640
 STORY = "First we count a little, then we count some more, then we count again, and at last we rest."
 QUESTION = read_audio(ASSETS / "check_question.wav")[-24_500:]  # 1.3 s of speech without a pause
 VOICE = read_audio(ASSETS / "default_voice.wav", 24_000) / 2
 activity = cache(lambda: VoiceActivity.load().stream)
-
-
-def simulated(test):
-    @wraps(test)
-    def run(**arguments):
-        simulate(test(**arguments))
-
-    del run.__wrapped__  # or pytest-asyncio would run it on a real clock
-    run.__signature__ = inspect.signature(test)
-    return run
 
 
 class ScriptedRecogniser:

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from duplex_server import limits
 from duplex_server.events import Cause, Message
 from duplex_server.line import Backlog
-from tests.server.phone import QUESTION, STORY, VOICE, Phone, SimulatedEars, simulated, storyteller
+from tests.clock import simulated
+from tests.server.phone import QUESTION, STORY, VOICE, Phone, SimulatedEars, storyteller
 
 EVERYTHING = {"audio": {}, "playback": True, "resume": True, "pause": True}
 WHOLE = VOICE[: 7200 * len(STORY.split())]

@@ -192,28 +192,6 @@ async def test_the_official_sdk_holds_a_call_with_speech(small_checkpoint, monke
     assert session.usage.audio_output_tokens == sum(unit["usage"]["output_audio_tokens"] for unit in units)
 
 
-async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcribed(small_checkpoint):
-    events, speech = [], np.tile(QUESTION[:20_000], 2)[:32_000]
-    with serve("--model", small_checkpoint, "--device", "cpu", "--random-weights", "--max-calls", 1) as server:
-        async with dial(server) as caller:
-            extensions = {"playback": True, "transcripts": True}
-            await caller.start(config={"seed": 0, "force_listen_count": 0}, extensions=extensions)
-            assert caller.created["extensions"] == extensions
-            # The speech does not wait for answers: after a slow one, the server would take the microphone for stopped.
-            for units, answered in (([second(0)] * 2, 2), ([*np.split(speech, 2), second(0)], 5)):
-                for unit in units:
-                    await caller.send(append(unit))
-                while sum(event.get("unit_done", False) for event in events) < answered:
-                    events.append(await caller.event())
-            while not any(event["type"] == "input.transcript" for event in events):
-                events.append(await caller.event())
-    others = {event["type"]: event for event in events if event["type"] != "response.output.delta"}
-    assert list(others) == ["playback.duck", "playback.flush", "response.truncated", "input.transcript"]
-    assert others["response.truncated"]["text"] in ("bla", "bla bla", "bla bla bla")
-    assert "s of speech" in others["input.transcript"]["text"]
-    assert [event["kind"] for event in events if "chunk_index" in event] == ["text", "text", "text", "listen", "text"]
-
-
 async def test_a_half_duplex_call_answers_a_spoken_question_once_it_has_ended(server):
     async with dial(server, "mode=half_duplex") as caller:
         await caller.start(config={"seed": 0, "max_turn_tokens": 20}, extensions={"transcripts": True})

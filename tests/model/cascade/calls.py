@@ -11,7 +11,8 @@ from duplex_model.engine import (
     EndOfInput,
     Step,
 )
-from tests.model.cascade.stand_ins import simulate, stand_in_engine
+from tests.clock import simulate
+from tests.model.cascade.stand_ins import stand_in_engine
 
 LONG = "First we count a little, then we count some more, then we count again, and at last we rest."
 

@@ -1,10 +1,9 @@
-"""Stand-ins for the CPU engine's models, and an event loop whose time is simulated.
+"""Stand-ins for the CPU engine's models.
 
 In the stand-in language a word is a constant level, so the "recogniser" can read any stretch of sound exactly.
 """
 
 import asyncio
-import selectors
 from itertools import groupby
 
 import numpy as np
@@ -24,30 +23,6 @@ def say(word, seconds):
 
 def silence(seconds):
     return np.zeros(round(16000 * seconds), np.float32)
-
-
-class SimulatedLoop(asyncio.SelectorEventLoop):
-    """Sleeping takes no real time: when nothing is ready, the clock jumps to the next timer."""
-
-    def __init__(self):
-        self.now = 0.0
-        loop = self
-
-        class Selector(selectors.DefaultSelector):
-            def select(self, timeout=None):
-                assert timeout is not None, "every task is waiting for another"
-                loop.now += timeout
-                return []
-
-        super().__init__(Selector())
-
-    def time(self):
-        return self.now
-
-
-def simulate(work):
-    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
-        return runner.run(work)
 
 
 class StandInChat:

@@ -10,7 +10,8 @@ import pytest
 from duplex_model.engine import Calls, Notice, Tool
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatRequest, Message, Picture, Piece
-from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, simulate, stand_in_engine
+from tests.clock import simulate
+from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, stand_in_engine
 
 
 def chat(*content, takes_tools=True, **fields):

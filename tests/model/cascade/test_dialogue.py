@@ -22,8 +22,9 @@ from duplex_model.engine import (
 )
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import Cue, TurnDetector
+from tests.clock import simulate
 from tests.model.cascade.calls import LONG, call
-from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, simulate, stand_in_engine
+from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, stand_in_engine
 
 
 def test_a_speculative_reply_is_held_until_the_turn_is_certain():

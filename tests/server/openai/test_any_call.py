@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from duplex_server.call import Call
 from duplex_server.protocols.openai.adapter import OpenAIAdapter
 from duplex_server.switchboard import Switchboard
-from tests.model.cascade.stand_ins import simulate, stand_in_engine
+from tests.clock import simulate
+from tests.model.cascade.stand_ins import stand_in_engine
 from tests.server.openai.record import heard, message
 from tests.server.openai.test_calls import Caller
 from tests.server.phone import ScriptedRecogniser, SimulatedEars

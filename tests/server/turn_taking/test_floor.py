@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from duplex_model.engine import Audio, Interrupt
+from tests.clock import simulated
 from tests.server.fakes import FakeEngine
-from tests.server.phone import QUESTION, STORY, Phone, ScriptedRecogniser, SimulatedEars, simulated, storyteller
+from tests.server.phone import QUESTION, STORY, Phone, ScriptedRecogniser, SimulatedEars, storyteller
 
 PLAYBACK = {"playback": True}
 BRIEF = QUESTION[:8000]
