@@ -9,7 +9,7 @@ from duplex_model.messages import Piece
 from duplex_server.events import Answer, Ask, Cause, EndOfCallError, Event, Pause, Request
 
 _WARNING_S = 30.0
-_SILENT_PEAK = 1e-3  # a muted microphone; any room is louder
+_QUIET_PEAK = 0.02  # -34 dB: above a quiet room, and below soft speech
 
 
 class TimeLimits:
@@ -23,7 +23,7 @@ class TimeLimits:
         self._paused = False
 
     def take(self, request: Request) -> None:
-        sounds = isinstance(request, Audio) and request.samples.max(initial=0) > _SILENT_PEAK
+        sounds = isinstance(request, Audio) and request.samples.max(initial=0) > _QUIET_PEAK
         if sounds or isinstance(request, Frames | Text | Note | Respond | Ask | Pause):
             self._active_at = self._clock()
 

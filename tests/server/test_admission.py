@@ -20,10 +20,10 @@ from duplex_server.node import Node
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.dialects import dialect_of
 from duplex_server.switchboard import Switchboard
-from tests.model.cascade.stand_ins import simulate
+from tests.clock import simulate, simulated
 from tests.server.client import b64, second
 from tests.server.fakes import FakeEngine
-from tests.server.phone import Phone, Wire, simulated
+from tests.server.phone import Phone, Wire
 
 
 def server(slots=1, **options):
@@ -151,15 +151,15 @@ async def stream(phone, seconds, level):
 
 
 @simulated
-async def test_a_muted_call_is_warned_and_ended_but_sound_or_a_pause_keeps_it():
+async def test_a_quiet_call_is_warned_and_ended_but_sound_or_a_pause_keeps_it():
     phone = await dial(server(idle_seconds=60))
     await stream(phone, 45, 0)
     assert warnings(phone) == ["idle_ending"]
-    await stream(phone, 100, 0.005)
+    await stream(phone, 100, 0.03)
     phone.send("session.pause")
     await asyncio.sleep(200)
     phone.send("session.unpause")
-    await stream(phone, 59, 0)
+    await stream(phone, 59, 0.01)  # a room's noise
     assert not error(phone)
     await stream(phone, 2, 0)
     assert (error(phone)["code"], warnings(phone)) == ("idle_timeout", ["idle_ending"] * 2)
