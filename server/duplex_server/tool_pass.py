@@ -18,6 +18,7 @@ _TASK = (
 _SETTINGS = {"temperature": 0, "max_turn_tokens": 192, "length_penalty": 1, "text_repetition_penalty": 1}
 _MESSAGES = 16
 _CHARACTERS = 3000  # of those messages together, and again of the call's system prompt
+_MESSAGE_CHARACTERS = 1500
 
 
 class ToolPass:
@@ -95,6 +96,7 @@ class ToolPass:
         self._unread |= message.role == "user"
         if joins and messages and messages[-1].role == message.role:
             text = f"{messages.pop().content}{' ' * (message.role == 'user')}{text}"
-        messages.append(Message(message.role, text[-_CHARACTERS // 2 :], message.call))
+        kept = text[-_MESSAGE_CHARACTERS:] if joins else text[:_MESSAGE_CHARACTERS]  # of speech, the latest matters
+        messages.append(Message(message.role, kept, message.call))
         while sum(len(each.content) for each in messages) > _CHARACTERS:
             messages.popleft()

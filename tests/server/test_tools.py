@@ -15,10 +15,11 @@ from duplex_server.chat_files import ChatFiles
 from duplex_server.events import File
 from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
 from duplex_server.tool_pass import ToolPass
+from tests.clock import simulated
 from tests.model.cascade.stand_ins import say, stand_in_engine
 from tests.server.client import b64
 from tests.server.fakes import FakeEngine
-from tests.server.phone import QUESTION, Phone, ScriptedRecogniser, SimulatedEars, Wire, simulated
+from tests.server.phone import QUESTION, Phone, ScriptedRecogniser, SimulatedEars, Wire
 
 TOOLS = [{"name": "count", "description": "Counts.", "parameters": {"type": "object"}}]
 
@@ -176,3 +177,15 @@ async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next(
     await asyncio.sleep(9)
     running.cancel()
     assert [[each.role for each in request.messages[1:]] for request in engine.requests] == [["user"], ["user", "tool"]]
+
+
+@simulated
+async def test_a_pass_reads_the_start_of_a_long_result_and_the_end_of_long_speech():
+    engine = ChatsBeside()
+    tool_pass = ToolPass(engine, asyncio.Semaphore(), Instruct(None, (Tool("count"),)), asyncio.Queue().put)
+    running = asyncio.create_task(tool_pass.run())
+    tool_pass.take(Note("tool", "first" + "." * 2000, ToolCall("c", "count", "{}")))
+    tool_pass.pass_on(Transcript("." * 2000 + "last", 1))
+    await asyncio.sleep(1)
+    running.cancel()
+    assert [each.content for each in engine.requests[0].messages[1:]] == ["first" + "." * 1495, "." * 1496 + "last"]
