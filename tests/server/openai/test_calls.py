@@ -13,8 +13,9 @@ from duplex_server.call import Call
 from duplex_server.protocols.codecs import A_LAW, MU_LAW
 from duplex_server.protocols.openai.adapter import OpenAIAdapter
 from duplex_server.switchboard import Switchboard
+from tests.clock import simulated
 from tests.server.openai.record import Record, b64, heard, message, pcm, words_of
-from tests.server.phone import QUESTION, STORY, ScriptedRecogniser, SimulatedEars, Wire, simulated, storyteller
+from tests.server.phone import QUESTION, STORY, ScriptedRecogniser, SimulatedEars, Wire, storyteller
 
 STORY_S = 0.3 * len(STORY.split())
 
@@ -90,6 +91,22 @@ async def test_speech_over_a_reply_is_told_first_and_the_model_remembers_what_th
     assert remembered.startswith(kept)
     assert "little" not in remembered
     assert words_of(caller.responses[1]) == STORY
+
+
+@simulated
+async def test_a_truncation_for_speech_that_began_with_the_reply_is_put_down_to_that_speech():
+    async with call({}) as caller:
+        caller.send("conversation.item.create", item=message("Tell a story."))
+        caller.send("response.create")
+        while not caller.of("response.output_audio.delta"):  # noqa: ASYNC110 (the time is simulated)
+            await asyncio.sleep(0.001)
+        caller.send("input_audio_buffer.append", audio=b64(pcm(soxr.resample(QUESTION[:4000], 16_000, 24_000))))
+        await asyncio.sleep(0.05)
+        assert (len(caller.of("input_audio_buffer.speech_started")), caller.responses) == (1, [])
+        item = caller.of("response.output_audio.delta")[0]["item_id"]
+        caller.send("conversation.item.truncate", item_id=item, content_index=0, audio_end_ms=10)
+        await asyncio.sleep(0.1)
+    assert caller.responses[0]["status_details"] == {"type": "cancelled", "reason": "turn_detected"}
 
 
 @simulated

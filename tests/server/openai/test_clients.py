@@ -110,8 +110,7 @@ async def test_the_sdk_interrupts_a_story_with_a_question_and_hears_the_answer(s
         client.to_say = question("italy")
         await client.until("input_audio_buffer.speech_started")
         await client.sdk.conversation.item.truncate(item_id=story.item_id, content_index=0, audio_end_ms=500)
-        # The server's own cut or the truncation may come first.
-        assert (await client.until("response.done")).response.status == "cancelled"
+        assert (await client.until("response.done")).response.status_details.reason == "turn_detected"
         assert (await client.until("response.done")).response.status == "completed"
         await client.sdk.conversation.item.retrieve(item_id=story.item_id)
         kept = (await client.until("conversation.item.retrieved")).item.content[0].transcript

@@ -22,6 +22,7 @@ from duplex_server.events import (
 )
 from duplex_server.protocols.decoding import MalformedError, base64_bytes, json_object, quoted
 from duplex_server.protocols.openai.items import Items
+from duplex_server.protocols.openai.response import CutReason
 from duplex_server.protocols.openai.responses import Responses
 from duplex_server.protocols.openai.session import Session
 from duplex_server.protocols.openai.user_turns import UserTurns
@@ -151,7 +152,8 @@ class OpenAIAdapter:
                 deleted = self._items.delete(event)
                 return [Truncate(deleted.reply, 0)] if deleted and deleted.reply else ()
             case "conversation.item.truncate":
-                return [self._responses.truncate(event)]
+                reason: CutReason = "turn_detected" if self._turns.interrupting else "client_cancelled"
+                return [self._responses.truncate(event, reason)]
             case "response.create":
                 return self._started([self._responses.create(event)])
             case "response.cancel":

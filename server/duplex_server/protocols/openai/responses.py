@@ -72,13 +72,13 @@ class Responses:
             self._finish("client_cancelled")
         return Cancel()
 
-    def truncate(self, event: Fields) -> Truncate:
+    def truncate(self, event: Fields, reason: CutReason) -> Truncate:
         item = self._items.named(event, "item_truncate_invalid_item_id")
         index = event.number("content_index", 0, 0) or 0
         end_ms = event.need("audio_end_ms", event.number("audio_end_ms", 0, _LONGEST_MS))
         if item.reply is None:
             raise RefusedError("unsupported_content_type", "Only the assistant's own speech can be cut.", "item_id")
-        self.cut(item.reply, "client_cancelled")
+        self.cut(item.reply, reason)
         self._outbox.add("conversation.item.truncated", item_id=item.id, content_index=index, audio_end_ms=end_ms)
         return Truncate(item.reply, end_ms / 1000)
 

@@ -46,6 +46,11 @@ class UserTurns:
     def waiting_s(self) -> float:
         return len(self._waiting) / self._session.input_format.bytes_per_s
 
+    @property
+    def interrupting(self) -> bool:
+        """Whether the client has been told of speech for which it should stop its player."""
+        return self._open is not None and self._session.rules.interrupts
+
     def follow(self, session: Session) -> None:
         if session.input_format.rate != self._session.input_format.rate:
             self._resampler = Resampler(session.input_format.rate, INPUT_RATE)
