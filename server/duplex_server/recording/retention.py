@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from duplex_server.recording import layout
 
 log = logging.getLogger(__name__)
 
+_FIRST_LINE_BYTES = 2**16
 _BEGINNING_S = 60  # a recording without a first line may be about to get it
 
 
@@ -19,6 +21,11 @@ class _Found(NamedTuple):
     name: str
     size: int
     in_progress: bool
+    key_name: str
+
+
+def _worth_keeping(found: _Found) -> tuple[bool, float, str]:
+    return found.in_progress, -found.size if found.in_progress else found.written_at, found.name
 
 
 class Retention:
@@ -28,19 +35,31 @@ class Retention:
         self._undeletable: set[str] = set()
 
     def sweep(self, now: float) -> list[str]:
-        """Returns the recordings in progress that must stop, if those alone are over the size. Never raises."""
+        """Returns the recordings in progress that must stop to make room. Never raises."""
         found = self._list(now)
         self._finished = {each.name: each for each in found if not each.in_progress}
         self._undeletable &= self._finished.keys()
-        total = sum(each.size for each in found)
-        for each in sorted(self._finished.values()):
-            if (total > self._most_bytes or now - each.written_at > self._most_s) and self._delete(each.name):
-                total -= each.size
-        running = sorted((each for each in found if each.in_progress), key=lambda each: each.size)
-        total, stopping = sum(each.size for each in running), []
-        while total > self._most_bytes:
-            stopping.append((largest := running.pop()).name)
-            total -= largest.size
+        too_old = [each.name for each in self._finished.values() if now - each.written_at > self._most_s]
+        gone = {name for name in too_old if self._delete(name)}
+        return self._make_room([each for each in found if each.name not in gone])
+
+    def _make_room(self, found: list[_Found]) -> list[str]:
+        """It is always taken from the key that holds the most, so that one key cannot push the others' out."""
+        held: Counter[str] = Counter()
+        piles: defaultdict[str, list[_Found]] = defaultdict(list)  # the next to go is the last
+        for each in sorted(found, key=_worth_keeping, reverse=True):
+            held[each.key_name] += each.size
+            piles[each.key_name].append(each)
+        stopping, stuck_bytes = [], 0
+        while held.total() + stuck_bytes > self._most_bytes and any(piles.values()):
+            each = piles[max((name for name in piles if piles[name]), key=held.__getitem__)].pop()
+            if not each.in_progress:
+                stuck_bytes += 0 if self._delete(each.name) else each.size
+            elif held.total() > self._most_bytes:
+                stopping.append(each.name)
+            else:  # what cannot be deleted stops no recording
+                continue
+            held[each.key_name] -= each.size
         return stopping
 
     def _list(self, now: float) -> list[_Found]:
@@ -58,7 +77,8 @@ class Retention:
             if not layout.NAME.fullmatch(name) or folder.is_symlink():
                 return None
             with os.fdopen(os.open(folder / layout.EVENTS, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                if not layout.MAGIC.startswith(head := file.read(len(layout.MAGIC)) or b""):
+                head = file.readline(_FIRST_LINE_BYTES)
+                if not layout.MAGIC.startswith(head[: len(layout.MAGIC)]):
                     return None
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -72,7 +92,9 @@ class Retention:
                     size += (folder / media).lstat().st_size
         except OSError:
             return None
-        return _Found(status.st_mtime, name, size, locked or (not head and now - status.st_mtime < _BEGINNING_S))
+        in_progress = locked or (not head and now - status.st_mtime < _BEGINNING_S)
+        header = layout.unsealed(head.removesuffix(b"\n")) or {}
+        return _Found(status.st_mtime, name, size, in_progress, str(header.get("key_name") or ""))
 
     def _delete(self, name: str) -> bool:
         """Whatever else has been put in the folder stays, and the folder with it."""

@@ -117,4 +117,4 @@ class Recordings:
             self._sweep_due.clear()
             for name in self._retention.sweep(time.time()):
                 if recorder := self._recorders.get(name):
-                    recorder.stop("The recordings in progress are over the limit of --record-gib.")
+                    recorder.stop("The recordings are over the limit of --record-gib.")

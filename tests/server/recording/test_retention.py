@@ -50,6 +50,24 @@ def test_a_recording_in_progress_counts_and_is_stopped_but_never_deleted(tmp_pat
     assert (strict.sweep(1e11), list(tmp_path.iterdir())) == ([], [])
 
 
+@settings(max_examples=20)
+@given(st.integers(0, 5), st.integers(0, 3), st.integers(1, 2))
+def test_a_key_that_records_much_pushes_out_only_its_own(tmp_path_factory, done, running, modest):
+    root, writers = tmp_path_factory.mktemp("root"), []
+    kept = [finished(root, number, 0) for number in range(modest)]
+    for number in range(10, 10 + done + running):
+        writers.append(Writer(root / named(number), HEADER | {"key_name": "eager"}))  # as long as the other's name
+        writers[-1].write(ITEMS)
+    for writer in writers[:done]:
+        writer.close()
+    stopping = Retention(root, 1e12, 2 * modest * SIZE).sweep(1)
+    for writer in writers:
+        writer.close()
+    assert all(folder.exists() for folder in kept)
+    assert len(list(root.iterdir())) - len(stopping) == modest + min(modest, done + running)
+    assert len(stopping) == max(0, running - modest)
+
+
 def test_nothing_else_is_deleted(tmp_path):
     root = tmp_path / "recordings"
     shutil.copytree(FIXTURE, root / "kept-by-name")
