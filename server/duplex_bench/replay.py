@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 
 import orjson
 from websockets.asyncio.client import ClientConnection, connect
@@ -33,10 +34,11 @@ class Replay:
         self.recorded = list(self._with_units())
         self.replayed: list[Entry] = []
         self.failure: str | None = None
-        self._results: defaultdict[str, deque[str]] = defaultdict(deque)
-        for note in recording.of("note"):
-            if note["call"]:
-                self._results[note["call"]["name"]].append(note["text"])
+        self._results: defaultdict[str, deque[list[Entry]]] = defaultdict(deque)
+        self._untimed: set[int] = set()  # the ids of those entries, which go out when their tool is called
+        for result in _tool_results(recording.entries):
+            self._results[result[0]["call"]["name"]].append(result)
+            self._untimed.update(map(id, result))
         self._units_due = sum(entry["type"] == "unit" for entry in self.recorded)
         self._progress = asyncio.Event()
         self._began_s = 0.0
@@ -85,7 +87,7 @@ class Replay:
         self._began_s = asyncio.get_running_loop().time()
 
     async def _speak(self, socket: ClientConnection) -> None:
-        heard_samples, after_result = 0, False
+        heard_samples = 0
         with suppress(ConnectionClosed):
             for entry in self.recording.entries:
                 if entry["type"] == "audio":
@@ -94,9 +96,7 @@ class Replay:
                         heard_samples += len(samples)
                         self.replayed.append({"type": "audio", "pieces": [(self._now_s(), len(samples))]})
                         await _send(socket, self._dialect.sound(samples, heard_samples))
-                elif entry.get("call") or (after_result and entry["type"] == "respond"):
-                    after_result = entry["type"] == "note"  # both go out when the tool is called
-                else:
+                elif id(entry) not in self._untimed:
                     await asyncio.sleep(entry["t"] - self._now_s())
                     if message := self._dialect.request(entry):
                         await _send(socket, message)
@@ -132,7 +132,9 @@ class Replay:
 
     async def _answer_call(self, socket: ClientConnection, call: Entry) -> None:
         if results := self._results[call["name"]]:
-            for message in self._dialect.result(call["id"], results.popleft()):
+            note, *requests = results.popleft()
+            await _send(socket, self._dialect.result(call["id"], note["text"]))
+            for message in filter(None, map(self._dialect.request, requests)):
                 await _send(socket, message)
 
     async def _hang_up(self, socket: ClientConnection) -> None:
@@ -140,6 +142,16 @@ class Replay:
             await _send(socket, {"type": "session.close"})
             async for _ in socket:  # the server closes once the call's place is free
                 pass
+
+
+def _tool_results(entries: list[Entry]) -> list[list[Entry]]:
+    """Each result, with the request for a reply if that is what the caller did next."""
+    acts = [entry for entry in entries if entry["type"] in ("note", "respond", "text", "end_of_turn", "transcript")]
+    return [
+        [act, following] if following and following["type"] == "respond" else [act]
+        for act, following in zip_longest(acts, acts[1:])
+        if act.get("call")
+    ]
 
 
 async def _send(socket: ClientConnection, message: Entry) -> None:

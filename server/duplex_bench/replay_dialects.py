@@ -29,7 +29,7 @@ class Dialect(Protocol):
 
     def request(self, entry: Entry) -> Entry | None: ...
 
-    def result(self, call_id: str, text: str) -> list[Entry]: ...
+    def result(self, call_id: str, text: str) -> Entry: ...
 
     def read(self, event: Entry) -> Iterator[Entry]: ...
 
@@ -84,8 +84,8 @@ class OpenBMB:
                 return {"type": "session.pause" if entry["paused"] else "session.unpause"}
         return None
 
-    def result(self, call_id: str, text: str) -> list[Entry]:
-        return [{"type": "input.tool_result", "tool_call_id": call_id, "contents": [{"kind": "text", "text": text}]}]
+    def result(self, call_id: str, text: str) -> Entry:
+        return {"type": "input.tool_result", "tool_call_id": call_id, "contents": [{"kind": "text", "text": text}]}
 
     def read(self, event: Entry) -> Iterator[Entry]:
         match event["type"]:
@@ -165,8 +165,8 @@ class OpenAI:
                 return {"type": "session.update", "session": {"audio": {"input": heard}}}
         return None
 
-    def result(self, call_id: str, text: str) -> list[Entry]:
-        return [self._item(type="function_call_output", call_id=call_id, output=text), {"type": "response.create"}]
+    def result(self, call_id: str, text: str) -> Entry:
+        return self._item(type="function_call_output", call_id=call_id, output=text)
 
     def read(self, event: Entry) -> Iterator[Entry]:
         match event["type"]:

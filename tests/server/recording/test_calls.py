@@ -15,7 +15,7 @@ from duplex_bench import replay as replaying
 from duplex_bench.address import Address
 from duplex_bench.errors import BenchError
 from duplex_bench.replay_report import show, unit_lags_ms
-from duplex_model.engine import Transcript
+from duplex_model.engine import Note, Respond, Transcript
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
@@ -33,7 +33,7 @@ from tests.paths import TINY, VECTORS
 from tests.server.client import append, b64, dial, second
 from tests.server.fakes import FakeEngine
 from tests.server.phone import QUESTION, ScriptedRecogniser, SimulatedEars
-from tests.server.recording.sample import ITEMS, write
+from tests.server.recording.sample import CALL, ITEMS, write
 from tests.server.recording.test_retention import finished
 from tests.serving import until
 
@@ -209,6 +209,14 @@ async def test_a_replay_answers_a_tool_call_with_the_recorded_result(studio, qui
         await events_until(client, "response.output.delta", kind="listen")
     report = await replay(studio, (await studio.recordings())[0])
     assert report.count("You said three.") == report.count('count {"n": 2}') == 2
+
+
+def test_a_replay_asks_for_a_reply_after_a_result_only_where_the_caller_did(tmp_path):
+    first, second, third = (Note("tool", text, CALL) for text in "abc")
+    items = [first, second, Respond("Be brief."), third, Note("user", "And now?"), Respond()]
+    entries = Recording(write(tmp_path / "call", [ITEMS[0], *((1, item) for item in items)])).entries
+    sent = [[entry.get("text") or entry["instructions"] for entry in each] for each in replaying._tool_results(entries)]
+    assert sent == [["a"], ["b", "Be brief."], ["c"]]
 
 
 async def test_a_replay_that_is_refused_or_broken_off_says_why(studio, tmp_path):
