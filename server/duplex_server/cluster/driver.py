@@ -1,7 +1,7 @@
 """A Ray of our own on this machine, in a process apart from the door's. Both ends of their pipe are here.
 
 Standard input brings the order, then a line for each update, and ends when the replicas should stop. Standard output
-takes back lines of JSON: the number of replicas, and a `StartupError`'s two sentences.
+takes back lines of JSON: the number of replicas, a line for the log, or a `StartupError`'s two sentences.
 """
 
 import asyncio
@@ -15,13 +15,17 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
-from typing import TextIO
+from typing import Any, TextIO
 
 from duplex_model.errors import StartupError
 from duplex_server.cluster.reports import KEY_VARIABLE, Plan
+
+log = logging.getLogger(__name__)
 
 _APP = "duplex"
 _LEAVING_S = 6
@@ -65,11 +69,14 @@ class Driver:
 
     async def replicas(self) -> int:
         """The first time, how many are being started. After that it only raises `StartupError`, if Ray fails."""
-        match json.loads(await self._news.readline() or "null"):
-            case int(count):
-                return count
-            case [cause, fix]:
-                raise StartupError(cause, fix)
+        while line := await self._news.readline():
+            match json.loads(line):
+                case int(count):
+                    return count
+                case str(trouble):
+                    log.error("%s", trouble)
+                case [cause, fix]:
+                    raise StartupError(cause, fix)
         raise StartupError("Ray has stopped.", "The log above has the cause.")
 
     def update(self) -> None:
@@ -125,20 +132,35 @@ def _drive(folder: Path, news: TextIO) -> None:
         serve.start(proxy_location="Disabled", logging_config=quiet)
         target = serve.RunTarget(application(plan, replicas, gpus > 0, home), _APP, None, quiet)
         print(replicas, file=news, flush=True)
+        follow = partial(
+            _follow_rollout, lambda: serve.status().applications[_APP], lambda: select.select([orders], [], [], 1)[0]
+        )
         serve.run_many([target], wait_for_applications_running=False)
-        while not select.select([orders], [], [], 1)[0]:
-            if (status := serve.status().applications[_APP].status) == "DEPLOY_FAILED":
-                raise StartupError("The replicas did not start.", "The log above has the cause.")
-            if status == "RUNNING":
-                break
+        follow(None)
         while orders.readline():
             serve.run_many([target], wait_for_applications_running=False)
+            follow(lambda trouble: print(json.dumps(trouble), file=news, flush=True))
         serve.delete(_APP, _blocking=False)
         while _APP in serve.status().applications:
             time.sleep(0.2)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()
+
+
+def _follow_rollout(
+    status: Callable[[], Any], await_order: Callable[[], object], warn: Callable[[str], None] | None
+) -> None:
+    """Returns once it has succeeded, or at the next order. Without `warn` it is the first. Raises `StartupError`."""
+    warned = False
+    while not await_order() and (app := status()).status != "RUNNING":
+        if app.status != "DEPLOY_FAILED":
+            continue
+        if not (warn and any(each.replica_states for each in app.deployments.values())):
+            raise StartupError("The replicas did not start.", "The log above has the cause.")
+        if not warned:
+            warn("The update has failed. No replica is replaced, even if it dies, until you mend that and send SIGHUP.")
+        warned = True
 
 
 def _main() -> None:

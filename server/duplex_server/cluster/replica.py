@@ -77,7 +77,7 @@ class Replica:
             await asyncio.sleep(_NOTICE_S)
             if self._running:
                 self._running.cancel()
-                await self._node.switchboard.drain(self._plan.options.drain_seconds)
+                await self._node.drain()
         finally:
             await self._parts.aclose()
 
