@@ -124,11 +124,14 @@ class Admission:
             if position != told[0] or clock() >= told[1] + _UPDATE_S:
                 told = position, clock()
                 if tell:
-                    await tell(Queued(position, len(self._queue), round(position * self._hold_s / slots, 1)))
+                    await tell(Queued(position, len(self._queue), round(position * self._turnover_s(slots), 1)))
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(min(deadline, told[1] + _UPDATE_S)):
                     await ticket.moved.wait()
         return ticket.engine
 
     def _retry_s(self, slots: int) -> int:
-        return min(max(1, math.ceil(self._hold_s / slots)), _LONGEST_RETRY_S)
+        return min(max(1, math.ceil(self._turnover_s(slots))), _LONGEST_RETRY_S)
+
+    def _turnover_s(self, slots: int) -> float:
+        return self._hold_s / max(1, slots)  # a cluster's door has none while calls from before its start hold them all

@@ -19,6 +19,7 @@ from websockets.exceptions import InvalidStatus
 from duplex_server import limits
 from tests.cluster.callers import answer, call, hang_up, next_event, resumed
 from tests.cluster.program import PROGRAM, REPLICA
+from tests.cluster.test_fleet import report
 from tests.server.client import append, dial, init, second
 from tests.serving import ROOT, environment, readings, serve, until
 
@@ -45,9 +46,9 @@ def site(tmp_path_factory):
 
 
 @contextmanager
-def open_door(site):
+def open_door(site, *more):
     folder, reports = site
-    flags = ("--replicas", 0, "--reports", reports, "--data-dir", folder, "--api-keys", folder / "keys.toml")
+    flags = ("--replicas", 0, "--reports", reports, "--data-dir", folder, "--api-keys", folder / "keys.toml", *more)
     with serve(*flags, "--max-queue", 1, "--allow-origin", "https://app.example", env=SECRET, program=PROGRAM) as door:
         yield door
 
@@ -172,6 +173,25 @@ class TestAnOpenDoor:
             error, _, close_code = await client.goodbye()
         assert (error["code"], close_code) == ("message_too_large", 1009)
 
+    async def test_a_replica_that_reports_and_cannot_be_reached_is_given_no_calls(self, door, site):
+        secret = {"Authorization": f"Bearer {SECRET['DUPLEX_CLUSTER_KEY']}"}
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            roomy = report(50).model_copy(update={"name": "deaf", "address": f"127.0.0.1:{deaf.getsockname()[1]}"})
+            async with connect(f"ws://{site[1]}/v1/reports", proxy=None, additional_headers=secret) as reporting:
+                await reporting.send(roomy.model_dump_json())
+                await until(lambda: "Replica deaf cannot be reached" in door.log())
+                assert load(door) == (0, 0, 2)
+                async with call(door, **AS_OPEN) as client:
+                    await hang_up(client)
+
+    async def test_a_slow_reader_of_a_whole_chat_holds_no_slot(self, door, http):
+        long = {"role": "user", "content": "a " * 4000}
+        spoken = {"messages": [long], "modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
+        async with http.stream("POST", "/v1/chat/completions", json=CHAT | spoken) as unread:
+            assert int(unread.headers["content-length"]) > 20 * 2**20  # more than the sockets hold
+            assert load(door)[0] == 0
+
     async def test_metrics_have_every_replica_and_count_nothing_twice(self, door):
         waits = total(door, "duplex_queue_wait_seconds_count")
         async with call(door, **AS_OPEN) as client:
@@ -185,19 +205,23 @@ class TestAnOpenDoor:
             await hang_up(client)
 
 
-async def test_a_call_outlives_its_door(site):
+async def test_a_call_outlives_its_door_and_may_finish_when_the_next_one_stops(site):
     with open_door(site) as door:
         async with call(door, **AS_OPEN) as dropped:
             assert await answer(dropped) == 0
             door.process.kill()
-    with open_door(site) as door:
-        await until(lambda: total(door, "duplex_replica_up") == 2)
-        async with resumed(door, dropped, **AS_OPEN) as back, call(door, **AS_OPEN) as newer:
-            assert newer.engine_pid != dropped.engine_pid
+    with open_door(site, "--drain-seconds", 100) as door:
+        await until(lambda: total(door, "duplex_replica_up") == 2 and load(door) == (0, 0, 1))
+        async with resumed(door, dropped, **AS_OPEN) as back:
             assert (await next_event(back))["type"] == "session.resumed"
+            async with call(door, **AS_OPEN) as newer:
+                assert newer.engine_pid != dropped.engine_pid
+                await hang_up(newer)
+            await until(lambda: load(door) == (0, 0, 1))
+            door.process.terminate()
+            await until(lambda: "Calls may go on" in door.log() or door.process.poll() is not None)
             assert await answer(back) == 1
             await hang_up(back)
-            await hang_up(newer)
 
 
 async def test_a_caller_whom_the_engine_holds_back_is_held_back_at_the_door(site):

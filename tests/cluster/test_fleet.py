@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duplex_model.engine import EngineInfo
@@ -19,17 +19,22 @@ def report(slots, **more):
     return Report(name="any", address="127.0.0.1:1", engine=engine, **more)
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["join", "call", "call", "call", "end", "drain", "lose"]), st.integers(0, 8)))
-)
-def test_no_replica_is_overfilled_and_nobody_waits_beside_a_free_slot(steps):
-    async def caller(fleet):
+STEPS = ["join", "join", "call", "call", "call", "report", "leave", "end", "cut_off", "drain", "lose"]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 8)), min_size=8))
+def test_no_replica_is_overfilled_and_nobody_waits_beside_a_free_slot_or_is_refused_beside_a_free_place(steps):
+    async def caller(fleet, admission):
+        queue_was_full = admission.waiting == 3
         try:
             async with fleet.place(ANYONE) as place:
-                assert len(place.member.tickets) <= place.member.report.engine.max_calls
+                member = place.member
+                assert member.reached
+                assert len(member.tickets.keys() | member.report.calls.keys()) <= member.report.engine.max_calls
                 await place.ended.wait()
         except EndOfCallError:
-            assert not any(member.room for member in fleet.members)
+            assert queue_was_full or not fleet.ready
 
     async def play():
         admission, callers = Admission(max_queue=3), []
@@ -37,11 +42,20 @@ def test_no_replica_is_overfilled_and_nobody_waits_beside_a_free_slot(steps):
         for step, number in [*steps, *[("lose", 0)] * len(steps)]:
             member = fleet.members[number % len(fleet.members)] if fleet.members else None
             if step == "join":
-                fleet.join(report(1 + number % 3))
+                from_before = {"earlier": "a call"} if number > 5 else {}
+                fleet.set_reached(fleet.join(report(1 + number % 3, calls=from_before)), True)
             elif step == "call":
-                callers.append(asyncio.create_task(caller(fleet)))
-            elif member and step == "end":
-                fleet.update(member, member.report.model_copy(update={"ended": list(member.tickets)[:1]}))
+                callers.append(asyncio.create_task(caller(fleet, admission)))
+            elif step == "leave":
+                if staying := [each for each in callers if not each.done()]:
+                    callers.remove(leaver := staying[number % len(staying)])
+                    leaver.cancel()
+            elif member and step in ("report", "end"):
+                ended = list(member.tickets)[: step == "end"]
+                calls = dict.fromkeys(member.tickets.keys() - ended, "a call")
+                fleet.update(member, member.report.model_copy(update={"calls": calls, "ended": ended}))
+            elif member and step == "cut_off":
+                fleet.set_reached(member, not member.reached)
             elif member and step == "drain":
                 fleet.update(member, report(0))
             elif member:
@@ -54,6 +68,18 @@ def test_no_replica_is_overfilled_and_nobody_waits_beside_a_free_slot(steps):
         await asyncio.gather(*callers)
 
     asyncio.run(play())
+
+
+async def test_a_new_door_queues_callers_while_earlier_calls_hold_every_slot():
+    fleet, told = Fleet(Admission(max_queue=1)), []
+    fleet.set_reached(member := fleet.join(report(1, calls={"earlier": "a call"})), True)
+
+    async def tell(queued):
+        told.append(queued.position)
+        fleet.update(member, report(1))
+
+    async with fleet.place(ANYONE, tell) as place:
+        assert (told, place.member) == ([1], member)
 
 
 async def test_a_replica_that_falls_silent_ends_its_calls(monkeypatch):

@@ -26,6 +26,8 @@ from duplex_server.switchboard import Switchboard
 log = logging.getLogger(__name__)
 
 SILENT_S = 15  # without a report, a replica is lost
+_PROBE_EVERY_S = 2
+_CONNECT_TIMEOUT_S = 10
 _METRICS_TIMEOUT_S = 3
 _GOODBYES_TIMEOUT_S = 5
 
@@ -42,13 +44,14 @@ class Door:
         self._relays: dict[Relay, asyncio.Future[None]] = {}
         self._http = httpx.AsyncClient(
             trust_env=False,
-            timeout=httpx.Timeout(None, connect=10),
+            timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
     @property
-    def calls(self) -> int:
-        return self._board.admission.calls
+    def busy(self) -> bool:
+        """A call that was resumed from before this door's start holds none of its slots."""
+        return bool(self._board.admission.calls or self._relays)
 
     def callers_app(self) -> FastAPI:
         app, requests, bodies = create_app(self._board, self._access), self._board.metrics.http_requests, Bodies()
@@ -103,6 +106,7 @@ class Door:
         await websocket.accept()
         self._reporters.add(websocket)
         member: Member | None = None
+        probing: asyncio.Task[None] | None = None
         try:
             while True:
                 async with asyncio.timeout(SILENT_S):
@@ -111,6 +115,7 @@ class Door:
                     state = "is ready" if report.engine else "takes no new calls"
                     log.info("A replica %s", state, extra=logs.fields(replica=report.name, address=report.address))
                 member = member or self.fleet.join(report)
+                probing = probing or asyncio.create_task(self._keep_probing(member))
                 self.fleet.update(member, report)
         except ValidationError:
             log.error("A replica's report cannot be read. The door and its replicas must be of one version.")
@@ -118,9 +123,20 @@ class Door:
             pass
         finally:
             self._reporters.remove(websocket)
-            if member:
+            if member and probing:
+                probing.cancel()
                 log.info("A replica has gone", extra=logs.fields(replica=member.report.name, calls=len(member.tickets)))
                 self.fleet.lose(member)
+
+    async def _keep_probing(self, member: Member) -> None:
+        """One that cannot be reached would always have the most room, and so be given every new call."""
+        name, address, missed = member.report.name, member.report.address, False
+        while not self._http.is_closed:
+            self.fleet.set_reached(member, await self._fetch(member, "/healthz", _CONNECT_TIMEOUT_S) is not None)
+            was_missed, missed = missed, bool(member.report.engine) and not member.reached
+            if missed and not was_missed:
+                log.error("Replica %s cannot be reached at %s, and is given no calls until it can.", name, address)
+            await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _take_call(self, websocket: WebSocket) -> None:
         relay, ended = Relay(websocket, self.fleet, self._key), self._board.metrics.calls_ended
@@ -135,40 +151,41 @@ class Door:
         async def chat(body: bytes) -> None:
             async with self.fleet.place(exchange.owner) as place:
                 try:
-                    await unless_lost(place.member, self._pass_chat(exchange, place, body))
+                    whole = await unless_lost(place.member, self._pass_chat(exchange, place, body))
                 except httpx.TransportError:
                     stopping = EndOfCallError(Cause.SHUTDOWN, "The server is stopping.")
                     raise (stopping if self._board.closed else replica_lost()) from None
+            if whole:  # only now, so that a slow reader holds no slot
+                kept = {name: whole.headers[name] for name in ("Content-Type", "Retry-After") if name in whole.headers}
+                await exchange.send(whole.content, whole.status_code, kept)
 
         await exchange.while_connected(chat(await exchange.body()))
 
-    async def _pass_chat(self, exchange: Exchange, place: Place, body: bytes) -> None:
-        """Only whole events are passed on, so that an error can follow any of them."""
+    async def _pass_chat(self, exchange: Exchange, place: Place, body: bytes) -> httpx.Response | None:
+        """Returns an answer that is no stream. Only whole events are passed on, so that an error can follow any."""
         url = f"http://{place.member.report.address}/v1/chat/completions"
         headers = door_headers(self._key, exchange.owner, place.ticket)
         async with self._http.stream("POST", url, content=body, headers=headers) as answer:
             if answer.headers.get("content-type") != "text/event-stream":
-                kept = {
-                    name: answer.headers[name] for name in ("Content-Type", "Retry-After") if name in answer.headers
-                }
-                await exchange.send(await answer.aread(), answer.status_code, kept)
-                return
+                await answer.aread()
+                return answer
             rest = b""
             async for piece in answer.aiter_bytes():
                 *events, rest = (rest + piece).split(b"\n\n")
                 for data in (event.removeprefix(b"data: ") for event in events):
                     await (exchange.end_events() if data == b"[DONE]" else exchange.event(orjson.Fragment(data)))
+        return None
 
     async def _show_metrics(self, exchange: Exchange) -> None:
         members = list(self.fleet.members)
-        texts = await asyncio.gather(*map(self._metrics_of, members))
+        texts = await asyncio.gather(*(self._fetch(member, "/metrics", _METRICS_TIMEOUT_S) for member in members))
         named = {member.report.name: text for member, text in zip(members, texts, strict=True)}
         merged = await asyncio.to_thread(merge_metrics, self._board.metrics.text().decode(), named)
         await exchange.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    async def _metrics_of(self, member: Member) -> str | None:
+    async def _fetch(self, member: Member, path: str, timeout_s: float) -> str | None:
         with suppress(httpx.HTTPError):
-            url = f"http://{member.report.address}/metrics"
-            answer = await self._http.get(url, headers=door_headers(self._key), timeout=_METRICS_TIMEOUT_S)
+            url = f"http://{member.report.address}{path}"
+            answer = await self._http.get(url, headers=door_headers(self._key), timeout=timeout_s)
             return answer.raise_for_status().text
         return None

@@ -5,13 +5,15 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import TypeVar, cast
 
 from duplex_model.engine import Engine, EngineInfo
 from duplex_server.admission import RESTART_RETRY_S, Admission
 from duplex_server.cluster.reports import Report
 from duplex_server.events import Cause, EndOfCallError, Queued
 from duplex_server.keys import Owner
+
+T = TypeVar("T")
 
 _LAST_WORDS_S = 2.0  # its goodbyes may still be on their way
 
@@ -23,11 +25,17 @@ class Member:
     report: Report
     tickets: dict[str, asyncio.Event] = field(default_factory=dict)  # that this door gave out; set at the call's end
     lost: asyncio.Event = field(default_factory=asyncio.Event)
+    reached: bool = False  # its reports show only that it reaches the door
+
+    @property
+    def engine(self) -> EngineInfo | None:
+        """While it can be given calls."""
+        return self.report.engine if self.reached else None
 
     @property
     def room(self) -> int:
         """A replica may also hold calls from before this door's start."""
-        engine = self.report.engine
+        engine = self.engine
         return max(0, engine.max_calls - len(self.tickets.keys() | self.report.calls.keys())) if engine else 0
 
 
@@ -42,7 +50,7 @@ def replica_lost() -> EndOfCallError:
     return EndOfCallError(Cause.ENGINE_LOST, "The replica that held this call has stopped.", 1)
 
 
-async def unless_lost(member: Member, work: Awaitable[None]) -> None:
+async def unless_lost(member: Member, work: Awaitable[T]) -> T:
     """Raises `EndOfCallError` if the replica is lost first. A machine that has failed closes no connection."""
     task, lost = asyncio.ensure_future(work), asyncio.create_task(member.lost.wait())
     try:
@@ -54,7 +62,7 @@ async def unless_lost(member: Member, work: Awaitable[None]) -> None:
         await asyncio.wait([task])
     if task.cancelled():
         raise replica_lost()
-    task.result()
+    return task.result()
 
 
 class Fleet:
@@ -70,12 +78,12 @@ class Fleet:
 
     @property
     def ready(self) -> int:
-        return sum(member.report.engine is not None for member in self.members)
+        return sum(member.engine is not None for member in self.members)
 
     @property
     def info(self) -> EngineInfo:
         assert self._info
-        return replace(self._info, max_calls=max(1, self._placed + sum(member.room for member in self.members)))
+        return replace(self._info, max_calls=self._placed + sum(member.room for member in self.members))
 
     def vitals(self) -> Mapping[str, float]:
         return {"replicas": len(self.members), "ready_replicas": self.ready}
@@ -90,6 +98,10 @@ class Fleet:
         for ticket in report.ended:
             if ended := member.tickets.get(ticket):
                 ended.set()
+        self._refresh()
+
+    def set_reached(self, member: Member, reached: bool) -> None:
+        member.reached = reached
         self._refresh()
 
     def lose(self, member: Member) -> None:

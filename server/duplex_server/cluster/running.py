@@ -59,9 +59,9 @@ async def run_cluster(
         log.info("Waiting for replicas; port %d answers /readyz meanwhile, and port %d takes their reports", *ports)
         await unless(signals.stop, _serve(door.fleet, driver, greeting))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
-        if driver and (door.fleet.ready or door.calls):
+        if driver and (door.fleet.ready or door.busy):
             driver.drain()
-        if door.calls and not signals.hurry.is_set():
+        if door.busy and not signals.hurry.is_set():
             log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
             await unless(signals.hurry, door.drain(options.drain_seconds + (_GOODBYES_S if driver else 0)))
 
