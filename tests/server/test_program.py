@@ -76,7 +76,8 @@ async def test_readyz_and_session_created_describe_the_engine(server):
 
 async def test_the_sdk_sees_only_whole_replies_from_a_self_paced_engine(server, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    client = RealtimeClient(api_key="unused", base_url=f"{server.url}?paced=1")
+    # Once a reply has begun, the echo canceller would filter out a constant level.
+    client = RealtimeClient(api_key="unused", base_url=f"{server.url}?paced=1&barge_in=0")
     seen = []
     async with await client.audio.connect(model="m") as call:
         for level in (0, 0.5, 0.5, 0, 0, 0.5):
