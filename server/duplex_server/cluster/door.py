@@ -158,6 +158,8 @@ class Door:
             if whole:  # only now, so that a slow reader holds no slot
                 kept = {name: whole.headers[name] for name in ("Content-Type", "Retry-After") if name in whole.headers}
                 await exchange.send(whole.content, whole.status_code, kept)
+            else:
+                await exchange.end_events()
 
         await exchange.while_connected(chat(await exchange.body()))
 
@@ -173,7 +175,8 @@ class Door:
             async for piece in answer.aiter_bytes():
                 *events, rest = (rest + piece).split(b"\n\n")
                 for data in (event.removeprefix(b"data: ") for event in events):
-                    await (exchange.end_events() if data == b"[DONE]" else exchange.event(orjson.Fragment(data)))
+                    if data != b"[DONE]":
+                        await exchange.event(orjson.Fragment(data))
         return None
 
     async def _show_metrics(self, exchange: Exchange) -> None:

@@ -146,14 +146,15 @@ class _Tickets(Admission):
         self, owner: Owner = ANYONE, tell: Callable[[Queued], Awaitable[None]] | None = None
     ) -> AsyncIterator[Engine]:
         ticket = _TICKET.get()
-        async with super().slot(owner) as engine:
-            self.held[ticket] = logs.CALL_ID.get() or ""
-            self.changed.set()
-            try:
+        try:
+            async with super().slot(owner) as engine:
+                self.held[ticket] = logs.CALL_ID.get() or ""
+                self.changed.set()
                 yield engine
-            finally:
-                del self.held[ticket]
-                self._end()  # before the goodbye, so that a caller who redials at once finds room
+        finally:
+            self.held.pop(ticket, None)
+            self._end()
+            await asyncio.sleep(0)  # the report leaves before the goodbye, so a caller who redials at once finds room
 
     def close(self, refusal: EndOfCallError) -> None:
         super().close(refusal)

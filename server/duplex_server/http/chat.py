@@ -39,13 +39,13 @@ async def _complete(switchboard: Switchboard, exchange: Exchange, body: bytes) -
             request = await _request(switchboard, exchange.owner.name, asked, engine.info)
             if asked.streamed:
                 await _stream(exchange, engine, asked, request)
-                return
-            completion = await _whole(switchboard, engine, asked, request)
+            else:
+                completion = await _whole(switchboard, engine, asked, request)
     except EngineFaultError:
         if switchboard.closed:
             raise EndOfCallError(Cause.SHUTDOWN, "The server is stopping.") from None
         raise
-    await exchange.reply(completion)
+    await (exchange.end_events() if asked.streamed else exchange.reply(completion))  # the slot is free by now
 
 
 async def _request(switchboard: Switchboard, owner: str, asked: Asked, engine: EngineInfo) -> ChatRequest:
@@ -77,7 +77,6 @@ async def _stream(exchange: Exchange, engine: Engine, asked: Asked, request: Cha
                 await exchange.event(chunk)
     for chunk in answer.ending(with_usage=asked.wants_usage):
         await exchange.event(chunk)
-    await exchange.end_events()
 
 
 async def _pieces(engine: Engine, asked: Asked, request: ChatRequest, answer: Answer) -> AsyncGenerator[Piece]:

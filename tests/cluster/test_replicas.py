@@ -1,4 +1,4 @@
-"""A replica that leaves, and an update that fails, without Ray."""
+"""A replica's reports and its leaving, and an update that fails, without Ray."""
 
 import asyncio
 import os
@@ -14,13 +14,30 @@ from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_server import engine_process
 from duplex_server.cluster.driver import _follow_rollout
-from duplex_server.cluster.replica import Replica
+from duplex_server.cluster.replica import _TICKET, Replica, _Tickets
 from duplex_server.cluster.reports import Plan, address_of
 from duplex_server.engines import EngineChoice, EngineName
 from duplex_server.options import ServerOptions
 from tests.cluster.program import factory_of
+from tests.server.fakes import FakeEngine
 from tests.server.test_admission import dial, error, warnings
 from tests.serving import ROOT, until
+
+
+async def test_a_free_slot_is_reported_before_its_caller_has_the_goodbye():
+    async def report():
+        await tickets.changed.wait()
+        reported.append((dict(tickets.held), tickets.ended))
+
+    tickets, reported = _Tickets(), []
+    tickets.open(FakeEngine())
+    _TICKET.set("first")
+    async with tickets.slot():
+        tickets.changed.clear()
+        reporting = asyncio.create_task(report())
+        await asyncio.sleep(0)
+    assert reported == [({}, ["first"])]
+    await reporting
 
 
 @pytest.mark.timeout(120)
