@@ -44,7 +44,7 @@ class Retention:
         return self._make_room([each for each in found if each.name not in gone])
 
     def _make_room(self, found: list[_Found]) -> list[str]:
-        """It is always taken from the key that holds the most, so that one key cannot push the others' out."""
+        """It is always taken from the key that holds the most, so one within an equal share loses nothing."""
         held: Counter[str] = Counter()
         piles: defaultdict[str, list[_Found]] = defaultdict(list)  # the next to go is the last
         for each in sorted(found, key=_worth_keeping, reverse=True):
