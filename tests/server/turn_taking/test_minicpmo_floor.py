@@ -15,12 +15,14 @@ async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcr
     options = ModelOptions(str(write_small_checkpoint(tmp_path)), "cpu", max_calls=1, random_weights=True)
     engine = await MiniCPMOEngine.load(options, Scripted())
     caller = Phone(engine, SimulatedEars(ScriptedRecogniser("yeah")), buffer_s=engine.info.playback_buffer_ms / 1000)
-    await caller.dial({"playback": True, "transcripts": True}, seed=0, force_listen_count=0)
+    extensions = {"playback": True, "transcripts": True}
+    await caller.dial(extensions, seed=0, force_listen_count=0)
     await caller.stay(2)
     await caller.stay(3.5, np.tile(QUESTION[:20_000], 2)[:32_000])
     await caller.hang_up()
     await engine.close()
 
+    assert caller.of("session.created")[0]["extensions"] == extensions
     assert caller.steering == ["duck", "flush"]
     (truncated,) = caller.of("response.truncated")
     assert abs(truncated["played_ms"] - caller.played_ms(1)) <= 1
