@@ -61,6 +61,7 @@ def launched_server(
         "0",
         "--drain-seconds",
         "0",
+        "--no-call-log",
     ]
     gpu_before = gpu_memory.used_bytes()
     launch, started_s, stopping = Launch(without_secrets(flags)), time.perf_counter(), threading.Event()

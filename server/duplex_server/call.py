@@ -73,7 +73,7 @@ class Call:
         # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
         cause, seconds = end.cause.name.lower(), round(asyncio.get_running_loop().time() - began, 1)
         facilities.metrics.calls_ended.labels(cause).inc()
-        log.info("Call ended", extra=logs.fields(cause=cause, seconds=seconds, key=self.owner.name))
+        logs.calls.info("Call ended", extra=logs.fields(cause=cause, seconds=seconds, key=self.owner.name))
         await self._line.close(ended, end.cause)
 
     def end(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
@@ -89,7 +89,7 @@ class Call:
         if self._life.over or not self._presence or not self._line.redeem(request.token):
             return False
         logs.CALL_ID.set(self.id)
-        log.info("Call resumed")
+        logs.calls.info("Call resumed")
         try:
             await self._line.take_over(socket, request.last_seq, self._presence.come_back)
         except EndOfCallError as error:
@@ -182,7 +182,7 @@ class Call:
             return
         body = self._body = (Chats if start.chats else SpokenCall)(services, start)
         notices = await body.open()
-        log.info("Call started", extra=logs.fields(key=self.owner.name))
+        logs.calls.info("Call started", extra=logs.fields(key=self.owner.name))
         if isinstance(body, SpokenCall):
             self._presence = Presence(services, self._line, body)
             self._watchers += body.record(self.id)

@@ -33,7 +33,7 @@ def serve(options: ServerOptions, choice: EngineChoice) -> None:
     """Serve full-duplex voice and video calls, and the page that places them. This is the default command."""
     from duplex_server import serving
 
-    _run(serving.serve(options, choice, engine_factory), options.log_format)
+    _run(serving.serve(options, choice, engine_factory), options)
 
 
 @app.command()
@@ -50,7 +50,7 @@ def cluster(
     """Serve on many GPUs through one port, with Ray Serve. SIGHUP replaces the replicas, a few at a time."""
     from duplex_server.cluster.running import run_cluster
 
-    _run(run_cluster(options, choice, engine_factory, replicas, reports), options.log_format)
+    _run(run_cluster(options, choice, engine_factory, replicas, reports), options)
 
 
 @app.command()
@@ -93,10 +93,10 @@ def main() -> None:
     app(arguments, prog_name="duplex-server")
 
 
-def _run(command: Coroutine[Any, Any, None], log_format: str = "text") -> None:
+def _run(command: Coroutine[Any, Any, None], options: ServerOptions | None = None) -> None:
     from duplex_server import logs, runtime
 
-    logs.choose_format(log_format)
+    logs.choose(options or ServerOptions())
     try:
         runtime.run(command)
     except StartupError as error:

@@ -6,15 +6,20 @@ import os
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from duplex_server.options import ServerOptions
+
 CALL_ID: ContextVar[str | None] = ContextVar("call_id", default=None)
 """Of the call that the present task works for."""
+
+calls = logging.getLogger("duplex_server.calls")
+"""For the routine lines that every call and chat has, and not for their faults."""
 
 _VARIABLE = "DUPLEX_LOG_FORMAT"
 
 
-def choose_format(name: str) -> None:
-    """For this process and those that it starts."""
-    os.environ[_VARIABLE] = name
+def choose(options: ServerOptions) -> None:
+    os.environ[_VARIABLE] = options.log_format  # for the processes that this one starts, too
+    calls.setLevel(logging.WARNING if options.no_call_log else logging.INFO)
 
 
 def start() -> None:

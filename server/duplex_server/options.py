@@ -28,4 +28,5 @@ class ServerOptions:
     record_days: float = 7
     record_gib: float = 10
     log_format: str = "text"
+    no_call_log: bool = False
     no_recogniser: bool = False

@@ -80,6 +80,7 @@ class _ServerFlags:
         float, _amount("record-gib", "Delete the oldest recordings beyond this size.", zero=False)
     ] = ServerOptions.record_gib
     log_format: Annotated[_LogFormat, flag("log-format", "json writes one object a line.")] = _LogFormat.TEXT
+    no_call_log: Annotated[bool, flag("no-call-log", "Do not log each call's start and end, only its faults.")] = False
     no_recogniser: Annotated[
         bool, flag("no-recogniser", "Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
     ] = False

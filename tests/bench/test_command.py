@@ -73,6 +73,8 @@ def test_a_scripted_run_on_a_server_that_it_starts(tmp_path):
         [*TINY_FLAGS, "--api-key", "***", "--random-weights"],
     )
     assert result["launch"]["ready_s"] > 0
+    assert "calls admitted" in done.stderr
+    assert "INFO Call" not in done.stderr
     assert result["launch"]["peak_rss_bytes"] > 100e6  # the engine's process holds PyTorch
     assert run["response"] is None
     assert SCRIPTED_NOTE in result["notes"]

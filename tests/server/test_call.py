@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from duplex_server import limits
+from duplex_server import limits, logs
 from duplex_server.call import Call
 from duplex_server.events import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
@@ -192,6 +192,19 @@ async def test_an_unforeseen_error_ends_one_call_and_stays_in_the_log(exchange, 
     assert "a secret" not in error["message"]
     await healthy.send(append(second(0.5)))
     assert (await healthy.unit())[0]["text"] == " unit 0"
+
+
+@pytest.mark.parametrize(
+    ("quiet", "lines"), [(False, ["Call started", "Call failed", "Call ended"]), (True, ["Call failed"])]
+)
+async def test_a_fault_is_logged_with_or_without_the_call_log(exchange, caplog, monkeypatch, quiet, lines):
+    monkeypatch.setenv("DUPLEX_LOG_FORMAT", "text")
+    with caplog.at_level("INFO", logs.calls.name):
+        logs.choose(ServerOptions(no_call_log=quiet))
+        broken = await exchange.dial().start(config={"fail_at": 0})
+        await broken.send(append(second(0)))
+        await broken.goodbye()
+    assert caplog.messages == lines
 
 
 async def test_only_a_call_that_never_starts_times_out(exchange, advance):

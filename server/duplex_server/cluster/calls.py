@@ -54,7 +54,9 @@ class Relay:
             end = await self._life.close(None)
         if end:
             count(end.cause)
-            log.info("Call ended at the door", extra=logs.fields(cause=end.cause.name.lower(), key=self._owner.name))
+            logs.calls.info(
+                "Call ended at the door", extra=logs.fields(cause=end.cause.name.lower(), key=self._owner.name)
+            )
             with suppress(EndOfCallError, TimeoutError):
                 async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                     await self._tell(Ended(end.cause, str(end), Usage(), end.retry_after_s))

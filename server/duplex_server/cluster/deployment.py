@@ -25,7 +25,7 @@ class Served:
     """Ray places it, checks it and replaces it. No call passes through Ray."""
 
     async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]
-        logs.choose_format(plan.options.log_format)
+        logs.choose(plan.options)
         logs.start()
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         _keep_rays_port_on(host)

@@ -1,7 +1,6 @@
 """One request and its response, with a bound on everything that a client could drag out."""
 
 import asyncio
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -16,8 +15,6 @@ from duplex_server import limits, logs
 from duplex_server.access import Access
 from duplex_server.http.errors import ApiError, api_error
 from duplex_server.keys import ANYONE, Key, Owner
-
-log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 2**16
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -176,7 +173,7 @@ class Endpoint:
         if exchange.status:
             self.count(exchange.status)
         if logs.CALL_ID.get():
-            log.info("Chat ended", extra=logs.fields(status=exchange.status or None, key=exchange.owner.name))
+            logs.calls.info("Chat ended", extra=logs.fields(status=exchange.status or None, key=exchange.owner.name))
 
     async def _refuse(self, _: Exchange) -> None:
         if not self.handlers:
