@@ -66,7 +66,7 @@ class Interrupt:
 
 
 @dataclass(frozen=True)
-class Aside:
+class Backchannel:
     """What the caller has just said over the reply, such as "mm-hm", needs no answer."""
 
 
@@ -126,7 +126,18 @@ class Instruct:
 
 
 Input = (
-    Audio | Frames | Text | Note | Interrupt | Aside | Hold | Respond | EndOfTurn | TurnRules | Instruct | EndOfInput
+    Audio
+    | Frames
+    | Text
+    | Note
+    | Interrupt
+    | Backchannel
+    | Hold
+    | Respond
+    | EndOfTurn
+    | TurnRules
+    | Instruct
+    | EndOfInput
 )
 
 

@@ -63,7 +63,7 @@ class Gauges:
     def _workers_bytes(self) -> Iterator[tuple[str, float]]:
         with suppress(psutil.Error):
             for process in self._server.children() if self._server else ():
-                if process not in self._workers and "duplex_server.worker" in process.cmdline():
+                if process not in self._workers and "duplex_server.ipc.worker" in process.cmdline():
                     self._workers.append(process)
         for number, process in enumerate(self._workers, 1):
             with suppress(psutil.Error):

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Literal
 
-from duplex_server.script import CYCLE_UNITS
+from duplex_model.synthetic.script import CYCLE_UNITS
 
 DEFAULT_BUFFER_MS = 250  # for a server that names none
 FILL_UNITS = 24

@@ -13,7 +13,7 @@ from duplex_bench.clips import Clip, read_clip
 from duplex_bench.tape import UNIT_SAMPLES, Tape
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.resources import ASSETS
-from duplex_server.script import CYCLE_UNITS
+from duplex_model.synthetic.script import CYCLE_UNITS
 
 EXTENSIONS = {
     "audio": {"input": "opus", "output": "opus", "frame_ms": PACKET_MS},

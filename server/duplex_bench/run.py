@@ -14,7 +14,7 @@ from duplex_bench.plan import Plan
 from duplex_bench.polite import PoliteTape
 from duplex_bench.report import Run, build_run
 from duplex_bench.tape import Tape
-from duplex_server.protocols.codecs import has_opus
+from duplex_server.media.codecs import has_opus
 
 MAIN_RUN = "main"
 

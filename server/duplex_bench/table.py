@@ -82,7 +82,7 @@ class Table:
         with TemporaryDirectory(prefix="duplex-bench-") as folder:
             self.tell(f"Writing random weights to {folder}.")
             # In a process of its own, which gives the GPU back.
-            writer = [sys.executable, "-m", "duplex_model.minicpmo.random_checkpoint", folder, *sizes]
+            writer = [sys.executable, "-m", "duplex_model.synthetic.checkpoint", folder, *sizes]
             if subprocess.run(writer).returncode:
                 raise BenchError(f"The weights could not be written to {folder}. They take 20 GB; TMPDIR says where.")
             for path in filter(Path.is_file, Path(folder).rglob("*")):

@@ -10,7 +10,7 @@ from duplex_bench.report import Report
 from duplex_bench.spread import Spread
 from duplex_bench.sweep import holds
 from duplex_bench.words import chat_figures, steering, turn_figures
-from duplex_server.script import NONSTOP_PROMPT
+from duplex_model.synthetic.script import NONSTOP_PROMPT
 
 _GIB = 2**30
 _FIRST_CALL_SECONDS = 13  # the forced listening, and one whole cycle of the script

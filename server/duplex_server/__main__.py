@@ -1,3 +1,3 @@
-from duplex_server.cli import main
+from duplex_server.cli.commands import main
 
 main()

@@ -12,17 +12,18 @@ from fastapi.staticfiles import StaticFiles
 from fastapi.websockets import WebSocketState
 
 from duplex_model.resources import shipped_folder
-from duplex_server.access import Access
-from duplex_server.call import Call
-from duplex_server.events import Cause, EndOfCallError, public_facts
-from duplex_server.http.routes import api_routes
-from duplex_server.protocols.dialects import dialect_of
-from duplex_server.switchboard import Switchboard
+from duplex_server.api.routes import api_routes
+from duplex_server.auth.access import Access
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.events import public_facts
+from duplex_server.protocols.selection import select_protocol
+from duplex_server.session.manager import SessionManager
+from duplex_server.session.session import Call
 
 WEB = shipped_folder(Path(__file__).parent, "web")
 
 
-def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
+def create_app(sessions: SessionManager, access: Access) -> FastAPI:
     app = FastAPI(title="Duplex Server", openapi_url=None)
     if origins := access.sites.origins:
         app.add_middleware(
@@ -39,14 +40,14 @@ def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
 
     @app.get("/readyz")
     async def readyz(request: Request) -> Response:
-        if (engine := switchboard.admission.engine) is None:
-            return JSONResponse({"ready": False, "reason": switchboard.admission.why_closed}, status_code=503)
+        if (engine := sessions.admission.engine) is None:
+            return JSONResponse({"ready": False, "reason": sessions.admission.why_closed}, status_code=503)
         facts = {"ready": True, "needs_key": access.needs_key}
-        info = switchboard.ears.describe(engine.info)
+        info = sessions.ears.describe(engine.info)
         shown: dict[str, object] = {"engine": public_facts(replace(info, details={}))}
         with suppress(EndOfCallError):
             access.key_of(request)
-            levels = switchboard.levels()
+            levels = sessions.levels()
             shown = {
                 "engine": public_facts(info),
                 "calls": levels.calls,
@@ -58,26 +59,26 @@ def create_app(switchboard: Switchboard, access: Access) -> FastAPI:
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
-        adapter, subprotocol, resuming = dialect_of(websocket.query_params, websocket.scope["subprotocols"])
+        adapter, subprotocol, resuming = select_protocol(websocket.query_params, websocket.scope["subprotocols"])
         await websocket.accept(subprotocol)
         socket = AsgiSocket(websocket)
         try:
             owner = access.caller_of(websocket, resuming=resuming)
             adapter.check_url()
             if resuming:
-                await switchboard.resume(socket, adapter, owner)
+                await sessions.resume(socket, adapter, owner)
                 return
             call = Call(socket, adapter, owner)
         except EndOfCallError as refusal:
             call = Call(socket, adapter)
             call.end(refusal.cause, str(refusal))
-        await switchboard.connect(call)
+        await sessions.connect(call)
 
     @app.websocket("/{path:path}")
     async def no_such_socket(websocket: WebSocket) -> None:
         await websocket.close()
 
-    app.router.routes.extend(api_routes(switchboard, access))
+    app.router.routes.extend(api_routes(sessions, access))
     app.mount("/", _Page(directory=WEB, html=True))
     return app
 

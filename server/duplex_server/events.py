@@ -2,47 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, Calls, EngineInfo, Heard, Input, NoReply, Notice, Step, Transcript, Usage
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
+from duplex_server.errors import Cause
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
-
-
-class Cause(Enum):
-    """Why a call ended."""
-
-    HUNG_UP = auto()
-    DISCONNECTED = auto()
-    SHUTDOWN = auto()
-    UNAUTHORISED = auto()
-    FORBIDDEN = auto()
-    NOT_READY = auto()
-    FULL = auto()
-    KEY_LIMIT = auto()
-    UNSUPPORTED_MODE = auto()
-    BAD_REQUEST = auto()
-    TOO_LARGE = auto()
-    TOO_FAST = auto()
-    NEVER_STARTED = auto()
-    IDLE = auto()
-    TOO_LONG = auto()
-    STALLED = auto()
-    PAUSED_TOO_LONG = auto()
-    RESUME_FAILED = auto()
-    FAULT = auto()
-    ENGINE_LOST = auto()
-
-
-class EndOfCallError(Exception):
-    """Ends one call. The message is safe to show to its caller."""
-
-    def __init__(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
-        super().__init__(message)
-        self.cause, self.retry_after_s = cause, retry_after_s
 
 
 @dataclass(frozen=True)
@@ -115,7 +82,7 @@ class Truncate:
 
 
 @dataclass(frozen=True)
-class Owed:
+class ProtocolOutput:
     """Both a request and an event: the adapter has answers of its own, which leave with the next `encode`."""
 
 
@@ -138,7 +105,9 @@ class Resume:
     last_seq: int
 
 
-Request = Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | Owed | Notice
+Request = (
+    Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | ProtocolOutput | Notice
+)
 """A `Notice` here is the adapter's complaint about a message, for the call to pass back."""
 
 
@@ -235,7 +204,7 @@ Event = (
     | Pause
     | Acknowledge
     | Resumed
-    | Owed
+    | ProtocolOutput
     | Notice
     | Ended
 )
@@ -247,7 +216,7 @@ class Message(NamedTuple):
     speech_s: float = 0
 
 
-class Adapter(Protocol):
+class WireProtocol(Protocol):
     """One connection's wire format."""
 
     @property
@@ -268,7 +237,7 @@ class Adapter(Protocol):
     def close_code(self, cause: Cause) -> int: ...
 
 
-class Watcher(Protocol):
+class Observer(Protocol):
     """Sees all that passes through a call, on the event loop. It neither waits nor raises."""
 
     def take(self, request: Request) -> None: ...

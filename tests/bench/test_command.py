@@ -18,7 +18,7 @@ from duplex_bench.cli import main
 from duplex_bench.launch import tree_rss_bytes, without_secrets
 from duplex_bench.report import SCRIPTED_NOTE
 from duplex_model.resources import ASSETS
-from duplex_server.script import NONSTOP_PROMPT
+from duplex_model.synthetic.script import NONSTOP_PROMPT
 from tests.bench.peer import ENGINE, await_init, peer, samples_of, send
 from tests.model.minicpmo.token2wav.small import FLOW_YAML
 from tests.paths import DATA, TINY

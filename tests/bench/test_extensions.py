@@ -10,7 +10,7 @@ import pytest
 from duplex_bench.plan import Plan
 from duplex_bench.polite import PoliteTape
 from duplex_bench.soak.checkpoint import write_checkpoint
-from duplex_server.protocols.codecs import OpusDecoder
+from duplex_server.media.codecs import OpusDecoder
 from tests.bench.peer import samples_of
 from tests.bench.test_command import bench
 from tests.paths import TINY

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.minicpmo.options import ModelOptions
-from duplex_server import cli, runtime
+from duplex_server.cli import commands
 from duplex_server.cluster.replica import Replica
 from duplex_server.cluster.reports import Plan, cluster_key
-from duplex_server.engines import EngineChoice, EngineName
+from duplex_server.engine.selection import EngineChoice, EngineName
+from duplex_server.ipc import runtime
 from duplex_server.options import ServerOptions
-from duplex_server.serving import Signals
+from duplex_server.server import Signals
 from tests.server import fakes
 
 PROGRAM = (sys.executable, "-m", "tests.cluster.program", "cluster")
@@ -42,5 +43,5 @@ elif __name__ == "__main__":
     from tests.cluster import program
 
     os.environ["DUPLEX_NO_RECOGNISER"] = "1"
-    cli.engine_factory = program.factory_of
-    cli.main()
+    commands.engine_factory = program.factory_of
+    commands.main()

@@ -12,15 +12,15 @@ import pytest
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import ModelOptions
-from duplex_server import engine_process
-from duplex_server.cluster.driver import _follow_rollout
+from duplex_server.cluster.ray_driver import _follow_rollout
 from duplex_server.cluster.replica import _TICKET, Replica, _Tickets
 from duplex_server.cluster.reports import Plan, address_of
-from duplex_server.engines import EngineChoice, EngineName
+from duplex_server.engine import client
+from duplex_server.engine.selection import EngineChoice, EngineName
 from duplex_server.options import ServerOptions
 from tests.cluster.program import factory_of
+from tests.server.coordinator.test_admission import dial, error, warnings
 from tests.server.fakes import FakeEngine
-from tests.server.test_admission import dial, error, warnings
 from tests.serving import ROOT, until
 
 
@@ -49,13 +49,13 @@ async def test_a_draining_replica_ends_its_calls_if_its_engine_hangs(monkeypatch
         no_door.bind(("127.0.0.1", 0))
         replica = Replica(Plan(address_of(no_door), options, choice, factory_of), "a-long-enough-secret", "127.0.0.1")
         await replica.start()
-        board = replica._node.switchboard
+        board = replica._node.sessions
         phone = await dial(board)
         await until(lambda: phone.of("session.created"))
         stopping = asyncio.create_task(replica.stop())
         await until(lambda: "server_stopping" in warnings(phone))
         os.kill(board.engine.info.details["pid"], signal.SIGSTOP)
-        board.engine._silent_s = engine_process._SILENT_S
+        board.engine._silent_s = client._SILENT_S
         await stopping
     assert error(phone)["code"] == "engine_restarting"
 

@@ -25,7 +25,7 @@ from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
-from duplex_server.script import Scripted
+from duplex_model.synthetic.script import Scripted
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.paths import VECTORS
 

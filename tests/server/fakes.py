@@ -190,11 +190,11 @@ async def load(model="", max_calls=None):
 
 
 if __name__ == "__main__":
-    from duplex_server import cli
+    from duplex_server.cli import commands
     from tests.server import fakes
 
     os.environ.setdefault("DUPLEX_NO_RECOGNISER", "1")
-    cli.engine_factory = lambda choice: partial(
+    commands.engine_factory = lambda choice: partial(
         fakes.load, choice.cascade.llm_model or choice.minicpmo.model, choice.minicpmo.max_calls
     )
-    cli.main()
+    commands.main()

@@ -14,12 +14,12 @@ import soxr
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.resources import ASSETS
 from duplex_model.speech.activity import VoiceActivity
-from duplex_model.speech.glimpse import Glimpse, words_of
 from duplex_model.speech.media import read_audio
-from duplex_server.call import Call
-from duplex_server.events import Cause, EndOfCallError
-from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
-from duplex_server.switchboard import Switchboard
+from duplex_model.speech.partial_transcript import PartialTranscript, words_of
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
+from duplex_server.session.manager import SessionManager
+from duplex_server.session.session import Call
 from duplex_server.turn_taking.ears import Ears
 from duplex_server.turn_taking.listener import Listener
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, stand_in_engine
@@ -41,7 +41,7 @@ class ScriptedRecogniser:
         if self.text is None:
             return None
         words = words_of([(self.text, 0.9)])
-        return Glimpse(words, words[:1])
+        return PartialTranscript(words, words[:1])
 
     def transcribe(self, samples, language):
         return self.text
@@ -123,8 +123,8 @@ class Phone:
     """Sends its microphone every 40 ms. `echo` is a delay in seconds and a room's response."""
 
     def __init__(self, engine, ears, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04):
-        self.switchboard = Switchboard()
-        self.switchboard.admission.engine, self.switchboard.ears = engine, ears
+        self.sessions = SessionManager()
+        self.sessions.admission.engine, self.sessions.ears = engine, ears
         self.echo, self.reports, self.latency_s, self.buffer_s = echo, reports, latency_s, buffer_s
         self.events, self.speech, self.said, self.tasks = [], [], [], []
         self.sent = self.last_seq = self.flushed = self.repeats = 0
@@ -137,7 +137,7 @@ class Phone:
 
     async def dial(self, extensions=None, **config):
         self.wire = Wire(self._on_message, self.latency_s)
-        self._run(self.switchboard.connect(Call(self.wire, OpenBMBAdapter({"mode": "audio"}))))
+        self._run(self.sessions.connect(Call(self.wire, OpenBMBProtocol({"mode": "audio"}))))
         payload = {"system_prompt": "Be brief.", "config": config}
         self.send("session.init", payload=payload | ({} if extensions is None else {"extensions": extensions}))
         await asyncio.sleep(0.1 + 2 * self.latency_s)
@@ -156,9 +156,9 @@ class Phone:
                 self._on_message(message)
 
         async def serve():
-            adapter = OpenBMBAdapter({"resume": "1"})
+            adapter = OpenBMBProtocol({"resume": "1"})
             try:
-                await self.switchboard.resume(wire, adapter)
+                await self.sessions.resume(wire, adapter)
             except EndOfCallError as refusal:
                 told.append({"type": "refused", "cause": refusal.cause})
 

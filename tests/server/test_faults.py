@@ -17,9 +17,11 @@ from tests.serving import TINY_FLAGS, readings, serve, until
 SOUND = read_audio(ASSETS / "sample_call.wav")
 # The program as it is, but with less patience, so that its timeouts can be waited for.
 IMPATIENT = """
-from duplex_server import cli, connections, limits
-limits.SEND_TIMEOUT_S = limits.RESUME_TIMEOUT_S = limits.REQUEST_TIMEOUT_S = connections._GRACE_S = 2
-cli.main()
+from duplex_server import limits
+from duplex_server.cli import commands
+from duplex_server.transports import http_server
+limits.SEND_TIMEOUT_S = limits.RESUME_TIMEOUT_S = limits.REQUEST_TIMEOUT_S = http_server._GRACE_S = 2
+commands.main()
 """
 
 

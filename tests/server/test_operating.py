@@ -14,12 +14,13 @@ import pytest
 from openbmb_realtime import RealtimeClient, SessionState
 
 from duplex_model.errors import StartupError
-from duplex_server import engine_process, node
-from duplex_server.engines import EngineChoice, EngineName
-from duplex_server.events import Cause
+from duplex_server.coordinator import node
+from duplex_server.engine import client
+from duplex_server.engine.selection import EngineChoice, EngineName
+from duplex_server.errors import Cause
 from duplex_server.options import ServerOptions
-from duplex_server.protocols.openbmb.adapter import _GOODBYES
-from duplex_server.switchboard import Switchboard
+from duplex_server.protocols.openbmb.protocol import _GOODBYES
+from duplex_server.session.manager import SessionManager
 from tests.server import fakes
 from tests.server.client import append, dial, second
 from tests.server.fakes import PROGRAM
@@ -100,12 +101,12 @@ async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_th
     models = iter(["", "refused", "", "crashing", "endless"])
     choice = EngineChoice(EngineName.AUTO, "", None, None)
     running = node.Node(ServerOptions(no_recogniser=True), choice, lambda _: partial(fakes.load, next(models)))
-    admission = running.switchboard.admission
+    admission = running.sessions.admission
     try:
         await running.start()
         keeping, hung = asyncio.create_task(running.keep_running()), admission.engine
         os.kill(hung.info.details["pid"], signal.SIGSTOP)
-        hung._silent_s = engine_process._SILENT_S
+        hung._silent_s = client._SILENT_S
         await until(lambda: admission.engine is None)
         assert "has hung" in await hung.lost()
         await until(lambda: admission.engine)
@@ -121,7 +122,7 @@ async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_th
 
 async def test_the_manual_lists_every_metric_and_every_cause():
     manual = (ROOT / "docs/operations.md").read_text()
-    metrics = re.findall(r"# TYPE (duplex_\w+)", Switchboard().metrics.text().decode())
+    metrics = re.findall(r"# TYPE (duplex_\w+)", SessionManager().metrics.text().decode())
     codes = [goodbye.error_code for goodbye in _GOODBYES.values() if goodbye.error_code]
     assert [
         name for name in (*metrics, *codes, *(cause.name.lower() for cause in Cause)) if f"`{name}" not in manual

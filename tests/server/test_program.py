@@ -202,8 +202,8 @@ def test_a_failed_load_gives_the_cause_and_the_fix():
 @pytest.mark.parametrize(
     ("imports", "unwanted"),
     [
-        ("duplex_server.cli", {"numpy", "fastapi", "uvicorn"}),
-        ("duplex_server.serving, duplex_server.talk", {"torch", "av", "soxr", "soundfile"}),
+        ("duplex_server.cli.commands", {"numpy", "fastapi", "uvicorn"}),
+        ("duplex_server.server, duplex_server.cli.talk", {"torch", "av", "soxr", "soundfile"}),
     ],
 )
 def test_heavy_libraries_stay_out(imports, unwanted):

@@ -12,8 +12,8 @@ from duplex_model.dialogue.policy import Dialogue
 from duplex_model.dialogue.responder import DialogueSettings, Responder
 from duplex_model.engine import (
     INPUT_RATE,
-    Aside,
     Audio,
+    Backchannel,
     EndOfInput,
     EndOfTurn,
     Frames,
@@ -92,7 +92,7 @@ class DialogueConversation:
                 self._dialogue.commit()
             case Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
-            case Aside():
+            case Backchannel():
                 self._dialogue.pass_over()
             case Hold(held):
                 self._clock.hold(held)

@@ -13,7 +13,7 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
-from duplex_model.speech.glimpse import Glimpse, words_of
+from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 
 MAX_SECONDS = 30
 
@@ -93,7 +93,7 @@ class Recogniser:
             text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
         return tidy(text, ended)
 
-    def glimpse(self, samples: Samples, language: str | None = None) -> Glimpse:
+    def glimpse(self, samples: Samples, language: str | None = None) -> PartialTranscript:
         """Takes a quarter of the time of `transcribe`, by a short window in which Whisper repeats itself. Blocks."""
         language, seconds = language or self._language, len(samples) / INPUT_RATE
         english = language in ("en", "auto")  # a word or two cannot show their language
@@ -107,12 +107,12 @@ class Recogniser:
         )
         tokens, ids = result.sequences[0], result.sequences_ids[0]
         if not tokens or result.no_speech_prob > 0.6:
-            return Glimpse()
+            return PartialTranscript()
         chances = [_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
         texts = ((self._text(tokens[: step + 1]), float(chances[step][token])) for step, token in enumerate(ids))
         likeliest = np.argpartition(chances[0], -_GLIMPSE_OPENINGS)[-_GLIMPSE_OPENINGS:]
         openings = (words_of([(self._text([self._vocabulary[i]]), float(chances[0][i]))])[:1] for i in likeliest)
-        return Glimpse(words_of(texts), sum(openings, ()))
+        return PartialTranscript(words_of(texts), sum(openings, ()))
 
     def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
         """The text, and whether Whisper came to its end."""

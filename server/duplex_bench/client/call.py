@@ -17,7 +17,7 @@ from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.client.wire import IMAGE, OPUS, PCM16
 from duplex_bench.errors import BenchError, CallFailedError
 from duplex_model.engine import INPUT_RATE
-from duplex_server.protocols.codecs import Pcm16Encoder, has_opus
+from duplex_server.media.codecs import Pcm16Encoder, has_opus
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ from duplex_bench.client import events
 from duplex_bench.client.opus import SpeechDecoder
 from duplex_bench.errors import CallFailedError, CallRefusedError
 from duplex_model.engine import OUTPUT_RATE, Samples
-from duplex_server.protocols.codecs import decode_pcm16
+from duplex_server.media.codecs import decode_pcm16
 
 HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
 PCM16, OPUS, IMAGE = 1, 2, 3

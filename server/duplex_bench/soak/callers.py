@@ -19,7 +19,7 @@ from duplex_bench.errors import CallFailedError
 from duplex_bench.soak.mix import Mix
 from duplex_model.engine import INPUT_RATE
 from duplex_model.resources import ASSETS
-from duplex_server.script import ENDLESS_PROMPT, SPARING_PROMPT
+from duplex_model.synthetic.script import ENDLESS_PROMPT, SPARING_PROMPT
 
 _VOICE_SAMPLES = 2 * INPUT_RATE
 _CLIP_SECONDS = 15

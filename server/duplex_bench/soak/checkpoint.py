@@ -12,7 +12,7 @@ from duplex_model.errors import StartupError
 from duplex_model.minicpmo.checkpoint import RandomTensors
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import TOKEN2WAV, read_json
-from duplex_model.minicpmo.random_checkpoint import write_random_token2wav
+from duplex_model.synthetic.checkpoint import write_random_token2wav
 
 _MOST_BYTES = 256 * 2**20
 _ENCODER = {"output_size": 16, "attention_heads": 1, "linear_units": 32, "num_blocks": 1, "num_up_blocks": 1}

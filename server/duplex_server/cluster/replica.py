@@ -16,17 +16,19 @@ from websockets.exceptions import WebSocketException
 
 from duplex_model.engine import Engine
 from duplex_model.errors import StartupError
-from duplex_server import limits, logs
-from duplex_server.access import Access
-from duplex_server.admission import Admission
+from duplex_server import limits
 from duplex_server.app import create_app
+from duplex_server.auth.access import Access
+from duplex_server.auth.keys import ANYONE, Key, Owner
 from duplex_server.cluster.reports import END_CALLS, OWNER_HEADER, REPORTS_PATH, TICKET_HEADER, Plan, Report, address_of
-from duplex_server.connections import HttpServer
-from duplex_server.events import Cause, EndOfCallError, Queued
-from duplex_server.keys import ANYONE, Key, Owner
-from duplex_server.node import Node
+from duplex_server.coordinator.admission import Admission
+from duplex_server.coordinator.node import Node
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.events import Queued
 from duplex_server.options import ServerOptions
-from duplex_server.serving import listen
+from duplex_server.server import listen
+from duplex_server.telemetry import logs
+from duplex_server.transports.http_server import HttpServer
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class Replica:
         self.name = secrets.token_hex(4)
         self._plan, self._key, self._host = plan, key, host
         self._node = Node(plan.options, plan.choice, plan.factory_of)
-        self._tickets = self._node.switchboard.admission = _Tickets()
+        self._tickets = self._node.sessions.admission = _Tickets()
         self._parts = AsyncExitStack()
         self._running: asyncio.Task[None] | None = None
         self._failure: tuple[str, str] | None = None
@@ -53,7 +55,7 @@ class Replica:
         access, parts = _DoorOnly(ServerOptions(api_key=self._key)), self._parts
         listener = parts.enter_context(listen(self._host, 0, access))
         parts.callback(asyncio.create_task(self._keep_reporting(address_of(listener))).cancel)
-        http = HttpServer(self._tickets.around(create_app(self._node.switchboard, access)), None)
+        http = HttpServer(self._tickets.around(create_app(self._node.sessions, access)), None)
         await parts.enter_async_context(http.serving(listener))
         parts.push_async_callback(self._node.close)
         try:
@@ -105,10 +107,10 @@ class Replica:
     async def _obey(self, door: ClientConnection) -> None:
         with suppress(WebSocketException):
             if await door.recv() == END_CALLS:
-                self._node.switchboard.end_all(Cause.SHUTDOWN)
+                self._node.sessions.end_all(Cause.SHUTDOWN)
 
     async def _report_to(self, door: ClientConnection, address: str) -> None:
-        tickets, board = self._tickets, self._node.switchboard
+        tickets, board = self._tickets, self._node.sessions
         while True:
             tickets.changed.clear()
             ended, tickets.ended = tickets.ended, []

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
-from duplex_server.engine_process import EngineFactory
-from duplex_server.engines import EngineChoice
-from duplex_server.keys import ANYONE, Key, Owner
+from duplex_server.auth.keys import ANYONE, Key, Owner
+from duplex_server.engine.client import EngineFactory
+from duplex_server.engine.selection import EngineChoice
 from duplex_server.options import ServerOptions
 
 KEY_VARIABLE = "DUPLEX_CLUSTER_KEY"

@@ -9,20 +9,12 @@ import orjson
 
 from duplex_model.engine import Notice, Samples
 from duplex_server import limits
-from duplex_server.events import Cause, EndOfCallError
+from duplex_server.errors import Cause, EndOfCallError, MalformedError
 
 # The closing quote is optional, so that an unfinished string is scanned once and not from each quote in it.
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{},]', re.DOTALL)
 
 NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were replaced by silence.")
-
-
-class MalformedError(ValueError):
-    """A message, or a part of one, is unusable."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.notice = Notice(code, message)
 
 
 def check_size(size: int) -> None:
@@ -74,12 +66,6 @@ def base64_bytes(value: object, field: str) -> bytes:
         raise MalformedError(
             "invalid_base64", f"{field} is not standard, padded base64 without a prefix or line breaks."
         ) from None
-
-
-def quoted(value: object) -> str:
-    """A caller's own value, short and escaped, for a message about it."""
-    text = repr(value[:41] if isinstance(value, str) else value)
-    return text if len(text) <= 42 else f"{text[:40]}..."
 
 
 class Float32Stream:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from duplex_server import limits
-from duplex_server.protocols.decoding import MalformedError, quoted
+from duplex_server.errors import MalformedError, quoted
 
 _SDK_NAMES = {
     "tts_enabled": "generate_audio",

@@ -6,7 +6,7 @@ import orjson
 
 from duplex_model.engine import Tool
 from duplex_server import limits
-from duplex_server.protocols.decoding import MalformedError, quoted
+from duplex_server.errors import MalformedError, quoted
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from duplex_model.engine import Audio, Frames, Notice
-from duplex_server import logs
 from duplex_server.events import Answer, Ended, Event, Pause, Played, Request, Start
 from duplex_server.recording.writer import KEPT, Stopped, Timed, Writer
+from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Backlog:
 
 
 class Recorder:
-    """A `Watcher`."""
+    """A `Observer`."""
 
     def __init__(self, call_id: str, writer: Writer, shared: Backlog, on_failure: Callable[[], None]) -> None:
         self._call_id, self._writer, self._on_failure = call_id, writer, on_failure

@@ -14,12 +14,12 @@ from pathlib import Path
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_server.events import Start, public_facts
+from duplex_server.media.voices import default_data_dir
 from duplex_server.options import ServerOptions
 from duplex_server.recording import layout
 from duplex_server.recording.recorder import Backlog, Recorder
 from duplex_server.recording.retention import Retention
 from duplex_server.recording.writer import Writer
-from duplex_server.voices import default_data_dir
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from duplex_model import engine
 from duplex_model.engine import Audio, Frames, Samples
 from duplex_server import events
 from duplex_server.events import Answer, Ended, Start
-from duplex_server.protocols.codecs import encode_pcm16
+from duplex_server.media.codecs import encode_pcm16
 from duplex_server.recording import layout
 from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, RATES, Entry
 
@@ -33,7 +33,7 @@ _PLAIN: Mapping[type, tuple[str, ...]] = {
     engine.Text: ("text", "text", "label"),
     engine.Note: ("note", "role", "text", "call"),
     engine.Interrupt: ("interrupt", "reply", "played_s"),
-    engine.Aside: ("aside",),
+    engine.Backchannel: ("aside",),
     engine.Respond: ("respond", "instructions"),
     engine.EndOfTurn: ("end_of_turn",),
     engine.TurnRules: ("turn_rules", "detects", "answers", "interrupts", "end_ms"),

@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from duplex_model.engine import Samples
-from duplex_model.speech.glimpse import Glimpse
+from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.turns import FRAME_MS, Cue, TurnDetector
 from duplex_server.turn_taking.settings import Sensitivity
 from duplex_server.turn_taking.words import interrupts
@@ -107,7 +107,7 @@ class BargeIn:
         overlap.asking, overlap.asked_ms = True, overlap.speech_ms
         return Question(np.concatenate(self._frames), not self._talking, overlap, overlap.speech_ms)
 
-    def answer(self, question: Question, glimpse: Glimpse | None) -> Verdict | None:
+    def answer(self, question: Question, glimpse: PartialTranscript | None) -> Verdict | None:
         """`glimpse` is None if the recogniser had no time for it."""
         overlap = question.overlap
         overlap.asking = False

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from duplex_model.engine import EngineInfo, Samples
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.resources import usable_cores
-from duplex_model.speech.glimpse import Glimpse
+from duplex_model.speech.partial_transcript import PartialTranscript
+from duplex_server.ipc.worker import Worker
 from duplex_server.turn_taking.listener import Abilities, EarOptions, Finding, Listener, Sound
-from duplex_server.worker import Worker
 
 _CORES_PER_LISTENER = 4
 _MOST_LISTENERS = 8
@@ -74,9 +74,9 @@ class Ears:
             self._jobs["hear", listener] -= 1
             listener.tell("forget", microphone)
 
-    async def glimpse(self, samples: Samples, language: str | None) -> Glimpse | None:
+    async def glimpse(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         """None if the recogniser is overloaded or has failed."""
-        glimpse: Glimpse | None = await self._recognise("glimpse", samples, language)
+        glimpse: PartialTranscript | None = await self._recognise("glimpse", samples, language)
         return glimpse
 
     async def transcribe(self, samples: Samples, language: str | None) -> str | None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from duplex_model.engine import (
     INPUT_RATE,
-    Aside,
     Audio,
+    Backchannel,
     Conversation,
     EndOfTurn,
     EngineInfo,
@@ -103,7 +103,7 @@ class Floor:
                     await self._conversation.send(Interrupt(reply, min(played_s, playback.sent_s)))
             case Truncate():
                 pass  # the engine mends only its latest reply
-            case TurnRules() | EndOfTurn() | Aside():
+            case TurnRules() | EndOfTurn() | Backchannel():
                 self._take_ruling(request)
                 await self._conversation.send(request)
             case Interrupt() if playback.under_way and self._live:  # the caller has dropped what their player held
@@ -149,7 +149,7 @@ class Floor:
     def _judges(self) -> bool:
         return self._settings.barge_in and self._rules.interrupts and self._ears.abilities.detects
 
-    def _take_ruling(self, ruling: TurnRules | EndOfTurn | Aside) -> None:
+    def _take_ruling(self, ruling: TurnRules | EndOfTurn | Backchannel) -> None:
         """The caller decides on their own turn."""
         marks, transcriber = self._marks, self._transcriber
         if isinstance(ruling, TurnRules):
@@ -179,7 +179,9 @@ class Floor:
             if ends_unit and barge_in.interrupting:  # or the model might take the floor straight back
                 await self._conversation.send(Interrupt(self._cut_reply))
             elif ends_unit and judging and barge_in.at_rest and self.playback.playing:
-                await self._conversation.send(Aside())  # the engine's own detector may have taken a blip for a turn
+                await self._conversation.send(
+                    Backchannel()
+                )  # the engine's own detector may have taken a blip for a turn
             self._samples += len(piece)
             await self._conversation.send(Audio(piece, audio.input_id))
 
@@ -231,7 +233,7 @@ class Floor:
                 self._transcriber.pass_over()
             if self._marks and not self._marks.begun:
                 self._marks.end()
-            await self._conversation.send(Aside())
+            await self._conversation.send(Backchannel())
 
     def _duck(self, ducked: bool) -> None:
         if self._caller.ducks and ducked != self._ducked:

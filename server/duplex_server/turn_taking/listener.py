@@ -16,9 +16,9 @@ from duplex_model.engine import EngineInfo, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech.activity import VoiceActivity, whole_frames
 from duplex_model.speech.echo import EchoCanceller
-from duplex_model.speech.glimpse import Glimpse
-from duplex_model.speech.random_recogniser import RandomRecogniser
+from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser
+from duplex_model.synthetic.recogniser import RandomRecogniser
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Listener:
     def forget(self, microphone: int) -> None:
         self._streams.pop(microphone, None)
 
-    async def glimpse(self, samples: Samples, language: str | None) -> Glimpse:
+    async def glimpse(self, samples: Samples, language: str | None) -> PartialTranscript:
         assert self._recogniser
         return await asyncio.wrap_future(self._glimpses.submit(self._recogniser.glimpse, samples, language))
 

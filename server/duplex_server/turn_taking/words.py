@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from duplex_model.speech.glimpse import Glimpse
+from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_server.turn_taking.settings import Sensitivity
 
 
@@ -35,7 +35,7 @@ def _is_backchannel(word: str) -> bool:
     return word in _BACKCHANNELS or (word not in _OPENERS and _MURMUR.fullmatch(word) is not None)
 
 
-def interrupts(glimpse: Glimpse, sensitivity: Sensitivity, *, finished: bool) -> bool:
+def interrupts(glimpse: PartialTranscript, sensitivity: Sensitivity, *, finished: bool) -> bool:
     """Weighs the recogniser's doubts, since half a word or a murmur is easily misheard."""
 
     def chance(kind: Callable[[str], bool]) -> float:

@@ -9,8 +9,8 @@ from duplex_model.cascade.chat import Message
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.prompt import Prompt
 from duplex_model.engine import (
-    Aside,
     Audio,
+    Backchannel,
     CallOptions,
     Heard,
     Hold,
@@ -87,7 +87,7 @@ def test_a_reply_that_was_sent_whole_is_mended_and_the_next_one_is_spared():
 
 def test_an_aside_gets_no_reply_and_other_speech_over_a_reply_gets_one_afterwards():
     start = say("one", 1), silence(2), say("two", 0.4), silence(0.32)
-    assert call(*start, Aside(), silence(8), answer=LONG).replies == [LONG]
+    assert call(*start, Backchannel(), silence(8), answer=LONG).replies == [LONG]
     done = call(*start, silence(8), answer=LONG)
     assert (done.replies, done.remembered) == ([LONG, LONG], ["one", LONG, "two"])
 
@@ -161,7 +161,9 @@ def test_a_prompt_that_leaves_no_room_is_refused():
 EVENTS = st.one_of(
     st.builds(say, st.sampled_from(["", "one", "two", "fail"]), st.floats(0.02, 1)),
     st.builds(silence, st.floats(0.02, 2)),
-    st.sampled_from([Interrupt(), Interrupt(1, 0.5), Interrupt(2), Aside(), Hold(True), Hold(False), Text("typed")]),
+    st.sampled_from(
+        [Interrupt(), Interrupt(1, 0.5), Interrupt(2), Backchannel(), Hold(True), Hold(False), Text("typed")]
+    ),
 )
 
 

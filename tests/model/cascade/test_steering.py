@@ -8,7 +8,7 @@ from duplex_model.cascade.chat import Message
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.prompt import Prompt
 from duplex_model.engine import (
-    Aside,
+    Backchannel,
     Calls,
     EndOfTurn,
     Instruct,
@@ -93,7 +93,7 @@ def test_a_call_is_told_only_once_the_turn_is_certain():
 
 
 def test_a_call_leaves_while_its_preamble_is_spoken_and_the_result_is_answered_after_that():
-    answer = Note("tool", "result", FIRST_CALL), Respond(), Aside()
+    answer = Note("tool", "result", FIRST_CALL), Respond(), Backchannel()
     result = call(say("two", 0.5), silence(2.5), *answer, silence(9), tools=TOOLS, preamble=LONG)
     ((called_at, calls),) = [(at, output) for at, output in result.timed if isinstance(output, Calls)]
     assert (calls, called_at < 2.5) == (Calls((FIRST_CALL,)), True)

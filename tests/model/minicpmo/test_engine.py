@@ -9,7 +9,7 @@ import pytest
 from duplex_model.engine import Audio, CallOptions, EndOfInput, Frames, Heard, Interrupt, Notice, Step, Text
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_server.script import Scripted
+from duplex_model.synthetic.script import Scripted
 from tests.model.minicpmo.scenarios import Scenario, audio
 from tests.paths import VECTORS
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from duplex_model.engine import (
-    Aside,
     Audio,
+    Backchannel,
     CallOptions,
     EndOfInput,
     Frames,
@@ -121,7 +121,7 @@ async def test_a_speculation_may_be_dropped_at_any_step(model, steps):
 
 async def test_an_aside_is_forgotten(model):
     plain, caller = await Caller(model).dial(), await Caller(model).dial()
-    await caller.send(say(2.2, 30_000), silence(0.35), Aside(), silence(1))
+    await caller.send(say(2.2, 30_000), silence(0.35), Backchannel(), silence(1))
     for each in (plain, caller):
         await each.send(Text("Hello."))
         await each.hang_up()
@@ -192,7 +192,7 @@ async def test_a_result_outlasts_an_aside_and_is_answered_when_that_is_asked_for
     result = Note("tool", "sunny", ToolCall("1", "weather", "{}"))
     plain, caller = await Caller(cpu_model).dial(), await Caller(cpu_model).dial()
     await plain.send(result, Respond())
-    await caller.send(result, say(0.5), silence(0.2), Aside(), Respond())
+    await caller.send(result, say(0.5), silence(0.2), Backchannel(), Respond())
     for each in (plain, caller):
         await each.hang_up()
     assert caller.said[0] == plain.said[0] != ""

@@ -6,14 +6,14 @@ import pytest
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-from duplex_server.call import Call
-from duplex_server.events import Cause, EndOfCallError
-from duplex_server.keys import ANYONE
+from duplex_server.auth.keys import ANYONE
+from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
-from duplex_server.protocols.dialects import dialect_of
+from duplex_server.protocols.selection import select_protocol
 from duplex_server.recording import store
 from duplex_server.recording.reader import Recording
-from duplex_server.switchboard import Switchboard
+from duplex_server.session.manager import SessionManager
+from duplex_server.session.session import Call
 from tests.server.fakes import FakeEngine
 from tests.serving import until
 
@@ -40,7 +40,7 @@ class Studio:
 
     async def open(self, engine=None, **options):
         self.engine = engine or FakeEngine()
-        self.board = Switchboard(ServerOptions(**{"data_dir": self._data_dir, "record": True} | options))
+        self.board = SessionManager(ServerOptions(**{"data_dir": self._data_dir, "record": True} | options))
         self.board.admission.engine, self.store = self.engine, self.board.recordings
         await self.store.start()
         self.server = await serve(self._connect, "127.0.0.1", 0)
@@ -51,7 +51,7 @@ class Studio:
         return f"{self.url}/v1/realtime?{query}"
 
     async def _connect(self, connection):
-        adapter = dialect_of(dict(parse_qsl(urlsplit(connection.request.path).query)), []).adapter
+        adapter = select_protocol(dict(parse_qsl(urlsplit(connection.request.path).query)), []).adapter
         adapter.check_url()
         await self.board.connect(Call(_Socket(connection), adapter, self.owner))
 

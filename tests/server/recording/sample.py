@@ -5,7 +5,8 @@ import numpy as np
 from duplex_model import engine
 from duplex_model.engine import Audio, CallOptions, Frames, Step, Tool, ToolCall, Usage
 from duplex_server import events
-from duplex_server.events import Answer, Cause, Ended, Start
+from duplex_server.errors import Cause
+from duplex_server.events import Answer, Ended, Start
 from duplex_server.recording.writer import Writer
 from tests.paths import DATA
 
@@ -49,7 +50,7 @@ ITEMS = [
     (1.3, engine.Respond()),
     (1.4, answer(2, "Sunny.", end_of_turn=True)),
     (1.6, engine.Notice("invalid_field", "Something was ignored.")),
-    *((1.7, item) for item in (engine.Interrupt(), engine.Aside(), engine.EndOfTurn(), engine.TurnRules())),
+    *((1.7, item) for item in (engine.Interrupt(), engine.Backchannel(), engine.EndOfTurn(), engine.TurnRules())),
     *((1.7, item) for item in (engine.Instruct("Be kind."), events.Truncate(2, 0), events.Pause(True))),
     (1.8, Ended(Cause.HUNG_UP)),
 ]

@@ -19,11 +19,11 @@ from duplex_model.engine import Note, Respond, Transcript
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_server.events import Cause
-from duplex_server.keys import ANYONE
+from duplex_server.auth.keys import ANYONE
+from duplex_server.errors import Cause
+from duplex_server.media.codecs import encode_pcm16
 from duplex_server.options import ServerOptions
-from duplex_server.protocols.codecs import encode_pcm16
-from duplex_server.protocols.openbmb.adapter import OpenBMBAdapter
+from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from duplex_server.recording import layout, recorder, store
 from duplex_server.recording.export import replies_of
 from duplex_server.recording.reader import Recording
@@ -238,7 +238,7 @@ async def test_the_caller_is_transcribed_and_told_only_if_they_asked(studio, ask
     engine, told, seen = FakeEngine(), [], []
     engine.info = replace(engine.info, transcripts=False)
     (await studio.open(engine)).board.ears = SimulatedEars(ScriptedRecogniser("Hello"), delay_s=0)
-    for owner, name, into in ((recorder.Recorder, "pass_on", seen), (OpenBMBAdapter, "encode", told)):
+    for owner, name, into in ((recorder.Recorder, "pass_on", seen), (OpenBMBProtocol, "encode", told)):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda self, event, r=real, i=into: i.append(type(event)) or r(self, event))
     async with dial(studio) as client:

@@ -4,7 +4,7 @@ import numpy as np
 
 from duplex_model.minicpmo import ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_server.script import Scripted
+from duplex_model.synthetic.script import Scripted
 from tests.clock import simulated
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.server.phone import QUESTION, Phone, ScriptedRecogniser, SimulatedEars

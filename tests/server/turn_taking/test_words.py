@@ -1,13 +1,13 @@
 import pytest
 
-from duplex_model.speech.glimpse import Glimpse, words_of
+from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_model.speech.spoken_text import SpokenText
 from duplex_server.turn_taking.words import interrupts
 
 
 def glimpse(text, chance=0.9, **others):
     words = words_of([(text, chance)])
-    return Glimpse(words, (*words[:1], *others.items()))
+    return PartialTranscript(words, (*words[:1], *others.items()))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from duplex_model.engine import Samples
-from duplex_server.protocols.codecs import A_LAW, MU_LAW, decode_pcm16, encode_pcm16
+from duplex_server.media.codecs import A_LAW, MU_LAW, decode_pcm16, encode_pcm16
 from duplex_server.protocols.openai.wire import Fields, Json
 
 

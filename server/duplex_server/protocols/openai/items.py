@@ -5,7 +5,8 @@ from typing import Literal, cast
 
 from duplex_model.engine import Frames, Note, ToolCall
 from duplex_server import limits
-from duplex_server.protocols.decoding import base64_bytes, quoted
+from duplex_server.errors import quoted
+from duplex_server.protocols.decoding import base64_bytes
 from duplex_server.protocols.openai.wire import Fields, Json, Outbox, RefusedError, new_id
 
 KEPT_ITEMS = 512

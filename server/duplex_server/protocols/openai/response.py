@@ -4,7 +4,7 @@ import binascii
 from typing import Literal
 
 from duplex_model.engine import OUTPUT_RATE, Step, ToolCall, Usage
-from duplex_server.protocols.codecs import Resampler
+from duplex_server.media.codecs import Resampler
 from duplex_server.protocols.openai.items import Item, Items, new_item
 from duplex_server.protocols.openai.session import Session, modalities
 from duplex_server.protocols.openai.wire import Json, Outbox, new_id

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from duplex_model.engine import INPUT_RATE, Aside, Audio, EndOfTurn, Input, Transcript
+from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_server import limits
 from duplex_server.events import Speech
-from duplex_server.protocols.codecs import Resampler
+from duplex_server.media.codecs import Resampler
 from duplex_server.protocols.openai.formats import Format
 from duplex_server.protocols.openai.items import Item, Items, new_item
 from duplex_server.protocols.openai.session import Session
@@ -89,7 +89,7 @@ class UserTurns:
         self._outbox.add("input_audio_buffer.cleared")
         flowed = self._sent_s > self._committed_s
         self._settled_s = self._committed_s = self._sent_s
-        return [Aside()] if flowed and may_forget else []
+        return [Backchannel()] if flowed and may_forget else []
 
     def say(self, item: Item, data: bytes) -> Iterable[Input]:
         """An item that brings its own sound."""

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import orjson
 
 from duplex_server import limits
+from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Message
-from duplex_server.protocols.decoding import MalformedError, quoted
 
 Json = dict[str, Any]
 

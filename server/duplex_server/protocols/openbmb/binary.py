@@ -1,4 +1,4 @@
-"""Media in binary frames: the `audio` extension of the OpenBMB protocol, as docs/protocol.md describes it."""
+"""MediaPool in binary frames: the `audio` extension of the OpenBMB protocol, as docs/protocol.md describes it."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, Step
+from duplex_server.errors import MalformedError
 from duplex_server.events import Message
-from duplex_server.protocols.codecs import Encoder, OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16, has_opus
-from duplex_server.protocols.decoding import MalformedError, check_size
+from duplex_server.media.codecs import Encoder, OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16, has_opus
+from duplex_server.protocols.decoding import check_size
 
 _HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
 _PCM16, _OPUS, _IMAGE = 1, 2, 3

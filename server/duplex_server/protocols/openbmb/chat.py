@@ -8,8 +8,9 @@ import numpy as np
 
 from duplex_model.engine import NoReply, Notice, Samples, Usage
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Preset, Role
+from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Ask, File, Request
-from duplex_server.protocols.decoding import MalformedError, base64_bytes, quoted
+from duplex_server.protocols.decoding import base64_bytes
 from duplex_server.protocols.openbmb.deltas import Json, usage_object
 from duplex_server.protocols.openbmb.options import object_at, read_clip, unknown_fields
 from duplex_server.protocols.settings import read_settings, switch

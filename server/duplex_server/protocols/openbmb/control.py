@@ -5,8 +5,8 @@ from typing import Any
 
 from duplex_model.engine import Heard
 from duplex_server import limits
+from duplex_server.errors import MalformedError
 from duplex_server.events import Acknowledged, Cancel, Duck, Flush, Pause, Played, Request, Resume
-from duplex_server.protocols.decoding import MalformedError
 
 REPLY_NUMBERS = 2**16
 UNNUMBERED = ("session.ack", "session.resume")

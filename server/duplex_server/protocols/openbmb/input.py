@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from duplex_model.engine import Audio, Frames, Interrupt, Notice, Text
 from duplex_server import limits
+from duplex_server.errors import MalformedError
 from duplex_server.events import Request
-from duplex_server.protocols.decoding import NOT_FINITE, Float32Stream, MalformedError, base64_bytes
+from duplex_server.protocols.decoding import NOT_FINITE, Float32Stream, base64_bytes
 from duplex_server.protocols.openbmb.options import unknown_fields
 
 _INPUT_FIELDS = {"audio", "video_frames", "force_listen", "max_slice_nums", "hints", "input_id"}

@@ -6,13 +6,8 @@ from typing import Any, Literal
 
 from duplex_model.engine import CallOptions, Notice, Samples
 from duplex_server import limits
-from duplex_server.protocols.decoding import (
-    NOT_FINITE,
-    Float32Stream,
-    MalformedError,
-    base64_bytes,
-    quoted,
-)
+from duplex_server.errors import MalformedError, quoted
+from duplex_server.protocols.decoding import NOT_FINITE, Float32Stream, base64_bytes
 from duplex_server.protocols.openbmb.binary import AudioFormats
 from duplex_server.protocols.settings import read_settings, switch
 from duplex_server.protocols.tools import read_tools

@@ -5,8 +5,8 @@ from typing import Any
 
 from duplex_model.engine import Calls, Note, Respond, ToolCall
 from duplex_server import limits
+from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Request
-from duplex_server.protocols.decoding import MalformedError, quoted
 from duplex_server.protocols.openbmb.deltas import Json
 from duplex_server.protocols.openbmb.input import read_text
 

@@ -1,0 +1,184 @@
+"""One request and its response, with a bound on everything that a client could drag out."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from duplex_server import limits
+from duplex_server.api.errors import ApiError, api_error
+from duplex_server.auth.access import Access
+from duplex_server.auth.keys import ANYONE, Key, Owner
+from duplex_server.telemetry import logs
+
+_SLICE_BYTES = 2**16
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class _ClientGoneError(Exception):
+    """It has disconnected, or stopped reading."""
+
+
+class Bodies:
+    """What the requests under way hold. A body arrives before its slot, so that a slow one keeps nobody out."""
+
+    def __init__(self) -> None:
+        self.held_bytes: Counter[str] = Counter()  # by owner
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def has_room(self, owner: str) -> bool:
+        """One owner may take half."""
+        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES
+
+
+class Exchange:
+    key: Key | None = None
+
+    def __init__(self, request: Request, send: Send, bodies: Bodies) -> None:
+        self.request = request
+        self._send, self._bodies = send, bodies
+        self._held_bytes = 0
+        self._streaming = False
+        self.status = 0
+
+    @property
+    def owner(self) -> Owner:
+        return self.key.owner if self.key else ANYONE
+
+    def heavy_work(self) -> asyncio.Lock:
+        """For a media worker's time outside a slot: one owner's requests take turns."""
+        return self._bodies.turns[self.owner.name]
+
+    async def body(self, most_bytes: int = limits.MESSAGE_BYTES) -> bytes:
+        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {most_bytes} bytes.")
+        if int(self.request.headers.get("content-length", 0)) > most_bytes:
+            raise too_large
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(limits.BODY_TIMEOUT_S):
+                while more:
+                    message = await self._receive()
+                    body += (piece := message.get("body", b""))
+                    more = message.get("more_body", False)
+                    self._held_bytes += len(piece)
+                    self._bodies.held_bytes[self.owner.name] += len(piece)
+                    if len(body) > most_bytes:
+                        raise too_large
+                    if len(body) > limits.SMALL_BODY_BYTES and not self._bodies.has_room(self.owner.name):
+                        raise ApiError(429, "server_full", "The server holds too many uploads. Try again shortly.")
+        except TimeoutError:
+            reason = f"The body did not arrive within the limit of {limits.BODY_TIMEOUT_S:g} s."
+            raise ApiError(408, "request_timeout", reason) from None
+        return bytes(body)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """For after the body. `work` is cancelled if the client leaves, and has cleaned up when this returns."""
+        task, leaving = asyncio.create_task(work), asyncio.create_task(self._until_gone())
+        try:
+            await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def reply(self, value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        await self.send(orjson.dumps(value), status, {"Content-Type": "application/json", **(headers or {})})
+
+    async def send(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
+        await self._start(status, {"Content-Length": str(len(body)), **headers})
+        await self._write(body, last=True)
+
+    async def event(self, value: object) -> None:
+        """The first one sends the headers."""
+        if not self._streaming:
+            self._streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(b"data: %b\n\n" % orjson.dumps(value))
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", last=True)
+
+    async def run(self, access: Access, handler: "Handler") -> None:
+        with suppress(_ClientGoneError):
+            try:
+                self.key = access.key_of(self.request)
+                await handler(self)
+            except _ClientGoneError:
+                raise
+            except Exception as error:  # the request's boundary
+                await self._fail(api_error(error))
+            finally:
+                self._bodies.held_bytes[self.owner.name] -= self._held_bytes
+
+    async def _fail(self, error: ApiError) -> None:
+        if self._streaming:
+            await self.event(error.body)
+            await self.end_events()
+        else:
+            await self.reply(error.body, error.status, error.headers)
+
+    async def _receive(self) -> Message:
+        message = await self.request.receive()
+        if message["type"] == "http.disconnect":
+            raise _ClientGoneError
+        return message
+
+    async def _until_gone(self) -> None:
+        with suppress(_ClientGoneError):
+            while True:
+                await self._receive()
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        """In slices, since whatever is handed over at once is buffered for as long as the client likes."""
+        for start in range(0, len(data), _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            more = not last or end < len(data)
+            await self._transmit({"type": "http.response.body", "body": data[start:end], "more_body": more})
+
+    async def _transmit(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(limits.SEND_TIMEOUT_S):
+                await self._send(message)
+        except TimeoutError:
+            raise _ClientGoneError from None
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An ASGI application for one path, with a handler for each method."""
+
+    access: Access
+    bodies: Bodies
+    count: Callable[[int], None]  # takes each response's status
+    handlers: Mapping[str, Handler]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), send, self.bodies)
+        await exchange.run(self.access, self.handlers.get(scope["method"], self._refuse))
+        if exchange.status:
+            self.count(exchange.status)
+        if logs.CALL_ID.get():
+            logs.calls.info("Chat ended", extra=logs.fields(status=exchange.status or None, key=exchange.owner.name))
+
+    async def _refuse(self, _: Exchange) -> None:
+        if not self.handlers:
+            raise ApiError(404, "unknown_url", "The HTTP API has /v1/chat/completions, /v1/models and /v1/voices.")
+        error = ApiError(405, "method_not_allowed", f"This address takes {' and '.join(self.handlers)}.")
+        error.headers = {"Allow": ", ".join(self.handlers)}
+        raise error

@@ -1,0 +1,1 @@
+"""API keys, tokens, allowed origins and TLS certificates."""

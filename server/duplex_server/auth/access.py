@@ -1,0 +1,86 @@
+"""Who may use the server."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from starlette.requests import HTTPConnection
+
+from duplex_model.errors import StartupError
+from duplex_server.auth.keys import ANYONE, Key, Keys, Owner, read_keys
+from duplex_server.auth.origins import Sites
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+# A browser cannot set a header on a WebSocket, so it offers its token as a subprotocol.
+_SUBPROTOCOLS = ("bearer.", "openai-insecure-api-key.")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_SHORT_KEY = 16
+_GIVE_KEYS = "Set DUPLEX_API_KEY or --api-keys FILE. If something else guards it, pass --no-auth."
+
+
+class Access:
+    """The methods that take a connection raise `EndOfCallError`."""
+
+    def __init__(
+        self, options: ServerOptions, shared_key: str | None = None, clock: Callable[[], float] = time.time
+    ) -> None:
+        """Raises `StartupError`."""
+        keys = [Key.checked(key, ANYONE, "The API key") for key in (options.api_key, shared_key) if key is not None]
+        keys += read_keys(options.api_keys) if options.api_keys else []
+        if any(len(key.secret) < _SHORT_KEY for key in keys):
+            log.warning("An API key of under %d characters can be guessed.", _SHORT_KEY)
+        self._keys, self._no_auth, self._clock = Keys(keys), options.no_auth, clock
+        self.needs_key = bool(keys)
+        self.sites = Sites(options.allow_host, options.allow_origin)
+
+    def check_exposure(self, address: str, *, loopback: bool) -> None:
+        """Raises `StartupError`."""
+        if loopback or self.needs_key:
+            return
+        if not self._no_auth:
+            raise StartupError(f"Anyone who reaches {address} could use this server, since it has no keys.", _GIVE_KEYS)
+        log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
+
+    def key_of(self, connection: HTTPConnection) -> Key | None:
+        """None on a server without keys. A token will not do."""
+        self._check_site(connection)
+        if not self.needs_key:
+            return None
+        offered = _offered(connection)
+        if key := self._keys.find(offered):
+            return key
+        if self._keys.find_token(offered):
+            raise EndOfCallError(Cause.UNAUTHORISED, "A token only places calls. This needs an API key.")
+        problem = "The key is wrong." if offered else "This server needs a key: send Authorization: Bearer KEY."
+        raise EndOfCallError(Cause.UNAUTHORISED, problem)
+
+    def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Owner:
+        """A call may outlast the token that placed it, and its own secret resumes it."""
+        if token := self._keys.find_token(_offered(connection)):
+            self._check_site(connection)
+            if token[1] <= self._clock() and not resuming:
+                raise EndOfCallError(Cause.UNAUTHORISED, "The token has expired.")
+            return token[0].owner
+        key = self.key_of(connection)
+        return key.owner if key else ANYONE
+
+    def _check_site(self, connection: HTTPConnection) -> None:
+        """A key is never sent unasked, as a cookie is. So with keys, only what the operator lists is checked."""
+        headers, sites = connection.headers, self.sites
+        if sites.hosts or not self.needs_key:
+            sites.check_host(headers.get("host", "localhost"))
+        if sites.origins or not self.needs_key:
+            sites.check_origin(headers.get("origin"), headers.get("host", ""))
+        if not (self.needs_key or self._no_auth) and any(name in headers for name in _PROXY_HEADERS):
+            raise EndOfCallError(Cause.FORBIDDEN, f"This server is behind a proxy, and has no keys. {_GIVE_KEYS}")
+
+
+def _offered(connection: HTTPConnection) -> str:
+    scheme, _, credentials = connection.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials.strip()
+    names: list[str] = connection.scope.get("subprotocols", [])
+    return next((name.removeprefix(start) for name in names for start in _SUBPROTOCOLS if name.startswith(start)), "")

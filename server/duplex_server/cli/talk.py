@@ -1,0 +1,183 @@
+"""Runs a recording through a call offline, and writes down what a listener would have heard."""
+
+import asyncio
+import math
+import os
+import sys
+import wave
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from duplex_model.engine import (
+    INPUT_RATE,
+    OUTPUT_RATE,
+    Audio,
+    CallOptions,
+    Conversation,
+    EndOfInput,
+    Frames,
+    Notice,
+    Samples,
+    Step,
+    Transcript,
+)
+from duplex_model.errors import BadInputError
+from duplex_model.speech.clips import VOICE_CUT, checked_voice, is_cut
+from duplex_model.speech.media import read_audio, read_frames
+from duplex_server.engine.client import EngineFactory, EngineProcess
+from duplex_server.events import Start
+
+
+@dataclass
+class _Reply:
+    start_s: float
+    text: str = ""
+
+    def __str__(self) -> str:
+        minutes, seconds = divmod(self.start_s, 60)
+        line = "".join(character if character.isprintable() else " " for character in self.text)
+        return f"[{minutes:02.0f}:{seconds:04.1f}] {line.strip()}"
+
+
+@dataclass
+class _Listener:
+    """Plays each answer once its input has been heard and earlier speech has finished."""
+
+    replies: list[_Reply] = field(default_factory=list)
+    speech: list[tuple[int, Samples]] = field(default_factory=list)  # each with its first sample's position
+    busy_until_samples: int = 0
+    replying: bool = False
+    self_paced: bool = False  # the engine's replies come in steps of their own, ahead of playback
+
+    def hear(self, step: Step) -> None:
+        self.self_paced |= step.index is None
+        if self.self_paced and step.index is not None:
+            return
+        if not step.listening:
+            start = max(round(step.heard_s * OUTPUT_RATE), self.busy_until_samples)
+            if not self.replying:
+                self.replies.append(_Reply(start / OUTPUT_RATE))
+            self.replies[-1].text += step.text
+            if step.audio is not None:
+                self.speech.append((start, step.audio))
+                self.busy_until_samples = start + len(step.audio)
+        self.replying = not step.listening and not step.end_of_turn
+
+
+async def talk(
+    factory: EngineFactory,
+    recording: Path,
+    *,
+    out: str,
+    prompt: str | None,
+    voice: Path | None,
+    half_duplex: bool,
+    tail_s: float,
+    settings: Mapping[str, str],
+) -> None:
+    """Raises `BadInputError`, `StartupError` or `EngineFaultError`. The files are checked before the load."""
+    samples, frames = read_audio(recording), read_frames(recording)
+    options = CallOptions(
+        system_prompt=prompt,
+        voice="default" if voice is None else _read_voice(voice),
+        settings=settings,
+        half_duplex=half_duplex,
+    )
+    transcript_path, wav_path = _output_paths(out, recording, voice)
+    seconds = math.ceil(len(samples) / INPUT_RATE + tail_s)
+
+    engine = await EngineProcess.start(factory)
+    try:
+        conversation = await engine.open(Start(options, video=bool(frames)).options_for(engine.info))
+        if engine.info.scripted:
+            _remark("The weights are random and a script decides when to speak, so the replies are noise.")
+        feeding = asyncio.create_task(_feed(conversation, samples, frames, seconds))
+        try:
+            listener = await _listen(conversation)
+        finally:
+            feeding.cancel()
+    finally:
+        await engine.close()
+
+    try:
+        transcript_path.write_text("".join(f"{reply}\n" for reply in listener.replies), encoding="utf-8")
+        _write_stereo(wav_path, read_audio(recording, OUTPUT_RATE), listener, seconds)
+    except OSError as error:
+        raise BadInputError(f"Cannot write the results: {error}. Choose another place with --out.") from error
+    if not listener.replies:
+        _remark("The assistant said nothing. A longer --tail gives it more time.")
+    _remark(f"Wrote {transcript_path} and {wav_path}")
+
+
+def _read_voice(path: Path) -> Samples:
+    whole = read_audio(path)
+    clip = checked_voice(whole)
+    if is_cut(whole):
+        _remark(f"Warning: {VOICE_CUT.message}")
+    return clip
+
+
+async def _feed(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
+    for second in range(seconds):
+        if second < len(frames):
+            await conversation.send(Frames((frames[second],)))
+        piece = samples[second * INPUT_RATE : (second + 1) * INPUT_RATE]
+        await conversation.send(Audio(np.pad(piece, (0, INPUT_RATE - len(piece)))))
+    await conversation.send(EndOfInput())
+
+
+async def _listen(conversation: Conversation) -> _Listener:
+    listener, printed = _Listener(), 0
+    async for output in conversation.outputs():
+        if isinstance(output, Notice):
+            _remark(f"Warning: {output.message}")
+            continue
+        if isinstance(output, Transcript):
+            _remark(f"Heard: {output.text}")
+            continue
+        assert isinstance(output, Step)
+        listener.hear(output)
+        if not listener.replying and printed < len(listener.replies):
+            print(listener.replies[-1], flush=True)
+            printed += 1
+    if listener.replying:
+        print(listener.replies[-1], flush=True)
+        _remark("The last reply was cut off. A longer --tail lets it finish.")
+    return listener
+
+
+def _output_paths(out: str, recording: Path, voice: Path | None) -> tuple[Path, Path]:
+    prefix = Path(out)
+    if out.endswith(os.sep) or prefix.is_dir():
+        prefix /= f"{recording.stem}-call"
+    paths = Path(f"{prefix}.txt"), Path(f"{prefix}.wav")
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInputError(f"Cannot make the folder for --out: {error}.") from error
+    if not os.access(prefix.parent, os.W_OK):
+        raise BadInputError(f"Cannot write in {prefix.parent}. Choose another place with --out.")
+    for path in paths:
+        if path.exists() and any(path.samefile(source) for source in (recording, voice) if source):
+            raise BadInputError(f"The results would overwrite {path}. Choose another place with --out.")
+    return paths
+
+
+def _write_stereo(path: Path, caller: Samples, listener: _Listener, seconds: int) -> None:
+    length = max(seconds * OUTPUT_RATE, len(caller), listener.busy_until_samples)
+    stereo = np.zeros((length, 2), "<i2")
+    for channel, pieces in enumerate([[(0, caller)], listener.speech]):
+        for start, samples in pieces:
+            stereo[start : start + len(samples), channel] = np.round(samples * 32767)
+    with path.open("wb") as file, wave.open(file, "wb") as wav:
+        wav.setnchannels(2)
+        wav.setsampwidth(2)
+        wav.setframerate(OUTPUT_RATE)
+        wav.writeframes(stereo.tobytes())
+
+
+def _remark(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What all front ends share: admission, the engine's life cycle and the worker pools."""

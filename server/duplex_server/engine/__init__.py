@@ -1,0 +1,1 @@
+"""The engine's process, and the client that calls reach it through."""

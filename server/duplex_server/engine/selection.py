@@ -1,0 +1,73 @@
+"""Chooses the engine. Its code is imported in the engine's process alone."""
+
+import logging
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING
+
+from duplex_model.cascade.options import CascadeOptions
+from duplex_model.errors import StartupError
+from duplex_model.minicpmo.options import ModelOptions
+from duplex_server.engine import gpu
+
+if TYPE_CHECKING:
+    from duplex_model.engine import Engine
+    from duplex_server.engine.client import EngineFactory
+
+log = logging.getLogger(__name__)
+
+
+class EngineName(StrEnum):
+    AUTO = "auto"
+    MINICPMO = "minicpmo"
+    CASCADE = "cascade"
+
+
+TITLES = {EngineName.MINICPMO: "MiniCPM-o", EngineName.CASCADE: "the CPU engine"}
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    """What the flags ask for. It has the options of both engines, since `auto` may take either."""
+
+    name: EngineName
+    reason: str
+    minicpmo: ModelOptions
+    cascade: CascadeOptions
+    asr_model: str | None = None  # None: not given
+    asr_language: str | None = None
+
+    def decided(self) -> "EngineChoice":
+        """The same choice without `auto`. With an NVIDIA driver this takes some seconds."""
+        if self.name is not EngineName.AUTO:
+            return self
+        if obstacle := gpu.obstacle(self.minicpmo):
+            return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {obstacle}")
+        return replace(self, name=EngineName.MINICPMO, reason="It fits the GPU.")
+
+
+def engine_factory(choice: EngineChoice) -> "EngineFactory":
+    return partial(_load, choice)
+
+
+async def _load(choice: EngineChoice) -> "Engine":
+    choice = choice.decided()
+    log.info("Using %s. %s", TITLES[choice.name], choice.reason)
+    if choice.name is EngineName.MINICPMO:
+        return await _load_minicpmo(choice.minicpmo)
+    from duplex_model.cascade.engine import CascadeEngine
+
+    return await CascadeEngine.load(choice.cascade)
+
+
+async def _load_minicpmo(options: ModelOptions) -> "Engine":
+    from duplex_model.minicpmo.engine import MiniCPMOEngine
+    from duplex_model.minicpmo.loading import open_device
+    from duplex_model.synthetic.script import Scripted
+
+    try:
+        open_device(options.device)
+    except StartupError as error:
+        raise StartupError(error.cause, f"{error.fix} --engine cascade, a small fallback, needs no GPU.") from None
+    return await MiniCPMOEngine.load(options, script=Scripted())

@@ -1,0 +1,1 @@
+"""ChildProcess processes, and the channels between processes."""

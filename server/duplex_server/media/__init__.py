@@ -1,0 +1,1 @@
+"""Audio codecs, uploaded files and stored voices."""

@@ -1,0 +1,44 @@
+"""Decodes the files of one chat, within limits on all of them together."""
+
+import asyncio
+
+import numpy as np
+
+from duplex_model.engine import INPUT_RATE
+from duplex_model.errors import BadInputError
+from duplex_model.messages import Part, Picture
+from duplex_server import limits
+from duplex_server.events import File
+from duplex_server.media.pool import MediaPool
+
+
+class ChatFiles:
+    def __init__(self, media: MediaPool) -> None:
+        self._media = media
+        self._deadline = asyncio.get_running_loop().time() + limits.CHAT_DECODING_S
+        self._files = self._samples = self._picture_bytes = 0
+
+    async def decode(self, file: File) -> list[Part]:
+        """Raises `BadInputError`."""
+        self._files += 1
+        if self._files > limits.CHAT_FILES:
+            raise BadInputError(f"The chat has more files than the limit of {limits.CHAT_FILES}.")
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                parts = await self._parts(file)
+        except TimeoutError:
+            raise BadInputError(f"The chat's files took over {limits.CHAT_DECODING_S:g} s to decode.") from None
+        self._samples += sum(len(part) for part in parts if isinstance(part, np.ndarray))
+        self._picture_bytes += sum(len(part.data) for part in parts if isinstance(part, Picture))
+        if self._samples > limits.MEDIA_SECONDS * INPUT_RATE:
+            raise BadInputError(f"The chat's sound is over the limit of {limits.MEDIA_SECONDS} s in all.")
+        if self._picture_bytes > limits.CHAT_PICTURE_BYTES:
+            raise BadInputError(f"The chat's pictures are over the limit of {limits.CHAT_PICTURE_BYTES} bytes.")
+        return parts
+
+    async def _parts(self, file: File) -> list[Part]:
+        if file.kind == "video":
+            return await self._media.video(file.data)
+        if file.kind == "sound":
+            return [await self._media.sound(file.data)]
+        return [Picture(await self._media.picture(file.data), file.max_slices)]

@@ -1,0 +1,69 @@
+"""Decodes callers' files and encodes speech in processes of their own, where a hostile file can harm no call."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar, cast
+
+from duplex_model.engine import Samples
+from duplex_model.errors import BadInputError, EngineFaultError, StartupError
+from duplex_model.messages import Part
+from duplex_model.speech.media import read_audio
+from duplex_server import limits
+from duplex_server.ipc.worker import Worker
+from duplex_server.media import files
+
+_WORKERS = 2  # so that one slow file keeps nobody waiting
+
+T = TypeVar("T")
+
+
+class MediaPool:
+    """Every method raises `BadInputError`, or `EngineFaultError` if the worker dies. Cancelling stops the work."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Semaphore(_WORKERS)
+        self._idle: list[Worker] = []
+
+    async def sound(self, data: bytes, max_seconds: float = limits.MEDIA_SECONDS, *, cut: bool = False) -> Samples:
+        """A longer clip is refused, or with `cut` only read that far."""
+        return await self.run(partial(read_audio, data, max_seconds=max_seconds, cut=cut))
+
+    async def picture(self, data: bytes) -> bytes:
+        return await self.run(partial(files.read_picture, data))
+
+    async def video(self, data: bytes) -> list[Part]:
+        return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
+
+    async def speech(self, samples: Samples, format_name: str) -> bytes:
+        return await self.run(partial(files.encode_speech, samples, format_name))
+
+    async def run(self, work: Callable[[], T], refusal: type[Exception] = BadInputError) -> T:
+        """`work` must survive pickling, and so must the `refusal` that it may raise."""
+        async with self._turn:
+            self._idle = [worker for worker in self._idle if worker.ready.is_set()]
+            worker = self._idle.pop() if self._idle else Worker("The media worker", files.Runner)
+            try:
+                result = await _ask(worker, work, refusal)
+            except BaseException:
+                await worker.kill()
+                raise
+            self._idle.append(worker)
+        if isinstance(result, refusal):
+            raise result
+        return cast(T, result)
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().kill()
+
+
+async def _ask(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:
+    try:
+        if not worker.ready.is_set():
+            await worker.start()
+        return await asyncio.wait_for(worker.ask("run", work, refusal), limits.MEDIA_TIMEOUT_S)
+    except StartupError as error:
+        raise EngineFaultError(error.cause) from None
+    except TimeoutError:
+        raise BadInputError(f"The file took longer to read than the limit of {limits.MEDIA_TIMEOUT_S:g} s.") from None

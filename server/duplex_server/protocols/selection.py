@@ -1,0 +1,26 @@
+"""Tells from the upgrade request which protocol a client speaks. The clients of both wait for the server."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from duplex_server.events import WireProtocol
+from duplex_server.protocols.openai import protocol as openai
+from duplex_server.protocols.openbmb import protocol as openbmb
+
+
+class Selection(NamedTuple):
+    adapter: WireProtocol
+    subprotocol: str | None  # to echo
+    resuming: bool = False
+
+
+def select_protocol(query: Mapping[str, str], subprotocols: Sequence[str]) -> Selection:
+    resuming = query.get("resume") in ("1", "true")
+    names_openbmb = resuming or "mode" in query or openbmb.SUBPROTOCOL in subprotocols
+    if not names_openbmb and ("model" in query or openai.SUBPROTOCOL in subprotocols):
+        return Selection(openai.OpenAIProtocol(query), _offered(openai.SUBPROTOCOL, subprotocols))
+    return Selection(openbmb.OpenBMBProtocol(query), _offered(openbmb.SUBPROTOCOL, subprotocols), resuming)
+
+
+def _offered(subprotocol: str, subprotocols: Sequence[str]) -> str | None:
+    return subprotocol if subprotocol in subprotocols else None

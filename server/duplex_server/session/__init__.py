@@ -1,0 +1,1 @@
+"""One call, from the queue to its end, whatever the protocol or the engine."""

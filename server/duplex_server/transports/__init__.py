@@ -1,0 +1,1 @@
+"""Client connections: the listening socket, WebSockets and resuming."""

@@ -1,0 +1,40 @@
+"""Bounds the event loop's time that one caller's messages can take."""
+
+import asyncio
+
+from duplex_server import limits
+from duplex_server.errors import Cause, EndOfCallError
+
+_MESSAGE_COST_BYTES = limits.BYTES_PER_S // 1000  # so that at most a thousand are read in a second
+_NAP_S = 0.01
+
+
+class _Bucket:
+    def __init__(self, per_s: float, burst: float) -> None:
+        self._per_s, self._burst, self._left = per_s, burst, burst
+        self._clock = asyncio.get_running_loop().time
+        self._at = self._clock()
+
+    def spend(self, amount: float) -> float:
+        """Returns the seconds until it is out of debt."""
+        before, self._at = self._at, self._clock()
+        self._left = min(self._burst, self._left + (self._at - before) * self._per_s) - amount
+        return max(0, -self._left / self._per_s)
+
+
+class RateLimiter:
+    """Sound may be sent at any speed, and is only slowed down. Too many other events end the call."""
+
+    def __init__(self) -> None:
+        self._bytes = _Bucket(limits.BYTES_PER_S, limits.MESSAGE_BYTES)
+        self._events = _Bucket(limits.EVENTS_PER_S, limits.EVENT_BURST)
+        self._unbroken = 0
+
+    async def take(self, size: int, *, is_sound: bool) -> None:
+        if not is_sound and self._events.spend(1):
+            raise EndOfCallError(
+                Cause.TOO_FAST, f"Events came faster than the limit of {limits.EVENTS_PER_S} a second, sound aside."
+            )
+        self._unbroken += 1
+        if (wait_s := self._bytes.spend(max(size, _MESSAGE_COST_BYTES))) > _NAP_S or self._unbroken % 16 == 0:
+            await asyncio.sleep(wait_s)  # messages that have arrived are read without any wait, and so without end

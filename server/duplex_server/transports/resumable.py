@@ -1,0 +1,188 @@
+"""A call's way to its caller: one socket or, if the call can be resumed, one after another."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from duplex_model.engine import Notice
+from duplex_server import limits
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.events import Event, Message, Resumed, Socket, WireProtocol
+
+_CLOSE_TIMEOUT_S = 5.0
+
+
+class Backlog:
+    """The messages that the caller has not acknowledged. Of speech, only the newest is worth sending again."""
+
+    def __init__(self) -> None:
+        self._events: deque[Message] = deque()
+        self._speech: deque[Message] = deque()
+        self._event_bytes, self._speech_s = 0, 0.0
+        self.lost_seq = 0  # the last event that there was no room for
+
+    def add(self, message: Message) -> None:
+        if message.speech_s:
+            self._speech.append(message)
+            self._speech_s += message.speech_s
+            while self._speech_s > limits.REPEATED_SPEECH_S + 1e-6:
+                self._speech_s -= self._speech.popleft().speech_s
+        elif message.seq:
+            self._events.append(message)
+            self._event_bytes += len(message.data)
+            while self._event_bytes > limits.BACKLOG_BYTES:
+                self.lost_seq = self._events[0].seq
+                self._event_bytes -= len(self._events.popleft().data)
+
+    def acknowledge(self, seq: int) -> None:
+        while self._events and self._events[0].seq <= seq:
+            self._event_bytes -= len(self._events.popleft().data)
+        while self._speech and self._speech[0].seq <= seq:
+            self._speech_s -= self._speech.popleft().speech_s
+
+    def messages(self) -> list[Message]:
+        return sorted([*self._events, *self._speech], key=lambda message: message.seq)
+
+
+class ResumableConnection:
+    """Messages leave in the order of their numbers. Once `keep` is called, a lost socket no longer ends the call."""
+
+    def __init__(self, socket: Socket, adapter: WireProtocol, on_loss: Callable[[], object]) -> None:
+        self._socket: Socket | None = socket
+        self._adapter, self._on_loss = adapter, on_loss
+        self._sending = asyncio.Lock()
+        self._waits: set[asyncio.Timeout] = set()  # on the present socket
+        self._changed = asyncio.Event()  # replaced by a new one with each change of socket
+        self._backlog: Backlog | None = None
+        self._token = ""
+        self._acknowledges = False
+        self._waiting_since: float | None = None
+
+    @property
+    def silent_s(self) -> float:
+        """For how long nothing has come from a caller who should send something each second."""
+        if not self._acknowledges or self._waiting_since is None:
+            return 0
+        return asyncio.get_running_loop().time() - self._waiting_since
+
+    @property
+    def away(self) -> bool:
+        """Whether the caller seems unreachable. TCP can take minutes to say so."""
+        return self._socket is None or self.silent_s > limits.QUIET_S
+
+    def keep(self) -> str:
+        """Returns the token that resumes the call."""
+        self._backlog, self._token = Backlog(), secrets.token_urlsafe(24)
+        return self._token
+
+    def acknowledge(self, seq: int) -> None:
+        if self._backlog:
+            self._acknowledges = True
+            self._backlog.acknowledge(seq)
+
+    async def receive(self) -> str | bytes:
+        """Raises `EndOfCallError` once the caller has gone for good."""
+        if self._socket and not self._backlog:
+            return await self._socket.receive()
+        self._waiting_since = asyncio.get_running_loop().time()
+        while True:
+            if socket := self._socket:
+                async with self._using(socket, None):
+                    message = await socket.receive()
+                    self._waiting_since = None
+                    return message
+            else:
+                try:
+                    async with asyncio.timeout(limits.RESUME_TIMEOUT_S):
+                        await self._changed.wait()
+                except TimeoutError:
+                    raise EndOfCallError(Cause.DISCONNECTED) from None
+
+    async def send(self, event: Event) -> None:
+        async with self._sending:
+            await self._write(self._numbered(event))
+
+    def redeem(self, token: str) -> bool:
+        """True once for each token, after which `take_over` must follow."""
+        if not self._token or not secrets.compare_digest(token.encode(), self._token.encode()):
+            return False
+        self._token = ""
+        return True
+
+    async def take_over(self, socket: Socket, last_seq: int, on_back: Callable[[float], None]) -> None:
+        """`on_back` is called once the socket is the call's, with the seconds of speech that are sent again."""
+        assert self._backlog
+        old = self._socket
+        self._switch(None)  # which frees the lock of a send that is stuck
+        async with self._sending:
+            self._switch(socket)
+            self._token = secrets.token_urlsafe(24)
+            if self._waiting_since is not None:
+                self._waiting_since = asyncio.get_running_loop().time()
+            self._backlog.acknowledge(last_seq)
+            missed = self._backlog.messages()
+            on_back(sum(message.speech_s for message in missed))
+            messages = [*self._adapter.encode(Resumed(self._token)), *missed]
+            if last_seq < self._backlog.lost_seq:
+                messages += self._numbered(Notice("events_lost", "Some events were too old to be repeated."))
+            await self._write(messages)
+        if old:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(old.close(self._adapter.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
+
+    async def done_with(self, socket: Socket) -> None:
+        while self._socket is socket:
+            await self._changed.wait()
+
+    async def close(self, last: Event, cause: Cause) -> None:
+        with suppress(EndOfCallError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self.send(last)
+                if self._socket:
+                    await self._socket.close(self._adapter.close_code(cause))
+        self._switch(None)
+
+    def _numbered(self, event: Event) -> list[Message]:
+        messages = list(self._adapter.encode(event))
+        if self._backlog:
+            for message in messages:
+                self._backlog.add(message)
+        return messages
+
+    async def _write(self, messages: Iterable[Message]) -> None:
+        if socket := self._socket:
+            async with self._using(socket, limits.SEND_TIMEOUT_S):
+                for message in messages:
+                    await socket.send(message.data)
+
+    @asynccontextmanager
+    async def _using(self, socket: Socket, timeout_s: float | None) -> AsyncIterator[None]:
+        """Ends the work inside quietly if the socket is lost or replaced and the call outlives it."""
+        try:
+            async with asyncio.timeout(timeout_s) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except TimeoutError:
+            if socket is self._socket:
+                reason = f"The caller read nothing within the limit of {limits.SEND_TIMEOUT_S:g} s."
+                raise EndOfCallError(Cause.STALLED, reason) from None
+        except EndOfCallError:
+            if not self._backlog:
+                raise
+            if socket is self._socket:
+                self._switch(None)
+                self._on_loss()
+
+    def _switch(self, socket: Socket | None) -> None:
+        self._socket = socket
+        self._changed.set()
+        self._changed = asyncio.Event()
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
+        self._waits.clear()

@@ -1,0 +1,99 @@
+import subprocess
+
+import pytest
+import torch
+import yaml
+
+from duplex_model.minicpmo import reference
+from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
+from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
+from duplex_model.minicpmo.options import ModelOptions
+from duplex_server.cli.check import _compare_token2wav
+from duplex_server.cli.report import Report
+from tests.model.minicpmo.folders import write_small_checkpoint
+from tests.server import fakes
+from tests.serving import PROGRAM, ROOT, TINY_FLAGS, environment
+
+
+def check(*flags, program=PROGRAM, env=None):
+    """The exit code, and the report's lines by label."""
+    command = [*program, "check", *map(str, flags)]
+    result = subprocess.run(command, cwd=ROOT, env=environment(env), capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    assert "Traceback" not in result.stderr
+    return result.returncode, dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_small_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+def test_the_cpu_engine_is_heard_to_answer():
+    code, lines = check("--engine", "cascade")
+    assert "France" in lines["Understood"]
+    assert "Paris" in lines["Said"]
+    assert "Opus yes, mp3 yes, aac yes, h264 yes" in lines["Codecs"]
+    assert (code, lines["Result"]) == (0, "It works.")
+
+
+def test_the_right_text_with_the_wrong_speech_fails():
+    code, lines = check("--llm-model", "knowing", program=fakes.PROGRAM)
+    assert (code, lines["Result"]) == (1, "FAILED: Answer")
+    assert "the speech does not" in lines["Answer"]
+
+
+@pytest.mark.parametrize(("flags", "why"), [((), "not the released model"), (["--random-weights"], "are random")])
+def test_untrained_weights_fail_and_say_why(flags, why):
+    code, lines = check(*TINY_FLAGS, *flags)
+    assert (code, lines["Result"]) == (1, "FAILED: Answer")
+    assert why in lines["Answer"]
+
+
+def test_a_failed_start_does_not_hide_the_comparison(checkpoint):
+    code, lines = check("--model", checkpoint, "--device", "cpu", "--max-calls", 1, "--window-tokens", 10**10)
+    assert (code, lines["Result"]) == (1, "FAILED: Start")
+    assert lines["Token2Wav"].startswith("agrees with the reference in float32")
+
+
+@pytest.mark.parametrize(("part", "method"), [(Estimator, "solve"), (Vocoder, "pitch"), (Vocoder, "excite")])
+async def test_a_real_difference_from_the_reference_fails(checkpoint, monkeypatch, capsys, part, method):
+    right = getattr(part, method)
+    monkeypatch.setattr(part, method, lambda *arguments: 0.9 * right(*arguments))
+    report = Report()
+    await _compare_token2wav(ModelOptions(str(checkpoint), "cpu", flow_steps=1), report, loaded=True)
+    assert report.failures == ["Token2Wav"]
+    assert "differs from the reference" in capsys.readouterr().out
+
+
+async def test_without_the_reference_the_report_says_how_to_install_it(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr(reference, "_VERSION", "0.0.0")
+    report = Report()
+    await _compare_token2wav(ModelOptions(str(checkpoint), "cpu"), report, loaded=True)
+    assert not report.failures
+    assert "pip install --no-deps stepaudio2-minicpmo==0.1.1 scipy einops" in capsys.readouterr().out
+
+
+def test_a_checkpoint_cannot_have_the_reference_build_another_class(tmp_path):
+    (tmp_path / "flow.yaml").write_text("flow: !new:cosyvoice2.flow.decoder_dit.MLP {in_features: 1}")
+    with pytest.raises(yaml.constructor.ConstructorError):
+        reference.Reference(tmp_path, 1, torch.zeros(1))
+
+
+def test_the_report_holds_no_secrets():
+    url = "http://ada:sesame@127.0.0.1:1/v1?key=sesame"
+    env = {"DUPLEX_LLM_API_KEY": "hunter2"}
+    _, lines = check(
+        "--llm-url", url, "--llm-model", "refused", "--tts-voice", "hunter2", program=fakes.PROGRAM, env=env
+    )
+    assert "http://***@127.0.0.1:1/v1?***" in lines["Weights"]
+    assert "hunter2" not in str(lines)
+    assert lines["Start"] == "FAILED. There is no model. Fetch one."
+
+
+def test_paths_lose_their_user_names(monkeypatch, capsys):
+    monkeypatch.setenv("HOME", "/srv/people/ada")
+    Report().say("Paths", "/srv/people/ada/m /scratch/ada/m /tmp/cache-ada/m /mnt/c/Users/Bob/m /opt/adapter\x1b")
+    assert capsys.readouterr().out.split(maxsplit=1)[1] == (
+        "~/m /scratch/USER/m /tmp/cache-USER/m /mnt/c/Users/USER/m /opt/adapter\n"
+    )

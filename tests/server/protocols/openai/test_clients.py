@@ -1,0 +1,209 @@
+"""The unmodified `openai` SDK and Pipecat, against the real program."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from openai import AsyncOpenAI
+
+from duplex_model.speech.media import read_audio
+from duplex_model.speech.recognition import Recogniser
+from tests.paths import DATA, VECTORS
+from tests.server.protocols.openai.record import Record, b64, heard, message, pcm, words_of
+from tests.serving import ROOT, TINY_FLAGS, environment, serve
+
+WEATHER = {
+    "type": "function",
+    "name": "weather",
+    "description": "Today's weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+}
+# Runs a script, and stops it before it can look up or reach any address but the one in its first argument.
+CONFINED = """
+import os, runpy, sys
+from urllib.parse import urlsplit
+server = urlsplit(sys.argv[2])
+def check(event, details):
+    address = {"socket.connect": details[1:2], "socket.sendto": details[1:2], "socket.getaddrinfo": [details[:2]]}
+    if any(each != (server.hostname, server.port) for each in address.get(event, ())):
+        print("Not the server:", event, details, file=sys.stderr, flush=True)
+        os._exit(3)
+sys.addaudithook(check)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+class Client(Record):
+    def __init__(self, connection):
+        super().__init__()
+        self.sdk = connection
+        self.to_say = b""
+
+    async def until(self, kind):
+        async with asyncio.timeout(60):
+            while (event := self.add(await self.sdk.recv_bytes()))["type"] != kind:
+                assert event["type"] != "error", event
+        parsed = self.sdk.parse_event(json.dumps(event))
+        assert parsed.type == kind
+        return parsed
+
+    async def microphone(self):
+        while True:
+            piece, self.to_say = self.to_say[:4800], self.to_say[4800:]
+            await self.sdk.input_audio_buffer.append(audio=b64(piece.ljust(4800, b"\0")))
+            await asyncio.sleep(0.1)
+
+
+@asynccontextmanager
+async def connect(server, session, **query):
+    base_url = f"{server.url.replace('http', 'ws', 1)}/v1"
+    async with (
+        AsyncOpenAI(api_key="unused", base_url=f"{server.url}/v1", websocket_base_url=base_url) as sdk,
+        sdk.realtime.connect(model="gpt-realtime", extra_query=query) as connection,
+    ):
+        await connection.session.update(session={"type": "realtime"} | session)
+        yield Client(connection)
+
+
+def question(name):
+    return pcm(read_audio(DATA / "questions" / f"{name}.flac", 24_000))
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve("--engine", "cascade") as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="module")
+def transcribe():
+    recogniser = Recogniser.load("openai/whisper-base", "en", 2)
+
+    def transcribe(data):
+        return recogniser.transcribe(soxr.resample(np.frombuffer(data, "<i2") / np.float32(2**15), 24_000, 16_000))
+
+    return transcribe
+
+
+async def test_the_sdk_interrupts_a_story_with_a_question_and_hears_the_answer(server, transcribe):
+    session = {"instructions": "Do as you are asked.", "max_output_tokens": 20} | heard(transcription={})
+    async with connect(server, session, seed="0") as client:
+        speaking = asyncio.create_task(client.microphone())
+        await client.sdk.conversation.item.create(item=message("Tell me a long story about the moon."))
+        await client.sdk.response.create()
+        story = await client.until("response.output_audio.delta")
+        client.to_say = question("italy")
+        await client.until("input_audio_buffer.speech_started")
+        await client.sdk.conversation.item.truncate(item_id=story.item_id, content_index=0, audio_end_ms=500)
+        assert (await client.until("response.done")).response.status_details.reason == "turn_detected"
+        assert (await client.until("response.done")).response.status == "completed"
+        await client.sdk.conversation.item.retrieve(item_id=story.item_id)
+        kept = (await client.until("conversation.item.retrieved")).item.content[0].transcript
+        speaking.cancel()
+    cut, answer = client.responses
+    assert words_of(cut).startswith(kept)
+    assert len(kept.split()) <= 4 < len(words_of(cut).split())
+    assert "capital of italy" in " ".join(client.transcripts).lower()
+    assert "rome" in transcribe(client.sound(answer)).lower()
+
+
+def test_the_pipecat_example_gets_a_spoken_answer_and_reaches_nothing_but_the_server(server, transcribe, tmp_path):
+    asked, answer = tmp_path / "question.wav", tmp_path / "answer.wav"
+    soundfile.write(asked, read_audio(DATA / "questions/england.flac"), 16_000)
+    url = server.realtime_url("").rstrip("?")
+    command = [sys.executable, "-c", CONFINED, "examples/pipecat_call.py", url, asked, answer]
+    result = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert "ERROR" not in result.stderr
+    assert "user: what is the capital of england" in result.stdout.lower()
+    assert "london" in transcribe(soundfile.read(answer, dtype="int16")[0].tobytes()).lower()
+
+
+@pytest.fixture
+def chat_server():
+    """Calls the weather function for a question about Italy, and reads a result out."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(json.dumps({"data": [{"id": "mock"}]}))
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            last = (request.get("messages") or [{}])[-1]
+            delta, reason = {"content": "Yes."}, "stop"
+            if last.get("role") == "tool":
+                requests.append(request)
+                delta = {"content": f"It is {last['content']} in Rome."}
+            elif request.get("tools") and "Italy" in last["content"]:
+                function = {"name": "weather", "arguments": '{"city": "Rome"}'}
+                delta = {"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": function}]}
+                reason = "tool_calls"
+            chunk = {"choices": [{"delta": delta, "finish_reason": reason}]}
+            self.answer(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+        def answer(self, body):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    requests = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{mock.server_port}/v1", requests
+        mock.shutdown()
+
+
+async def test_the_sdk_runs_a_function_for_a_spoken_question_and_hears_its_result(chat_server, transcribe):
+    url, requests = chat_server
+    with serve("--engine", "cascade", "--llm-url", url) as server:
+        async with connect(server, {"tools": [WEATHER]} | heard(turn_detection=None)) as client:
+            await client.sdk.input_audio_buffer.append(audio=b64(question("italy")))
+            await client.sdk.input_audio_buffer.commit()
+            await client.sdk.response.create()
+            (call,) = (await client.until("response.done")).response.output
+            assert (call.type, call.name, json.loads(call.arguments)) == ("function_call", "weather", {"city": "Rome"})
+            result = {"type": "function_call_output", "call_id": call.call_id, "output": "raining"}
+            await client.sdk.conversation.item.create(item=result)
+            await client.sdk.response.create()
+            await client.until("response.done")
+    assert client.warnings == []
+    assert "raining" in transcribe(client.sound(client.responses[1])).lower()
+    asked, answered = requests[-1]["messages"][-2:]
+    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
+    assert requests[-1]["tools"][0]["function"]["parameters"] == WEATHER["parameters"]
+
+
+async def test_the_sdk_holds_manual_and_detected_turns_with_minicpmo():
+    picture = b64((VECTORS / "inputs/small.png").read_bytes())
+    with serve(*TINY_FLAGS, "--random-weights", "--max-calls", 1) as server:
+        async with connect(server, heard(turn_detection=None), seed="0", force_listen_count="0") as client:
+            image = {"type": "input_image", "image_url": f"data:image/png;base64,{picture}"}
+            await client.sdk.conversation.item.create(item=message("") | {"content": [image]})
+            await client.sdk.input_audio_buffer.append(audio=b64(question("italy")))
+            await client.sdk.input_audio_buffer.commit()
+            await client.sdk.response.create()
+            asked = (await client.until("response.done")).response
+            await client.sdk.session.update(session={"type": "realtime"} | heard(turn_detection={"type": "server_vad"}))
+            speaking = asyncio.create_task(client.microphone())
+            await client.until("response.output_audio_transcript.delta")
+            await client.sdk.response.cancel()
+            unasked = (await client.until("response.done")).response
+            speaking.cancel()
+    assert (asked.status, unasked.status, client.warnings) == ("completed", "cancelled", [])
+    assert set(words_of(client.responses[0]).split()) == {"bla"}
+    assert asked.usage.input_token_details.image_tokens > 0

@@ -1,0 +1,380 @@
+"""The adapter alone: events in, requests and events out."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from duplex_model.engine import (
+    Audio,
+    Backchannel,
+    Calls,
+    EndOfTurn,
+    EngineInfo,
+    Frames,
+    Heard,
+    Instruct,
+    NoReply,
+    Note,
+    Notice,
+    Respond,
+    Step,
+    Tool,
+    ToolCall,
+    Transcript,
+    TurnRules,
+    Usage,
+)
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.events import Admitted, Answer, Cancel, Ended, Flush, ProtocolOutput, Speech, Start, Truncate
+from duplex_server.protocols.openai.items import KEPT_CALLS, KEPT_ITEMS
+from duplex_server.protocols.openai.protocol import OpenAIProtocol
+from duplex_server.protocols.openai.user_turns import BUFFER_S
+from duplex_server.protocols.selection import select_protocol
+from tests.server.protocols.openai.record import Record, b64, heard, message, words_of
+
+CALL = ToolCall("call_1", "weather", '{"city": "Oslo"}')
+RESULT = {"type": "function_call_output", "call_id": "call_1", "output": "Rain."}
+PCMU = {"type": "audio/pcmu"}
+
+
+class Peer(Record):
+    """Both the client and the call."""
+
+    def __init__(self, session=None, **query):
+        super().__init__()
+        self.adapter = OpenAIProtocol({"model": "any"} | query)
+        self.adapter.check_url()
+        self.tell(Admitted(EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False)))
+        if session is not None:
+            self.send("session.update", session=session)
+
+    def tell(self, *events):
+        for event in events:
+            for each in self.adapter.encode(event):
+                self.add(each.data)
+
+    def send_raw(self, text):
+        requests = list(self.adapter.decode(text))
+        self.tell(*(request for request in requests if isinstance(request, ProtocolOutput)))
+        assert not self.adapter.encode(ProtocolOutput())
+        return [request for request in requests if not isinstance(request, ProtocolOutput)]
+
+    def send(self, kind, **fields):
+        return self.send_raw(json.dumps({"type": kind} | fields))
+
+    def append(self, seconds):
+        return self.send("input_audio_buffer.append", audio=b64(bytes(round(48_000 * seconds))))
+
+    def create(self, item, **fields):
+        return [each for each in self.send("conversation.item.create", item=item, **fields) if type(each) is not Start]
+
+
+def says(text, reply=1, *, last=False, cut=False, tokens=0):
+    step = Step(None, cut, text, np.full(2400, 0.5, np.float32) if text else None, last or cut)
+    return Answer(step, reply, Usage(output_text_tokens=tokens))
+
+
+def samples_in(requests):
+    return sum(len(request.samples) for request in requests if isinstance(request, Audio))
+
+
+@pytest.mark.parametrize(
+    ("query", "offered", "is_openai", "echoed"),
+    [
+        ({"model": "m"}, [], True, None),
+        ({}, ["realtime", "openai-insecure-api-key.k"], True, "realtime"),
+        ({"model": "m", "mode": "audio"}, [], False, None),
+        ({"model": "m"}, ["realtime", "map.realtime"], False, "map.realtime"),
+        ({"model": "m", "resume": "1"}, [], False, None),
+        ({}, [], False, None),
+    ],
+)
+def test_the_upgrade_request_chooses_the_protocol(query, offered, is_openai, echoed):
+    dialect = select_protocol(query, offered)
+    assert (isinstance(dialect.adapter, OpenAIProtocol), dialect.subprotocol) == (is_openai, echoed)
+
+
+def test_partial_updates_add_up_to_the_start_which_waits_for_input():
+    peer = Peer({"instructions": "Be brief.", "max_output_tokens": 50, "output_modalities": ["text"]}, seed="7")
+    audio = {"input": {"transcription": {"language": "en-GB"}, "turn_detection": None}, "output": {"voice": "ash"}}
+    assert peer.send("session.update", session={"audio": audio, "tools": [{"type": "function", "name": "f"}]}) == []
+    start, rules, respond = peer.send("response.create", response={"instructions": "Greet.", "tool_choice": "auto"})
+    assert (start.options.system_prompt, start.options.tools) == ("Be brief.", (Tool("f"),))
+    assert start.options.settings == {"seed": "7", "max_turn_tokens": 50, "generate_audio": False, "language": "en"}
+    assert (start.voice_name, start.transcripts) == ("ash", True)
+    assert (rules, respond) == (TurnRules(False, False, False), Respond("Greet.", 1))
+    assert peer.of("session.updated")[-1]["session"]["instructions"] == "Be brief."
+    assert peer.warnings == []
+
+
+def test_early_sound_waits_half_a_second_for_its_format_and_instructions():
+    peer = Peer()
+    assert peer.send("input_audio_buffer.append", audio=b64(bytes(800))) == []
+    peer.send("session.update", session={"instructions": "Late."} | heard(format=PCMU))
+    start, *sound = peer.send("input_audio_buffer.append", audio=b64(bytes(800)))
+    assert (start.options.system_prompt, samples_in(sound)) == ("Late.", 3200)
+    peer = Peer()
+    assert [samples_in(peer.append(0.3)) for _ in range(3)] == [0, 9600, 4800]
+
+
+def test_after_the_start_some_things_change_and_the_rest_get_a_warning():
+    peer = Peer({"tools": [{"name": "f"}]})
+    peer.append(0.1)
+    detection = {"type": "server_vad", "silence_duration_ms": 900, "interrupt_response": False}
+    changes = {"instructions": "New.", "tool_choice": "none"} | heard(turn_detection=detection)
+    assert peer.send("session.update", session=changes) == [Instruct("New."), TurnRules(interrupts=False, end_ms=900)]
+    assert peer.send("session.update", session=changes) == peer.warnings == []
+    assert peer.send("session.update", session={"audio": {"output": {"voice": "ash", "speed": 1.5}}}) == []
+    assert peer.warnings == ["unknown_field", "already_started"]
+    assert peer.of("session.updated")[-1]["session"]["audio"]["output"]["voice"] == "default"
+
+
+def test_manual_turns_hold_the_sound_until_a_commit_within_a_limit():
+    peer = Peer(heard(turn_detection=None, format=PCMU))
+    assert samples_in(peer.send("input_audio_buffer.append", audio=b64(bytes(8000 * BUFFER_S)))) == 0
+    peer.send("input_audio_buffer.append", audio=b64(bytes(1)))
+    assert f"{BUFFER_S} s" in peer.events[-1]["error"]["message"]
+    assert peer.send("input_audio_buffer.clear") == peer.send("input_audio_buffer.commit") == []
+    peer.send("input_audio_buffer.append", audio=b64(bytes(12_000)))
+    *sound, end = peer.send("input_audio_buffer.commit")
+    assert (samples_in(sound), end) == (24_000, EndOfTurn())
+    assert peer.errors == ["input_audio_buffer_full", "input_audio_buffer_commit_empty"]
+    assert peer.kinds[-3:] == ["input_audio_buffer.committed", "conversation.item.added", "conversation.item.done"]
+
+
+def test_a_sample_may_be_split_between_appends():
+    data, whole, split = np.arange(0, 30_000, 50, dtype="<i2").tobytes(), Peer({}), Peer({})
+    pieces = [split.send("input_audio_buffer.append", audio=b64(piece))[-1] for piece in (data[:301], data[301:])]
+    expected = whole.send("input_audio_buffer.append", audio=b64(data))[-1].samples
+    np.testing.assert_allclose(np.concatenate([piece.samples for piece in pieces]), expected, atol=1e-6)
+
+
+def test_with_a_detector_the_client_may_still_commit_and_clear():
+    peer = Peer({})
+    peer.append(1)
+    assert peer.send("input_audio_buffer.commit") == [EndOfTurn()]
+    peer.tell(Speech(True, 0.1), Speech(False, 1))  # late news of the same sound
+    peer.append(1)
+    peer.tell(Speech(True, 1.2))
+    assert peer.send("input_audio_buffer.clear") == [Backchannel()]
+    kinds = [kind.partition(".")[2] for kind in peer.kinds if kind.startswith("input_audio_buffer")]
+    assert kinds == ["committed", "speech_started", "speech_stopped", "cleared"]
+
+
+def test_transcripts_find_their_items_whether_early_late_repeated_or_in_pieces():
+    peer = Peer(heard(transcription={}))
+    peer.append(9)
+    peer.tell(Speech(True, 0), Transcript("What is", 1, 1), Speech(False, 1))
+    peer.tell(Speech(True, 2), Speech(False, 3), Speech(True, 4), Transcript("What is the time?", 1, 3))
+    peer.tell(Transcript("A long", 2, 5, last=False), Transcript("speech.", 3, 6, last=False), Speech(False, 7))
+    peer.tell(Transcript("", 4, 7), Transcript("Unannounced.", 5, 8))
+    assert peer.transcripts == ["What is", "the time?", "A long speech.", "Unannounced."]
+    transcribed = [event["item_id"] for event in peer.of("conversation.item.input_audio_transcription.completed")]
+    assert transcribed == [event["item_id"] for event in peer.of("input_audio_buffer.committed")]
+    assert transcribed[:3] == [event["item_id"] for event in peer.of("input_audio_buffer.speech_started")]
+
+
+def test_a_reply_closes_the_users_turn_and_has_the_protocols_events_and_its_own_usage():
+    peer = Peer({})
+    peer.append(1)
+    peer.tell(Speech(True, 0), Transcript("Not asked for.", 1, 1, last=False))
+    peer.tell(says("Hello.", last=True, tokens=3), Speech(False, 1))
+    assert [kind.partition(".")[2] for kind in peer.kinds[2:]] == [
+        *("speech_started", "speech_stopped", "committed", "item.added", "item.done"),
+        *("created", "output_item.added", "item.added", "content_part.added"),
+        *("output_audio_transcript.delta", "output_audio.delta", "output_audio.done", "output_audio_transcript.done"),
+        *("content_part.done", "item.done", "output_item.done", "done"),
+    ]
+    peer.tell(Answer(Step(0, False), 2, Usage(), status_only=True), says("Again.", 2, last=True, tokens=8))
+    assert [response["usage"]["output_tokens"] for response in peer.responses] == [3, 5]
+    assert peer.sound(peer.responses[0]) == b"\x00\x40" * 2400
+
+
+def test_a_cancelled_reply_is_dropped_and_its_item_keeps_what_was_heard():
+    peer = Peer({})
+    peer.tell(says("One two three."))
+    assert peer.send("response.cancel") == [Cancel()]
+    peer.send("response.create", response={"output_modalities": ["text"]})
+    peer.tell(says(" Four."), Flush(1), says("", cut=True), says("Next.", 2, last=True))
+    first, second = peer.responses
+    assert (first["status_details"]["reason"], words_of(first)) == ("client_cancelled", "One two three.")
+    assert second["output"][0]["content"] == [{"type": "output_text", "text": "Next."}]
+    assert peer.sound(second) == b""
+    item = {"item_id": first["output"][0]["id"]}
+    assert peer.send("conversation.item.truncate", **item, content_index=0, audio_end_ms=50) == [Truncate(1, 0.05)]
+    peer.tell(Heard(1, "One", 0.05))
+    peer.send("conversation.item.retrieve", **item)
+    assert peer.events[-1]["item"]["content"][0]["transcript"] == "One"
+    assert peer.send("conversation.item.delete", **item) == [Truncate(1, 0)]
+
+
+def test_a_result_during_a_reply_earns_the_next_response_and_a_repeated_one_does_nothing():
+    peer = Peer({})
+    peer.tell(says("Let me look."), Calls((CALL,)))
+    assert peer.send("response.create") == []
+    assert peer.create(RESULT) == [Note("tool", "Rain.", CALL)]
+    assert peer.send("response.create", response={"metadata": {"mine": "yes"}}) == [Respond(number=1)]
+    assert peer.create(RESULT) == []
+    peer.tell(says("", last=True), says("Rain.", 2, last=True))
+    first, second = peer.responses
+    assert [item["type"] for item in first["output"]] == ["message", "function_call"]
+    assert (second["metadata"], words_of(second)) == ({"mine": "yes"}, "Rain.")
+    assert peer.errors == ["conversation_already_has_active_response"]
+
+
+def test_a_cancel_also_closes_the_response_that_was_waiting():
+    peer = Peer({})
+    peer.tell(says("Let me look."), Calls((CALL,)))
+    peer.create(RESULT)
+    peer.send("response.create")
+    peer.send("response.cancel")
+    assert [response["status"] for response in peer.responses] == ["cancelled"] * 2
+
+
+def test_a_response_may_hold_only_calls_or_nothing():
+    peer = Peer({})
+    peer.tell(Calls((CALL,)), NoReply())
+    peer.send("response.create")
+    peer.tell(NoReply(1))
+    assert [[item["arguments"] for item in each["output"]] for each in peer.responses] == [[CALL.arguments], []]
+
+
+def test_items_of_every_kind_reach_the_engine_and_take_their_places():
+    peer = Peer({})
+    assert peer.create(message("Hello.", "assistant", id="a")) == [Note("assistant", "Hello.")]
+    assert peer.create(message("Be brief.", "system", id="s"), previous_item_id="root") == [Note("system", "Be brief.")]
+    assert peer.create({"type": "function_call", "call_id": CALL.id, "name": CALL.name, "arguments": "{}"}) == []
+    assert peer.create(RESULT, previous_item_id="s") == [Note("tool", "Rain.", ToolCall(CALL.id, CALL.name, "{}"))]
+    assert [event["previous_item_id"] for event in peer.of("conversation.item.added")] == [None, None, "a", "s"]
+    item = message("What is this?")
+    item["content"] += [
+        {"type": "input_image", "image_url": f"data:image/png;base64,{b64(b'picture')}"},
+        {"type": "input_audio", "audio": b64(bytes(4800))},
+    ]
+    frames, note, sound, end = peer.create(item)
+    assert (frames, note, end) == (Frames((b"picture",)), Note("user", "What is this?"), EndOfTurn())
+    assert len(sound.samples) == 1600
+
+
+def test_items_and_calls_that_were_forgotten_cause_no_error():
+    peer = Peer({})
+    peer.tell(Calls(tuple(ToolCall(f"call_{number}", "f", "{}") for number in range(1, KEPT_CALLS + 2))))
+    for number in range(KEPT_ITEMS + 1):
+        peer.create(message("Hello.", id=str(number)))
+    assert peer.create(RESULT, previous_item_id="0") == peer.send("conversation.item.delete", item_id="0") == []
+    assert (peer.errors, peer.warnings) == ([], ["unknown_tool_call"])
+    peer.send("conversation.item.retrieve", item_id="0")
+    assert peer.errors == ["item_retrieve_invalid_item_id"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "told"),
+    [
+        ("session.update", {"session": {"instructions": "x" * 65_537}}, "65536 characters"),
+        ("session.update", {"session": heard(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
+        ("session.update", {"session": {"type": "transcription"}}, "session.type must be realtime"),
+        ("session.update", {"session": {"tools": [{"type": "mcp"}]}}, "Only functions"),
+        ("input_audio_buffer.append", {"audio": "not base64"}, "base64"),
+        ("response.create", {"response": {"conversation": "none"}}, "Out-of-band"),
+        ("response.cancel", {}, "Cancellation failed"),
+        ("conversation.item.create", {"item": RESULT}, "no call 'call_1'"),
+        ("conversation.item.create", {"item": message("Hi."), "previous_item_id": "gone"}, "no item 'gone'"),
+        (
+            "conversation.item.create",
+            {"item": message("") | {"content": [{"type": "input_image", "image_url": "picture.png"}]}},
+            "data URL",
+        ),
+        ("conversation.item.truncate", {"item_id": "gone", "audio_end_ms": 0}, "no item 'gone'"),
+        ("output_audio_buffer.clear", {}, "not supported"),
+    ],
+)
+def test_a_mistake_gets_one_error_that_names_it_and_changes_nothing(kind, fields, told):
+    peer = Peer()
+    assert peer.send(kind, event_id="mine", **fields) == []
+    (_, event) = peer.events
+    assert event["error"]["event_id"] == "mine"
+    assert told in event["error"]["message"]
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_every_failure_is_told_before_the_close(cause):
+    peer = Peer()
+    peer.tell(Ended(cause, "Why."))
+    orderly = cause in (Cause.HUNG_UP, Cause.DISCONNECTED)
+    assert [event["error"]["message"] for event in peer.of("error")] == ([] if orderly else ["Why."])
+    assert (peer.adapter.close_code(cause) == 1000) == orderly
+
+
+def test_an_oversized_message_or_url_setting_ends_the_call():
+    with pytest.raises(EndOfCallError, match="limit"):
+        Peer().send_raw(" " * (2**24 + 1))
+    with pytest.raises(EndOfCallError, match="limit"):
+        Peer(seed="1" * 2000)
+
+
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "id"]), inner),
+    max_leaves=3,
+)
+DETECTION = {"type": "server_vad", "silence_duration_ms": 300, "create_response": False}
+OUTPUT = {"audio": {"output": {"format": PCMU, "voice": {"id": "v"}}}}
+SOUND = [{"type": "input_audio", "audio": b64(bytes(99))}, {"type": "input_image", "image_url": "data:;base64,AAAA"}]
+CLIENT_EVENTS = [
+    {"type": "session.update", "session": heard(turn_detection=None, transcription={"language": "en"}, format=PCMU)},
+    {"type": "session.update", "session": heard(turn_detection=DETECTION, transcription={}) | {"tool_choice": "none"}},
+    {"type": "session.update", "session": OUTPUT | {"tools": [{"name": "f"}], "max_output_tokens": 5}},
+    {"type": "input_audio_buffer.append", "audio": b64(bytes(30_001)), "event_id": "e"},
+    {"type": "input_audio_buffer.commit"},
+    {"type": "input_audio_buffer.clear"},
+    {"type": "response.create", "response": {"metadata": {"a": "b"}, "output_modalities": ["text"]}},
+    {"type": "response.cancel", "response_id": None},
+    {"type": "conversation.item.create", "item": message("Hi.", id="mine"), "previous_item_id": "root"},
+    {"type": "conversation.item.create", "item": message("") | {"content": SOUND}},
+    {"type": "conversation.item.create", "item": RESULT},
+    {"type": "conversation.item.truncate", "item_id": "LATEST", "content_index": 0, "audio_end_ms": 5},
+    {"type": "conversation.item.delete", "item_id": "LATEST"},
+    {"type": "conversation.item.retrieve", "item_id": "LATEST"},
+]
+
+
+@st.composite
+def spoilt(draw, value):
+    """With one value, at any depth, replaced by junk."""
+    if not value or not isinstance(value, dict | list) or draw(st.integers(0, 5)) == 5:
+        return draw(JUNK)
+    copy = value.copy()
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy[key] = draw(spoilt(value[key]))
+    return copy
+
+
+REPLIES, TIMES = st.integers(1, 3), st.floats(0, 3)
+STEPS = st.one_of(
+    st.sampled_from(CLIENT_EVENTS).map(json.dumps),
+    st.sampled_from(CLIENT_EVENTS).flatmap(spoilt).map(json.dumps),
+    st.builds(says, st.sampled_from(["", "Hi."]), REPLIES, last=st.booleans(), cut=st.booleans()),
+    st.builds(Speech, st.booleans(), TIMES),
+    st.builds(Transcript, st.sampled_from(["", "a", "a b"]), REPLIES, TIMES, st.booleans()),
+    st.builds(Flush, REPLIES) | st.builds(Heard, REPLIES, st.just("Hi"), TIMES),
+    st.sampled_from([Calls((CALL,)), NoReply(), Notice("a", "b"), b"binary", "{", object()]),
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(STEPS, min_size=15, max_size=40))
+def test_any_events_in_any_order_give_valid_events_in_a_valid_order_and_one_start_before_input(steps):
+    peer, requests = Peer(), []
+    for step in steps:
+        if isinstance(step, str):
+            latest = [event["item"]["id"] for event in peer.of("conversation.item.added")] or ["none"]
+            step = step.replace('"LATEST"', json.dumps(latest[-1]))
+        if isinstance(step, str | bytes):
+            requests += peer.send_raw(step)
+        else:
+            peer.tell(step)
+    kinds = [type(request) for request in requests if not isinstance(request, Cancel | Truncate | Backchannel)]
+    assert [index for index, kind in enumerate(kinds) if kind is Start] == ([0] if kinds else [])
