@@ -246,7 +246,7 @@ async def test_a_caller_whom_the_engine_holds_back_is_held_back_at_the_door(site
     ],
 )
 def test_a_cluster_that_cannot_start_says_why(flags, variables, words):
-    without_ray = "import sys; sys.modules['ray'] = None; from duplex_server.cli import main; main()"
+    without_ray = "import sys; sys.modules['ray'] = None; import duplex_server.__main__"
     command = [sys.executable, "-c", without_ray, "cluster", "--host", "127.0.0.1", "--port", "0", *flags]
     ended = subprocess.run(command, env=environment(variables), capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1

@@ -1,37 +1,40 @@
 """How to load the model. Importing this module does not import torch."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from duplex_model.options import EngineOptions, Option
 
 RELEASED_MODEL = "openbmb/MiniCPM-o-4_5"
-MIN_WINDOW_TOKENS = 256
 RELEASED_REVISION = "503e754207c94da6bb26850b4469f367c9ea3582"
+
+Precision = Literal["auto", "fp32"]
 
 
 @dataclass(frozen=True)
-class ModelOptions:
-    model: str = RELEASED_MODEL  # a folder, or a name on the Hugging Face hub
-    device: str = "cuda"
+class ModelOptions(EngineOptions):
+    model: Annotated[str, Option("A checkpoint folder, or a name on the Hugging Face hub.")] = RELEASED_MODEL
+    device: Annotated[
+        str, Option("cuda, cuda:N or cpu. With cpu, auto takes the CPU engine.", "cuda for MiniCPM-o", any_engine=True)
+    ] = "cuda"
     _: KW_ONLY
-    speech: bool = True
-    random_weights: bool = False  # sizes come from `model` if it is a folder, and are the released ones otherwise
-    weights: str | None = None  # a file of fine-tuned tensors, which replace those of the same names
-    max_calls: int | None = None  # None: as many as memory holds
-    window_tokens: int = 4000  # the most context that a call keeps
-    flow_steps: int = 5
-    precision: Literal["auto", "fp32"] = "auto"  # auto: bf16 on a GPU, fp32 on a CPU
-    token2wav_precision: Literal["auto", "fp32"] = "auto"  # auto: fp16 on a GPU, fp32 on a CPU
-    kv_cache: Literal["auto", "fp8"] = "auto"  # of the language model; auto: as `precision`
-    gpu_memory: float | None = None  # the most to take, in GiB; None: all that is free
+    weights: Annotated[str | None, Option("A file of fine-tuned tensors, which replace the checkpoint's.")] = None
+    random_weights: Annotated[
+        bool, Option("Use random weights and scripted turns, to measure speed. Full size, unless --model is a folder.")
+    ] = False
+    flow_steps: Annotated[int, Option("Token2Wav's solver steps for each second of speech.", min=1)] = 5
+    precision: Annotated[Precision, Option("auto is bf16 on a GPU and fp32 on a CPU.")] = "auto"
+    token2wav_precision: Annotated[Precision, Option("auto is fp16 on a GPU and fp32 on a CPU.")] = "auto"
+    kv_cache: Annotated[
+        Literal["auto", "fp8"], Option("auto follows --precision. fp8 halves a context's memory, and rounds it.")
+    ] = "auto"
+    gpu_memory: Annotated[
+        float | None,
+        Option(
+            "The most GPU memory to use, in GiB, CUDA's own included.",
+            "all that is free",
+            positive=True,
+            expected="a number of GiB above 0, such as 22",
+        ),
+    ] = None
     trace: bool = False  # keep every unit's intermediate tensors, for debugging
-
-    def __post_init__(self) -> None:
-        for name, least in {"max_calls": 1, "window_tokens": MIN_WINDOW_TOKENS, "flow_steps": 1}.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise ValueError(f"{name} must be at least {least}, not {value}")
-        if self.gpu_memory is not None and not 0 < self.gpu_memory < math.inf:
-            raise ValueError(f"gpu_memory must be a positive number of GiB, not {self.gpu_memory}")
-        for name, other in {"precision": "fp32", "token2wav_precision": "fp32", "kv_cache": "fp8"}.items():
-            if (value := getattr(self, name)) not in ("auto", other):
-                raise ValueError(f"{name} must be 'auto' or {other!r}, not {value!r}")

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
-from duplex_server.cli.flags import flag, with_engine_flags
-from duplex_server.cli.server_flags import with_server_flags
+from duplex_server.engine.flags import with_engine_flags
 from duplex_server.engine.selection import EngineChoice, engine_factory
 from duplex_server.options import ServerOptions
+from duplex_server.options.flags import flag, with_server_flags
 
 app = typer.Typer(
     add_completion=False,
@@ -43,9 +43,9 @@ def cluster(
     options: ServerOptions,
     choice: EngineChoice,
     replicas: Annotated[
-        int | None, flag("replicas", "Unset: one for each GPU. 0: none here, only the door.", min=0, max=64)
+        int | None, flag("replicas", "Unset: one for each GPU. 0: none here, only the gateway.", min=0, max=64)
     ] = None,
-    reports: Annotated[str, flag("reports", "Where replicas report to the door.", metavar="HOST:PORT")] = "127.0.0.1:0",
+    reports: Annotated[str, flag("reports", "Where replicas send reports.", metavar="HOST:PORT")] = "127.0.0.1:0",
 ) -> None:
     """Serve on many GPUs through one port, with Ray Serve. SIGHUP replaces the replicas, a few at a time."""
     from duplex_server.cluster.command import run_cluster
@@ -57,7 +57,7 @@ def cluster(
 @with_engine_flags(max_calls=1)
 def talk(
     choice: EngineChoice,
-    file: Annotated[Path, typer.Argument(help="An audio file, or a video file with sound.")],
+    file: Annotated[Path, typer.Argument(help="An audio file, or a video file with audio.")],
     out: Annotated[str, flag("out", "A folder for the .txt and the .wav, or the prefix of both.")] = ".",
     prompt: Annotated[str | None, flag("prompt", "The system prompt.")] = None,
     voice: Annotated[Path | None, flag("voice", "A clip of the voice to answer in.")] = None,

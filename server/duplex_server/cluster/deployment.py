@@ -10,12 +10,12 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 
 from duplex_model.errors import StartupError
-from duplex_server.cli.flags import with_engine_flags
-from duplex_server.cli.server_flags import with_server_flags
 from duplex_server.cluster.replica import Replica
 from duplex_server.cluster.reports import Plan, cluster_key, split_address
+from duplex_server.engine.flags import with_engine_flags
 from duplex_server.engine.selection import EngineChoice, EngineName, engine_factory
 from duplex_server.options import ServerOptions
+from duplex_server.options.flags import with_server_flags
 from duplex_server.telemetry import logs
 
 _GOODBYES_S = 20  # after the drain, before Ray kills the replica

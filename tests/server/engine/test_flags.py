@@ -106,7 +106,8 @@ def test_without_a_driver_deciding_imports_no_torch():
         import sys
         from duplex_server.engine import gpu, selection
         gpu.has_driver = lambda: False
-        selection.EngineChoice(selection.EngineName.AUTO, "", selection.ModelOptions(), selection.CascadeOptions()).decided()
+        options = selection.ModelOptions(), selection.CascadeOptions()
+        selection.EngineChoice(selection.EngineName.AUTO, "", *options).decided()
         sys.exit("torch" in sys.modules)"""
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,0 +1,48 @@
+"""The server's options, apart from the engine's. Each is also a flag and a DUPLEX_ variable."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from duplex_model.options import Option
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: Annotated[str, Option("The address to listen on.", "127.0.0.1, or 0.0.0.0 with --share")] = "127.0.0.1"
+    port: Annotated[int, Option("The port to listen on. 0 takes any free port.", min=0, max=65535)] = 8000
+    share: Annotated[bool, Option("Serve the local network over HTTPS, and print a link and its QR code.")] = False
+    tls_cert: Annotated[Path | None, Option("Serve HTTPS with this certificate chain, in PEM.")] = None
+    tls_key: Annotated[Path | None, Option("Its unencrypted private key, unless that is in the same file.")] = None
+
+    api_key: Annotated[str | None, Option("A key that every client must send. Prefer the variable.")] = field(
+        default=None, repr=False
+    )
+    api_keys: Annotated[Path | None, Option("A TOML file of named keys, each with its own call limit.")] = None
+    no_auth: Annotated[bool, Option("Serve an address beyond loopback, or behind a proxy, without keys.")] = False
+    allow_host: Annotated[
+        tuple[str, ...], Option("A name that clients reach this server by. Repeat it, or use commas.", metavar="NAME")
+    ] = ()
+    allow_origin: Annotated[
+        tuple[str, ...], Option("A site whose pages may use this server. Repeat it, or use commas.", metavar="URL")
+    ] = ()
+
+    front_ends: Annotated[
+        int | None, Option("Processes that carry calls.", "one for every 24 calls, up to half the cores", min=1, max=64)
+    ] = None
+    max_queue: Annotated[int, Option("Callers who may wait for a slot.", min=0, max=1024)] = 32
+    idle_seconds: Annotated[float, Option("End a call in which nothing happens for this long. 0: never.")] = 600
+    max_call_seconds: Annotated[float, Option("End any call after this long. 0: never.")] = 0
+    drain_seconds: Annotated[float, Option("How long calls may go on after SIGTERM.")] = 25
+
+    data_dir: Annotated[
+        Path | None, Option("Where voices and recordings are kept.", "duplex-server in your XDG data folder")
+    ] = None
+    record: Annotated[bool, Option("Record every call: audio, frames, text and timings.")] = False
+    record_days: Annotated[float, Option("Delete recordings that are older than this.", positive=True)] = 7
+    record_gib: Annotated[float, Option("Delete the oldest recordings beyond this size.", positive=True)] = 10
+    log_format: Annotated[Literal["text", "json"], Option("json writes one object a line.")] = "text"
+    no_call_log: Annotated[bool, Option("Do not log each call's start, resume and end, only its faults.")] = False
+    no_recogniser: Annotated[
+        bool, Option("Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
+    ] = False
