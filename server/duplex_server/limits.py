@@ -1,50 +1,60 @@
-"""What one caller may ask of the server. docs/operations.md lists the same figures."""
+"""The limits on what a client may ask of the server.
 
-MESSAGE_BYTES = 16 * 2**20  # a little over three minutes of audio
-# Up to this size a message is still read, so that its refusal can be a typed event.
-SOCKET_MESSAGE_BYTES = 2 * MESSAGE_BYTES
-BYTES_PER_S = 8 * 2**20  # that are read from one caller; a hundred times live sound
-EVENTS_PER_S = 500  # an AudioWorklet that sends every block makes 375
-EVENT_BURST = 1000
-EARLY_BYTES = 2**20  # that are read from a caller who waits for a slot
-CONNECTIONS = 4096
-JSON_DEPTH = 16
-JSON_TOKENS = 10_000
-JSON_ESCAPES = 400_000  # some encoders escape each / in base64
-FRAMES_PER_MESSAGE = 8
-SLICES_PER_FRAME = 9
-PROMPT_CHARACTERS = 65_536
-TEXT_CHARACTERS = 4096  # of one typed message
-TOOLS = 64
-OPEN_TOOL_CALLS = 32  # whose results a call still takes
-TOOL_PASSES = 4  # at once, of all calls together
-SETTINGS = 64
-SETTING_CHARACTERS = 1024
-NAME_CHARACTERS = 128  # of an input id, a setting's name or a reason for hanging up
+docs/reference/limits.md is generated from this file. A comment on a line of its own is a heading there, and the comment
+after a constant is its row: what is limited, and then what happens beyond the limit.
+"""
 
-REQUEST_TIMEOUT_S = 10  # for a connection to begin its request, headers and all
-QUEUE_TIMEOUT_S = 120.0
-TOKEN_SECONDS = 600  # by default
-LONGEST_TOKEN_SECONDS = 7200
-START_TIMEOUT_S = 30.0  # from admission to the request that starts the call
-SEND_TIMEOUT_S = 30.0  # for a caller who has stopped reading
-PAUSE_TIMEOUT_S = 300.0
-RESUME_TIMEOUT_S = 30.0
-QUIET_S = 1.5  # without a message from a caller who acknowledges each second, their reply is held
-BACKLOG_BYTES = 2**20  # of events that are kept for a caller who may resume
-REPEATED_SPEECH_S = 3.0  # more than can leave before a quiet caller's reply is held
-PING_INTERVAL_S = 20.0
-PING_TIMEOUT_S = 60.0  # generous, because the answer waits behind input that is held back
+# Messages
+MESSAGE_BYTES = 16 * 2**20  # One message or HTTP body, which is 196 s of audio. `message_too_large`, or 413
+SOCKET_MESSAGE_BYTES = 2 * MESSAGE_BYTES  # A message that is still read, so as to refuse it. Close code 1009, no event
+BYTES_PER_S = 8 * 2**20  # A call's input, after a burst of one full message. It is read more slowly
+EVENTS_PER_S = 500  # A call's events, except those with 2 ms of audio or more. `too_many_events`
+EVENT_BURST = 1000  # Events that may come at once, before that rate applies. `too_many_events`
+EARLY_BYTES = 2**20  # Input from a caller in the queue. The rest is read once the call has a slot
+JSON_DEPTH = 16  # Levels of JSON. `invalid_json`, or 400
+JSON_TOKENS = 10_000  # Strings, brackets and commas in JSON, or about 1,100 chat messages. `invalid_json`, or 400
+JSON_ESCAPES = 400_000  # Backslashes in JSON, since some encoders escape each / in base64. `invalid_json`, or 400
 
-MEDIA_SECONDS = 300  # of one clip or video, and of all the sound in a chat
-MEDIA_TIMEOUT_S = 30.0  # to decode one file
-PICTURE_SIDE = 2048  # a larger picture is scaled down to this
-CHAT_FILES = 64
-CHAT_DECODING_S = 60.0
-CHAT_PICTURE_BYTES = 64 * 2**20  # once they are converted
-STOPS = 16
-STOP_CHARACTERS = 256
-VOICES = 100  # of one owner
-BODY_TIMEOUT_S = 60.0
-SMALL_BODY_BYTES = 2**17  # always taken, and the most for a token's request
-ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # of the requests that are under way
+# A call's content
+FRAMES_PER_MESSAGE = 8  # Frames in one message. A warning, and the audio is kept
+SLICES_PER_FRAME = 9  # Slices of one frame. A warning, and the audio is kept
+PROMPT_CHARACTERS = 65_536  # A system prompt, the tools as JSON, or an item in OpenAI's protocol. It is refused
+TEXT_CHARACTERS = 4096  # Typed text or a tool's result, in the native protocol. `bad_text`
+TOOLS = 64  # Tools of one call. `invalid_request`
+OPEN_TOOL_CALLS = 32  # Tool calls that can still get a result. `unknown_tool_call` for an older one
+TOOL_PASSES = 4  # MiniCPM-o's tool passes that run at once. Others wait
+SETTINGS = 64  # Settings of one call. `invalid_request`
+SETTING_CHARACTERS = 1024  # A setting's value. `invalid_request`
+NAME_CHARACTERS = 128  # A setting's name, an id, or a reason for hanging up. It is refused, but a reason is cut
+
+# Connections
+CONNECTIONS = 4096  # Open connections, not counting TLS handshakes. New ones are closed
+REQUEST_TIMEOUT_S = 10  # The time to send a request's headers. The connection is closed
+QUEUE_TIMEOUT_S = 120.0  # The wait for a slot. `queue_full`, or 429
+START_TIMEOUT_S = 30.0  # From getting a slot to `session.init`. `init_timeout`
+SEND_TIMEOUT_S = 30.0  # A client that does not read, from when the buffers fill. `slow_reader`
+PING_INTERVAL_S = 20.0  # The time between the server's pings
+PING_TIMEOUT_S = 60.0  # The wait for a pong, unless the client's input is being held back. The call ends
+TOKEN_SECONDS = 600  # A token's default lifetime. `unauthorized`
+LONGEST_TOKEN_SECONDS = 7200  # The longest lifetime that a token may be given. 400
+
+# Pausing and resuming
+PAUSE_TIMEOUT_S = 300.0  # A pause. `pause_timeout`
+RESUME_TIMEOUT_S = 30.0  # A lost connection, with the extension `resume`. The call ends
+QUIET_S = 1.5  # The time without a message from a client that sends `session.ack`. Its reply is held
+BACKLOG_BYTES = 2**20  # Events that are buffered for a resume. `events_lost`
+REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speech is dropped
+
+# Chats, files and voices
+MEDIA_SECONDS = 300  # One clip or video, and all the audio of a chat. 400, or `bad_chat`
+MEDIA_TIMEOUT_S = 30.0  # The time to decode one file. 400, or `bad_chat`
+PICTURE_SIDE = 2048  # Pixels on a picture's longer side. It is scaled down
+CHAT_FILES = 64  # Files in a chat. 400, or `bad_chat`
+CHAT_DECODING_S = 60.0  # The time to decode all of a chat's files. 400, or `bad_chat`
+CHAT_PICTURE_BYTES = 64 * 2**20  # A chat's pictures, after conversion. 400, or `bad_chat`
+STOPS = 16  # Strings in `stop`. 400
+STOP_CHARACTERS = 256  # One string in `stop`. 400
+VOICES = 100  # Stored voices of one key. 400
+BODY_TIMEOUT_S = 60.0  # The time to send an HTTP body. 408
+SMALL_BODY_BYTES = 2**17  # A token request, and a body that the next limit never refuses. 413 for a token request
+ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # All HTTP bodies in progress, of which one key may hold half. 429
