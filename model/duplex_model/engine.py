@@ -35,10 +35,15 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Audio:
-    """The caller's sound at `INPUT_RATE`, of any length."""
+    """The caller's audio at `INPUT_RATE`, of any length.
+
+    `speech` has the speech probability of each 512-sample frame that these samples complete, counting frames from the
+    call's first sample. Without it, a turn-based conversation runs its own voice detector.
+    """
 
     samples: Samples
     input_id: str | None = None
+    speech: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Text:
 class Interrupt:
     """Stops the reply. With MiniCPM-o, the unit that takes the next sample listens."""
 
-    reply: int | None = None  # counts spoken turns from 1; None: whichever is under way or asked for
+    reply: int | None = None  # a reply's id; None: whichever is under way or asked for
     played_s: float | None = None  # how much of its sound the caller heard; with a `reply`, this is answered by `Heard`
 
 
@@ -154,27 +159,38 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Step:
-    """The answer to one unit: a second of input, or with MiniCPM-o a text.
+class ReplyChunk:
+    """A piece of a reply. It may have no text, and it has no audio when speech is off."""
 
-    A speaking step may have no text, and has no audio when speech is off. A listening step has neither; its
-    `end_of_turn` means that the turn before it stopped there, as after an interruption.
-
-    An engine that speaks at its own pace sends its replies in further steps, which have no `index`. Its units' steps
-    then only say whether a reply is under way.
-    """
-
-    index: int | None
-    listening: bool
+    reply: int  # the reply's id, which the engine assigns from 1
     text: str = ""
     audio: Samples | None = None  # at OUTPUT_RATE
-    end_of_turn: bool = False
+    last: bool = False
+    interrupted: bool = False  # with `last`: the reply was cut off, and this chunk is empty
+    answers: int = 0  # the number of the `Respond` that asked for the reply; at least its first chunk has it
+    usage: Usage = Usage()  # inside a `UnitResult`, usage and timings are on the unit only
+    timings_ms: Mapping[str, float] = field(default_factory=dict)
+    context_tokens: int = 0
+    heard_s: float = 0  # how much of the caller's audio the engine had received
+
+
+@dataclass(frozen=True)
+class UnitResult:
+    """The result of one unit: a second of input, or with MiniCPM-o a text.
+
+    Full-duplex MiniCPM-o puts what it said during the unit in `chunk`. A turn-based conversation outputs its
+    `ReplyChunk`s separately, so its units have no chunk.
+    """
+
+    index: int
+    listening: bool
+    reply: int | None = None  # the reply under way, once any of it has been output
+    chunk: ReplyChunk | None = None
     usage: Usage = Usage()  # of this unit alone
-    timings_ms: Mapping[str, float] = field(default_factory=dict)  # by stage, waiting for its batch included
+    timings_ms: Mapping[str, float] = field(default_factory=dict)  # by stage, including the wait for its batch
     context_tokens: int = 0
     input_id: str | None = None  # of the latest audio in the unit that had one
-    heard_s: float = 0  # how much of the caller's sound the engine had taken in
-    answers: int = 0  # in a reply's first step: the number of the `Respond` that asked for it
+    heard_s: float = 0  # how much of the caller's audio the engine had received
 
 
 @dataclass(frozen=True)
@@ -206,7 +222,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Calls:
-    """The application is asked to call these. If a reply goes with them, they come before its last step."""
+    """The application is asked to call these. If a reply goes with them, they come before its last chunk."""
 
     calls: tuple[ToolCall, ...]
 
@@ -218,7 +234,7 @@ class NoReply:
     number: int = 0
 
 
-Output = Step | Transcript | Heard | Calls | NoReply | Notice
+Output = UnitResult | ReplyChunk | Transcript | Heard | Calls | NoReply | Notice
 
 
 @dataclass(frozen=True)
@@ -248,6 +264,8 @@ class EngineInfo:
     playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps
     scripted: bool = False  # a script decides when to speak, because the weights are random
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state
+    turn_based: bool = False  # every call goes turn by turn
+    initial_calls: int | None = None  # calls to admit before the server has measured any load; None: all
 
 
 class Conversation(Protocol):

@@ -5,7 +5,19 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
-from duplex_model.engine import CallOptions, Calls, EngineInfo, Heard, Input, NoReply, Notice, Step, Transcript, Usage
+from duplex_model.engine import (
+    CallOptions,
+    Calls,
+    EngineInfo,
+    Heard,
+    Input,
+    NoReply,
+    Notice,
+    ReplyChunk,
+    Transcript,
+    UnitResult,
+    Usage,
+)
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import Cause
 
@@ -131,7 +143,8 @@ def queue_fields(queued: Queued) -> dict[str, object]:
 
 
 def public_facts(engine: EngineInfo) -> dict[str, object]:
-    return {name: value for name, value in asdict(engine).items() if name not in ("whole_units", "calls_tools_itself")}
+    private = ("whole_units", "calls_tools_itself", "turn_based", "initial_calls")
+    return {name: value for name, value in asdict(engine).items() if name not in private}
 
 
 @dataclass(frozen=True)
@@ -144,10 +157,23 @@ class Started:
 
 @dataclass(frozen=True)
 class Answer:
-    step: Step
-    reply: int | None  # counts spoken turns from 1; None between them
+    output: UnitResult | ReplyChunk
     usage: Usage  # of the call so far
-    status_only: bool = False  # a unit's step from an engine whose replies come in steps of their own
+
+    @property
+    def unit(self) -> UnitResult | None:
+        return self.output if isinstance(self.output, UnitResult) else None
+
+    @property
+    def chunk(self) -> ReplyChunk | None:
+        return self.output.chunk if isinstance(self.output, UnitResult) else self.output
+
+    @property
+    def reply(self) -> int | None:
+        return self.output.reply
+
+    def with_chunk(self, chunk: ReplyChunk) -> "Answer":
+        return replace(self, output=replace(self.unit, chunk=chunk) if self.unit else chunk)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from duplex_model.engine import (
     Frames,
     Interrupt,
     Notice,
-    Step,
+    ReplyChunk,
     Text,
     Transcript,
+    UnitResult,
 )
 from duplex_model.errors import BadInputError, EngineFullError
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
@@ -71,34 +72,42 @@ def only(kind, outputs):
     return [output for output in outputs if isinstance(output, kind)]
 
 
+def chunks(outputs):
+    return only(ReplyChunk, [output.chunk if isinstance(output, UnitResult) else output for output in outputs])
+
+
 def text(outputs):
-    return "".join(step.text for step in only(Step, outputs))
+    return "".join(chunk.text for chunk in chunks(outputs))
 
 
-async def test_a_question_gets_one_spoken_turn_and_every_second_a_step(engine):
+async def test_a_question_gets_one_reply_and_every_second_a_result(engine):
     outputs = pickle.loads(pickle.dumps(await converse(engine, [Audio(QUESTION)], {"generate_audio": True})))
-    steps = only(Step, outputs)
-    assert [step.index for step in steps if step.index is not None] == list(range(10))
-    assert not any(step.text or step.audio is not None for step in steps if step.listening)
-    (end,) = [place for place, step in enumerate(steps) if step.end_of_turn]
-    assert all(step.listening for step in steps[end + 1 :])
-    speech = np.concatenate([step.audio for step in steps if step.audio is not None])
+    answers, units = only(UnitResult | ReplyChunk, outputs), only(UnitResult, outputs)
+    assert [unit.index for unit in units] == list(range(10))
+    assert all(unit.chunk is unit.reply is None for unit in units if unit.listening)
+    assert {unit.reply for unit in units} <= {None, 1}
+    assert bool(only(ReplyChunk, outputs)) == engine.info.turn_based
+    assert {(chunk.reply, chunk.interrupted) for chunk in chunks(outputs)} == {(1, False)}
+    (end,) = [place for place, answer in enumerate(answers) if any(chunk.last for chunk in chunks([answer]))]
+    assert all(unit.listening for unit in answers[end + 1 :])
+    speech = np.concatenate([chunk.audio for chunk in chunks(outputs) if chunk.audio is not None])
     assert speech.dtype == np.float32
     assert len(speech) > 12_000
     assert 0 < np.abs(speech).max() <= 1
     assert text(outputs)
-    assert sum(step.usage.output_text_tokens for step in steps) > 0
-    assert [step.heard_s for step in steps] == pytest.approx(sorted(step.heard_s for step in steps), abs=0.04)
+    assert sum(answer.usage.output_text_tokens for answer in answers) > 0
+    heard_s = [answer.heard_s for answer in answers]
+    assert heard_s == pytest.approx(sorted(heard_s), abs=0.04)
     assert len(only(Transcript, outputs)) == engine.info.transcripts
     assert not only(Notice, outputs)
 
 
 async def test_neither_chunking_nor_a_neighbour_changes_the_answer(engine):
     alone = await converse(engine, [Audio(QUESTION)])
-    chunks = [Audio(chunk) for chunk in np.split(QUESTION, [0, 1, *range(333, len(QUESTION), 333)])]
-    together, _ = await asyncio.gather(converse(engine, chunks), converse(engine, [Text("Count to three.")]))
+    pieces = [Audio(piece) for piece in np.split(QUESTION, [0, 1, *range(333, len(QUESTION), 333)])]
+    together, _ = await asyncio.gather(converse(engine, pieces), converse(engine, [Text("Count to three.")]))
     assert text(together) == text(alone) != ""
-    assert all(step.audio is None for step in only(Step, alone))
+    assert all(chunk.audio is None for chunk in chunks(alone))
 
 
 async def test_typed_text_is_answered_and_bad_text_gets_a_notice(engine):
@@ -110,24 +119,24 @@ async def test_typed_text_is_answered_and_bad_text_gets_a_notice(engine):
 
 async def test_an_interrupt_ends_the_turn(engine):
     conversation = await engine.open(CallOptions(settings=SETTINGS | {"generate_audio": True}))
-    steps, outputs = [], conversation.outputs()
+    received, outputs = [], conversation.outputs()
 
     async def hear(second):
         await conversation.send(Audio(np.resize(np.pad(QUESTION, (0, 960_000))[16_000 * second :], 16_000)))
-        while not (isinstance(output := await anext(outputs), Step) and output.index == second):
-            steps.append(output)
-        steps.append(output)
+        while not (isinstance(output := await anext(outputs), UnitResult) and output.index == second):
+            received.append(output)
+        received.append(output)
 
     second = 0
-    while not text(steps):
+    while not text(received):
         await hear(second)
         second += 1
-    assert not any(step.end_of_turn for step in only(Step, steps))
+    assert not any(chunk.last for chunk in chunks(received))
     await conversation.send(Interrupt())
     await hear(second)
     await conversation.close()
-    assert [step.listening for step in only(Step, steps) if step.end_of_turn] == [True]
-    assert steps[-1].listening
+    assert [chunk.interrupted for chunk in chunks(received) if chunk.last] == [True]
+    assert received[-1].listening
 
 
 async def test_what_an_engine_cannot_do_is_in_its_info_and_named_in_a_notice(engine):
@@ -136,7 +145,7 @@ async def test_what_an_engine_cannot_do_is_in_its_info_and_named_in_a_notice(eng
     warned = [notice.message for notice in only(Notice, outputs) if notice.code == "unsupported"]
     assert sum("vision" in message for message in warned) == (not engine.info.vision)
     assert sum("voice cloning" in message for message in warned) == (not engine.info.voice_cloning)
-    assert any(step.usage.input_vision_tokens for step in only(Step, outputs)) == engine.info.vision
+    assert any(unit.usage.input_vision_tokens for unit in only(UnitResult, outputs)) == engine.info.vision
 
 
 async def test_unknown_settings_are_announced_and_bad_ones_refused(engine):
@@ -164,4 +173,4 @@ async def test_a_sender_waits_for_its_reader_and_closing_frees_it(engine):
     assert not sending.done()
     await conversation.close()
     await sending
-    assert [step.index for step in [output async for output in conversation.outputs()]][:8] == list(range(8))
+    assert [unit.index for unit in [output async for output in conversation.outputs()]][:8] == list(range(8))

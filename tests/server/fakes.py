@@ -18,9 +18,10 @@ from duplex_model.engine import (
     EngineInfo,
     Frames,
     Interrupt,
-    Step,
+    ReplyChunk,
     Text,
     Transcript,
+    UnitResult,
     Usage,
 )
 from duplex_model.errors import BadInputError, EngineFullError, StartupError
@@ -35,7 +36,7 @@ class FakeConversation:
 
     Settings: `stuck` never takes input, `fail_at` breaks at that unit, `exit_at` ends the process there, and
     `speech_s` is the length of each piece of speech. With `paced` it answers a second of sound, or a text, as the CPU
-    engine does: with a transcript and a whole reply in steps without an index.
+    engine does: with a transcript and a whole reply in separate chunks.
     """
 
     prompt_usage = PROMPT_USAGE
@@ -47,7 +48,7 @@ class FakeConversation:
         self._engine = engine
         self._outputs = asyncio.Queue(2)
         self._pending = np.zeros(0, np.float32)
-        self._units = self._frames = 0
+        self._units = self._frames = self._replies = 0
         self._speaking = self._interrupted = False
 
     async def send(self, item):
@@ -67,49 +68,56 @@ class FakeConversation:
                 self._pending = np.concatenate([self._pending, samples])
                 while len(self._pending) >= INPUT_RATE:
                     unit, self._pending = np.split(self._pending, [INPUT_RATE])
-                    step = self._step(float(np.abs(unit).max()), input_id)
+                    result = self._answer(float(np.abs(unit).max()), input_id)
                     if self.options.settings.get("paced"):
-                        await self._pace(step)
+                        await self._pace(result)
                     else:
-                        await self._outputs.put(step)
+                        await self._outputs.put(result)
 
-    async def _pace(self, step):
-        if not step.listening:
-            await self._outputs.put(Transcript("sound", turn=step.index))
-            await self._reply(step.text, step.audio[0], heard_s=step.heard_s - 0.5)
-        await self._outputs.put(Step(step.index, step.listening, heard_s=step.heard_s))
+    async def _pace(self, unit):
+        if not unit.listening:
+            await self._outputs.put(Transcript("sound", turn=unit.index))
+            await self._reply(unit.chunk.text, unit.chunk.audio[0], heard_s=unit.heard_s - 0.5)
+        self._speaking = False
+        await self._outputs.put(UnitResult(unit.index, unit.listening, heard_s=unit.heard_s))
 
     async def _reply(self, text, level, heard_s=0):
-        piece = np.full(OUTPUT_RATE // 2, level, np.float32)
-        await self._outputs.put(Step(None, False, text, piece, heard_s=heard_s))
-        await self._outputs.put(Step(None, False, "", piece, end_of_turn=True, heard_s=heard_s))
+        self._replies += not self._speaking
+        self._speaking, piece = False, np.full(OUTPUT_RATE // 2, level, np.float32)
+        await self._outputs.put(ReplyChunk(self._replies, text, piece, heard_s=heard_s))
+        await self._outputs.put(ReplyChunk(self._replies, "", piece, last=True, heard_s=heard_s))
 
-    def _step(self, level, input_id):
-        speaking = level > 0.01 and not self._interrupted
-        speech_samples = int(float(self.options.settings.get("speech_s", 1)) * OUTPUT_RATE)
-        step = Step(
+    def _answer(self, level, input_id):
+        speaking, heard_s, chunk = level > 0.01 and not self._interrupted, self._units + 1, None
+        if speaking:
+            self._replies += not self._speaking
+            text = f" {self._engine.word} {self._units}" + " seen" * self._frames
+            audio = np.full(int(float(self.options.settings.get("speech_s", 1)) * OUTPUT_RATE), level, np.float32)
+            chunk = ReplyChunk(self._replies, text, audio, heard_s=heard_s)
+        elif self._speaking:
+            chunk = ReplyChunk(self._replies, last=True, interrupted=True, heard_s=heard_s)
+        unit = UnitResult(
             index=self._units,
             listening=not speaking,
-            text=f" {self._engine.word} {self._units}" + " seen" * self._frames if speaking else "",
-            audio=np.full(speech_samples, level, np.float32) if speaking else None,
-            end_of_turn=self._speaking and not speaking,
+            reply=chunk and chunk.reply,
+            chunk=chunk,
             usage=Usage(input_audio_tokens=10, output_text_tokens=2 * speaking),
             timings_ms={"prefill": 1.0, "total": 3.0},
             input_id=input_id,
-            heard_s=self._units + 1,
+            heard_s=heard_s,
         )
         self._units += 1
         self._speaking, self._interrupted, self._frames = speaking, False, 0
-        return step
+        return unit
 
     async def outputs(self):
-        while (step := await self._outputs.get()) is not None:
-            index = getattr(step, "index", None)
+        while (output := await self._outputs.get()) is not None:
+            index = getattr(output, "index", None)
             if index == self.options.settings.get("fail_at", -1):
                 raise KeyError("a secret of the server")
             if index == self.options.settings.get("exit_at", -1):
                 os._exit(3)
-            yield step
+            yield output
 
     async def close(self):
         self._engine.free_calls += not self.closed
@@ -163,6 +171,11 @@ class FakeEngine:
 
     async def close(self):
         pass
+
+
+def unit_with(index, chunk, **fields):
+    """A full-duplex unit in which the engine said `chunk`."""
+    return UnitResult(index, chunk.interrupted, chunk.reply, chunk, **fields)
 
 
 def echo(request):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from duplex_model.cascade.chatting import NO_CLONING, answer_chat
 from duplex_model.cascade.local_chat import LocalChatModel
 from duplex_model.cascade.memory import Memory
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
-from duplex_model.cascade.parts import Parts
+from duplex_model.cascade.parts import ModelThread, Parts
 from duplex_model.cascade.prompt import Prompt, prompt_for
 from duplex_model.cascade.remote_chat import RemoteChatModel
 from duplex_model.cascade.responder import CascadeResponder
@@ -53,11 +53,13 @@ class CascadeEngine:
             languages=(language,),
             playback_buffer_ms=PLAYBACK_BUFFER_MS,
             details=details,
+            turn_based=True,
+            initial_calls=_default_calls(),
         )
 
     @classmethod
     async def load(cls, options: CascadeOptions) -> "CascadeEngine":
-        threads, worker = min(_cores(), _MOST_THREADS), ThreadPoolExecutor(1, "models")
+        threads, worker = _threads(), ModelThread()
         chat: ChatModel
         if options.llm_url:
             chat = await RemoteChatModel.connect(
@@ -74,7 +76,7 @@ class CascadeEngine:
         details: dict[str, str | int] = {"device": "CPU", "threads": threads, "window_tokens": chat.window_tokens}
         named = {"recogniser": options.asr_model, "chat": chat.name, "voice": options.tts_voice if speak else "none"}
         details |= {part: os.path.basename(name.rstrip("/")) for part, name in named.items()}  # noqa: PTH119
-        calls, language = options.max_calls or max(2, threads // 2), voice.language if voice else "en"
+        calls, language = options.max_calls or _default_calls(), voice.language if voice else "en"
         engine = cls(parts, calls, embedded=not options.llm_url, details=details, language=language)
         try:
             engine._memory(CascadeSettings(), Instruct(None))
@@ -82,6 +84,7 @@ class CascadeEngine:
             raise StartupError(str(error), "Raise --window-tokens.") from None
         # A runtime's first call takes its memory and picks its kernels, which no caller should wait for.
         await parts.run(parts.transcribe, await parts.run(speak, "Hello.") if speak else np.zeros(8000, np.float32))
+        worker.busy_ratio()  # so that the first reading leaves out the warm-up
         return engine
 
     @property
@@ -95,7 +98,7 @@ class CascadeEngine:
         self._probe_s += 1
         if self._probe_s > _HUNG_S:
             raise TimeoutError(f"The models have finished nothing that they were given {_HUNG_S} s ago.")
-        return {}
+        return {"models_busy_ratio": self._parts.worker.busy_ratio()}
 
     def take_batches(self) -> dict[str, dict[int, int]]:
         return {}
@@ -143,6 +146,10 @@ class CascadeEngine:
             yield NO_CLONING
 
 
-def _cores() -> int:
+def _default_calls() -> int:
+    return max(2, _threads() // 2)
+
+
+def _threads() -> int:
     """The physical cores that this process may use, taking a virtual machine's few as whole ones."""
-    return min(usable_cores(), max(2, psutil.cpu_count(logical=False) or usable_cores()))
+    return min(usable_cores(), max(2, psutil.cpu_count(logical=False) or usable_cores()), _MOST_THREADS)

@@ -26,9 +26,9 @@ from duplex_model.engine import (
     Output,
     Respond,
     Samples,
-    Step,
     Text,
     TurnRules,
+    UnitResult,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
@@ -49,13 +49,14 @@ class DialogueConversation:
         notices: Iterable[Notice],
         on_close: Callable[["DialogueConversation"], None],
     ) -> None:
-        self._responder, self._on_close = responder, on_close
+        self._responder, self._activity, self._on_close = responder, activity, on_close
         self.prompt_usage = responder.prompt_usage
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._clock = CallClock()
-        self._dialogue = Dialogue(responder, activity, settings, self._clock, self._outputs)
+        self._dialogue = Dialogue(responder, settings, self._clock, self._outputs)
         self._unframed: Samples = np.zeros(0, np.float32)
         self._samples = 0
+        self._speech: float | None = None  # the latest probability that came with the audio; None: detect it here
         self._frame_time_s, self._late_frames = 0.0, 0
         self._input_id: str | None = None
         self._open = True
@@ -63,9 +64,9 @@ class DialogueConversation:
 
     async def send(self, item: Input) -> None:
         match item if self._open else None:
-            case Audio(samples, input_id):
+            case Audio() as audio:
                 self._await_sound(False)
-                await self._take_audio(samples, input_id)
+                await self._take_audio(audio)
                 self._await_sound(self._open and self._dialogue.in_turn)
             case Text(text):
                 await self._take_text(text)
@@ -86,7 +87,7 @@ class DialogueConversation:
                 self._dialogue.follow(rules)
             case EndOfTurn():
                 if rest := len(self._unframed):
-                    self._dialogue.hear(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)))
+                    self._add_frame(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)), self._speech)
                     self._unframed = self._unframed[:0]
                 self._end_turn()
                 self._dialogue.commit()
@@ -104,9 +105,11 @@ class DialogueConversation:
             case EndOfInput():
                 self._await_sound(False)
                 self._clock.hold(False)
-                await self._take_audio(np.zeros(-self._samples % INPUT_RATE, np.float32), None)
+                self._speech = self._silence
+                padding = np.zeros(-self._samples % INPUT_RATE, np.float32)
+                await self._take_audio(Audio(padding, speech=None if self._speech is None else ()))
                 while self._open and self._dialogue.active:
-                    await self._take_frame(np.zeros(FRAME_SAMPLES, np.float32))
+                    await self._take_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
                 self._outputs.end()
 
     def outputs(self) -> AsyncIterator[Output]:
@@ -120,6 +123,11 @@ class DialogueConversation:
             self._on_close(self)
             await self._dialogue.close()
 
+    @property
+    def _silence(self) -> float | None:
+        """The speech probability of silence that is inserted here."""
+        return None if self._speech is None else 0.0
+
     def _await_sound(self, waiting: bool) -> None:
         if self._sound_stopped:
             self._sound_stopped.cancel()
@@ -127,22 +135,33 @@ class DialogueConversation:
 
     def _end_turn(self) -> None:
         while self._dialogue.in_turn:
-            self._dialogue.hear(np.zeros(FRAME_SAMPLES, np.float32))
+            self._add_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
 
-    async def _take_audio(self, samples: Samples, input_id: str | None) -> None:
+    def _add_frame(self, frame: Samples, probability: float | None) -> None:
+        self._dialogue.hear(frame, self._activity(frame) if probability is None else probability)
+
+    async def _take_audio(self, audio: Audio) -> None:
+        """After `EndOfTurn` has padded a frame, our frames no longer line up with those of `audio.speech`.
+
+        So each frame takes the probability of the latest such frame that ends no later than it does.
+        """
+        samples, first_frame = audio.samples, self._samples // FRAME_SAMPLES
+        speech = (None,) if audio.speech is None else (self._speech or 0.0, *audio.speech)
+        self._speech = speech[-1]
         while len(samples) and self._open:
             started_at = time.perf_counter()
             taken, samples = np.split(samples, [INPUT_RATE - self._samples % INPUT_RATE])
+            start_frame = (self._samples - len(self._unframed)) // FRAME_SAMPLES
             self._samples += len(taken)
-            self._input_id = input_id or self._input_id
+            self._input_id = audio.input_id or self._input_id
             frames, self._unframed = whole_frames(self._unframed, taken)
-            for frame in frames:
-                await self._take_frame(frame)
+            for index, frame in enumerate(frames, start_frame - first_frame + 1):
+                await self._take_frame(frame, speech[min(index, len(speech) - 1)])
             if self._samples % INPUT_RATE == 0:
                 await self._responder.keep_up()
                 await self._answer_unit(1000 * (time.perf_counter() - started_at))
 
-    async def _take_frame(self, frame: Samples) -> None:
+    async def _take_frame(self, frame: Samples, probability: float | None) -> None:
         """Sound that is ahead of the clock waits while a reply is being composed, and otherwise moves the clock on."""
         clock, dialogue = self._clock, self._dialogue
         self._frame_time_s = max(self._frame_time_s + _FRAME_S, clock.now() - _LATE_S)
@@ -156,14 +175,15 @@ class DialogueConversation:
         await asyncio.sleep(0)  # the reply, and other calls, get their turn
         if self._open:
             dialogue.heard_s += _FRAME_S
-            dialogue.hear(frame)
+            self._add_frame(frame, probability)
 
     async def _answer_unit(self, total_ms: float) -> None:
-        await self._outputs.wait_for_room()  # first, so that the step is still true when it leaves
+        await self._outputs.wait_for_room()  # first, so that the result is still true when it leaves
         self._outputs.put_now(
-            Step(
+            UnitResult(
                 index=self._samples // INPUT_RATE - 1,
                 listening=not self._dialogue.speaking,
+                reply=self._dialogue.reply_id,
                 timings_ms={"total": total_ms},
                 context_tokens=self._responder.context_tokens,
                 input_id=self._input_id,

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 from duplex_model.channel import Channel
@@ -18,11 +18,12 @@ from duplex_model.engine import (
     Note,
     Notice,
     Output,
+    ReplyChunk,
     Respond,
     Samples,
-    Step,
     Transcript,
     TurnRules,
+    Usage,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, TurnDetector
@@ -39,12 +40,11 @@ class Dialogue:
     def __init__(
         self,
         responder: Responder,
-        activity: Callable[[Samples], float],
         settings: DialogueSettings,
         clock: CallClock,
         outputs: Channel[Output],
     ) -> None:
-        self._responder, self._activity, self._settings, self._clock = responder, activity, settings, clock
+        self._responder, self._settings, self._clock = responder, settings, clock
         self._outputs = outputs
         self._detector = TurnDetector(settings.end_of_turn_ms)
         self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
@@ -62,6 +62,7 @@ class Dialogue:
         self._turn_spoken = self._turn_typed = False
         self._reply: Reply | None = None
         self._replies = 0
+        self._unreported = Usage()  # of replies that were interrupted before their first chunk
         self._latest: Reply | None = None  # of which anything was sent
         self._tasks: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []  # cancelled, but perhaps still at the model
@@ -78,9 +79,14 @@ class Dialogue:
     def active(self) -> bool:
         return self._detector.in_turn or self.speaking or (self._reply is not None and self._wanted.is_set())
 
-    def hear(self, frame: Samples) -> None:
+    @property
+    def reply_id(self) -> int | None:
+        """The reply under way, once any of it has been sent."""
+        return self._replies if self.speaking and self._reply is self._latest else None
+
+    def hear(self, frame: Samples, probability: float) -> None:
         (self._responder.add_sound if self._talking else self._margin.append)(frame)
-        cue = self._detector.step(self._activity(frame))
+        cue = self._detector.step(probability)
         if cue is Cue.SPEECH:
             self._talking = self._turn_spoken = True
             self._responder.resume()
@@ -232,29 +238,34 @@ class Dialogue:
             self._outputs.put_now(Calls(reply.calls))
 
     async def _send(self, text: str, audio: Samples | None) -> None:
-        assert self._reply
-        step = Step(
-            None,
-            False,
-            text,
-            audio,
-            timings_ms=self._reply.timings_ms,
-            heard_s=self.heard_s,
-            answers=self._reply.answers,
+        await self._outputs.wait_for_room()
+        reply = self._reply
+        assert reply
+        if self._latest is not reply:
+            self._replies, self._latest = self._replies + 1, reply
+        self._outputs.put_now(
+            ReplyChunk(
+                self._replies, text, audio, answers=reply.answers, timings_ms=reply.timings_ms, heard_s=self.heard_s
+            )
         )
-        await self._outputs.put(step)
-        if self._latest is not self._reply:
-            self._replies, self._latest = self._replies + 1, self._reply
-        self._tell_calls(self._reply)  # the application can work while "let me look" is spoken
+        self._tell_calls(reply)  # the application can work while "let me look" is spoken
 
     def _finish(self, *, cut_off: bool, played_s: float | None = None) -> None:
         assert self._reply
         if self.speaking:
-            usage = self._responder.remember(self._reply, self._reply.heard(played_s), cut_off=cut_off)
-            tokens = self._responder.context_tokens
-            self._outputs.put_now(
-                Step(None, cut_off, end_of_turn=True, usage=usage, context_tokens=tokens, heard_s=self.heard_s)
-            )
+            self._unreported += self._responder.remember(self._reply, self._reply.heard(played_s), cut_off=cut_off)
+            if self.reply_id:
+                usage, self._unreported = self._unreported, Usage()
+                self._outputs.put_now(
+                    ReplyChunk(
+                        self.reply_id,
+                        last=True,
+                        interrupted=cut_off,
+                        usage=usage,
+                        context_tokens=self._responder.context_tokens,
+                        heard_s=self.heard_s,
+                    )
+                )
         elif self._reply.called:
             self._responder.remember(self._reply, "", cut_off=False)
         self.speaking = False

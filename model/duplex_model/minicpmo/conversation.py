@@ -21,10 +21,11 @@ from duplex_model.engine import (
     Note,
     Notice,
     Output,
+    ReplyChunk,
     Respond,
-    Step,
     Text,
     TurnRules,
+    UnitResult,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.duplex import DEFAULT_PROMPT, DuplexCapability
@@ -220,14 +221,25 @@ class DuplexConversation:
         asked = None if self._in_reply else self._owed
         may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
         result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
-        cut_off = result.listening and self._in_reply
+        interrupted = result.listening and self._in_reply
         self._follow(result, bool(asked))
-        return Step(
+        chunk = None
+        if interrupted or not result.listening:
+            chunk = ReplyChunk(
+                self._replies,
+                result.text,
+                result.audio,
+                last=result.end_of_turn or interrupted,
+                interrupted=interrupted,
+                answers=asked.number if asked else 0,
+                context_tokens=self._call.context_tokens,
+                heard_s=unit.heard_s,
+            )
+        return UnitResult(
             index=result.index,
             listening=result.listening,
-            text=result.text,
-            audio=result.audio,
-            end_of_turn=result.end_of_turn or cut_off,
+            reply=chunk.reply if chunk else None,
+            chunk=chunk,
             usage=result.usage,
             timings_ms={
                 "queue": 1000 * (started_at - unit.completed_at),
@@ -237,7 +249,6 @@ class DuplexConversation:
             context_tokens=self._call.context_tokens,
             input_id=unit.input_id,
             heard_s=unit.heard_s,
-            answers=asked.number if asked and not result.listening else 0,
         )
 
     def _follow(self, result: Unit, asked: bool) -> None:

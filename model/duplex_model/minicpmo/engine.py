@@ -27,6 +27,8 @@ from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.clips import VOICE_CUT, is_cut
 
+_INITIAL_CALLS = 64
+
 
 class Script(Protocol):
     """Stands in for the decisions of random weights."""
@@ -58,6 +60,7 @@ class MiniCPMOEngine:
             tools=True,
             scripted=script is not None,
             details=model.details,
+            initial_calls=_INITIAL_CALLS,
         )
 
     @classmethod

@@ -21,9 +21,10 @@ from duplex_model.engine import (
     Engine,
     EngineInfo,
     Notice,
+    ReplyChunk,
     Samples,
-    Step,
     Transcript,
+    UnitResult,
 )
 from duplex_model.errors import EngineFaultError
 from duplex_model.hub import local_folder
@@ -113,11 +114,11 @@ async def _ask(engine: Engine, report: Report) -> _Answer:
                     report.say("Warning", output.message)
                 elif isinstance(output, Transcript):
                     report.say("Understood", output.text)
-                elif isinstance(output, Step):
-                    answer.text += output.text + " " * output.end_of_turn
-                    if output.audio is not None:
-                        answer.speech.append(output.audio)
-                    if output.end_of_turn and _RIGHT.search(answer.text):
+                elif isinstance(chunk := output.chunk if isinstance(output, UnitResult) else output, ReplyChunk):
+                    answer.text += chunk.text + " " * chunk.last
+                    if chunk.audio is not None:
+                        answer.speech.append(chunk.audio)
+                    if chunk.last and _RIGHT.search(answer.text):
                         break
     except TimeoutError:
         raise EngineFaultError(f"The engine did not get through {_CALL_S} s of sound in {_PATIENCE_S} s.") from None

@@ -20,9 +20,10 @@ from duplex_model.engine import (
     EndOfInput,
     Frames,
     Notice,
+    ReplyChunk,
     Samples,
-    Step,
     Transcript,
+    UnitResult,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.speech.clips import VOICE_CUT, checked_voice, is_cut
@@ -50,21 +51,17 @@ class _Listener:
     speech: list[tuple[int, Samples]] = field(default_factory=list)  # each with its first sample's position
     busy_until_samples: int = 0
     replying: bool = False
-    self_paced: bool = False  # the engine's replies come in steps of their own, ahead of playback
 
-    def hear(self, step: Step) -> None:
-        self.self_paced |= step.index is None
-        if self.self_paced and step.index is not None:
-            return
-        if not step.listening:
-            start = max(round(step.heard_s * OUTPUT_RATE), self.busy_until_samples)
+    def hear(self, chunk: ReplyChunk) -> None:
+        if not chunk.interrupted:
+            start = max(round(chunk.heard_s * OUTPUT_RATE), self.busy_until_samples)
             if not self.replying:
                 self.replies.append(_Reply(start / OUTPUT_RATE))
-            self.replies[-1].text += step.text
-            if step.audio is not None:
-                self.speech.append((start, step.audio))
-                self.busy_until_samples = start + len(step.audio)
-        self.replying = not step.listening and not step.end_of_turn
+            self.replies[-1].text += chunk.text
+            if chunk.audio is not None:
+                self.speech.append((start, chunk.audio))
+                self.busy_until_samples = start + len(chunk.audio)
+        self.replying = not chunk.last
 
 
 async def talk(
@@ -130,19 +127,16 @@ async def _feed(conversation: Conversation, samples: Samples, frames: list[bytes
 
 
 async def _listen(conversation: Conversation) -> _Listener:
-    listener, printed = _Listener(), 0
+    listener = _Listener()
     async for output in conversation.outputs():
         if isinstance(output, Notice):
             _remark(f"Warning: {output.message}")
-            continue
-        if isinstance(output, Transcript):
+        elif isinstance(output, Transcript):
             _remark(f"Heard: {output.text}")
-            continue
-        assert isinstance(output, Step)
-        listener.hear(output)
-        if not listener.replying and printed < len(listener.replies):
-            print(listener.replies[-1], flush=True)
-            printed += 1
+        elif isinstance(chunk := output.chunk if isinstance(output, UnitResult) else output, ReplyChunk):
+            listener.hear(chunk)
+            if chunk.last:
+                print(listener.replies[-1], flush=True)
     if listener.replying:
         print(listener.replies[-1], flush=True)
         _remark("The last reply was cut off. A longer --tail lets it finish.")

@@ -14,7 +14,19 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from duplex_model.engine import INPUT_RATE, Audio, Frames, Input, Instruct, Note, Output, Respond, Step, Text
+from duplex_model.engine import (
+    INPUT_RATE,
+    Audio,
+    Frames,
+    Input,
+    Instruct,
+    Note,
+    Output,
+    ReplyChunk,
+    Respond,
+    Text,
+    UnitResult,
+)
 from duplex_model.messages import ChatOutput, Piece
 
 WINDOW_BYTES = 512 * 1024  # in flight for one call in one direction, plus the item that crosses this mark
@@ -159,14 +171,18 @@ class UnitGatherer:
     def _joined(self) -> list[Input]:
         pieces, self._pieces = self._pieces, []
         input_id = next((piece.input_id for piece in reversed(pieces) if piece.input_id), None)
-        return [Audio(np.concatenate([piece.samples for piece in pieces]), input_id)] if pieces else []
+        detected = all(piece.speech is not None for piece in pieces)
+        speech = tuple(each for piece in pieces for each in piece.speech or ()) if detected else None
+        return [Audio(np.concatenate([piece.samples for piece in pieces]), input_id, speech)] if pieces else []
 
 
 def _cost(item: Input | Output | ChatOutput) -> int:
     match item:
         case Audio(samples):
             return _ITEM_BYTES + samples.nbytes
-        case Step(audio=audio) | Piece(audio=audio) if audio is not None:
+        case UnitResult(chunk=ReplyChunk(audio=audio)) | ReplyChunk(audio=audio) | Piece(audio=audio) if (
+            audio is not None
+        ):
             return _ITEM_BYTES + audio.nbytes
         case Frames(images):
             return _ITEM_BYTES + sum(map(len, images))

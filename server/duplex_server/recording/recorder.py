@@ -115,8 +115,8 @@ def _content_bytes(item: object) -> int:
     match item:
         case Played():
             return 0
-        case Answer(step):
-            return len(step.text) + (0 if step.audio is None else step.audio.nbytes)
+        case Answer(chunk=chunk):
+            return len(chunk.text) + (0 if chunk.audio is None else chunk.audio.nbytes) if chunk else 0
         case Frames(images):
             return sum(map(len, images))
         case Start(options):

@@ -50,7 +50,6 @@ _PLAIN: Mapping[type, tuple[str, ...]] = {
     events.Flush: ("flush", "reply"),
     Stopped: ("stopped", "reason"),
 }
-_STEP = ("index", "listening", "text", "end_of_turn", "usage", "timings_ms", "context_tokens", "input_id", "heard_s")
 KEPT = frozenset((Start, Audio, Frames, Answer, Ended, *_PLAIN))
 """What is not named here, such as a token for resuming, never reaches the disk."""
 
@@ -68,6 +67,7 @@ class Writer:
         self._unwritten = {name: bytearray() for name in (*layout.MEDIA, EVENTS)}
         self._written = dict.fromkeys(self._unwritten, 0)
         self._first_line = {"type": layout.KIND, "format": layout.FORMAT, **header}
+        self._turn_based = False  # a reply's chunk has come outside a unit
 
     def write(self, items: Iterable[Timed]) -> int:
         """Returns the number of bytes."""
@@ -130,11 +130,8 @@ class Writer:
     def _entry(self, at_s: float, item: object) -> Entry:
         fields: Entry
         match item:
-            case Answer(step):
-                kind, fields = "answer", {"reply": item.reply, "status_only": item.status_only}
-                fields |= {name: getattr(step, name) for name in _STEP}
-                fields["timings_ms"] = {stage: round(float(ms), 2) for stage, ms in step.timings_ms.items()}
-                fields["sound"] = None if step.audio is None else self._put(ASSISTANT, encode_pcm16(step.audio))
+            case Answer():
+                kind, fields = "answer", self._answer(item)
             case Frames(images, max_slices):
                 spans = [self._put(ATTACHMENTS, image) for image in images]
                 kind, fields = "frames", {"images": spans, "max_slices": max_slices}
@@ -146,6 +143,24 @@ class Writer:
                 kind, *names = _PLAIN[type(item)]
                 fields = {name: getattr(item, name) for name in names}
         return {"type": kind, "t": round(at_s, 3), **fields}
+
+    def _answer(self, answer: Answer) -> Entry:
+        output, unit, chunk = answer.output, answer.unit, answer.chunk
+        self._turn_based |= unit is None
+        return {
+            "reply": answer.reply,
+            "status_only": self._turn_based and chunk is None,
+            "index": unit.index if unit else None,
+            "listening": unit.listening if unit else bool(chunk and chunk.interrupted),
+            "text": chunk.text if chunk else "",
+            "end_of_turn": bool(chunk and chunk.last),
+            "usage": output.usage,
+            "timings_ms": {stage: round(float(ms), 2) for stage, ms in output.timings_ms.items()},
+            "context_tokens": output.context_tokens,
+            "input_id": unit.input_id if unit else None,
+            "heard_s": output.heard_s,
+            "sound": self._put(ASSISTANT, encode_pcm16(chunk.audio)) if chunk and chunk.audio is not None else None,
+        }
 
     def _start(self, start: Start) -> Entry:
         options = start.options

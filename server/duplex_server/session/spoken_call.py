@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from duplex_model.engine import Conversation, Input, Instruct, Notice, Step, Transcript, Usage
+from duplex_model.engine import Conversation, Input, Instruct, Notice, ReplyChunk, Transcript, UnitResult, Usage
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Answer, Cancel, Event, Observer, Played, Start, Truncate
 from duplex_server.session.context import Services
@@ -28,8 +28,6 @@ class SpokenCall:
         self._conversation: Conversation | None = None
         self._tool_pass: ToolPass | None = None
         self._recorder: Observer | None = None
-        self._replies = 0
-        self._replying = self._self_paced = False
 
     async def open(self) -> list[Notice]:
         """Raises `BadInputError`. Nothing is told before `run`."""
@@ -62,7 +60,11 @@ class SpokenCall:
     async def run(self) -> None:
         assert self._conversation
         async for output in self._conversation.outputs():
-            await self._tell(self.floor.pass_on(self._answer(output)) if isinstance(output, Step) else output)
+            if isinstance(output, UnitResult | ReplyChunk):
+                self.usage += output.usage
+                await self._tell(self.floor.pass_on(Answer(output, self.usage)))
+            else:
+                await self._tell(output)
         raise EndOfCallError(Cause.HUNG_UP)
 
     async def take(self, request: Input | Played | Cancel | Truncate) -> None:
@@ -100,14 +102,3 @@ class SpokenCall:
         if self._start.transcripts or self._engine.transcripts or self._tool_pass:
             return False
         return isinstance(event, Transcript) or (isinstance(event, Notice) and event.code == "transcript_lost")
-
-    def _answer(self, step: Step) -> Answer:
-        self.usage += step.usage
-        self._self_paced |= step.index is None
-        if self._self_paced and step.index is not None:
-            return Answer(step, self._replies if self._replying else None, self.usage, status_only=True)
-        if not step.listening and not self._replying:
-            self._replies += 1
-        in_reply = self._replying or not step.listening
-        self._replying = not step.listening and not step.end_of_turn
-        return Answer(step, self._replies if in_reply else None, self.usage)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-from duplex_model.engine import Calls, Engine, Instruct, Note, Notice, Respond, Text, Transcript
+from duplex_model.engine import Calls, Engine, Instruct, Note, Notice, ReplyChunk, Respond, Text, Transcript
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatRequest, Message
 from duplex_model.tools import NO_RESULT_YET
@@ -58,8 +58,8 @@ class ToolPass:
                 self._add(Message("user", text), joins=True)
                 if last:
                     self._due.set()
-            case Answer(step, int(reply)) if step.text:
-                self._add(Message("assistant", step.text), joins=reply == self._reply)
+            case Answer(chunk=ReplyChunk(reply, text)) if text:
+                self._add(Message("assistant", text), joins=reply == self._reply)
                 self._reply = reply
 
     async def run(self) -> None:

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from duplex_model.engine import INPUT_RATE, Audio, Notice, Step
+from duplex_model.engine import INPUT_RATE, Audio, Notice, ReplyChunk, UnitResult
 from duplex_server.errors import Cause
 from duplex_server.events import Answer, Event, Request
 
@@ -117,24 +117,24 @@ class CallMetrics:
     def pass_on(self, event: Event) -> None:
         if isinstance(event, Notice):
             self._metrics.warnings.labels(event.code).inc()
-        elif isinstance(event, Answer) and event.step.index is not None:
-            self._time_unit(event.step)
+        elif isinstance(event, Answer) and event.unit:
+            self._time_unit(event.unit)
         elif isinstance(event, Answer) and event.reply != self._reply:  # each piece of a reply has the same timings
             self._reply = event.reply
-            self._time_stages(event.step)
+            self._time_stages(event.output)
 
-    def _time_unit(self, step: Step) -> None:
-        self._time_stages(step)
-        while self._arrivals and self._arrivals[0][0] <= step.heard_s:
+    def _time_unit(self, output: UnitResult) -> None:
+        self._time_stages(output)
+        while self._arrivals and self._arrivals[0][0] <= output.heard_s:
             second, arrived_at = self._arrivals.popleft()
-            if second == step.heard_s:
+            if second == output.heard_s:
                 lag_s = self._clock() - arrived_at
-                self._metrics.unit_lag.labels("listen" if step.listening else "speak").observe(lag_s)
+                self._metrics.unit_lag.labels("listen" if output.listening else "speak").observe(lag_s)
                 self._behind = lag_s > _MISS_S
                 self._metrics.missed_units.inc(self._behind)
 
-    def _time_stages(self, step: Step) -> None:
-        for stage, ms in step.timings_ms.items():
+    def _time_stages(self, output: UnitResult | ReplyChunk) -> None:
+        for stage, ms in output.timings_ms.items():
             if stage == "after_turn":
                 self._metrics.reply_delay.observe(ms / 1000)
             elif stage != "total":

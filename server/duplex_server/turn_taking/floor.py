@@ -118,15 +118,14 @@ class Floor:
 
     def pass_on(self, answer: Answer) -> Answer:
         """Notes what is about to be sent, and silences what was already on its way of a reply that has been cut."""
-        step, reply = answer.step, answer.reply
-        if reply is None or answer.status_only:
+        if not (chunk := answer.chunk):
             return answer
-        if reply <= self._cut_reply:
-            answer = replace(answer, step=replace(step, text="", audio=None))
+        if (reply := chunk.reply) <= self._cut_reply:
+            answer = answer.with_chunk(chunk := replace(chunk, text="", audio=None))
         if reply > self.playback.reply:
             self._live, self._barge_in.interrupting = True, False
-        self._live &= self._samples / INPUT_RATE - step.heard_s < _LIVE_S
-        self.playback.add(reply, answer.step.audio, last=step.end_of_turn)
+        self._live &= self._samples / INPUT_RATE - answer.output.heard_s < _LIVE_S
+        self.playback.add(reply, chunk.audio, last=chunk.last)
         return answer
 
     def break_off(self) -> None:

@@ -9,8 +9,9 @@ from duplex_model.engine import (
     Audio,
     CallOptions,
     EndOfInput,
-    Step,
+    ReplyChunk,
 )
+from duplex_model.speech.activity import whole_frames
 from tests.clock import simulate
 from tests.model.cascade.stand_ins import stand_in_engine
 
@@ -28,14 +29,14 @@ class Call:
 
     @property
     def pieces(self):
-        return [(at, step) for at, step in self.timed if isinstance(step, Step) and step.audio is not None]
+        return [(at, chunk) for at, chunk in self.timed if isinstance(chunk, ReplyChunk) and chunk.audio is not None]
 
     @property
     def replies(self):
         replies, text = [], ""
-        for step in self.of(Step):
-            text += step.text
-            if step.end_of_turn:
+        for chunk in self.of(ReplyChunk):
+            text += chunk.text
+            if chunk.last:
                 replies, text = [*replies, text], ""
         assert not text
         return replies
@@ -46,12 +47,23 @@ class Call:
         return [message.text for message in self.chat.requests[-1] if message.role != "system"]
 
 
-def call(*inputs, answer="You said {}.", word_s=0.02, live=True, chunk_s=0.04, tools=(), preamble="", **settings):
+def call(
+    *inputs, answer="You said {}.", word_s=0.02, live=True, chunk_s=0.04, tools=(), preamble="", vad=False, **settings
+):
+    """With `vad` the audio comes with speech probabilities, in which the word "three" is not speech."""
+
     async def run():
         engine, chat, recognised = stand_in_engine(answer, word_s)
         chat.preamble = preamble
         conversation = await engine.open(CallOptions("Be brief.", settings=settings, tools=tools))
         loop = asyncio.get_running_loop()
+
+        unframed = np.zeros(0, np.float32)
+
+        def audio(samples):
+            nonlocal unframed
+            frames, unframed = whole_frames(unframed, samples)
+            return Audio(samples, speech=tuple(float(0 < frame.max() < 0.35) for frame in frames) if vad else None)
 
         async def send():
             for item in inputs:
@@ -63,7 +75,7 @@ def call(*inputs, answer="You said {}.", word_s=0.02, live=True, chunk_s=0.04, t
                     continue
                 for start in range(0, len(item), step := round(16000 * chunk_s)):
                     await asyncio.sleep(len(item[start : start + step]) / 16000 * live)
-                    await conversation.send(Audio(item[start : start + step]))
+                    await conversation.send(audio(item[start : start + step]))
             await conversation.send(EndOfInput())
 
         sending = asyncio.create_task(send())

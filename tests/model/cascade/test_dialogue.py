@@ -1,5 +1,7 @@
 """Turn-taking with stand-in models, in simulated time."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,13 +14,15 @@ from duplex_model.engine import (
     Audio,
     Backchannel,
     CallOptions,
+    EndOfTurn,
     Heard,
     Hold,
     Interrupt,
     Notice,
-    Step,
+    ReplyChunk,
     Text,
     Transcript,
+    UnitResult,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import Cue, TurnDetector
@@ -59,17 +63,38 @@ def test_speech_starts_with_the_first_clause_and_keeps_a_small_lead():
     assert done.replies == [LONG]
     start, sent_s = done.pieces[0][0], 0
     assert start < 1 + 0.15 * len(LONG.split()) / 2
-    for at, step in done.pieces:
+    for at, chunk in done.pieces:
         assert 0 <= sent_s - (at - start) <= 0.301
-        sent_s += len(step.audio) / 24000
+        sent_s += len(chunk.audio) / 24000
     assert sent_s == pytest.approx(SPOKEN_WORD_S * len(LONG.split()))
+
+
+@pytest.mark.parametrize("chunk_s", [0.01, 0.04, 3])
+def test_speech_probabilities_that_come_with_the_audio_replace_the_detector(chunk_s):
+    inputs = say("one", 1), silence(3), say("three", 1), silence(3), say("two", 0.7)
+    assert call(*inputs, chunk_s=chunk_s, vad=True).replies == ["You said one.", "You said two."]
+
+
+@pytest.mark.parametrize("chunk_s", [0.01, 0.04, 3])
+def test_speech_probabilities_stay_in_step_however_many_frames_are_padded(chunk_s):
+    padded = [silence(0.003), EndOfTurn()] * 200
+    inputs = *padded, say("one", 1), EndOfTurn(), silence(3), say("two", 1), silence(3)
+    given, detected = call(*inputs, chunk_s=chunk_s, vad=True), call(*inputs, chunk_s=chunk_s)
+    assert given.replies == detected.replies == ["You said one.", "You said two."]
+    assert given.of(Transcript)[1].heard_s == pytest.approx(detected.of(Transcript)[1].heard_s, abs=0.033)
+
+
+def test_units_name_the_reply_under_way():
+    done = call(say("one", 1), silence(8), say("two", 1), silence(8), answer=LONG)
+    assert [reply for reply, _ in groupby(unit.reply for unit in done.of(UnitResult))] == [None, 1, None, 2, None]
+    assert [chunk.reply for chunk in done.of(ReplyChunk) if chunk.last] == [1, 2]
 
 
 def test_an_interruption_stops_the_reply_and_memory_keeps_what_was_heard():
     done = call(
         say("one", 1), silence(2.4), say("stop", 0.4), Interrupt(1, 1.6), say("stop", 0.2), silence(1), answer=LONG
     )
-    assert next(at for at, step in done.timed if isinstance(step, Step) and step.end_of_turn) == pytest.approx(3.8)
+    assert next(at for at, chunk in done.timed if isinstance(chunk, ReplyChunk) and chunk.last) == pytest.approx(3.8)
     assert done.of(Heard) == [Heard(1, "First we count a little,", 1.6)]
     assert done.remembered == ["one", "First we count a little,", "stop"]
 
@@ -104,7 +129,7 @@ def test_a_hold_neither_ends_the_callers_turn_nor_lets_their_late_sound_hurry_th
     done = call(say("one", 1), Hold(True), 10.0, Hold(False), say("two", 1), silence(2))
     assert done.replies == ["You said one two."]
     done = call(Text("go"), 2.0, Hold(True), 5.0, Hold(False), Audio(silence(2)), 9.0, answer=LONG)
-    assert sum(len(step.audio) for at, step in done.pieces if 7 <= at < 7.1) <= 0.2 * 24_000
+    assert sum(len(chunk.audio) for at, chunk in done.pieces if 7 <= at < 7.1) <= 0.2 * 24_000
 
 
 def test_noise_that_passes_for_speech_gets_no_reply():
@@ -171,7 +196,7 @@ EVENTS = st.one_of(
 def test_any_call_ends_with_its_replies_closed_and_every_second_answered(inputs, live, speculate):
     done = call(*inputs, answer="Yes, you said {}.", live=live, speculate=speculate)
     samples = sum(len(item) for item in inputs if isinstance(item, np.ndarray))
-    assert [step.index for step in done.of(Step) if step.index is not None] == list(range(-(-samples // 16000)))
+    assert [unit.index for unit in done.of(UnitResult)] == list(range(-(-samples // 16000)))
     assert all(reply.startswith("Yes, you said") for reply in done.replies if reply)
 
 

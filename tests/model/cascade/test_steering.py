@@ -17,11 +17,11 @@ from duplex_model.engine import (
     Note,
     Notice,
     Respond,
-    Step,
     Tool,
     ToolCall,
     Transcript,
     TurnRules,
+    UnitResult,
 )
 from duplex_model.tools import NO_RESULT_YET, TEXT_CUT
 from tests.model.cascade.calls import LONG, call
@@ -111,7 +111,7 @@ def test_a_slow_tool_holds_nothing_up_and_its_result_waits_for_the_caller_to_fin
     assert result.replies == ["You said one.", "You said three."]
     assert NO_RESULT_YET in [message.text for message in result.chat.requests[1]]
     assert result.remembered == ["two", "", "one", "You said one.", "result", "three"]
-    assert [step.index for step in result.of(Step) if step.index is not None] == list(range(11))
+    assert [unit.index for unit in result.of(UnitResult)] == list(range(11))
 
 
 def test_a_request_is_never_answered_from_a_stale_draft():

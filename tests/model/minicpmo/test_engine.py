@@ -6,7 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from duplex_model.engine import Audio, CallOptions, EndOfInput, Frames, Heard, Interrupt, Notice, Step, Text
+from duplex_model.engine import (
+    Audio,
+    CallOptions,
+    EndOfInput,
+    Frames,
+    Heard,
+    Interrupt,
+    Notice,
+    Text,
+    UnitResult,
+)
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.synthetic.script import Scripted
@@ -42,33 +52,38 @@ async def converse(engine, inputs, **options):
         await conversation.close()
 
 
+def text_of(unit):
+    return unit.chunk.text if unit.chunk else ""
+
+
 @pytest.mark.parametrize("chunk", [641, 16000, 1 << 20])
 async def test_audio_of_any_length_is_cut_into_the_same_units(cpu_model, chunk):
     scenario = Scenario("duplex_audio")
     sound = np.concatenate([audio(unit["input"]["audio"]) for unit in scenario.units])
-    steps = await converse(
+    units = await converse(
         MiniCPMOEngine(cpu_model),
         map(Audio, np.split(sound, range(chunk, len(sound), chunk))),
         voice=audio(scenario.vector["prepare"]["ref_audio"]),
         settings=scenario.vector["settings"] | {"generate_audio": "false"},
     )
-    assert [(step.listening, step.text) for step in steps] == [(u["is_listen"], u["text"]) for u in scenario.units]
+    assert [(unit.listening, text_of(unit)) for unit in units] == [(u["is_listen"], u["text"]) for u in scenario.units]
 
 
 async def test_the_script_speaks_half_the_time(engine):
-    steps = await converse(engine, [Audio(SPEECH[: 11 * 16000])], settings=QUIET | {"generate_audio": True})
-    assert [step.text for step in steps] == [" bla"] * 5 + [""] * 5 + [" bla"]
-    assert [step.index for step in steps if step.end_of_turn] == [4]
-    assert [step.usage.output_audio_tokens for step in steps[1:4]] == [25] * 3
+    units = await converse(engine, [Audio(SPEECH[: 11 * 16000])], settings=QUIET | {"generate_audio": True})
+    assert [text_of(unit) for unit in units] == [" bla"] * 5 + [""] * 5 + [" bla"]
+    assert [unit.index for unit in units if unit.chunk and unit.chunk.last] == [4]
+    assert [unit.reply for unit in units] == [1] * 5 + [None] * 5 + [2]
+    assert [unit.usage.output_audio_tokens for unit in units[1:4]] == [25] * 3
 
 
 async def test_an_interrupt_waits_for_its_unit_and_ends_the_turn(engine):
     inputs = [Audio(SPEECH[:24000]), Interrupt(), Audio(SPEECH[:4000]), Audio(SPEECH[:4100], "b")]
-    steps = await converse(engine, inputs)
-    assert [(step.listening, step.end_of_turn, step.input_id) for step in steps] == [
-        (False, False, None),
-        (True, True, "b"),
-        (False, False, "b"),
+    units = await converse(engine, inputs)
+    assert [(unit.listening, unit.reply, unit.chunk.last, unit.chunk.interrupted, unit.input_id) for unit in units] == [
+        (False, 1, False, False, None),
+        (True, 1, True, True, "b"),
+        (False, 2, False, False, "b"),
     ]
 
 
@@ -77,8 +92,8 @@ async def test_a_unit_takes_the_latest_good_frames_and_bad_input_gets_a_notice(e
     inputs += [Frames((PICTURE,), 99), Audio(SPEECH[:32000]), Text(" "), Text("Hello.")]
     outputs = await converse(engine, inputs)
     assert [output.code for output in outputs if isinstance(output, Notice)] == ["bad_frame"] * 3 + ["bad_text"]
-    steps = [output for output in outputs if isinstance(output, Step)]
-    assert [(step.usage.input_vision_tokens, step.usage.input_audio_tokens) for step in steps] == [
+    units = [output for output in outputs if isinstance(output, UnitResult)]
+    assert [(unit.usage.input_vision_tokens, unit.usage.input_audio_tokens) for unit in units] == [
         (128, 10),
         (0, 10),
         (0, 0),
@@ -123,9 +138,9 @@ async def test_text_after_a_cut_ends_the_old_turn_and_leaves_the_next_unit_free(
     conversation = await engine.open(CallOptions(settings=QUIET))
     outputs, second = conversation.outputs(), Audio(SPEECH[:16_000])
     await conversation.send(second)
-    assert (await anext(outputs)).text == " bla"
+    assert (await anext(outputs)).chunk.text == " bla"
     for item in (Interrupt(1, 0.0), Text("enough"), second):
         await conversation.send(item)
     heard, closing, answer = [await anext(outputs) for _ in range(3)]
     assert heard == Heard(1, "bla", 0.0)  # without speech, the text was there to read
-    assert (closing.listening, closing.end_of_turn, answer.text) == (True, True, " bla")
+    assert (closing.listening, closing.chunk.last, answer.chunk.text) == (True, True, " bla")

@@ -17,8 +17,8 @@ from duplex_model.engine import (
     Interrupt,
     Note,
     Notice,
+    ReplyChunk,
     Respond,
-    Step,
     Text,
     ToolCall,
 )
@@ -65,7 +65,7 @@ class Caller:
             await self.conversation.send(item)
 
     async def until_replies(self, count):
-        while sum(step.end_of_turn for step in self.of(Step)) < count:
+        while sum(chunk.last for chunk in self.of(ReplyChunk)) < count:
             self._news.clear()
             await self._news.wait()
 
@@ -80,9 +80,9 @@ class Caller:
 
     @property
     def said(self):
-        steps = self.of(Step)
-        sound = [step.audio for step in steps if step.audio is not None]
-        return "".join(step.text for step in steps), np.concatenate([np.zeros(0), *sound]).tobytes()
+        chunks = self.of(ReplyChunk)
+        sound = [chunk.audio for chunk in chunks if chunk.audio is not None]
+        return "".join(chunk.text for chunk in chunks), np.concatenate([np.zeros(0), *sound]).tobytes()
 
     async def _read(self):
         async for output in self.conversation.outputs():
@@ -101,7 +101,7 @@ async def test_a_speculation_that_is_rolled_back_leaves_no_trace(model):
         await caller.send(say(1.2, 24_000))
         assert caller.said == ("", b"")
         await caller.hang_up()
-        (end,) = (step for step in caller.of(Step) if step.end_of_turn)
+        (end,) = (chunk for chunk in caller.of(ReplyChunk) if chunk.last)
         results.append((caller.call.answering.picks, caller.said, end.usage, end.context_tokens))
     assert results[0] == results[1]
     assert all(results[0][1])
@@ -137,7 +137,7 @@ async def test_the_context_keeps_only_what_was_heard(model):
         answer_tokens = len(caller.call.answering.tokens)
         await caller.send(Interrupt(1, played_s), Text("Go on."), silence(0.1))
         await caller.hang_up()
-        lengths.append(caller.of(Step)[-1].context_tokens - len(caller.call.answering.tokens))
+        lengths.append(caller.of(ReplyChunk)[-1].context_tokens - len(caller.call.answering.tokens))
     assert caller.of(Heard) == [Heard(1, "", 0.0)]
     assert lengths[0] - lengths[1] == answer_tokens > 0
 
@@ -150,7 +150,7 @@ async def test_a_turn_opens_with_the_latest_frame_and_bad_input_costs_only_itsel
     await caller.send(Text("And?"))
     await caller.hang_up()
     assert [notice.code for notice in caller.of(Notice)] == ["bad_frame", "bad_text"]
-    first, second = (step.usage for step in caller.of(Step) if step.end_of_turn)
+    first, second = (chunk.usage for chunk in caller.of(ReplyChunk) if chunk.last)
     assert (first.input_vision_tokens, second.input_vision_tokens) == (64, 0)
     assert first.input_text_tokens > second.input_text_tokens + 4  # the control token's name stayed text
 
@@ -183,7 +183,7 @@ async def test_text_past_the_limit_of_unread_parts_is_refused_and_not_dropped(cp
     caller = await Caller(cpu_model).dial(max_turn_tokens=1)
     await caller.send(*[Text("a")] * 125)
     await caller.hang_up()
-    (end,) = (step for step in caller.of(Step) if step.end_of_turn)
+    (end,) = (chunk for chunk in caller.of(ReplyChunk) if chunk.last)
     opening = 1 + len(cpu_model.vocabulary.encode("user\n"))
     assert end.usage.input_text_tokens - opening == 125 - len(caller.of(Notice)) < 125
 

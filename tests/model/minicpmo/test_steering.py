@@ -20,10 +20,10 @@ from duplex_model.engine import (
     Note,
     Notice,
     Respond,
-    Step,
     Tool,
     ToolCall,
     TurnRules,
+    UnitResult,
 )
 from duplex_model.messages import ChatRequest, Message, Piece
 from duplex_model.minicpmo import Chat, DuplexCapability, DuplexSettings
@@ -80,10 +80,10 @@ async def dial(model):
             sending = asyncio.create_task(send())
             got = []
             while len(got) < count:
-                (got if isinstance(output := await anext(outputs), Step) else others).append(output)
+                (got if isinstance(output := await anext(outputs), UnitResult) else others).append(output)
             await sending
             assert len(conversation._unanswered) <= 1  # the last may yet have its window to apply
-            return "".join("E" if step.end_of_turn else "l" if step.listening else "s" for step in got)
+            return "".join("E" if unit.chunk and unit.chunk.last else "l" if unit.listening else "s" for unit in got)
 
         return steps, conversation
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.engine import Audio, Step, Usage
+from duplex_model.engine import Audio, UnitResult, Usage
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
 from duplex_server.coordinator.admission import Admission
@@ -250,7 +250,7 @@ async def test_lag_keeps_growing_while_a_live_callers_sound_is_held_back():
         watcher.take(sound)
         await asyncio.sleep(1)
     for unit in range(12):  # and then in bursts, as an engine at half speed makes room
-        watcher.pass_on(Answer(Step(unit, True, heard_s=unit + 1), None, Usage()))
+        watcher.pass_on(Answer(UnitResult(unit, True, heard_s=unit + 1), Usage()))
         for _ in range(2 * (unit % 2)):
             watcher.take(sound)
         await asyncio.sleep(2)

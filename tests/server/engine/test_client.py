@@ -48,7 +48,7 @@ async def test_a_call_far_longer_than_the_window_loses_nothing(engine):
     assert engine.info.details["pid"] != os.getpid()
     steps = await whole_call(engine, 200)
     assert [(step.index, step.input_id) for step in steps] == [(index, str(index)) for index in range(200)]
-    assert np.array_equal(steps[-1].audio, np.full(24_000, 0.5))
+    assert np.array_equal(steps[-1].chunk.audio, np.full(24_000, 0.5))
 
 
 async def test_an_item_larger_than_the_window_passes(engine):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from duplex_model import engine
-from duplex_model.engine import Audio, CallOptions, Frames, Step, Tool, ToolCall, Usage
+from duplex_model.engine import Audio, CallOptions, Frames, ReplyChunk, Tool, ToolCall, Usage
 from duplex_server import events
 from duplex_server.errors import Cause
 from duplex_server.events import Answer, Ended, Start
@@ -27,7 +27,7 @@ def level(value, count):
 
 
 def answer(reply, text, audio=None, **fields):
-    return Answer(Step(None, False, text, audio, **fields), reply, Usage())
+    return Answer(ReplyChunk(reply, text, audio, **fields), Usage())
 
 
 ITEMS = [
@@ -48,7 +48,7 @@ ITEMS = [
     (1.2, engine.Calls((CALL,))),
     (1.3, engine.Note("tool", "Sunny", CALL)),
     (1.3, engine.Respond()),
-    (1.4, answer(2, "Sunny.", end_of_turn=True)),
+    (1.4, answer(2, "Sunny.", last=True)),
     (1.6, engine.Notice("invalid_field", "Something was ignored.")),
     *((1.7, item) for item in (engine.Interrupt(), engine.Backchannel(), engine.EndOfTurn(), engine.TurnRules())),
     *((1.7, item) for item in (engine.Instruct("Be kind."), events.Truncate(2, 0), events.Pause(True))),

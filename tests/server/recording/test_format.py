@@ -125,6 +125,6 @@ def test_sound_that_was_held_up_or_sent_ahead_has_no_gaps_and_its_answer_follows
 
 def test_forced_listening_drops_what_the_player_held(tmp_path):
     first = answer(1, "Long", level(0.5, 24_000))
-    items = [(0, first), (0, first), (0.5, Interrupt()), (0.9, replace(first, reply=2))]
+    items = [(0, first), (0, first), (0.5, Interrupt()), (0.9, replace(first, output=replace(first.output, reply=2)))]
     speech = Timeline(Recording(write(tmp_path / "call", items))).stereo()[:, 1]
     assert np.flatnonzero(speech).tolist() == [*range(2400, 12_000), *range(24_000, 48_000)]

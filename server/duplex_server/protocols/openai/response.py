@@ -3,7 +3,7 @@
 import binascii
 from typing import Literal
 
-from duplex_model.engine import OUTPUT_RATE, Step, ToolCall, Usage
+from duplex_model.engine import OUTPUT_RATE, ReplyChunk, ToolCall, Usage
 from duplex_server.media.codecs import Resampler
 from duplex_server.protocols.openai.items import Item, Items, new_item
 from duplex_server.protocols.openai.session import Session, modalities
@@ -29,17 +29,17 @@ class Response:
     def reply(self) -> int | None:
         return self._message.reply if self._message else None
 
-    def speak(self, reply: int, step: Step) -> None:
+    def speak(self, chunk: ReplyChunk) -> None:
         if not self._message:
             self._message = new_item("message", status="in_progress", role="assistant", content=[])
-            self._message.reply = reply
+            self._message.reply = chunk.reply
             self._place = self._add(self._message) | {"content_index": 0}
             self._outbox.add("response.content_part.added", **self._place, part=self._part())
-        if step.text:
-            self._text += step.text
-            self._outbox.add(f"response.{self._words}.delta", **self._place, delta=step.text)
-        if self._session.spoken and step.audio is not None:
-            data = self._session.output_format.encode(self._resampler.feed(step.audio))
+        if chunk.text:
+            self._text += chunk.text
+            self._outbox.add(f"response.{self._words}.delta", **self._place, delta=chunk.text)
+        if self._session.spoken and chunk.audio is not None:
+            data = self._session.output_format.encode(self._resampler.feed(chunk.audio))
             if data:
                 delta = binascii.b2a_base64(data, newline=False).decode()
                 self._outbox.add("response.output_audio.delta", **self._place, delta=delta)

@@ -86,17 +86,17 @@ class Responses:
         return self._is_live(answer) and not (self._active and self._active.reply == answer.reply)
 
     def on_answer(self, answer: Answer) -> None:
-        self._usage, step = answer.usage, answer.step
-        if answer.reply is None or not self._is_live(answer):
+        self._usage, chunk = answer.usage, answer.chunk
+        if not chunk or not self._is_live(answer):
             return
-        if 0 < step.answers <= self._withdrawn:  # it was on its way at the cancel
-            self._closed_reply = answer.reply
+        if 0 < chunk.answers <= self._withdrawn:  # it was on its way at the cancel
+            self._closed_reply = chunk.reply
             return
         if self._active and self._active.reply not in (None, answer.reply):
             self._finish()
-        (self._active or self._open()).speak(answer.reply, step)
-        if step.end_of_turn:
-            self._finish("turn_detected" if step.listening else None)
+        (self._active or self._open()).speak(chunk)
+        if chunk.last:
+            self._finish("turn_detected" if chunk.interrupted else None)
 
     def on_calls(self, calls: Calls) -> None:
         response = self._active or self._open()
@@ -126,7 +126,7 @@ class Responses:
             self._finish(reason)
 
     def _is_live(self, answer: Answer) -> bool:
-        return not answer.status_only and (answer.reply or 0) > self._closed_reply
+        return answer.chunk is not None and answer.chunk.reply > self._closed_reply
 
     def _open(self, asked: _Asked | None = None) -> Response:
         session = replace(self.session, spoken=asked.spoken) if asked else self.session

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, Step
+from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, ReplyChunk
 from duplex_server.errors import MalformedError
 from duplex_server.events import Message
 from duplex_server.media.codecs import Encoder, OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16, has_opus
@@ -59,11 +59,11 @@ class BinaryMedia:
         elif len(samples := decode_pcm16(body) if kind == _PCM16 else self._opus.decode(body)):
             yield Audio(samples)
 
-    def encode(self, step: Step, reply: int, first_seq: int) -> list[Message]:
-        samples = np.zeros(0, np.float32) if step.audio is None else step.audio
+    def encode(self, chunk: ReplyChunk, reply: int, first_seq: int) -> list[Message]:
+        samples = np.zeros(0, np.float32) if chunk.audio is None else chunk.audio
         kind = _OPUS if self._opus_out else _PCM16
         seconds = self._formats.frame_ms / 1000 if self._opus_out else len(samples) / OUTPUT_RATE
         return [
             Message(_HEADER.pack(kind, 0, reply, seq % 2**32) + packet, seq, seconds)
-            for seq, packet in enumerate(self._encoder.encode(samples, last=step.end_of_turn), first_seq)
+            for seq, packet in enumerate(self._encoder.encode(samples, last=chunk.last), first_seq)
         ]

@@ -1,4 +1,4 @@
-"""An engine's step as the OpenBMB protocol's deltas."""
+"""An engine's unit result or reply chunk as the OpenBMB protocol's deltas."""
 
 import binascii
 import time
@@ -12,31 +12,31 @@ Json = dict[str, Any]
 
 
 def deltas_of(answer: Answer, session_id: str | None, *, numbered: bool) -> list[Json]:
-    step = answer.step
+    output, unit, chunk = answer.output, answer.unit, answer.chunk
     usage = usage_object(answer.usage)
     deltas: list[Json] = []
-    if not (step.listening or answer.status_only):
-        audio = b"" if step.audio is None else step.audio.astype("<f4", copy=False).tobytes()
-        if step.text or not (audio or step.index is None):
-            deltas.append({"kind": "text", "text": step.text, "end_of_turn": step.end_of_turn})
+    if chunk and not chunk.interrupted:
+        audio = b"" if chunk.audio is None else chunk.audio.astype("<f4", copy=False).tobytes()
+        if chunk.text or (unit and not audio):
+            deltas.append({"kind": "text", "text": chunk.text, "end_of_turn": chunk.last})
         if audio:
             # The SDK reads usage from audio deltas alone.
             encoded = binascii.b2a_base64(audio, newline=False).decode()
             deltas.append({"kind": "audio", "audio": encoded, "usage": usage})
-    if step.end_of_turn and not answer.status_only:
+    if chunk and chunk.last:
         # The SDK completes a turn on any `listen` that has a text.
         deltas.append({"kind": "listen", "text": "", "end_of_turn": True})
     elif not deltas:
         # The SDK passes over a delta without a text. An empty text would put it back in its speaking state.
-        deltas.append({"kind": "listen" if step.listening else "speak"})
-    deltas[0] |= {"usage": usage, "chunk_usage": usage_object(step.usage)}
-    if step.index is not None:
-        deltas[0]["chunk_index"] = step.index
+        deltas.append({"kind": "listen" if unit and unit.listening else "speak"})
+    deltas[0] |= {"usage": usage, "chunk_usage": usage_object(output.usage)}
+    if unit:
+        deltas[0]["chunk_index"] = unit.index
         deltas[-1]["unit_done"] = True
 
-    stages = {f"{stage}_ms": round(float(ms), 2) for stage, ms in step.timings_ms.items()}
+    stages = {f"{stage}_ms": round(float(ms), 2) for stage, ms in output.timings_ms.items()}
     metrics = {
-        "kv_cache_length": step.context_tokens,
+        "kv_cache_length": output.context_tokens,
         **stages,
         "prefill_ms": stages.get("prefill_ms", 0.0),
         "wall_clock_ms": stages.get("total_ms", 0.0),
@@ -50,8 +50,8 @@ def deltas_of(answer: Answer, session_id: str | None, *, numbered: bool) -> list
     }
     if numbered:
         common["reply"] = None if answer.reply is None else answer.reply % REPLY_NUMBERS
-    if step.input_id is not None:
-        common["input_id"] = step.input_id
+    if unit and unit.input_id is not None:
+        common["input_id"] = unit.input_id
     return [common | delta for delta in deltas]
 
 

@@ -228,16 +228,16 @@ class OpenBMBProtocol:
         return created
 
     def _answer(self, answer: Answer) -> list[Message]:
-        step, frames = answer.step, []
+        chunk, frames = answer.chunk, []
         self._latest_reply = answer.reply or self._latest_reply
-        if self._binary and not answer.status_only:
-            frames = self._binary.encode(step, (answer.reply or 0) % REPLY_NUMBERS, self._sent + 1)
+        if self._binary and chunk:
+            frames = self._binary.encode(chunk, chunk.reply % REPLY_NUMBERS, self._sent + 1)
             self._sent += len(frames)
-            answer = replace(answer, step=replace(step, audio=None))
-        if step.index is None and answer.step.audio is None and not (step.text or step.end_of_turn):
+            answer = answer.with_chunk(chunk := replace(chunk, audio=None))
+        if chunk and chunk.audio is None and not (answer.unit or chunk.text or chunk.last):
             return frames  # deltas for such small pieces would take as much of the line as their sound
         deltas = deltas_of(answer, self._session_id, numbered=bool(self._binary) or self._has("playback"))
-        speech_s = 0 if step.audio is None else len(step.audio) / OUTPUT_RATE
+        speech_s = 0 if chunk is None or chunk.audio is None else len(chunk.audio) / OUTPUT_RATE
         return frames + [self._numbered(delta, speech_s if delta["kind"] == "audio" else 0) for delta in deltas]
 
     def _transcripts(self, transcript: Transcript) -> list[Json]:

@@ -19,12 +19,13 @@ from duplex_model.engine import (
     NoReply,
     Note,
     Notice,
+    ReplyChunk,
     Respond,
-    Step,
     Tool,
     ToolCall,
     Transcript,
     TurnRules,
+    UnitResult,
     Usage,
 )
 from duplex_server.errors import Cause, EndOfCallError
@@ -73,8 +74,8 @@ class Peer(Record):
 
 
 def says(text, reply=1, *, last=False, cut=False, tokens=0):
-    step = Step(None, cut, text, np.full(2400, 0.5, np.float32) if text else None, last or cut)
-    return Answer(step, reply, Usage(output_text_tokens=tokens))
+    chunk = ReplyChunk(reply, text, np.full(2400, 0.5, np.float32) if text else None, last or cut, cut)
+    return Answer(chunk, Usage(output_text_tokens=tokens))
 
 
 def samples_in(requests):
@@ -188,7 +189,7 @@ def test_a_reply_closes_the_users_turn_and_has_the_protocols_events_and_its_own_
         *("output_audio_transcript.delta", "output_audio.delta", "output_audio.done", "output_audio_transcript.done"),
         *("content_part.done", "item.done", "output_item.done", "done"),
     ]
-    peer.tell(Answer(Step(0, False), 2, Usage(), status_only=True), says("Again.", 2, last=True, tokens=8))
+    peer.tell(Answer(UnitResult(0, False, 2), Usage()), says("Again.", 2, last=True, tokens=8))
     assert [response["usage"]["output_tokens"] for response in peer.responses] == [3, 5]
     assert peer.sound(peer.responses[0]) == b"\x00\x40" * 2400
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import correlate
 
-from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, Step, Usage
+from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, ReplyChunk, UnitResult, Usage
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 from duplex_server import limits
@@ -20,7 +20,7 @@ from duplex_server.events import Admitted, Answer, Started
 from duplex_server.protocols.openbmb import binary as binary_module
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import dial, init
-from tests.server.fakes import FakeEngine
+from tests.server.fakes import FakeEngine, unit_with
 from tests.serving import serve
 
 PCM16, OPUS, IMAGE = 1, 2, 3
@@ -62,8 +62,8 @@ def likeness(heard, said):
     return correlate(heard, said).max() / np.linalg.norm(heard) / np.linalg.norm(said)
 
 
-def spoken(adapter, *steps, reply=1):
-    return [message.data for step in steps for message in adapter.encode(Answer(step, reply, Usage()))]
+def spoken(adapter, *outputs):
+    return [message.data for output in outputs for message in adapter.encode(Answer(output, Usage()))]
 
 
 def test_what_cannot_be_had_is_granted_as_pcm16(monkeypatch):
@@ -129,8 +129,11 @@ def test_any_bytes_give_usable_input_or_a_warning(frames):
 
 def test_a_units_sound_comes_before_its_deltas_and_every_message_is_counted():
     adapter, _ = started()
-    steps = Step(0, False, "Hi", np.float32([1, -1, 0.5])), Step(1, False, "", np.float32([0]), end_of_turn=True)
-    first, text, second, _, closing = spoken(adapter, *steps, reply=2**16 + 7)
+    first, text, second, _, closing = spoken(
+        adapter,
+        unit_with(0, ReplyChunk(2**16 + 7, "Hi", np.float32([1, -1, 0.5]))),
+        unit_with(1, ReplyChunk(2**16 + 7, "", np.float32([0]), last=True)),
+    )
     assert struct.unpack("<BBHI3h", first) == (PCM16, 0, 7, 3, 32767, -32768, 16384)
     assert struct.unpack("<BBHIh", second) == (PCM16, 0, 7, 5, 0)
     deltas = [json.loads(delta) for delta in (text, closing)]
@@ -141,9 +144,9 @@ def test_a_units_sound_comes_before_its_deltas_and_every_message_is_counted():
 def test_a_turn_in_opus_is_whole_however_it_is_cut(cuts, frame_ms):
     adapter, _ = started(output="opus", frame_ms=frame_ms)
     tone = np.sin(np.arange(24_000) * 0.1).astype(np.float32) / 2
-    steps = [Step(None, False, "", tone[a:b]) for a, b in pairwise([0, *cuts, len(tone)])]
+    chunks = [ReplyChunk(1, "", tone[a:b]) for a, b in pairwise([0, *cuts, len(tone)])]
     for _ in range(2):
-        sent = spoken(adapter, *steps, Step(None, True, end_of_turn=True))
+        sent = spoken(adapter, *chunks, ReplyChunk(1, last=True, interrupted=True))
         heard = opus_sound([message[8:] for message in sent if isinstance(message, bytes)])
         assert 156 <= len(heard) - len(tone) < 156 + 24 * frame_ms
         assert heard[len(tone) + 100 : len(tone) + 150].std() > 0.2  # its last samples, 6.5 ms late
@@ -155,11 +158,9 @@ def test_nonstop_speech_in_opus_takes_under_80_kbit_each_way():
     for second in range(6):  # as the CPU engine sends it: five pieces, a clause's text and the unit's own delta
         pieces = np.split(SPEECH[second * 24_000 :][:24_000], 5)
         timings = dict.fromkeys(["recognition", "chat", "synthesis"], 123.45)
-        steps = [
-            Step(None, False, "some words" * (i == 0), piece, timings_ms=timings) for i, piece in enumerate(pieces)
-        ]
-        down += spoken(adapter, *steps)
-        down += (each.data for each in adapter.encode(Answer(Step(second, False), 1, Usage(), status_only=True)))
+        chunks = [ReplyChunk(1, "some words" * (i == 0), piece, timings_ms=timings) for i, piece in enumerate(pieces)]
+        down += spoken(adapter, *chunks)
+        down += spoken(adapter, UnitResult(second, False, 1))
     up = [frame(OPUS, packet) for packet in opus_packets(SPEECH[: 6 * 24_000], 24_000)]
     assert likeness(opus_sound([each[8:] for each in down if isinstance(each, bytes)]), SPEECH[: 6 * 24_000]) > 0.9
     for messages in (up, down):

@@ -9,12 +9,13 @@ from openbmb_realtime import RealtimeConfig
 from openbmb_realtime.protocol import build_session_init
 from openbmb_realtime.types import RealtimeConnectOptions
 
-from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, Step, Text, Usage
+from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, ReplyChunk, Text, UnitResult, Usage
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Answer, Ended, Played, Request
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import append, b64, init
+from tests.server.fakes import unit_with
 
 
 def decode(message, **query):
@@ -171,7 +172,7 @@ def test_a_sample_may_span_messages():
     adapter = OpenBMBProtocol({})
     data = np.array([0.5, np.nan], "<f4").tobytes()
     got = [list(adapter.decode(append(data[at : at + 1]))) for at in range(8)]
-    assert [[type(request) for request in step] for step in got if step] == [[Audio], [Notice, Audio]]
+    assert [[type(request) for request in output] for output in got if output] == [[Audio], [Notice, Audio]]
     assert [got[3][0].samples.tolist(), got[7][1].samples.tolist()] == [[0.5], [0]]
 
 
@@ -249,7 +250,7 @@ def test_any_control_event_gives_one_request_or_one_warning(kind, fields):
 def test_reply_numbers_wrap_on_the_wire_and_not_inside():
     adapter = OpenBMBProtocol({})
     list(adapter.decode(init(extensions={"playback": True})))
-    (delta,) = adapter.encode(Answer(Step(0, False, "a"), 2**16 + 1, Usage()))
+    (delta,) = adapter.encode(Answer(unit_with(0, ReplyChunk(2**16 + 1, "a")), Usage()))
     assert json.loads(delta.data)["reply"] == 1
     reports = (json.dumps({"type": "playback.ack", "reply": reply, "played_ms": 250}) for reply in (1, 65_535))
     assert [next(adapter.decode(report)) for report in reports] == [Played(65_537, 0.25), Played(65_535, 0.25)]
@@ -259,20 +260,21 @@ SOUND = np.array([0.5, -0.25], np.float32)
 
 
 @pytest.mark.parametrize(
-    ("step", "expected"),
+    ("output", "expected"),
     [
-        (Step(4, True), [("listen", None)]),
-        (Step(4, True, end_of_turn=True), [("listen", "")]),
-        (Step(4, False), [("text", "")]),
-        (Step(4, False, audio=SOUND[:0]), [("text", "")]),
-        (Step(4, False, audio=SOUND), [("audio", None)]),
-        (Step(4, False, "Hi", SOUND), [("text", "Hi"), ("audio", None)]),
-        (Step(4, False, "Hi", SOUND, True), [("text", "Hi"), ("audio", None), ("listen", "")]),
-        (Step(4, False, end_of_turn=True), [("text", ""), ("listen", "")]),
+        (UnitResult(4, True), [("listen", None)]),
+        (UnitResult(4, False, 1), [("speak", None)]),
+        (unit_with(4, ReplyChunk(1, last=True, interrupted=True)), [("listen", "")]),
+        (unit_with(4, ReplyChunk(1)), [("text", "")]),
+        (unit_with(4, ReplyChunk(1, audio=SOUND[:0])), [("text", "")]),
+        (unit_with(4, ReplyChunk(1, audio=SOUND)), [("audio", None)]),
+        (unit_with(4, ReplyChunk(1, "Hi", SOUND)), [("text", "Hi"), ("audio", None)]),
+        (unit_with(4, ReplyChunk(1, "Hi", SOUND, last=True)), [("text", "Hi"), ("audio", None), ("listen", "")]),
+        (unit_with(4, ReplyChunk(1, last=True)), [("text", ""), ("listen", "")]),
     ],
 )
-def test_a_units_deltas_are_marked_at_both_ends(step, expected):
-    deltas = encode(Answer(step, 1, Usage()))
+def test_a_units_deltas_are_marked_at_both_ends(output, expected):
+    deltas = encode(Answer(output, Usage()))
     assert [(delta["kind"], delta.get("text")) for delta in deltas] == expected
     others = [None] * (len(deltas) - 1)
     assert [delta.get("chunk_index") for delta in deltas] == [4, *others]
@@ -280,24 +282,24 @@ def test_a_units_deltas_are_marked_at_both_ends(step, expected):
 
 
 @pytest.mark.parametrize(
-    ("step", "expected"),
+    ("output", "expected"),
     [
-        (Step(None, False, "Hi", SOUND), [("text", "Hi"), ("audio", None)]),
-        (Step(None, False, audio=SOUND, end_of_turn=True), [("audio", None), ("listen", "")]),
-        (Step(None, False, end_of_turn=True), [("listen", "")]),
-        (Step(None, True, end_of_turn=True), [("listen", "")]),
+        (ReplyChunk(1, "Hi", SOUND), [("text", "Hi"), ("audio", None)]),
+        (ReplyChunk(1, audio=SOUND, last=True), [("audio", None), ("listen", "")]),
+        (ReplyChunk(1, last=True), [("listen", "")]),
+        (ReplyChunk(1, last=True, interrupted=True), [("listen", "")]),
     ],
 )
-def test_a_piece_of_a_reply_belongs_to_no_unit(step, expected):
-    deltas = encode(Answer(step, 1, Usage()))
+def test_a_piece_of_a_reply_belongs_to_no_unit(output, expected):
+    deltas = encode(Answer(output, Usage()))
     assert [(delta["kind"], delta.get("text")) for delta in deltas] == expected
     assert not any({"chunk_index", "unit_done"} & delta.keys() for delta in deltas)
 
 
 def test_deltas_carry_sound_timings_and_usage():
     timings = {"queue": 1.0, "prefill": np.float32(2), "token2wav": 4.0, "total": 7.0}
-    step = Step(0, False, "Hi", SOUND, False, Usage(1, 2, 0, 3, 4), timings, context_tokens=53, input_id="i")
-    text, audio = encode(Answer(step, 1, Usage(10, 20, 30, 40, 50)))
+    output = UnitResult(0, False, 1, ReplyChunk(1, "Hi", SOUND), Usage(1, 2, 0, 3, 4), timings, 53, input_id="i")
+    text, audio = encode(Answer(output, Usage(10, 20, 30, 40, 50)))
     assert base64.b64decode(audio["audio"], validate=True) == SOUND.tobytes()
     for delta in (text, audio):
         assert delta["input_id"] == "i"
