@@ -1,14 +1,21 @@
-"""`duplex-server check`: asks the engine a spoken question, and listens to its answer."""
+"""`duplex-server check`: describes this machine, asks the engine a spoken question, and checks its answer."""
 
 import asyncio
+import importlib.metadata
+import os
+import platform
 import re
+import shutil
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from duplex_model.cascade.options import DEFAULT_LLM
 from duplex_model.engine import (
@@ -26,22 +33,64 @@ from duplex_model.engine import (
     Transcript,
     UnitResult,
 )
-from duplex_model.errors import EngineFaultError
+from duplex_model.errors import BadInputError, EngineFaultError, StartupError
 from duplex_model.hub import local_folder
 from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, fetch, read_json
 from duplex_model.minicpmo.options import RELEASED_MODEL, RELEASED_REVISION, ModelOptions
 from duplex_model.resources import ASSETS, usable_cores
 from duplex_model.speech.media import read_audio
-from duplex_server.cli.report import Report, describe_machine
+from duplex_server.engine import gpu
 from duplex_server.engine.client import EngineFactory, EngineProcess
 from duplex_server.engine.selection import TITLES, EngineChoice, EngineName
+from duplex_server.recording.export import printable
 
 _QUESTION = ASSETS / "check_question.wav"
-_RIGHT = re.compile(r"\bParis\b", re.IGNORECASE)
+_EXPECTED_ANSWER = re.compile(r"\bParis\b", re.IGNORECASE)
 _RECOGNISER = "openai/whisper-base"
 _LEAD_IN_S = 2  # so that the question ends after the units in which MiniCPM-o may only listen
 _CALL_S = 20
-_PATIENCE_S = 600  # MiniCPM-o on a CPU is far slower than real time
+_TIMEOUT_S = 600  # MiniCPM-o on a CPU is far slower than real time
+_LINE_CHARACTERS = 600
+_PACKAGES = ("torch", "triton", "onnxruntime", "ctranslate2", "piper-tts", "av", "numpy", "huggingface-hub")
+_CODECS = {"Opus": "opus", "mp3": "mp3", "aac": "aac", "h264": "h264"}
+
+
+class Report:
+    """A text report without secrets or user names. Each line is printed at once, so a crash keeps the earlier ones."""
+
+    def __init__(self, secrets: Iterable[str | None] = ()) -> None:
+        self.failures: list[str] = []
+        self._secrets = [secret for secret in (*secrets, os.environ.get("HF_TOKEN")) if secret]
+
+    def add(self, label: str, text: str) -> None:
+        print(f"{label:<11}{printable(self._redact(text))[:_LINE_CHARACTERS]}", flush=True)
+
+    def fail(self, label: str, text: str) -> None:
+        self.failures.append(label)
+        self.add(label, f"FAILED. {text}")
+
+    @contextmanager
+    def step(self, label: str) -> Iterator[None]:
+        """Reports an exception as a failure of this step, and suppresses it."""
+        try:
+            yield
+        except (StartupError, BadInputError, EngineFaultError) as error:
+            self.fail(label, str(error))
+        except Exception as error:
+            self.fail(label, f"{type(error).__name__}: {error}")
+
+    def _redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+        text = re.sub(r"(://[^\s?]*\?)\S+", r"\1***", text)
+        home = Path.home()
+        if home.name:
+            text = re.sub(rf"(?<![\w/]){re.escape(str(home))}(?![\w-])", "~", text)
+        text = re.sub(r"(/home/|/Users/)[^/\s]+", r"\1USER", text)
+        for user in filter(None, (home.name, os.environ.get("USER"), os.environ.get("LOGNAME"))):
+            text = re.sub(rf"(/(?:[^/\s]*[-_.])?){re.escape(user)}(?![^\W_])", r"\1USER", text)
+        return text
 
 
 @dataclass
@@ -53,10 +102,10 @@ class _Answer:
 async def check(choice: EngineChoice, engine_factory: Callable[[EngineChoice], EngineFactory]) -> None:
     """Prints the report, and exits with 1 if a step failed."""
     report = Report([choice.cascade.llm_api_key])
-    describe_machine(report)
+    _describe_machine(report)
     choice = choice.decided()
-    report.say("Engine", f"Using {TITLES[choice.name]}. {choice.reason}")
-    report.say("Weights", _weights(choice))
+    report.add("Engine", f"Using {TITLES[choice.name]}. {choice.reason}")
+    report.add("Weights", _describe_weights(choice))
 
     info = answer = None
     with report.step("Start"):
@@ -64,25 +113,25 @@ async def check(choice: EngineChoice, engine_factory: Callable[[EngineChoice], E
         engine = await EngineProcess.start(engine_factory(choice))
         try:
             info = engine.info
-            report.say("Start", f"ready in {time.monotonic() - started:.1f} s, with any download")
-            report.say("Details", ", ".join(f"{name}={value}" for name, value in info.details.items()))
+            report.add("Start", f"ready in {time.monotonic() - started:.1f} s, with any download")
+            report.add("Details", ", ".join(f"{name}={value}" for name, value in info.details.items()))
             with report.step("Call"):
                 answer = await _ask(engine, report)
         finally:
             await engine.close()
     if info and answer:
         with report.step("Answer"):
-            _judge(answer, info, report)
+            _check_answer(answer, info, report)
     if choice.name is EngineName.MINICPMO:
         with report.step("Token2Wav"):
             await _compare_token2wav(choice.minicpmo, report, loaded=info is not None)
 
-    report.say("Result", f"FAILED: {', '.join(report.failures)}" if report.failures else "It works.")
+    report.add("Result", f"FAILED: {', '.join(report.failures)}" if report.failures else "It works.")
     if report.failures:
         sys.exit(1)
 
 
-def _weights(choice: EngineChoice) -> str:
+def _describe_weights(choice: EngineChoice) -> str:
     if choice.name is EngineName.MINICPMO:
         if choice.minicpmo.random_weights:
             return f"random, at the sizes of {choice.minicpmo.model}"
@@ -102,39 +151,39 @@ def _origin(model: str) -> str:
 
 
 async def _ask(engine: Engine, report: Report) -> _Answer:
-    """Listens until a finished reply has the right word, since MiniCPM-o may begin with a greeting."""
-    sound = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, _CALL_S * INPUT_RATE))[: _CALL_S * INPUT_RATE]
-    report.say("Question", "What is the capital of France?")
+    """Collects replies until a finished one has the expected word, since MiniCPM-o may begin with a greeting."""
+    audio = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, _CALL_S * INPUT_RATE))[: _CALL_S * INPUT_RATE]
+    report.add("Question", "What is the capital of France?")
     conversation = await engine.open(CallOptions(settings={"seed": 0}))
-    feeding, answer = asyncio.create_task(_feed(conversation, sound)), _Answer()
+    sending, answer = asyncio.create_task(_send_audio(conversation, audio)), _Answer()
     try:
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             async for output in conversation.outputs():
                 if isinstance(output, Notice):
-                    report.say("Warning", output.message)
+                    report.add("Warning", output.message)
                 elif isinstance(output, Transcript):
-                    report.say("Understood", output.text)
+                    report.add("Understood", output.text)
                 elif isinstance(chunk := output.chunk if isinstance(output, UnitResult) else output, ReplyChunk):
                     answer.text += chunk.text + " " * chunk.last
                     if chunk.audio is not None:
                         answer.speech.append(chunk.audio)
-                    if chunk.last and _RIGHT.search(answer.text):
+                    if chunk.last and _EXPECTED_ANSWER.search(answer.text):
                         break
     except TimeoutError:
-        raise EngineFaultError(f"The engine did not get through {_CALL_S} s of sound in {_PATIENCE_S} s.") from None
+        raise EngineFaultError(f"The engine did not get through {_CALL_S} s of audio in {_TIMEOUT_S} s.") from None
     finally:
-        feeding.cancel()
+        sending.cancel()
     return answer
 
 
-async def _feed(conversation: Conversation, sound: Samples) -> None:
-    for second in np.split(sound, _CALL_S):
+async def _send_audio(conversation: Conversation, audio: Samples) -> None:
+    for second in np.split(audio, _CALL_S):
         await conversation.send(Audio(second))
     await conversation.send(EndOfInput())
 
 
-def _judge(answer: _Answer, info: EngineInfo, report: Report) -> None:
-    report.say("Wrote", answer.text.strip() or "(nothing)")
+def _check_answer(answer: _Answer, info: EngineInfo, report: Report) -> None:
+    report.add("Wrote", answer.text.strip() or "(nothing)")
     if info.scripted:
         report.fail("Answer", "The weights are random, so the answer is noise. Leave out --random-weights.")
         return
@@ -142,13 +191,13 @@ def _judge(answer: _Answer, info: EngineInfo, report: Report) -> None:
     if info.speech:
         words = _transcribe(answer.speech)
         seconds = sum(map(len, answer.speech)) / OUTPUT_RATE
-        report.say("Said", f"{words or '(nothing)'} [{seconds:.1f} s of speech, as {_RECOGNISER} hears it]")
-    if _RIGHT.search(words):
-        report.say("Answer", f"The {'speech' if info.speech else 'text'} names Paris.")
-    elif _RIGHT.search(answer.text):
+        report.add("Said", f"{words or '(nothing)'} [{seconds:.1f} s of speech, as {_RECOGNISER} hears it]")
+    if _EXPECTED_ANSWER.search(words):
+        report.add("Answer", f"The {'speech' if info.speech else 'text'} names Paris.")
+    elif _EXPECTED_ANSWER.search(answer.text):
         report.fail("Answer", "The text names Paris and the speech does not, so the fault is in making speech.")
     else:
-        report.fail("Answer", f"It does not name Paris. {_size_remark(info)}")
+        report.fail("Answer", f"It does not name Paris. {_size_mismatch(info)}")
 
 
 def _transcribe(speech: list[Samples]) -> str:
@@ -162,7 +211,7 @@ def _transcribe(speech: list[Samples]) -> str:
     return Recogniser.load(_RECOGNISER, "en", min(usable_cores(), 4)).transcribe(samples)
 
 
-def _size_remark(info: EngineInfo) -> str:
+def _size_mismatch(info: EngineInfo) -> str:
     released = read_json(FULL_SIZE / "config.json")["hidden_size"]
     width = info.details.get("llm_width", released)
     if info.name != EngineName.MINICPMO or width == released:
@@ -172,16 +221,16 @@ def _size_remark(info: EngineInfo) -> str:
 
 async def _compare_token2wav(options: ModelOptions, report: Report, *, loaded: bool) -> None:
     if options.random_weights or not options.speech:
-        report.say("Token2Wav", f"not compared, because of --{'random-weights' if options.speech else 'no-speech'}")
+        report.add("Token2Wav", f"not compared, because of --{'random-weights' if options.speech else 'no-speech'}")
         return
     if not loaded and not local_folder(options.model):  # fetching would start the download that the load refused
-        report.say("Token2Wav", "not compared, because the engine did not start")
+        report.add("Token2Wav", "not compared, because the engine did not start")
         return
     from duplex_model.minicpmo import reference
     from duplex_model.minicpmo.loading import open_device, token2wav_dtype
 
     if not reference.is_installed():
-        report.say("Token2Wav", f"not compared with the reference. To do so: {reference.INSTALL}")
+        report.add("Token2Wav", f"not compared with the reference. To do so: {reference.INSTALL}")
         return
     device = open_device(options.device)
     dtype = token2wav_dtype(options, device)
@@ -196,6 +245,57 @@ async def _compare_token2wav(options: ModelOptions, report: Report, *, loaded: b
     figures = ", ".join(f"{each.name} {each.error:.1e} (limit {each.limit:g})" for each in differences)
     precision = str(dtype).removeprefix("torch.")
     if all(each.acceptable for each in differences):
-        report.say("Token2Wav", f"agrees with the reference in {precision}: {figures}")
+        report.add("Token2Wav", f"agrees with the reference in {precision}: {figures}")
     else:
         report.fail("Token2Wav", f"It differs from the reference in {precision}: {figures}")
+
+
+def _describe_machine(report: Report) -> None:
+    for label, describe in {
+        "Version": lambda: f"duplex-server {_version('duplex-server')} on Python {platform.python_version()}",
+        "Libraries": lambda: ", ".join(f"{name} {_version(name)}" for name in _PACKAGES),
+        "System": platform.platform,
+        "CPU": lambda: f"{platform.machine()}, {usable_cores()} of {os.cpu_count()} cores usable",
+        "Memory": _memory,
+        "GPU": _gpus,
+        "Codecs": _codecs,
+    }.items():
+        try:
+            report.add(label, describe())
+        except Exception as error:  # the engine may still work
+            report.add(label, f"unknown ({type(error).__name__}: {error})")
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "missing"
+
+
+def _memory() -> str:
+    memory = psutil.virtual_memory()
+    return f"{memory.available / 2**30:.1f} of {memory.total / 2**30:.1f} GiB free"
+
+
+def _gpus() -> str:
+    if not gpu.has_driver():
+        return "no NVIDIA driver"
+    if not shutil.which("nvidia-smi"):
+        return "an NVIDIA driver, without nvidia-smi to describe it"
+    query = ["nvidia-smi", "--query-gpu=name,memory.free,memory.total,driver_version", "--format=csv,noheader"]
+    rows = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
+    return "; ".join("{}, {} of {} free, driver {}".format(*row.rsplit(", ", 3)) for row in rows)
+
+
+def _codecs() -> str:
+    import av
+
+    def decodes(name: str) -> bool:
+        try:
+            av.Codec(name, "r")
+        except ValueError:
+            return False
+        return True
+
+    return "PyAV decodes " + ", ".join(f"{title} {'yes' if decodes(name) else 'NO'}" for title, name in _CODECS.items())

@@ -1,4 +1,4 @@
-"""The `duplex-server` command. Each command imports what it needs, so that `--help` answers at once."""
+"""The `duplex-server` command. Each subcommand imports its code when it runs, so that `--help` is fast."""
 
 import sys
 from collections.abc import Coroutine
@@ -70,17 +70,28 @@ def talk(
         raise typer.BadParameter("write it as NAME=VALUE.", param_hint="--set")
     if not tail >= 0:  # NaN passes the range check
         raise typer.BadParameter("give a number of seconds.", param_hint="--tail")
-    named = dict(setting.split("=", 1) for setting in settings or ())
+    call_settings = dict(setting.split("=", 1) for setting in settings or ())
     from duplex_server.cli.talk import talk
 
     factory = engine_factory(choice)
-    _run(talk(factory, file, out=out, prompt=prompt, voice=voice, half_duplex=half_duplex, tail_s=tail, settings=named))
+    _run(
+        talk(
+            factory,
+            file,
+            out=out,
+            prompt=prompt,
+            voice=voice,
+            half_duplex=half_duplex,
+            tail_s=tail,
+            settings=call_settings,
+        )
+    )
 
 
 @app.command()
 @with_engine_flags(max_calls=1)
 def check(choice: EngineChoice) -> None:
-    """Report on this machine, and put a spoken question through the engine. Exits with 0 if the answer is right."""
+    """Report on this machine, and ask the engine a spoken question. Exits with 0 if the answer is right."""
     from duplex_server.cli.check import check
 
     _run(check(choice, engine_factory))

@@ -1,4 +1,4 @@
-"""Runs a recording through a call offline, and writes down what a listener would have heard."""
+"""`duplex-server talk`: runs an audio or video file through a call, and saves the transcript and both sides' audio."""
 
 import asyncio
 import math
@@ -30,6 +30,7 @@ from duplex_model.speech.clips import VOICE_CUT, checked_voice, is_cut
 from duplex_model.speech.media import read_audio, read_frames
 from duplex_server.engine.client import EngineFactory, EngineProcess
 from duplex_server.events import Start
+from duplex_server.recording.export import clock, printable
 
 
 @dataclass
@@ -38,21 +39,19 @@ class _Reply:
     text: str = ""
 
     def __str__(self) -> str:
-        minutes, seconds = divmod(self.start_s, 60)
-        line = "".join(character if character.isprintable() else " " for character in self.text)
-        return f"[{minutes:02.0f}:{seconds:04.1f}] {line.strip()}"
+        return f"[{clock(self.start_s)}] {printable(self.text)}"
 
 
 @dataclass
-class _Listener:
-    """Plays each answer once its input has been heard and earlier speech has finished."""
+class _Player:
+    """Places each reply chunk on the file's timeline, after the input that it answers and after earlier speech."""
 
     replies: list[_Reply] = field(default_factory=list)
     speech: list[tuple[int, Samples]] = field(default_factory=list)  # each with its first sample's position
     busy_until_samples: int = 0
     replying: bool = False
 
-    def hear(self, chunk: ReplyChunk) -> None:
+    def play(self, chunk: ReplyChunk) -> None:
         if not chunk.interrupted:
             start = max(round(chunk.heard_s * OUTPUT_RATE), self.busy_until_samples)
             if not self.replying:
@@ -75,7 +74,7 @@ async def talk(
     tail_s: float,
     settings: Mapping[str, str],
 ) -> None:
-    """Raises `BadInputError`, `StartupError` or `EngineFaultError`. The files are checked before the load."""
+    """Raises `BadInputError`, `StartupError` or `EngineFaultError`. The files are checked before the engine loads."""
     samples, frames = read_audio(recording), read_frames(recording)
     options = CallOptions(
         system_prompt=prompt,
@@ -90,57 +89,57 @@ async def talk(
     try:
         conversation = await engine.open(Start(options, video=bool(frames)).options_for(engine.info))
         if engine.info.scripted:
-            _remark("The weights are random and a script decides when to speak, so the replies are noise.")
-        feeding = asyncio.create_task(_feed(conversation, samples, frames, seconds))
+            _print_status("The weights are random and a script decides when to speak, so the replies are noise.")
+        sending = asyncio.create_task(_send_input(conversation, samples, frames, seconds))
         try:
-            listener = await _listen(conversation)
+            player = await _receive_replies(conversation)
         finally:
-            feeding.cancel()
+            sending.cancel()
     finally:
         await engine.close()
 
     try:
-        transcript_path.write_text("".join(f"{reply}\n" for reply in listener.replies), encoding="utf-8")
-        _write_stereo(wav_path, read_audio(recording, OUTPUT_RATE), listener, seconds)
+        transcript_path.write_text("".join(f"{reply}\n" for reply in player.replies), encoding="utf-8")
+        _write_stereo(wav_path, read_audio(recording, OUTPUT_RATE), player, seconds)
     except OSError as error:
         raise BadInputError(f"Cannot write the results: {error}. Choose another place with --out.") from error
-    if not listener.replies:
-        _remark("The assistant said nothing. A longer --tail gives it more time.")
-    _remark(f"Wrote {transcript_path} and {wav_path}")
+    if not player.replies:
+        _print_status("The assistant said nothing. A longer --tail gives it more time.")
+    _print_status(f"Wrote {transcript_path} and {wav_path}")
 
 
 def _read_voice(path: Path) -> Samples:
     whole = read_audio(path)
     clip = checked_voice(whole)
     if is_cut(whole):
-        _remark(f"Warning: {VOICE_CUT.message}")
+        _print_status(f"Warning: {VOICE_CUT.message}")
     return clip
 
 
-async def _feed(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
+async def _send_input(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
     for second in range(seconds):
         if second < len(frames):
             await conversation.send(Frames((frames[second],)))
-        piece = samples[second * INPUT_RATE : (second + 1) * INPUT_RATE]
-        await conversation.send(Audio(np.pad(piece, (0, INPUT_RATE - len(piece)))))
+        unit = samples[second * INPUT_RATE : (second + 1) * INPUT_RATE]
+        await conversation.send(Audio(np.pad(unit, (0, INPUT_RATE - len(unit)))))
     await conversation.send(EndOfInput())
 
 
-async def _listen(conversation: Conversation) -> _Listener:
-    listener = _Listener()
+async def _receive_replies(conversation: Conversation) -> _Player:
+    player = _Player()
     async for output in conversation.outputs():
         if isinstance(output, Notice):
-            _remark(f"Warning: {output.message}")
+            _print_status(f"Warning: {output.message}")
         elif isinstance(output, Transcript):
-            _remark(f"Heard: {output.text}")
+            _print_status(f"Heard: {output.text}")
         elif isinstance(chunk := output.chunk if isinstance(output, UnitResult) else output, ReplyChunk):
-            listener.hear(chunk)
+            player.play(chunk)
             if chunk.last:
-                print(listener.replies[-1], flush=True)
-    if listener.replying:
-        print(listener.replies[-1], flush=True)
-        _remark("The last reply was cut off. A longer --tail lets it finish.")
-    return listener
+                print(player.replies[-1], flush=True)
+    if player.replying:
+        print(player.replies[-1], flush=True)
+        _print_status("The last reply was cut off. A longer --tail lets it finish.")
+    return player
 
 
 def _output_paths(out: str, recording: Path, voice: Path | None) -> tuple[Path, Path]:
@@ -160,11 +159,11 @@ def _output_paths(out: str, recording: Path, voice: Path | None) -> tuple[Path, 
     return paths
 
 
-def _write_stereo(path: Path, caller: Samples, listener: _Listener, seconds: int) -> None:
-    length = max(seconds * OUTPUT_RATE, len(caller), listener.busy_until_samples)
+def _write_stereo(path: Path, caller: Samples, player: _Player, seconds: int) -> None:
+    length = max(seconds * OUTPUT_RATE, len(caller), player.busy_until_samples)
     stereo = np.zeros((length, 2), "<i2")
-    for channel, pieces in enumerate([[(0, caller)], listener.speech]):
-        for start, samples in pieces:
+    for channel, clips in enumerate([[(0, caller)], player.speech]):
+        for start, samples in clips:
             stereo[start : start + len(samples), channel] = np.round(samples * 32767)
     with path.open("wb") as file, wave.open(file, "wb") as wav:
         wav.setnchannels(2)
@@ -173,5 +172,5 @@ def _write_stereo(path: Path, caller: Samples, listener: _Listener, seconds: int
         wav.writeframes(stereo.tobytes())
 
 
-def _remark(message: str) -> None:
+def _print_status(message: str) -> None:
     print(message, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Asks about the GPU from a short-lived process, so that the asker is left with neither torch nor a CUDA context."""
+"""Checks whether MiniCPM-o fits the GPU. A subprocess does so, to keep torch and a CUDA context out of this one."""
 
 import ctypes
 import json
@@ -20,11 +20,11 @@ def has_driver() -> bool:
     return True
 
 
-def obstacle(options: ModelOptions) -> str | None:
+def why_unusable(options: ModelOptions) -> str | None:
     """Why the released model cannot hold one call on the GPU, as a sentence. None if it can."""
     if not has_driver():
         return "This machine has no NVIDIA driver."
-    # Too high a --max-calls is for the load to refuse. It is no reason to take the weaker engine.
+    # If --max-calls is too high, loading should fail rather than fall back to the CPU engine.
     command = [sys.executable, "-P", "-m", __name__, json.dumps(asdict(replace(options, max_calls=1)))]
     try:
         probe = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT_S)
@@ -45,7 +45,7 @@ def _probe(options: ModelOptions) -> None:
     except StartupError as error:
         print(error.cause)
         sys.exit(1)
-    except RuntimeError as error:  # CUDA's own, such as for a GPU too full to open; its first line has the cause
+    except RuntimeError as error:  # from CUDA, for example when the GPU is full; its first line has the cause
         first_line = str(error).strip().partition("\n")[0].rstrip(".")
         print(f"The GPU cannot be opened: {first_line}.")
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""Chooses the engine. Its code is imported in the engine's process alone."""
+"""Selects and loads the engine. Only the engine's process imports the engine's code."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ TITLES = {EngineName.MINICPMO: "MiniCPM-o", EngineName.CASCADE: "the CPU engine"
 
 @dataclass(frozen=True)
 class EngineChoice:
-    """What the flags ask for. It has the options of both engines, since `auto` may take either."""
+    """The engine that the flags ask for, with the options of both engines, since `auto` may select either."""
 
     name: EngineName
     reason: str
@@ -39,11 +39,11 @@ class EngineChoice:
     asr_language: str | None = None
 
     def decided(self) -> "EngineChoice":
-        """The same choice without `auto`. With an NVIDIA driver this takes some seconds."""
+        """Resolves `auto` to an engine. With an NVIDIA driver this takes a few seconds."""
         if self.name is not EngineName.AUTO:
             return self
-        if obstacle := gpu.obstacle(self.minicpmo):
-            return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {obstacle}")
+        if problem := gpu.why_unusable(self.minicpmo):
+            return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {problem}")
         return replace(self, name=EngineName.MINICPMO, reason="It fits the GPU.")
 
 

@@ -1,1 +1,1 @@
-"""Recordings of calls, as docs/recording.md describes them."""
+"""Records calls to disk, deletes old recordings, and reads and exports them."""

@@ -1,4 +1,4 @@
-"""A recording for people: a wav with both sides, a transcript, and the frames as pictures."""
+"""Exports a recording as a stereo wav file, a transcript and image files."""
 
 import os
 import wave
@@ -15,11 +15,11 @@ from duplex_server.media.codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 
-_GAP_S = 0.25  # sound that stays later than this had a gap before it; less is the network's doing
+_GAP_S = 0.25  # a lasting delay above this is a gap in the audio, and a shorter one is network jitter
 
 
 class Piece(NamedTuple):
-    """One message of the caller's sound."""
+    """One message of the caller's audio."""
 
     arrived_s: float
     samples: Samples
@@ -51,7 +51,7 @@ def replies_of(entries: list[Entry]) -> dict[int, Reply]:
 
 
 def printable(text: str) -> str:
-    """On one line, and harmless to a terminal."""
+    """The text on one line, without control characters."""
     return "".join(character if character.isprintable() else " " for character in text).strip()
 
 
@@ -61,7 +61,7 @@ def clock(at_s: float) -> str:
 
 
 class Timeline:
-    """Both sides as the caller would have had them, had their player kept to the server's advice."""
+    """Places both sides in time, as a player that follows the server's playback events would have played them."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -90,26 +90,26 @@ class Timeline:
         return "".join(f"{printable(line)}\n" for line in (*about, *recording.problems, *lines))
 
     def _find_delays(self) -> Iterator[float]:
-        """How far each piece lies behind its place in the unbroken sound. A delay that is caught up was no gap."""
+        """The total length of the gaps before each piece. A delay that was caught up later is not a gap."""
         late_s = np.array([piece.arrived_s for piece in self._caller]) - self._ends_s
         delay_s = 0.0
         for lasting_s in np.minimum.accumulate(late_s[::-1])[::-1]:
             delay_s = round(lasting_s, 3) if lasting_s > delay_s + _GAP_S else delay_s
             yield delay_s
 
-    def _when(self, heard_s: float) -> float:
-        """The time of a place in the caller's sound."""
+    def _call_time(self, heard_s: float) -> float:
+        """The call time of a position in the caller's audio."""
         index = min(bisect_left(self._ends_s, heard_s), len(self._delays_s) - 1)
         return heard_s + self._delays_s[index] if self._delays_s else 0
 
     def _place_speech(self) -> list[tuple[int, Samples]]:
-        """Also moves each reply to where it begins."""
+        """Also sets each reply's `at_s` to when it starts to play."""
         buffer_s = self._recording.header.get("engine", {}).get("playback_buffer_ms", 0) / 1000
         speech: list[tuple[int, Samples]] = []
         played: dict[int, int] = {}
         free_at = 0
         for entry in self._recording.entries:
-            if entry["type"] == "interrupt":  # the caller has emptied their player
+            if entry["type"] == "interrupt":  # the client has flushed its player
                 free_at = min(free_at, round(entry["t"] * OUTPUT_RATE))
                 while speech and speech[-1][0] >= free_at:
                     speech.pop()
@@ -117,7 +117,7 @@ class Timeline:
             if entry["type"] != "answer" or entry["status_only"] or (number := entry["reply"]) is None:
                 continue
             reply, first = self.replies[number], number not in played
-            due_s = max(entry["t"], self._when(entry["heard_s"])) + buffer_s * (not played.get(number))
+            due_s = max(entry["t"], self._call_time(entry["heard_s"])) + buffer_s * (not played.get(number))
             at, samples = max(free_at, round(due_s * OUTPUT_RATE)), self._recording.sound(entry)
             if first:
                 reply.at_s, played[number] = at / OUTPUT_RATE, 0
@@ -131,7 +131,7 @@ class Timeline:
     def _lines(self) -> Iterator[tuple[float, str]]:
         for entry in {entry["turn"]: entry for entry in self._recording.of("transcript")}.values():
             if entry["text"]:
-                yield self._when(entry["heard_s"]) if entry["heard_s"] else entry["t"], f"Caller: {entry['text']}"
+                yield self._call_time(entry["heard_s"]) if entry["heard_s"] else entry["t"], f"Caller: {entry['text']}"
         for entry in self._recording.entries:
             match entry:
                 case {"type": "text"} | {"type": "note", "role": "user"}:
@@ -144,21 +144,21 @@ class Timeline:
                 case {"type": "warning"}:
                     yield entry["t"], f"Warning: {entry['message']}"
                 case {"type": "end"}:
-                    yield max(entry["t"], self._when(self._ends_s.max(initial=0))), f"End: {entry['cause']}"
+                    yield max(entry["t"], self._call_time(self._ends_s.max(initial=0))), f"End: {entry['cause']}"
         for reply in self.replies.values():
             cut = f' [cut off after "{reply.heard["text"].strip()}"]' if reply.heard else ""
             yield reply.at_s, f"Assistant: {reply.text.strip()}{cut}"
 
 
 def export(recording: Recording, out: Path) -> list[Path]:
-    """Into the folder `out`, under the recording's name. Raises `OSError`."""
+    """Writes into the folder `out`, under the recording's name. Raises `OSError`."""
     timeline, name = Timeline(recording), recording.folder.resolve().name
     paths = [out / f"{name}.wav", out / f"{name}.txt"]
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _private(paths[0]) as file, wave.open(file, "wb") as wav:
+    with _open_private(paths[0]) as file, wave.open(file, "wb") as wav:
         wav.setparams((2, 2, OUTPUT_RATE, 0, "NONE", ""))
         wav.writeframes(timeline.stereo().tobytes())
-    with _private(paths[1]) as file:
+    with _open_private(paths[1]) as file:
         file.write(timeline.transcript().encode())
     frames = [(entry["t"], span) for entry in recording.of("frames") for span in entry["images"]]
     if frames:
@@ -167,12 +167,12 @@ def export(recording: Recording, out: Path) -> list[Path]:
     for number, (at_s, span) in enumerate(frames, 1):
         if image := recording.attachment(span):
             suffix = "png" if image.startswith(b"\x89PNG") else "jpg"
-            with _private(paths[-1] / f"{number:06}-{at_s:.1f}s.{suffix}") as file:
+            with _open_private(paths[-1] / f"{number:06}-{at_s:.1f}s.{suffix}") as file:
                 file.write(image)
     return paths
 
 
-def _private(path: Path) -> BinaryIO:
+def _open_private(path: Path) -> BinaryIO:
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb")
 
 

@@ -1,4 +1,4 @@
-"""What the writer, the reader and retention agree on: a recording's names, and the form of its lines."""
+"""The on-disk format of a recording: file names, wav headers and checksummed JSON lines."""
 
 import re
 import struct
@@ -24,8 +24,8 @@ Entry = dict[str, Any]
 
 _WAV = struct.Struct("<4sI8sIHHIIHH4sI")
 _LONGEST_WAV = 2**32 - 2
-_SEAL = b',"crc":"%08x"}'
-_SEAL_BYTES = len(_SEAL % 0)
+_CHECKSUM = b',"crc":"%08x"}'
+_CHECKSUM_BYTES = len(_CHECKSUM % 0)
 
 
 def folder_name(began: datetime, call_id: str) -> str:
@@ -33,21 +33,21 @@ def folder_name(began: datetime, call_id: str) -> str:
 
 
 def wav_header(rate: int, file_bytes: int = _LONGEST_WAV) -> bytes:
-    """Without a size it claims the largest, which players take to mean "up to the end"."""
+    """The default size is the largest possible, which makes a player read to the end of the file."""
     size = min(file_bytes, _LONGEST_WAV)
     return _WAV.pack(b"RIFF", size - 8, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size - _WAV.size)
 
 
-def sealed(entry: Mapping[str, object]) -> bytes:
-    """A line of JSON, whose last field is a checksum of all before it."""
+def encode_line(entry: Mapping[str, object]) -> bytes:
+    """A line of JSON, whose last field is a checksum of the bytes before it."""
     body = orjson.dumps(entry, option=orjson.OPT_SERIALIZE_NUMPY)[:-1]
-    return body + _SEAL % zlib.crc32(body) + b"\n"
+    return body + _CHECKSUM % zlib.crc32(body) + b"\n"
 
 
-def unsealed(line: bytes) -> Entry | None:
-    """None if the line, given without its end, is not as it was written."""
-    body = line[:-_SEAL_BYTES]
-    if line != body + _SEAL % zlib.crc32(body):
+def decode_line(line: bytes) -> Entry | None:
+    """Takes a line without its newline. Returns None if it is damaged."""
+    body = line[:-_CHECKSUM_BYTES]
+    if line != body + _CHECKSUM % zlib.crc32(body):
         return None
     try:
         return dict(orjson.loads(line))

@@ -1,4 +1,4 @@
-"""Opens a recording, however much of it is left."""
+"""Reads a recording, including one that is truncated or damaged."""
 
 import zlib
 from collections import Counter
@@ -14,13 +14,13 @@ from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENT
 
 
 class Recording:
-    """Takes its folder, or a file in that. Raises `BadInputError`."""
+    """Takes the recording's folder, or a file in it. Raises `BadInputError`."""
 
     def __init__(self, path: Path) -> None:
         try:
             self.folder = path.parent if path.name in (EVENTS, *layout.MEDIA) else path
             lines = (self.folder / EVENTS).read_bytes().split(b"\n")
-            first = layout.unsealed(lines[0]) or {}
+            first = layout.decode_line(lines[0]) or {}
             if first.get("type") == layout.KIND and first["format"] > layout.FORMAT:
                 raise BadInputError(
                     f"'{path}' is a recording of format {first['format']}, and this version reads up to "
@@ -31,28 +31,28 @@ class Recording:
             raise BadInputError(f"'{path}' is not a recording. Give a folder that has an {EVENTS}.") from None
         except OSError as error:
             raise BadInputError(f"Cannot read '{path}': {error.strerror}.") from error
-        entries = [layout.unsealed(line) for line in lines]
+        entries = [layout.decode_line(line) for line in lines]
         if not any(entries) and not layout.MAGIC.startswith(lines[0][: len(layout.MAGIC)]):
             raise BadInputError(f"'{path}' is not a recording: its {EVENTS} is of another kind.")
         self.header: Entry = first
         self.entries = [entry for entry in entries if entry and "t" in entry]
-        self.problems = list(self._problems(entries[:-1].count(None)))  # a last line that is torn is only an early end
+        self.problems = list(self._problems(entries[:-1].count(None)))  # a partial last line is not damage
 
     def of(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry["type"] == kind]
 
     def sound(self, entry: Entry) -> Samples:
-        """Of an `audio` or an `answer`. What is missing is silent, and damage stays in as clicks."""
+        """The samples of an `audio` or `answer` entry. Missing bytes become silence, and damaged ones are kept."""
         offset, size, _ = entry["sound"] or (0, 0, 0)
         data = self._media[CALLER if entry["type"] == "audio" else ASSISTANT][offset : offset + size]
-        whole = data[: len(data) // 2 * 2].ljust(size, b"\0")
-        return decode_pcm16(whole)
+        padded = data[: len(data) // 2 * 2].ljust(size, b"\0")
+        return decode_pcm16(padded)
 
     def attachment(self, span: Sequence[int]) -> bytes | None:
-        """None unless it is whole."""
-        return self._whole(ATTACHMENTS, span)
+        """None if it is damaged or missing."""
+        return self._verified(ATTACHMENTS, span)
 
-    def _whole(self, name: str, span: Sequence[int]) -> bytes | None:
+    def _verified(self, name: str, span: Sequence[int]) -> bytes | None:
         offset, size, crc = span
         data = self._media[name][offset : offset + size]
         return data if len(data) == size and zlib.crc32(data) == crc else None
@@ -67,7 +67,7 @@ class Recording:
     def _problems(self, bad_lines: int) -> Iterator[str]:
         if bad_lines:
             yield f"Damaged lines of {EVENTS} are left out: {bad_lines}."
-        for name, count in Counter(name for name, span in self._spans() if self._whole(name, span) is None).items():
+        for name, count in Counter(name for name, span in self._spans() if self._verified(name, span) is None).items():
             yield f"Pieces of {name} are damaged or missing: {count}."
         if stopped := self.of("stopped"):
             yield f"The recording stopped before the call did. {stopped[0]['reason']}"

@@ -1,4 +1,4 @@
-"""Carries one call from the event loop, which only queues, to the thread that writes."""
+"""Queues one call's requests and events on the event loop, for the writer thread to store."""
 
 import asyncio
 import logging
@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 from duplex_model.engine import Audio, Frames, Notice
 from duplex_server.events import Answer, Ended, Event, Pause, Played, Request, Start
-from duplex_server.recording.writer import KEPT, Stopped, Timed, Writer
+from duplex_server.recording.writer import RECORDED_TYPES, Stopped, TimedItem, Writer
 from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
 CALL_BACKLOG_BYTES = 64 * 2**20
 ALL_BACKLOG_BYTES = 256 * 2**20
-_ITEM_BYTES = 400  # of the objects around an item's content
-_NOT_AS_REQUESTS = frozenset((Notice, Pause, Start))  # two come back as events, and a second start is ignored
+_ITEM_BYTES = 400  # the overhead of an item's Python objects
+_SKIPPED_REQUESTS = frozenset((Notice, Pause, Start))  # two come back as events, and a second start is ignored
 
 
 @dataclass
 class Backlog:
-    """What waits for the disk. Each count has one thread that changes it."""
+    """Bytes that are waiting to be written. Only one thread changes each count."""
 
     queued: int = 0
     done: int = 0
@@ -33,18 +33,18 @@ class Backlog:
 
 
 class Recorder:
-    """A `Observer`."""
+    """An `Observer` that records its call. If the disk falls behind, the recording stops and the call goes on."""
 
     def __init__(self, call_id: str, writer: Writer, shared: Backlog, on_failure: Callable[[], None]) -> None:
         self._call_id, self._writer, self._on_failure = call_id, writer, on_failure
         self._own, self._shared = Backlog(), shared
         self._clock = asyncio.get_running_loop().time
         self._began_s = self._clock()
-        self._items: deque[tuple[Timed, int]] = deque()
+        self._items: deque[tuple[TimedItem, int]] = deque()
         self._queueing = True
         self._written_s = 0.0
         self._failure: str | None = None
-        self._lock = threading.Lock()  # never held over disk work
+        self._lock = threading.Lock()  # never held during disk I/O
         self.closed = False
 
     @property
@@ -52,14 +52,14 @@ class Recorder:
         return bool(self._items)
 
     def take(self, request: Request) -> None:
-        if type(request) not in _NOT_AS_REQUESTS:
+        if type(request) not in _SKIPPED_REQUESTS:
             self.add(request)
 
     def pass_on(self, event: Event) -> None:
         self.add(event)
 
     def add(self, item: object) -> None:
-        if type(item) not in KEPT:
+        if type(item) not in RECORDED_TYPES:
             return
         size = _ITEM_BYTES + _content_bytes(item)
         if self._own.size + size > CALL_BACKLOG_BYTES or self._shared.size + size > ALL_BACKLOG_BYTES:
@@ -72,7 +72,7 @@ class Recorder:
                 self._queueing = not isinstance(item, Ended)
 
     def stop(self, reason: str) -> None:
-        """From any thread. What has been queued is still written."""
+        """Thread-safe. Items that are already queued are still written."""
         with self._lock:
             if not self._queueing:
                 return
@@ -80,7 +80,7 @@ class Recorder:
         self._report(reason)
 
     def write(self) -> int:
-        """On the store's thread. Returns the bytes written."""
+        """Writes the queued items, on the writer thread. Returns the number of bytes."""
         with self._lock:
             items, self._items, last = self._items, deque(), not self._queueing
         batch, written = [timed for timed, _ in items], 0
@@ -110,7 +110,7 @@ class Recorder:
 
 
 def _content_bytes(item: object) -> int:
-    if type(item) is Audio:  # most are
+    if type(item) is Audio:  # the common case
         return item.samples.nbytes
     match item:
         case Played():

@@ -1,4 +1,4 @@
-"""The folder of recordings, with one thread that writes and one that deletes."""
+"""The folder of recordings, with a writer thread and a retention thread."""
 
 import asyncio
 import errno
@@ -27,37 +27,37 @@ WRITE_EVERY_S = 1.0
 SWEEP_EVERY_S = 60.0
 CLOSE_TIMEOUT_S = 5.0
 _SWEEP_AFTER_SHARE = 0.02  # of the size limit, newly written
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Recordings:
-    """Does nothing unless the options ask for recording. Its threads are daemons, so a stuck disk holds up no exit."""
+    """Does nothing without `--record`. Its threads are daemons, so a hung disk cannot block the server's exit."""
 
     def __init__(self, options: ServerOptions, on_failure: Callable[[], None]) -> None:
         self.on = options.record
         self.root = Path(os.path.expanduser(options.data_dir or default_data_dir())) / "recordings"  # noqa: PTH111
-        self._on_failure, self._most_bytes = on_failure, options.record_gib * 2**30
-        self._retention = Retention(self.root, options.record_days * 86_400, self._most_bytes)
+        self._on_failure, self._max_bytes = on_failure, options.record_gib * 2**30
+        self._retention = Retention(self.root, options.record_days * 86_400, self._max_bytes)
         self._recorders: dict[str, Recorder] = {}
         self._backlog = Backlog()
         self._unswept_bytes = 0
         self._closing, self._sweep_due = threading.Event(), threading.Event()
-        self._writing = threading.Thread(target=self._keep_writing, name="recording", daemon=True)
+        self._writer_thread = threading.Thread(target=self._write_loop, name="recording", daemon=True)
 
     async def start(self) -> None:
         """Raises `StartupError`."""
         if self.on:
             await asyncio.to_thread(self._prepare)
-            self._writing.start()
-            threading.Thread(target=self._keep_sweeping, name="retention", daemon=True).start()
+            self._writer_thread.start()
+            threading.Thread(target=self._retention_loop, name="retention", daemon=True).start()
             log.info("Every call is recorded in %s", self.root)
 
     async def close(self) -> None:
         self._closing.set()
         self._sweep_due.set()
-        if self._writing.is_alive():
-            await asyncio.to_thread(self._writing.join, CLOSE_TIMEOUT_S)
-        if self._writing.is_alive():
+        if self._writer_thread.is_alive():
+            await asyncio.to_thread(self._writer_thread.join, CLOSE_TIMEOUT_S)
+        if self._writer_thread.is_alive():
             log.error("The disk does not answer, so the ends of %d recordings are lost.", len(self._recorders))
 
     def begin(self, call_id: str, key_name: str, engine: EngineInfo, start: Start) -> Recorder:
@@ -72,7 +72,7 @@ class Recordings:
         }
         recorder = Recorder(call_id, Writer(self.root / name, header), self._backlog, self._on_failure)
         recorder.add(start)
-        if recorder.has_work:  # or calls would pile up here behind a stuck disk
+        if recorder.has_work:  # otherwise calls would accumulate here while the disk hangs
             self._recorders[name] = recorder
         return recorder
 
@@ -85,18 +85,18 @@ class Recordings:
                 probe.write(b"\n")
         except OSError as error:
             cause = f"Recordings cannot be written in {self.root}: {error.strerror}."
-            if error.errno not in _NO_ROOM:
+            if error.errno not in _DISK_FULL:
                 fix = "Give --data-dir a folder that this user may write in, or leave out --record."
                 raise StartupError(cause, fix) from error
             log.error("%s Calls are served, and are recorded once there is room.", cause)
 
-    def _keep_writing(self) -> None:
-        """The calls take turns through the second, so the event loop never competes with all their writes at once."""
+    def _write_loop(self) -> None:
+        """Spreads the calls' writes over each second, so that they do not delay the event loop all at once."""
         while not self._closing.is_set():
             names, began_s = list(self._recorders), time.monotonic()
-            for turn, name in enumerate(names, 1):
+            for position, name in enumerate(names, 1):
                 self._write(name)
-                self._closing.wait(began_s + WRITE_EVERY_S * turn / len(names) - time.monotonic())
+                self._closing.wait(began_s + WRITE_EVERY_S * position / len(names) - time.monotonic())
             if not names:
                 self._closing.wait(WRITE_EVERY_S)
         for name in list(self._recorders):
@@ -107,11 +107,11 @@ class Recordings:
         self._unswept_bytes += (recorder := self._recorders[name]).write()
         if recorder.closed:
             del self._recorders[name]
-        if self._unswept_bytes > self._most_bytes * _SWEEP_AFTER_SHARE:
+        if self._unswept_bytes > self._max_bytes * _SWEEP_AFTER_SHARE:
             self._unswept_bytes = 0
             self._sweep_due.set()
 
-    def _keep_sweeping(self) -> None:
+    def _retention_loop(self) -> None:
         while not self._closing.is_set():
             self._sweep_due.wait(SWEEP_EVERY_S)
             self._sweep_due.clear()

@@ -1,4 +1,4 @@
-"""Puts one call on the disk. Everything here may block, and runs on the store's thread."""
+"""Writes one call's recording. Everything here may block, and runs on the writer thread."""
 
 import fcntl
 import os
@@ -23,13 +23,13 @@ from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENT
 
 @dataclass(frozen=True)
 class Stopped:
-    """The recording ends here, and the call goes on."""
+    """Marks the end of a recording that stopped before its call did."""
 
     reason: str
 
 
-# A line's type, then its fields. They are named here so that the format stays as it is when a class gains one.
-_PLAIN: Mapping[type, tuple[str, ...]] = {
+# A line's type, and then its fields. They are listed here so that a new field of a class does not change the format.
+_SIMPLE_ENTRIES: Mapping[type, tuple[str, ...]] = {
     engine.Text: ("text", "text", "label"),
     engine.Note: ("note", "role", "text", "call"),
     engine.Interrupt: ("interrupt", "reply", "played_s"),
@@ -50,41 +50,41 @@ _PLAIN: Mapping[type, tuple[str, ...]] = {
     events.Flush: ("flush", "reply"),
     Stopped: ("stopped", "reason"),
 }
-KEPT = frozenset((Start, Audio, Frames, Answer, Ended, *_PLAIN))
-"""What is not named here, such as a token for resuming, never reaches the disk."""
+RECORDED_TYPES = frozenset((Start, Audio, Frames, Answer, Ended, *_SIMPLE_ENTRIES))
+"""Anything else, such as a resume token, is never written."""
 
 _SECRET = re.compile(r"key|secret|auth|passw|credential|token(?!s)", re.IGNORECASE)  # a URL's query becomes settings
 
-Timed = tuple[float, object]
+TimedItem = tuple[float, object]
 
 
 class Writer:
-    """Files are only ever added to, and a line is written after the bytes that it points at. Raises `OSError`."""
+    """Files are append-only, and a line is written after the bytes that it refers to. Raises `OSError`."""
 
     def __init__(self, folder: Path, header: Entry) -> None:
         self._folder = folder
         self._files: dict[str, int] = {}
-        self._unwritten = {name: bytearray() for name in (*layout.MEDIA, EVENTS)}
-        self._written = dict.fromkeys(self._unwritten, 0)
+        self._buffers = {name: bytearray() for name in (*layout.MEDIA, EVENTS)}
+        self._written = dict.fromkeys(self._buffers, 0)
         self._first_line = {"type": layout.KIND, "format": layout.FORMAT, **header}
         self._turn_based = False  # a reply's chunk has come outside a unit
 
-    def write(self, items: Iterable[Timed]) -> int:
+    def write(self, items: Iterable[TimedItem]) -> int:
         """Returns the number of bytes."""
         before = sum(self._written.values())
         if not self._files:
             self._begin()
-        for is_sound, run in groupby(items, lambda timed: isinstance(timed[1], Audio)):
-            alike = list(run)
-            entries = [self._sound(alike)] if is_sound else [self._entry(*timed) for timed in alike]
-            self._unwritten[EVENTS] += b"".join(map(layout.sealed, entries))
-        for name in self._unwritten:
+        for is_audio, run in groupby(items, lambda timed: isinstance(timed[1], Audio)):
+            group = list(run)
+            entries = [self._audio(group)] if is_audio else [self._entry(*timed) for timed in group]
+            self._buffers[EVENTS] += b"".join(map(layout.encode_line, entries))
+        for name in self._buffers:
             self._flush(name)
         return sum(self._written.values()) - before
 
     def close(self) -> None:
-        """Never raises. A recording that did not get its first line leaves nothing behind."""
-        for name, file in reversed(self._files.items()):  # the lock goes last
+        """Never raises. A recording without a first line is deleted."""
+        for name, file in reversed(self._files.items()):  # the locked file is closed last
             with suppress(OSError):
                 if name in RATES and self._written[name] >= len(layout.wav_header(0)):
                     os.pwrite(file, layout.wav_header(RATES[name], self._written[name]), 0)
@@ -97,13 +97,13 @@ class Writer:
         self._files.clear()
 
     def _begin(self) -> None:
-        self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been cleared away
+        self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted
         self._folder.mkdir(mode=0o700)
-        fcntl.flock(self._file(EVENTS), fcntl.LOCK_EX)  # tells every server's retention that this is in progress
-        self._unwritten[EVENTS] += layout.sealed(self._first_line)
+        fcntl.flock(self._file(EVENTS), fcntl.LOCK_EX)  # marks it as in progress, for every server's retention
+        self._buffers[EVENTS] += layout.encode_line(self._first_line)
         self._flush(EVENTS)
         for name, rate in RATES.items():
-            self._unwritten[name] += layout.wav_header(rate)
+            self._buffers[name] += layout.wav_header(rate)
 
     def _file(self, name: str) -> int:
         if name not in self._files:
@@ -111,21 +111,21 @@ class Writer:
         return self._files[name]
 
     def _flush(self, name: str) -> None:
-        while data := self._unwritten[name]:
+        while data := self._buffers[name]:
             count = os.write(self._file(name), data)
             self._written[name] += count
             del data[:count]
 
-    def _put(self, name: str, data: bytes) -> list[int]:
-        span = [self._written[name] + len(self._unwritten[name]), len(data), zlib.crc32(data)]
-        self._unwritten[name] += data
+    def _append(self, name: str, data: bytes) -> list[int]:
+        span = [self._written[name] + len(self._buffers[name]), len(data), zlib.crc32(data)]
+        self._buffers[name] += data
         return span
 
-    def _sound(self, run: list[Timed]) -> Entry:
-        sounds = [(at_s, item.samples) for at_s, item in run if isinstance(item, Audio)]
-        data = encode_pcm16(np.frombuffer(b"".join(samples.tobytes() for _, samples in sounds), np.float32))
-        pieces = [(round(at_s, 3), len(samples)) for at_s, samples in sounds]
-        return {"type": "audio", "t": pieces[0][0], "pieces": pieces, "sound": self._put(CALLER, data)}
+    def _audio(self, run: list[TimedItem]) -> Entry:
+        packets = [(at_s, item.samples) for at_s, item in run if isinstance(item, Audio)]
+        data = encode_pcm16(np.frombuffer(b"".join(samples.tobytes() for _, samples in packets), np.float32))
+        pieces = [(round(at_s, 3), len(samples)) for at_s, samples in packets]
+        return {"type": "audio", "t": pieces[0][0], "pieces": pieces, "sound": self._append(CALLER, data)}
 
     def _entry(self, at_s: float, item: object) -> Entry:
         fields: Entry
@@ -133,14 +133,14 @@ class Writer:
             case Answer():
                 kind, fields = "answer", self._answer(item)
             case Frames(images, max_slices):
-                spans = [self._put(ATTACHMENTS, image) for image in images]
+                spans = [self._append(ATTACHMENTS, image) for image in images]
                 kind, fields = "frames", {"images": spans, "max_slices": max_slices}
             case Start():
                 kind, fields = "start", self._start(item)
             case Ended():
                 kind, fields = "end", {"cause": item.cause.name.lower(), "message": item.message, "usage": item.usage}
             case _:
-                kind, *names = _PLAIN[type(item)]
+                kind, *names = _SIMPLE_ENTRIES[type(item)]
                 fields = {name: getattr(item, name) for name in names}
         return {"type": kind, "t": round(at_s, 3), **fields}
 
@@ -159,7 +159,7 @@ class Writer:
             "context_tokens": output.context_tokens,
             "input_id": unit.input_id if unit else None,
             "heard_s": output.heard_s,
-            "sound": self._put(ASSISTANT, encode_pcm16(chunk.audio)) if chunk and chunk.audio is not None else None,
+            "sound": self._append(ASSISTANT, encode_pcm16(chunk.audio)) if chunk and chunk.audio is not None else None,
         }
 
     def _start(self, start: Start) -> Entry:
@@ -177,4 +177,4 @@ class Writer:
         }
 
     def _clip(self, clip: Samples | str | None) -> object:
-        return self._put(ATTACHMENTS, clip.astype("<f4").tobytes()) if isinstance(clip, np.ndarray) else clip
+        return self._append(ATTACHMENTS, clip.astype("<f4").tobytes()) if isinstance(clip, np.ndarray) else clip

@@ -8,8 +8,7 @@ from duplex_model.minicpmo import reference
 from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.options import ModelOptions
-from duplex_server.cli.check import _compare_token2wav
-from duplex_server.cli.report import Report
+from duplex_server.cli.check import Report, _compare_token2wav
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.server import fakes
 from tests.serving import PROGRAM, ROOT, TINY_FLAGS, environment
@@ -29,7 +28,7 @@ def checkpoint(tmp_path_factory):
     return write_small_checkpoint(tmp_path_factory.mktemp("checkpoint"))
 
 
-def test_the_cpu_engine_is_heard_to_answer():
+def test_the_cpu_engine_speaks_the_right_answer():
     code, lines = check("--engine", "cascade")
     assert "France" in lines["Understood"]
     assert "Paris" in lines["Said"]
@@ -93,7 +92,7 @@ def test_the_report_holds_no_secrets():
 
 def test_paths_lose_their_user_names(monkeypatch, capsys):
     monkeypatch.setenv("HOME", "/srv/people/ada")
-    Report().say("Paths", "/srv/people/ada/m /scratch/ada/m /tmp/cache-ada/m /mnt/c/Users/Bob/m /opt/adapter\x1b")
+    Report().add("Paths", "/srv/people/ada/m /scratch/ada/m /tmp/cache-ada/m /mnt/c/Users/Bob/m /opt/adapter\x1b")
     assert capsys.readouterr().out.split(maxsplit=1)[1] == (
         "~/m /scratch/USER/m /tmp/cache-USER/m /mnt/c/Users/USER/m /opt/adapter\n"
     )

@@ -96,8 +96,8 @@ def test_a_flag_is_refused_beside_the_other_engine(choose, flags, message):
 
 def test_with_a_driver_the_probe_decides(choose, monkeypatch):
     monkeypatch.setattr(gpu, "has_driver", lambda: True)
-    assert "There is no GPU cuda:99" in gpu.obstacle(ModelOptions(device="cuda:99"))
-    monkeypatch.setattr(gpu, "obstacle", lambda options: None)
+    assert "There is no GPU cuda:99" in gpu.why_unusable(ModelOptions(device="cuda:99"))
+    monkeypatch.setattr(gpu, "why_unusable", lambda options: None)
     assert choose("serve").decided().name == "minicpmo"
 
 

@@ -1,4 +1,4 @@
-"""What is written can be read, whatever became of it."""
+"""Recordings can be read and exported, also when they are truncated or damaged."""
 
 import shutil
 import wave
@@ -15,7 +15,7 @@ from duplex_model.errors import BadInputError
 from duplex_server.recording import layout
 from duplex_server.recording.export import Timeline, export
 from duplex_server.recording.reader import Recording
-from duplex_server.recording.writer import KEPT, Stopped, Writer
+from duplex_server.recording.writer import RECORDED_TYPES, Stopped, Writer
 from tests.server.recording.sample import FIXTURE, HEADER, IMAGE, ITEMS, answer, level, write
 
 FILES = {path.name: path.read_bytes() for path in sorted(FIXTURE.iterdir())}
@@ -42,7 +42,7 @@ def altered(tmp_path_factory):
 
 def test_format_1_opens_whole_and_exports(tmp_path):
     recording = Recording(FIXTURE)
-    assert (recording.problems, len(recording.entries)) == ([], len(ITEMS) - 1)  # two sounds share a line
+    assert (recording.problems, len(recording.entries)) == ([], len(ITEMS) - 1)  # two audio packets share a line
     wav, text, frames = export(recording, tmp_path / "out")
     assert text.read_text().splitlines() == [
         "Call 0123456789abcdef, 2026-01-02T03:04:05.000+00:00, engine fake",
@@ -63,7 +63,7 @@ def test_format_1_opens_whole_and_exports(tmp_path):
 
 
 def test_the_writer_still_writes_format_1(tmp_path):
-    assert {type(item) for _, item in ITEMS} == KEPT - {Stopped}
+    assert {type(item) for _, item in ITEMS} == RECORDED_TYPES - {Stopped}
     folder = write(tmp_path / "new")
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
     with wave.open(str(folder / layout.CALLER)) as wav:
@@ -105,7 +105,7 @@ def test_a_changed_byte_is_reported_and_costs_two_lines_at_most(altered, place, 
 
 def test_other_things_get_a_clear_message(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "copy")
-    (folder / layout.EVENTS).write_bytes(layout.sealed({"type": layout.KIND, "format": 2}))
+    (folder / layout.EVENTS).write_bytes(layout.encode_line({"type": layout.KIND, "format": 2}))
     with pytest.raises(BadInputError, match=r"format 2, and this version reads up to 1\. Upgrade"):
         Recording(folder)
     (folder / layout.EVENTS).write_text('{"some": "log"}\n')
@@ -114,7 +114,7 @@ def test_other_things_get_a_clear_message(tmp_path):
             Recording(path)
 
 
-def test_sound_that_was_held_up_or_sent_ahead_has_no_gaps_and_its_answer_follows_it(tmp_path):
+def test_audio_that_was_held_up_or_sent_ahead_has_no_gaps_and_its_answer_follows_it(tmp_path):
     reply = answer(1, "Yes", level(0.5, 2400), heard_s=3)
     for name, times in {"held_up": (1, 3, 3), "ahead": (0, 0, 0)}.items():
         items = [*((at_s, Audio(level(0.25, 16_000))) for at_s in times), (times[-1], reply)]

@@ -25,15 +25,15 @@ def finished(root, number, written_at):
 
 @settings(max_examples=20)
 @given(st.lists(st.integers(0, 99), unique=True, max_size=6), st.integers(0, 100), st.integers(0, 7 * SIZE))
-def test_the_newest_that_fit_both_limits_stay(tmp_path_factory, times, most_s, most_bytes):
+def test_the_newest_that_fit_both_limits_stay(tmp_path_factory, times, max_age_s, max_bytes):
     root = tmp_path_factory.mktemp("root")
     for number, written_at in enumerate(times):
         finished(root, number, written_at)
-    servers = [Retention(root, most_s, most_bytes), Retention(root, 1000, 100 * SIZE)]
+    servers = [Retention(root, max_age_s, max_bytes), Retention(root, 1000, 100 * SIZE)]
     for server in (servers[1], *servers):  # the lenient one has measured what the other deletes
         assert server.sweep(100) == []
-    young = sorted((at for at in times if 100 - at <= most_s), reverse=True)
-    assert {path.name for path in root.iterdir()} == {named(times.index(at)) for at in young[: most_bytes // SIZE]}
+    young = sorted((at for at in times if 100 - at <= max_age_s), reverse=True)
+    assert {path.name for path in root.iterdir()} == {named(times.index(at)) for at in young[: max_bytes // SIZE]}
 
 
 def test_a_recording_in_progress_counts_and_is_stopped_but_never_deleted(tmp_path):
@@ -73,7 +73,7 @@ def test_nothing_else_is_deleted(tmp_path):
     shutil.copytree(FIXTURE, root / "kept-by-name")
     (root / named(1)).symlink_to(shutil.copytree(FIXTURE, tmp_path / "elsewhere"))
     (root / named(2)).write_text("a file")
-    for number, first_line in ((3, b"a log\n"), (4, layout.sealed({"type": layout.KIND, "format": 2}))):
+    for number, first_line in ((3, b"a log\n"), (4, layout.encode_line({"type": layout.KIND, "format": 2}))):
         (finished(root, number, 0) / layout.EVENTS).write_bytes(first_line)
     (root / named(5)).mkdir()
     (root / named(5) / "notes.txt").write_text("mine")
