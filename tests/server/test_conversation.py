@@ -10,7 +10,7 @@ import openbmb_realtime as sdk
 import pytest
 import soxr
 
-from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser

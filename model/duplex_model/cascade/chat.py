@@ -1,79 +1,116 @@
-"""What the CPU engine asks of a chat model, embedded or remote."""
+"""A chat with the CPU engine: the messages' sound is recognised, and the answer spoken clause by clause."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
 
-from duplex_model.engine import Tool, ToolCall
-from duplex_model.errors import BadInputError
+import numpy as np
 
-MAX_REPLY_TOKENS = 160
-CHARACTERS_PER_TOKEN = 16  # at most; four times what prose has
+from duplex_model import messages
+from duplex_model.cascade.context import Prompt
+from duplex_model.cascade.llm import ChatError, Message, check_text
+from duplex_model.cascade.models import CascadeChatSettings, Parts
+from duplex_model.cascade.tts.clauses import Clauses
+from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
+from duplex_model.errors import BadInputError, EngineFaultError
+from duplex_model.messages import ChatOutput, ChatRequest, Finished, Picture, Piece
+from duplex_model.tools import declaration_lines
 
-
-class Message(NamedTuple):
-    role: Literal["system", "user", "assistant", "tool"]
-    text: str
-    cut_off: bool = False  # an answer that the caller interrupted
-    call: ToolCall | None = None  # with the role `tool`: the assistant made this call, and `text` is its result
-
-
-class ChatError(RuntimeError):
-    """One reply failed. The message names the cause and is safe to show to a caller."""
-
-
-class Chat(Protocol):
-    """One call's use of the model. Every request states the whole conversation, so going back is just asking again.
-
-    An embedded model keeps the keys of its last request, and computes only what follows their common start.
-    """
-
-    @property
-    def met_limit(self) -> bool:
-        """Whether `max_tokens` ended the latest reply."""
-
-    async def prepare(self, messages: Sequence[Message]) -> None:
-        """Uses idle time to get ready for a user's message after these. Cancelling keeps what was done."""
-
-    def reply(
-        self,
-        messages: Sequence[Message],
-        *,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        tools: Sequence[Tool] = (),
-        must_call: bool = False,
-    ) -> AsyncGenerator[str | ToolCall]:
-        """The answer in pieces of whole characters, and then any calls. Closing or cancelling stops the work."""
-
-    def close(self) -> None: ...
+NO_CLONING = Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
+NO_TOOLS = "The CPU engine's embedded model has no tools. Start the server with --llm-url."
+_MOST_SOUND_S = 300
+_PIECE_SAMPLES = 25 * INPUT_RATE  # Whisper takes 30 s
+_GAP_SAMPLES = INPUT_RATE // 10
 
 
-class ChatModel(Protocol):
-    @property
-    def name(self) -> str: ...
+async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
+    """`default` opens a chat that has no system message."""
+    model, settings = parts.chat, CascadeChatSettings.parse(request.settings)
+    _check(parts, request, settings)
+    asked = [await _in_words(parts, message) for message in request.messages]
+    prompt = Prompt([]) if any(message.role == "system" for message in asked) else default
+    asked = [*prompt.opening, *asked]
+    declared = [Message("user", declaration_lines(request.tools))] if request.tools else []
+    tokens = sum(map(model.count_tokens, [*asked, *declared]))
+    if (room := model.window_tokens - tokens) < 1:
+        raise BadInputError(
+            f"The chat is too long: it has {tokens} tokens, and the window holds {model.window_tokens}."
+        )
+    for notice in settings.notices(request.settings, model.window_tokens):
+        yield notice
+    if request.voice is not None:
+        yield NO_CLONING
 
-    @property
-    def window_tokens(self) -> int:
-        """The most that a request's messages and its reply may have together."""
+    async def voiced(text: str) -> Piece:
+        return Piece(text, await parts.run(parts.speak, text) if parts.speak and settings.generate_audio else None)
 
-    @property
-    def takes_tools(self) -> bool: ...
+    said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], Clauses()
+    with closing(model.open()) as chat:
+        if said:
+            yield await voiced(said)
+        else:
+            pieces = chat.reply(
+                asked,
+                max_tokens=min(settings.max_turn_tokens, room),
+                temperature=settings.temperature,
+                seed=settings.seed,
+                tools=request.tools,
+                must_call=request.must_call,
+            )
+            try:
+                async with aclosing(pieces):
+                    async for piece in pieces:
+                        if isinstance(piece, ToolCall):
+                            calls.append(piece)
+                            continue
+                        said += piece
+                        for text in clauses.feed(piece) if settings.generate_audio else [piece]:
+                            yield await voiced(text)
+            except ChatError as error:
+                raise EngineFaultError(str(error)) from None
+    for text in clauses.finish():
+        yield await voiced(text)
+    if calls:
+        yield Calls(tuple(calls))
+    written = said + "".join(call.name + call.arguments for call in calls)
+    output_tokens = model.count_tokens(Message("assistant", written)) - model.count_tokens(Message("assistant", ""))
+    yield Finished(Usage(tokens, output_text_tokens=output_tokens), whole=not chat.met_limit)
 
-    def count_tokens(self, message: Message) -> int:
-        """With its share of the chat template. An estimate must err on the high side."""
 
-    def open(self) -> Chat: ...
+def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) -> None:
+    given = [part for message in request.messages for part in message.parts]
+    if not request.messages:
+        raise BadInputError("A chat needs at least one message.")
+    if any(isinstance(part, Picture) for part in given):
+        raise BadInputError("The CPU engine has no vision, so a chat cannot have images or video.")
+    if sum(len(part) for part in given if isinstance(part, np.ndarray)) > _MOST_SOUND_S * INPUT_RATE:
+        raise BadInputError(f"The chat's sound is over the limit of {_MOST_SOUND_S} s.")
+    if settings.generate_audio and not parts.speak:
+        raise BadInputError("This server was started without speech.")
+    if request.tools and not parts.chat.takes_tools:
+        raise BadInputError(NO_TOOLS)
+    text = "".join(part for part in given if isinstance(part, str))
+    check_text(text, "The chat", parts.chat.count_tokens, parts.chat.window_tokens)
 
-    async def close(self) -> None: ...
+
+async def _in_words(parts: Parts, message: messages.Message) -> Message:
+    texts = []
+    for part in message.parts:
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, np.ndarray):
+            words = [await parts.run(parts.transcribe, piece) for piece in _cut_at_gaps(part)]
+            if not any(words):
+                raise BadInputError("No speech was recognised in a message's sound.")
+            texts.append(" ".join(filter(None, words)))
+    return Message(message.role, "\n".join(texts), call=message.call)
 
 
-def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
-    if len(text) > limit * CHARACTERS_PER_TOKEN:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
-    if count(Message("user", text)) > limit:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+def _cut_at_gaps(sound: Samples) -> Iterator[Samples]:
+    """Each piece ends at the quietest moment of the last fifth of what it could hold."""
+    while len(sound) > _PIECE_SAMPLES:
+        start = _PIECE_SAMPLES * 4 // 5
+        powers = np.square(sound[start:_PIECE_SAMPLES]).reshape(-1, _GAP_SAMPLES).sum(axis=1)
+        piece, sound = np.split(sound, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
+        yield piece
+    if len(sound):
+        yield sound

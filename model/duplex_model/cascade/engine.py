@@ -8,17 +8,15 @@ from functools import partial
 import numpy as np
 import psutil
 
-from duplex_model.cascade.chat import ChatModel, check_text
-from duplex_model.cascade.chatting import NO_CLONING, answer_chat
-from duplex_model.cascade.local_chat import LocalChatModel
-from duplex_model.cascade.memory import Memory
+from duplex_model.cascade.chat import NO_CLONING, answer_chat
+from duplex_model.cascade.context import Memory, Prompt, prompt_for
+from duplex_model.cascade.llm import ChatModel, check_text
+from duplex_model.cascade.llm.embedded.model import LocalChatModel
+from duplex_model.cascade.llm.remote import RemoteChatModel
+from duplex_model.cascade.models import CascadeSettings, ModelThread, Parts
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
-from duplex_model.cascade.parts import ModelThread, Parts
-from duplex_model.cascade.prompt import Prompt, prompt_for
-from duplex_model.cascade.remote_chat import RemoteChatModel
 from duplex_model.cascade.responder import CascadeResponder
-from duplex_model.cascade.settings import CascadeSettings
-from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.dialogue.conversation import DialogueConversation
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, EngineInfo, Instruct, Notice

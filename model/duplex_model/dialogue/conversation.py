@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 import numpy as np
 
 from duplex_model.channel import Channel
-from duplex_model.dialogue.clock import CallClock
 from duplex_model.dialogue.policy import Dialogue
+from duplex_model.dialogue.reply import CallClock
 from duplex_model.dialogue.responder import DialogueSettings, Responder
 from duplex_model.engine import (
     INPUT_RATE,

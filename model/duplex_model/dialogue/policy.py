@@ -7,8 +7,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from duplex_model.channel import Channel
-from duplex_model.dialogue.clock import CallClock
-from duplex_model.dialogue.reply import Reply
+from duplex_model.dialogue.reply import CallClock, Reply
 from duplex_model.dialogue.responder import DialogueSettings, Responder
 from duplex_model.engine import (
     Calls,

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from duplex_model.messages import Piece
-    from duplex_model.minicpmo.duplex import DuplexCapability, Snapshot
+    from duplex_model.minicpmo.duplex.call import DuplexCapability
+    from duplex_model.minicpmo.duplex.state import Snapshot, Unit
     from duplex_model.minicpmo.model import MiniCPMO
     from duplex_model.minicpmo.options import ModelOptions
-    from duplex_model.minicpmo.settings import DuplexSettings
+    from duplex_model.minicpmo.settings import ChatSettings, DuplexSettings
     from duplex_model.minicpmo.turns.chat import Chat, voice_message
-    from duplex_model.minicpmo.turns.settings import ChatSettings
-    from duplex_model.minicpmo.units import Unit
 
 __all__ = [
     "Chat",
@@ -30,20 +29,18 @@ __all__ = [
     "voice_message",
 ]
 _MODULES = {
-    "Chat": "turns.chat",
-    "ChatSettings": "turns.settings",
-    "Piece": ".messages",
-    "voice_message": "turns.chat",
-    "DuplexCapability": "duplex",
-    "DuplexSettings": "settings",
-    "MiniCPMO": "model",
-    "ModelOptions": "options",
-    "Snapshot": "duplex",
-    "Unit": "units",
+    ".messages": ("Piece",),
+    "duplex.call": ("DuplexCapability",),
+    "duplex.state": ("Snapshot", "Unit"),
+    "model": ("MiniCPMO",),
+    "options": ("ModelOptions",),
+    "settings": ("ChatSettings", "DuplexSettings"),
+    "turns.chat": ("Chat", "voice_message"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

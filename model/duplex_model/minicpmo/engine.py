@@ -11,18 +11,16 @@ from duplex_model.dialogue.conversation import DialogueConversation
 from duplex_model.engine import INPUT_RATE, CallOptions, Conversation, EngineInfo, Instruct, Notice, Samples
 from duplex_model.errors import BadInputError, EngineFullError
 from duplex_model.messages import ChatOutput, ChatRequest
-from duplex_model.minicpmo.conversation import DuplexConversation, prompt_of
-from duplex_model.minicpmo.duplex import DuplexCapability, Steer
+from duplex_model.minicpmo.duplex.call import DuplexCapability, Steer
+from duplex_model.minicpmo.duplex.conversation import DuplexConversation, prompt_of
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.options import ModelOptions
-from duplex_model.minicpmo.settings import DuplexSettings
-from duplex_model.minicpmo.turns.answering import SteerAnswer
-from duplex_model.minicpmo.turns.chat import COPY_THE_VOICE
-from duplex_model.minicpmo.turns.chatting import answer_chat
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
+from duplex_model.minicpmo.settings import DuplexSettings, HalfDuplexSettings
+from duplex_model.minicpmo.turns.answer import SteerAnswer
+from duplex_model.minicpmo.turns.chat import COPY_THE_VOICE, answer_chat
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
 from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
-from duplex_model.minicpmo.turns.settings import HalfDuplexSettings
-from duplex_model.minicpmo.vocabulary import Vocabulary
 from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.clips import VOICE_CUT, is_cut

@@ -13,14 +13,16 @@ from duplex_model.errors import BadInputError, StartupError
 from duplex_model.hub import local_folder
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, OWN_VOICE, RESTORE_FILES, fetch
-from duplex_model.minicpmo.images import Frame, cut_frame
-from duplex_model.minicpmo.loading import Loader, open_device
+from duplex_model.minicpmo.loading.loader import Loader, open_device
+from duplex_model.minicpmo.loading.random_weights import stand_in_files
+from duplex_model.minicpmo.nn.sampling import CodeControls
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions
+from duplex_model.minicpmo.processing.images import Frame, cut_frame
+from duplex_model.minicpmo.processing.prompt import frame_tokens
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.memory import CACHED_VOICES
-from duplex_model.minicpmo.runtime.stages import Runtime
-from duplex_model.minicpmo.units import frame_tokens
-from duplex_model.minicpmo.vocabulary import Vocabulary
-from duplex_model.minicpmo.voices import VoiceCache
+from duplex_model.minicpmo.runtime.speech_stream import Speaking, VoiceCache
+from duplex_model.minicpmo.runtime.stages import Job, Runtime
 from duplex_model.resources import ASSETS
 from duplex_model.speech.clips import checked_voice
 from duplex_model.speech.media import read_audio
@@ -45,7 +47,7 @@ class MiniCPMO:
         if not local_folder(options.model):
             if options.random_weights and options.model == RELEASED_MODEL:
                 loader = Loader(options, FULL_SIZE, device, weights=False)
-                return cls._start(loader, options, FULL_SIZE, Vocabulary.stand_in(), device)
+                return cls._start(loader, options, FULL_SIZE, Vocabulary(*stand_in_files().values()), device)
             # The small files show a model that is unsupported or does not fit, before a download of many gigabytes.
             Loader(options, fetch(options.model, weights=False, speech=options.speech), device, weights=False)
         folder = fetch(options.model, weights=not options.random_weights, speech=options.speech)
@@ -94,6 +96,13 @@ class MiniCPMO:
         if speech_voice is None:
             speech_voice = self.default_voice if clip is None else clip
         return clip, checked_voice(speech_voice)
+
+    async def open_speech(self, job: Job, clip: Samples, controls: CodeControls) -> Speaking:
+        """The caller owns the result and must clear it."""
+        stages = self.runtime.speech
+        assert stages
+        assert self.voices
+        return Speaking(stages, controls, await self.voices.open(job, clip), stages.tts.pool.new())
 
     async def frame(self, image: bytes, max_slices: int = 1) -> Frame:
         """Decodes and slices a JPEG or PNG file for `DuplexCapability.prefill`."""

@@ -14,15 +14,14 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.torch import save_file
 
-from duplex_model.minicpmo.checkpoint import RandomTensors
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, read_json
+from duplex_model.minicpmo.loading.random_weights import RandomTensors, stand_in_files
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
 from duplex_model.minicpmo.nn.weights import Manifest, Shape, Weights
-from duplex_model.minicpmo.vocabulary import stand_in_files
-from duplex_model.minicpmo.voice_frontend import SPEAKER_BINS, SPEAKER_FILE, TOKENIZER_BINS, TOKENIZER_FILE
+from duplex_model.minicpmo.processing.voice_prompt import SPEAKER_BINS, SPEAKER_FILE, TOKENIZER_BINS, TOKENIZER_FILE
 
 _META = torch.device("meta")
 _SHARD_TENSORS = 128

@@ -7,9 +7,9 @@ replaced, so a unit costs what it would with real weights that said the same.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from duplex_model.minicpmo.duplex import Steer
-    from duplex_model.minicpmo.turns.answering import SteerAnswer
-    from duplex_model.minicpmo.vocabulary import Vocabulary
+    from duplex_model.minicpmo.duplex.call import Steer
+    from duplex_model.minicpmo.processing.tokenizer import Vocabulary
+    from duplex_model.minicpmo.turns.answer import SteerAnswer
 
 TURN_UNITS = 5
 CYCLE_UNITS = 2 * TURN_UNITS

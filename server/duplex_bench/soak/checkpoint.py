@@ -9,9 +9,9 @@ import yaml
 
 from duplex_bench.errors import BenchError
 from duplex_model.errors import StartupError
-from duplex_model.minicpmo.checkpoint import RandomTensors
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import TOKEN2WAV, read_json
+from duplex_model.minicpmo.loading.random_weights import RandomTensors
 from duplex_model.synthetic.checkpoint import write_random_token2wav
 
 _MOST_BYTES = 256 * 2**20

@@ -17,7 +17,7 @@ from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_model.errors import StartupError
 
 if TYPE_CHECKING:
-    from duplex_model.cascade.synthesis import Synthesiser
+    from duplex_model.cascade.tts.synthesis import Synthesiser
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 SYNTHETIC = "synthetic"
@@ -83,7 +83,7 @@ class Library:
             raise BenchError(f"Cannot keep the clips in {path.parent}: {error}. DUPLEX_CACHE moves them.") from error
 
     def _synthesiser(self, voice: str) -> "Synthesiser":
-        from duplex_model.cascade.synthesis import Synthesiser
+        from duplex_model.cascade.tts.synthesis import Synthesiser
 
         if voice not in self._voices:
             self.tell(f"Making clips in the voice {voice}. This happens once.")

@@ -38,7 +38,7 @@ def why_unusable(options: ModelOptions) -> str | None:
 
 def _probe(options: ModelOptions) -> None:
     from duplex_model.minicpmo.files import FULL_SIZE
-    from duplex_model.minicpmo.loading import Loader, open_device
+    from duplex_model.minicpmo.loading.loader import Loader, open_device
 
     try:
         Loader(options, FULL_SIZE, open_device(options.device), weights=False)

@@ -63,7 +63,7 @@ async def _load(choice: EngineChoice) -> "Engine":
 
 async def _load_minicpmo(options: ModelOptions) -> "Engine":
     from duplex_model.minicpmo.engine import MiniCPMOEngine
-    from duplex_model.minicpmo.loading import open_device
+    from duplex_model.minicpmo.loading.loader import open_device
     from duplex_model.synthetic.script import Scripted
 
     try:

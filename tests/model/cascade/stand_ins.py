@@ -8,9 +8,9 @@ from itertools import groupby
 
 import numpy as np
 
-from duplex_model.cascade.chat import ChatError
 from duplex_model.cascade.engine import CascadeEngine
-from duplex_model.cascade.parts import Parts
+from duplex_model.cascade.llm import ChatError
+from duplex_model.cascade.models import Parts
 from duplex_model.engine import ToolCall
 
 WORDS = ["", "one", "two", "three", "stop", "fail", "crash"]  # the first is a noise that passes for speech

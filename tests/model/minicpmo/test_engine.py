@@ -20,7 +20,7 @@ from duplex_model.engine import (
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.synthetic.script import Scripted
-from tests.model.minicpmo.scenarios import Scenario, audio
+from tests.model.minicpmo.duplex.scenarios import Scenario, audio
 from tests.paths import VECTORS
 
 SPEECH = audio({"file": "inputs/speech.wav"})

@@ -7,9 +7,9 @@ import pytest
 
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.runtime.memory import MemoryPlan, Planner, Pools
-from tests.model.minicpmo import scenarios
-from tests.model.minicpmo.scenarios import BF16_TOLERANCE, FP32_TOLERANCE
-from tests.model.minicpmo.turn_scenarios import TURN_NAMES, TurnComparison
+from tests.model.minicpmo.duplex import scenarios
+from tests.model.minicpmo.duplex.scenarios import BF16_TOLERANCE, FP32_TOLERANCE
+from tests.model.minicpmo.turns.scenarios import TURN_NAMES, TurnComparison
 
 NAMES = [scenarios.NAMES[0], *TURN_NAMES, *scenarios.NAMES[1:]]
 

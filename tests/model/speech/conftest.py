@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soxr
 
-from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from duplex_model.minicpmo import reference
+from duplex_model.minicpmo.loading import reference
 from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.options import ModelOptions

@@ -8,7 +8,7 @@ import pytest
 import soxr
 
 from duplex_model import hub
-from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_server.turn_taking.ears import Ears, open_ears

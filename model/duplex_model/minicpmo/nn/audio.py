@@ -9,8 +9,7 @@ from torch.nn import functional
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT, AudioConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
-from duplex_model.minicpmo.nn.encoder_layer import EncoderLayer, load_attention
-from duplex_model.minicpmo.nn.weights import LayerNorm, Linear, Weights
+from duplex_model.minicpmo.nn.weights import EncoderLayer, LayerNorm, Linear, Weights, load_attention
 
 BLOCK_POSITIONS = POSITIONS_PER_UNIT + 2
 """With both overlaps, which only streamed half-duplex keeps (P11)."""

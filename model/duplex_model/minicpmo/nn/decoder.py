@@ -1,9 +1,10 @@
-"""The transformer decoder that is both the language model (SPEC 2) and the speech decoder (SPEC 7.1)."""
+"""The transformer decoder, and the two models built on it: the LLM (SPEC 2) and the speech decoder (SPEC 7.1)."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from duplex_model.minicpmo.config import DecoderConfig
+from duplex_model.minicpmo.config import DecoderConfig, SpeechConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.weights import HostTable, Linear, Weights
@@ -60,3 +61,20 @@ class LanguageModel:
         self.embeddings = HostTable(weights["model.embed_tokens"], vocab_size, config.width)
         self.decoder = Decoder(weights["model"], config)
         self.head = Linear.load(weights["lm_head"], config.width, vocab_size, bias=False)
+
+
+class SpeechModel:
+    def __init__(self, weights: Weights, config: SpeechConfig, llm_width: int) -> None:
+        width = config.decoder.width
+        self.config = config
+        self.text_embeddings = HostTable(weights["emb_text"], config.text_tokens, width)
+        self.code_embeddings = weights["emb_code.0"].take("weight", config.audio_tokens, width)
+        self._project_in = Linear.load(weights["projector_semantic.linear1"], llm_width, width)
+        self._project_out = Linear.load(weights["projector_semantic.linear2"], width, width)
+        self.decoder = Decoder(weights["model"], config.decoder)
+        self.head = Linear(weights["head_code.0"].take_normed(config.audio_tokens, width))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """What the language model's hidden state adds to a text token's embedding."""
+        projected = self._project_out(functional.relu(self._project_in(hidden)))
+        return functional.normalize(projected.float(), dim=-1).to(hidden.dtype)

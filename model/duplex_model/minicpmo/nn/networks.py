@@ -2,8 +2,7 @@
 
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.nn.audio import AudioEncoder
-from duplex_model.minicpmo.nn.decoder import LanguageModel
-from duplex_model.minicpmo.nn.speech import SpeechModel
+from duplex_model.minicpmo.nn.decoder import LanguageModel, SpeechModel
 from duplex_model.minicpmo.nn.vision import VisionEncoder
 from duplex_model.minicpmo.nn.weights import Weights
 

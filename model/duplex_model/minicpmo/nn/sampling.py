@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from duplex_model.minicpmo.vocabulary import Vocabulary
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 
 CODE_PENALTY_WINDOW = 16
 _CODE_CANDIDATES = 32

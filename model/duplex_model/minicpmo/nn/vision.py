@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from duplex_model.minicpmo.config import VisionConfig
-from duplex_model.minicpmo.nn.encoder_layer import EncoderLayer, load_attention
-from duplex_model.minicpmo.nn.weights import LayerNorm, Linear, Weights
+from duplex_model.minicpmo.nn.weights import EncoderLayer, LayerNorm, Linear, Weights, load_attention
 
 _RESAMPLER_HEAD_SIZE = 128
 

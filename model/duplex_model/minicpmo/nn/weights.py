@@ -1,4 +1,4 @@
-"""Where a network's constructor gets its tensors.
+"""Named access to a checkpoint's tensors, and the basic layers that load from it.
 
 A network asks for each tensor by its name and shape in the checkpoint. Building it from a `Manifest` therefore
 lists what a checkpoint must hold, and the same constructor serves files and random weights.
@@ -102,3 +102,28 @@ class LayerNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+def load_attention(weights: Weights, width: int, *, key_bias: bool) -> tuple[Linear, Linear]:
+    """The joined query, key and value projections, and the output projection."""
+    qkv = Linear.stack(
+        Linear.load(weights["q_proj"], width, width),
+        Linear.load(weights["k_proj"], width, width, bias=key_bias),
+        Linear.load(weights["v_proj"], width, width),
+    )
+    return qkv, Linear.load(weights["out_proj"], width, width)
+
+
+@dataclass(frozen=True)
+class EncoderLayer:
+    attention_norm: LayerNorm
+    qkv: Linear
+    out: Linear
+    mlp_norm: LayerNorm
+    up: Linear
+    down: Linear
+    gelu: str  # "none" is the exact form
+
+    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        x = x + self.out(attend(self.qkv(self.attention_norm(x))))
+        return x + self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate=self.gelu))

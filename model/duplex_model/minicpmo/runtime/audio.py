@@ -9,10 +9,9 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT
 from duplex_model.minicpmo.kernels.layout import Layout
-from duplex_model.minicpmo.mel_stream import BLOCK_FRAMES
 from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
-from duplex_model.minicpmo.runtime.ragged import blank_layout
+from duplex_model.minicpmo.processing.mel import BLOCK_FRAMES
+from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, blank_layout, sizes_up_to
 from duplex_model.speech.mel import Spectrogram
 
 _CLIP_BLOCKS = 32  # holds the longest clip

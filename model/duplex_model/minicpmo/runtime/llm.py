@@ -15,12 +15,8 @@ from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.kernels.plain import narrow, rotate
 from duplex_model.minicpmo.nn.decoder import LanguageModel
 from duplex_model.minicpmo.nn.sampling import TextControls, TextSampler
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
-from duplex_model.minicpmo.runtime.ragged import blank_layout, lay_out
-from duplex_model.minicpmo.vocabulary import Vocabulary
-
-AUDIO, IMAGE = -1, -2
-"""Stand for an embedding in a list of tokens."""
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
+from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, blank_layout, lay_out, sizes_up_to
 
 MAX_FEED_TOKENS = 512
 CHAT_TOKENS = 8192

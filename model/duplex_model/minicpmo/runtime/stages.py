@@ -10,16 +10,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from duplex_model.minicpmo.cache.context import Context, Eviction
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.nn.networks import Networks
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.audio import AudioStage
-from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS, MAX_FEED_TOKENS, Ask, Fed, Feed, LanguageStage
+from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS, MAX_FEED_TOKENS, Ask, Fed, Feed, LanguageStage, Turn
 from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, MemoryPlan
 from duplex_model.minicpmo.runtime.scheduler import Request, Result, Scheduler, Stage
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage
 from duplex_model.minicpmo.runtime.tts import SpeechStage
 from duplex_model.minicpmo.runtime.vision import VisionStage
-from duplex_model.minicpmo.vocabulary import Vocabulary
 
 UNIT_SECONDS = 1.0
 PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that a newcomer yields to live calls
@@ -133,6 +135,31 @@ class Job:
             fed = await self.run(self.runtime.llm, Feed(pages, offset, some, given, ask if last else None))
         assert fed is not None
         return fed
+
+    async def encode_frames(self, frames: Sequence[Frame]) -> list[Tensor]:
+        """Submits one batch of slices at a time, so that a call with many does not delay other calls' frames."""
+        stage, embeddings = self.runtime.vision, []
+        pieces = [piece for frame in frames for piece in frame.pieces]
+        with self.timed("vision"):
+            for start in range(0, len(pieces), stage.limits[0]):
+                for seen in await asyncio.gather(
+                    *(self.run(stage, each) for each in pieces[start:][: stage.limits[0]])
+                ):
+                    self.keep(vpm=seen.states, vision_embeds=seen.embeddings)
+                    embeddings.append(seen.embeddings)
+        return embeddings
+
+    async def evict(self, context: Context, eviction: Eviction) -> None:
+        """Drops the oldest units from `context`, and shifts its prompt up to the first that remains (SPEC 6)."""
+        if context.owed:
+            await self.feed(context.pages, context.offset, context.owed)
+            context.owed = ()
+        shifted = context.prompt.pool.new()
+        try:
+            await self.run(self.runtime.llm, Turn(context.prompt, shifted, context.prompt_position(eviction)))
+            context.evict(eviction, shifted)
+        finally:
+            shifted.clear()
 
 
 def take_rows(parts: list[Tensor], count: int) -> list[Tensor]:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.cache.voice import VoiceState
-from duplex_model.minicpmo.nn.token2wav.carry import BRANCHES, carry_size
 from duplex_model.minicpmo.nn.token2wav.config import (
     CODE_FRAMES,
     LOOKAHEAD_CODES,
@@ -23,10 +22,11 @@ from duplex_model.minicpmo.nn.token2wav.config import (
     TAIL_FRAMES,
     Token2WavConfig,
 )
+from duplex_model.minicpmo.nn.token2wav.layers import BRANCHES, carry_size
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
+from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
 from duplex_model.minicpmo.runtime.graphs import Lane, sizes_up_to
 from duplex_model.minicpmo.runtime.token2wav_graphs import Row, Speech, Token2WavGraphs
-from duplex_model.minicpmo.voice_prompt import VoicePrompt
 
 __all__ = ["Prime", "Speech", "Token2WavStage", "Vocode", "VoiceState", "token2wav_pool_bytes"]
 

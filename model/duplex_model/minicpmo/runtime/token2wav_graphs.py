@@ -20,9 +20,8 @@ from duplex_model.minicpmo.nn.token2wav.config import (
 )
 from duplex_model.minicpmo.nn.token2wav.encoder import Context
 from duplex_model.minicpmo.nn.token2wav.model import NOISE_STARTS, Chunk, Output, Token2Wav
-from duplex_model.minicpmo.runtime.graphs import Graphs, Lane
-from duplex_model.minicpmo.runtime.ragged import blank_layout, lay_out
-from duplex_model.minicpmo.voice_prompt import VoicePrompt
+from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
+from duplex_model.minicpmo.runtime.graphs import Graphs, Lane, blank_layout, lay_out
 
 Arrays = dict[str, NDArray[Any]]
 

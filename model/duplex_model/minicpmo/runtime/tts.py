@@ -11,8 +11,8 @@ from torch import Tensor
 
 from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
+from duplex_model.minicpmo.nn.decoder import SpeechModel
 from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeControls, CodeSampler, draw
-from duplex_model.minicpmo.nn.speech import SpeechModel
 from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
 
 UNIT_CODES = 25

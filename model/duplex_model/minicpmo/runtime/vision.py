@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from duplex_model.minicpmo.cache.pages import PagePool
-from duplex_model.minicpmo.images import most_patches
 from duplex_model.minicpmo.nn.vision import VisionEncoder
+from duplex_model.minicpmo.processing.images import most_patches
 from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
 
 Piece = NDArray[np.uint8]

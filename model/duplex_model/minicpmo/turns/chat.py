@@ -1,28 +1,25 @@
-"""One answer to a list of messages (SPEC 9.4)."""
+"""One answer to a list of messages (SPEC 9.4): the public `Chat`, and `answer_chat` for the engine."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
 
-from duplex_model.engine import Samples, Tool, Usage
+from duplex_model.engine import Calls, Notice, Samples, Tool, Usage
 from duplex_model.errors import BadInputError
-from duplex_model.messages import Message, Picture, Piece, Preset
-from duplex_model.minicpmo.hearing import clip_embeddings, hear_clips
-from duplex_model.minicpmo.images import Frame
+from duplex_model.messages import ChatOutput, ChatRequest, Finished, Message, Picture, Piece, Preset
 from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.prompt import Page, input_usage, without_thoughts
+from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, hear_clips
 from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
 from duplex_model.minicpmo.runtime.stages import Job, take_rows
-from duplex_model.minicpmo.seeing import see
-from duplex_model.minicpmo.speaking import Speaking
-from duplex_model.minicpmo.turns.answering import Answering, SteerAnswer
-from duplex_model.minicpmo.turns.rendering import Page, without_thoughts
-from duplex_model.minicpmo.turns.settings import ChatSettings
-from duplex_model.minicpmo.turns.tools import add_result, declare
-from duplex_model.minicpmo.units import input_usage
-from duplex_model.speech.clips import checked_samples, checked_voice
+from duplex_model.minicpmo.settings import ChatSettings
+from duplex_model.minicpmo.turns.answer import Answering, SteerAnswer
+from duplex_model.minicpmo.turns.tools import CallFinder, add_result, declare
+from duplex_model.speech.clips import VOICE_CUT, checked_samples, checked_voice, is_cut
 
 _PROMPT_SECONDS = 5.0  # a later deadline than any live call's
 COPY_THE_VOICE = "Copy the voice in this clip."
@@ -31,6 +28,7 @@ _ROLES = {
     "roleplay": "You are the person in the clip. Talk as they would, in their voice and their manner.",
     "read_aloud": None,
 }
+_SILENT = {"generate_audio": False}
 
 
 def voice_message(clip: Samples, preset: Preset = "assistant") -> Message:
@@ -108,7 +106,7 @@ class Chat:
             job, pages, speaking = Job(model.runtime, _PROMPT_SECONDS), model.runtime.llm.pool.new(), None
             stack.callback(pages.clear)
             if settings.generate_audio:
-                speaking = await Speaking.open(model, job, self._voice(), settings.code_controls)
+                speaking = await model.open_speech(job, self._voice(), settings.code_controls)
                 stack.callback(speaking.clear)
             embeddings = await self._embed(job, prompt)
             self._answering = Answering(job, model.vocabulary, pages, 0, settings, rng, speaking, self._steer)
@@ -174,8 +172,7 @@ class Chat:
         embeddings = []
         for medium in prompt.media:
             if isinstance(medium, Frame):
-                with job.timed("vision"):
-                    embeddings += await see(job, [medium])
+                embeddings += await job.encode_frames([medium])
             else:
                 embeddings += take_rows(joined[medium[0]], medium[1])
         return embeddings
@@ -183,3 +180,56 @@ class Chat:
     def _voice(self) -> Samples:
         parts = (part for message in self._messages if message.role == "system" for part in message.parts)
         return next((checked_voice(part) for part in parts if isinstance(part, np.ndarray)), self._model.default_voice)
+
+
+async def answer_chat(model: MiniCPMO, request: ChatRequest, steer: SteerAnswer | None) -> AsyncGenerator[ChatOutput]:
+    settings = ChatSettings.parse(request.settings)
+    notices = [*settings.notices(request.settings, model.options.window_tokens), *[VOICE_CUT] * is_cut(request.voice)]
+    async with aclosing(_answer(model, request, settings, steer)) as outputs:
+        async for output in outputs:
+            while notices:  # not before the request has proved sound
+                yield notices.pop(0)
+            yield output
+
+
+async def _answer(
+    model: MiniCPMO, request: ChatRequest, settings: ChatSettings, steer: SteerAnswer | None
+) -> AsyncGenerator[ChatOutput]:
+    if request.tools and settings.generate_audio:  # a call must not be read aloud, so a silent pass looks for one
+        silent = [each async for each in _answer(model, request, settings.model_copy(update=_SILENT), steer)]
+        if request.must_call or any(isinstance(output, Calls) for output in silent):
+            for output in silent:
+                yield output
+            return
+        request = replace(request, tools=())
+    chat = Chat(model, _voiced(model, request) if settings.generate_audio else request.messages, settings, steer=steer)
+    must_call = request.must_call and bool(request.tools)
+    chat.offer(request.tools, must_call=must_call)
+    finder = CallFinder(request.tools, in_call=must_call)
+    async with aclosing(chat.stream() if request.streamed else _whole(chat)) as pieces:
+        async for piece in pieces:
+            yield replace(piece, text=finder.feed(piece.text)) if request.tools else piece
+    rest, calls, unusable = finder.finish()
+    if rest:
+        yield Piece(rest, None)
+    if calls:
+        yield Calls(tuple(calls))
+    if unusable:
+        yield Notice("bad_tool_call", "The model wrote a call that is not whole JSON, or not of one of the tools.")
+    yield Finished(chat.usage, chat.finished)
+
+
+async def _whole(chat: Chat) -> AsyncGenerator[Piece]:
+    yield await chat.whole()
+
+
+def _voiced(model: MiniCPMO, request: ChatRequest) -> tuple[Message, ...]:
+    """The messages with the voice's clip in the first, unless they bring their own."""
+    messages = request.messages
+    system = (part for message in messages if message.role == "system" for part in message.parts)
+    if not messages or (request.voice is None and any(isinstance(part, np.ndarray) for part in system)):
+        return messages
+    voice = voice_message(model.default_voice if request.voice is None else request.voice, request.preset)
+    if messages[0].role == "system":
+        return Message("system", [*voice.parts, *messages[0].parts]), *messages[1:]
+    return voice, *messages

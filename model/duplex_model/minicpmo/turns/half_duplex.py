@@ -10,19 +10,16 @@ from torch import Tensor
 from duplex_model.engine import Samples, Usage
 from duplex_model.messages import Piece
 from duplex_model.minicpmo.cache.context import Context, KeptUnit, Window
-from duplex_model.minicpmo.hearing import Hearing, hear_at_once
-from duplex_model.minicpmo.images import Frame
-from duplex_model.minicpmo.mel_stream import FIRST_TURN_SAMPLES, MelStream
 from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.mel import FIRST_TURN_SAMPLES, MelStream
+from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, Page, input_usage
+from duplex_model.minicpmo.runtime.audio_stream import Hearing, hear_at_once
 from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, PROMPT_COPY_TOKENS
+from duplex_model.minicpmo.runtime.speech_stream import Speaking
 from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, Job
-from duplex_model.minicpmo.seeing import see
-from duplex_model.minicpmo.sliding import slide
-from duplex_model.minicpmo.speaking import Speaking
-from duplex_model.minicpmo.turns.answering import Answering, SteerAnswer
-from duplex_model.minicpmo.turns.rendering import Page
-from duplex_model.minicpmo.turns.settings import AnswerSettings
-from duplex_model.minicpmo.units import MAX_INPUT_TOKENS, input_usage
+from duplex_model.minicpmo.settings import AnswerSettings
+from duplex_model.minicpmo.turns.answer import Answering, SteerAnswer
 from duplex_model.speech.clips import checked_samples
 
 Content = Sequence[str | Samples | Frame]
@@ -73,7 +70,7 @@ class HalfDuplex:
         embeddings = await self._add(page, system)
         page.close_message()
         if self._settings.generate_audio and model.voices:
-            self._speaking = await Speaking.open(model, self.job, speech_voice, self._settings.code_controls)
+            self._speaking = await model.open_speech(self.job, speech_voice, self._settings.code_controls)
         self.job.keep(hidden=(await self.job.feed(context.prompt, 0, page.tokens, embeddings)).hidden)
         context.pages, self.prompt_usage = context.prompt.fork(), input_usage(page.tokens)
         # After an eviction the prompt is held twice. A long one pays for that out of its own window.
@@ -157,8 +154,7 @@ class HalfDuplex:
                 page.write(part)
             elif isinstance(part, Frame):
                 page.add_picture(part, config.vision.queries)
-                with self.job.timed("vision"):
-                    embeddings += await see(self.job, [part])
+                embeddings += await self.job.encode_frames([part])
             else:
                 with self.job.timed("audio"):
                     heard = await hear_at_once(self.job, checked_samples(part, "The audio"), config.audio)
@@ -197,5 +193,5 @@ class HalfDuplex:
         context = self.state.context
         eviction = context.due(self._window)
         if eviction and (units := min(eviction.units, len(context.units) - self.state.in_turn)):
-            await slide(Job(self._model.runtime), context, replace(eviction, units=units))
+            await Job(self._model.runtime).evict(context, replace(eviction, units=units))
             self._model.runtime.trims["half_duplex_window"] += 1

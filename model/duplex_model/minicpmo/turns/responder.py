@@ -10,12 +10,12 @@ import numpy as np
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, Usage
 from duplex_model.errors import BadInputError
-from duplex_model.minicpmo.images import Frame
-from duplex_model.minicpmo.mel_stream import UNIT_SAMPLES
 from duplex_model.minicpmo.model import MiniCPMO
-from duplex_model.minicpmo.turns.answering import Answering
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
+from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, as_text, labelled
+from duplex_model.minicpmo.turns.answer import Answering
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
-from duplex_model.minicpmo.units import MAX_INPUT_TOKENS, as_text, labelled
 
 _WAITING_PIECES = 2  # beyond these, a caller who is ahead of real time waits
 _KEPT_PIECES = 120

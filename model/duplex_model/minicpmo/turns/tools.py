@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from duplex_model.engine import Tool, ToolCall
-from duplex_model.minicpmo.turns.rendering import Page
-from duplex_model.minicpmo.vocabulary import Vocabulary
+from duplex_model.minicpmo.processing.prompt import Page
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.tools import MOST_CALLS, declaration_lines, new_call_id
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"

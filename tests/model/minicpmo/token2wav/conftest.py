@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from duplex_model.minicpmo.loading.checkpoint import read_tensors
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
-from duplex_model.minicpmo.nn.token2wav.files import read_tensors
 from tests.model.minicpmo.token2wav.small import write_small_token2wav
 
 

@@ -9,9 +9,9 @@ import torch
 
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
 from duplex_model.minicpmo.nn.weights import Weights
+from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
 from duplex_model.minicpmo.runtime.scheduler import Scheduler
 from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode
-from duplex_model.minicpmo.voice_prompt import VoicePrompt
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -6,8 +6,8 @@ import torch
 
 from duplex_model import minicpmo
 from duplex_model.errors import StartupError
+from duplex_model.minicpmo.loading.checkpoint import read_tensors
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
-from duplex_model.minicpmo.nn.token2wav.files import read_tensors
 from tests.model.minicpmo.token2wav.small import FLOW_YAML, manifests
 from tests.paths import DATA
 

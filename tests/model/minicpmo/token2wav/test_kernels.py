@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from duplex_model.minicpmo.kernels.token2wav import fused, plain
-from duplex_model.minicpmo.kernels.token2wav.operands import History, Norm
+from duplex_model.minicpmo.kernels.token2wav.plain import History, Norm
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"])

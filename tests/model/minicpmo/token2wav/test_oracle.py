@@ -2,7 +2,7 @@ import asyncio
 
 import numpy as np
 
-from duplex_model.minicpmo.reference import Reference, ReferenceTurn
+from duplex_model.minicpmo.loading.reference import Reference, ReferenceTurn
 from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode
 from tests.model.minicpmo.token2wav.harness import Driver, build, error, random_calls, random_voice
 from tests.model.minicpmo.token2wav.small import gaussian

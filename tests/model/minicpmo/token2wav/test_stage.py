@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
 from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode, token2wav_pool_bytes
-from duplex_model.minicpmo.voice_prompt import VoicePrompt
 from tests.model.minicpmo.token2wav.harness import DEVICES, Driver, build, error, random_calls, random_voice
 
 STEPS = 2

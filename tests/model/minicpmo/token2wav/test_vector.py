@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 
 from duplex_model import minicpmo
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
+from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, Vocode
-from duplex_model.minicpmo.voice_prompt import VoicePrompt
 from tests.model.minicpmo.token2wav.harness import DEVICES, Driver, build, error
 from tests.model.minicpmo.token2wav.small import formula_files, gaussian
 from tests.paths import VECTORS

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from duplex_model.minicpmo.kernels.token2wav.operands import History, Norm
+from duplex_model.minicpmo.kernels.token2wav.plain import History, Norm
 
 
 class Token2WavKernels(Protocol):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from duplex_model.minicpmo.kernels.token2wav.operands import History, Norm
+from duplex_model.minicpmo.kernels.token2wav.plain import History, Norm
 
 
 @triton.jit

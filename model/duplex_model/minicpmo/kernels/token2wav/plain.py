@@ -1,10 +1,28 @@
-"""Token2Wav's kernels in plain torch. Each computes in fp32 and rounds once."""
+"""Token2Wav's kernels in plain torch, and their argument types. Each computes in fp32 and rounds once."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from duplex_model.minicpmo.kernels.token2wav.operands import History, Norm
+
+@dataclass(frozen=True)
+class Norm:
+    """A LayerNorm over the last axis, with its parameters in fp32."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class History:
+    """The last inputs of a causal convolution, in fp32. Only the batch axis may have gaps in memory."""
+
+    old: Tensor  # [batch, kernel - 1, ...]: what precedes this call
+    new: Tensor  # the same shape: takes what precedes the next call
+    lengths: Tensor  # [batch]: where each row ends and its padding begins
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -23,7 +23,7 @@ MAX_PROMPT_CODES = 250
 MAX_CACHED_FRAMES = MAX_PROMPT_CODES * CODE_FRAMES + TAIL_FRAMES
 
 _RELEASED_VOCODER_WIDTH = 512
-_FIX = "Download the checkpoint's assets/token2wav folder again."
+RESTORE_TOKEN2WAV = "Download the checkpoint's assets/token2wav folder again."
 _FIXED_ENCODER_SETTINGS = {
     "pre_lookahead_len": LOOKAHEAD_CODES,
     "up_stride": CODE_FRAMES,
@@ -87,9 +87,9 @@ class Token2WavConfig:
         try:
             return cls._parse(yaml.load(flow_yaml.read_bytes(), _DataLoader), hift_shapes or {})
         except KeyError as error:
-            raise StartupError(f"{flow_yaml} lacks the key {error}.", _FIX) from error
+            raise StartupError(f"{flow_yaml} lacks the key {error}.", RESTORE_TOKEN2WAV) from error
         except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
-            raise StartupError(f"{flow_yaml} is unusable: {error}.", _FIX) from error
+            raise StartupError(f"{flow_yaml} is unusable: {error}.", RESTORE_TOKEN2WAV) from error
 
     @classmethod
     def _parse(cls, document: Any, hift_shapes: Mapping[str, tuple[int, ...]]) -> "Token2WavConfig":

@@ -8,9 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from duplex_model.minicpmo.kernels.token2wav import token2wav_kernels_for
-from duplex_model.minicpmo.kernels.token2wav.operands import History
-from duplex_model.minicpmo.kernels.token2wav.plain import causal_windows, saturate
-from duplex_model.minicpmo.nn.token2wav.carry import Carry
+from duplex_model.minicpmo.kernels.token2wav.plain import History, causal_windows, saturate
 from duplex_model.minicpmo.nn.token2wav.config import (
     CODE_FRAMES,
     LOOKAHEAD_CODES,
@@ -19,6 +17,7 @@ from duplex_model.minicpmo.nn.token2wav.config import (
     Token2WavConfig,
 )
 from duplex_model.minicpmo.nn.token2wav.layers import (
+    Carry,
     finite_rows,
     load_norm,
     load_window_product,

@@ -15,10 +15,9 @@ from torch.nn import functional
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.kernels.token2wav import token2wav_kernels_for
-from duplex_model.minicpmo.kernels.token2wav.operands import History, Norm
-from duplex_model.minicpmo.nn.token2wav.carry import BRANCHES, Carry
+from duplex_model.minicpmo.kernels.token2wav.plain import History, Norm
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
-from duplex_model.minicpmo.nn.token2wav.layers import load_norm, load_window_product
+from duplex_model.minicpmo.nn.token2wav.layers import BRANCHES, Carry, load_norm, load_window_product
 from duplex_model.minicpmo.nn.weights import Linear, Weights
 
 _TIME_FEATURES = 256

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from duplex_model.minicpmo.kernels.layout import Layout
-from duplex_model.minicpmo.nn.token2wav.carry import Carry, carry_size
 from duplex_model.minicpmo.nn.token2wav.config import (
     CODE_FRAMES,
     FRAME_SAMPLES,
@@ -23,7 +22,7 @@ from duplex_model.minicpmo.nn.token2wav.config import (
 )
 from duplex_model.minicpmo.nn.token2wav.encoder import Context, Encoder
 from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
-from duplex_model.minicpmo.nn.token2wav.layers import finite_rows, spans
+from duplex_model.minicpmo.nn.token2wav.layers import Carry, carry_size, finite_rows, spans
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.nn.weights import Linear, Weights
 

@@ -1,0 +1,79 @@
+"""What the CPU engine asks of a chat model, embedded or remote."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from duplex_model.engine import Tool, ToolCall
+from duplex_model.errors import BadInputError
+
+MAX_REPLY_TOKENS = 160
+CHARACTERS_PER_TOKEN = 16  # at most; four times what prose has
+
+
+class Message(NamedTuple):
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str
+    cut_off: bool = False  # an answer that the caller interrupted
+    call: ToolCall | None = None  # with the role `tool`: the assistant made this call, and `text` is its result
+
+
+class ChatError(RuntimeError):
+    """One reply failed. The message names the cause and is safe to show to a caller."""
+
+
+class Chat(Protocol):
+    """One call's use of the model. Every request states the whole conversation, so going back is just asking again.
+
+    An embedded model keeps the keys of its last request, and computes only what follows their common start.
+    """
+
+    @property
+    def met_limit(self) -> bool:
+        """Whether `max_tokens` ended the latest reply."""
+
+    async def prepare(self, messages: Sequence[Message]) -> None:
+        """Uses idle time to get ready for a user's message after these. Cancelling keeps what was done."""
+
+    def reply(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        tools: Sequence[Tool] = (),
+        must_call: bool = False,
+    ) -> AsyncGenerator[str | ToolCall]:
+        """The answer in pieces of whole characters, and then any calls. Closing or cancelling stops the work."""
+
+    def close(self) -> None: ...
+
+
+class ChatModel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def window_tokens(self) -> int:
+        """The most that a request's messages and its reply may have together."""
+
+    @property
+    def takes_tools(self) -> bool: ...
+
+    def count_tokens(self, message: Message) -> int:
+        """With its share of the chat template. An estimate must err on the high side."""
+
+    def open(self) -> Chat: ...
+
+    async def close(self) -> None: ...
+
+
+def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
+    if len(text) > limit * CHARACTERS_PER_TOKEN:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
+    if count(Message("user", text)) > limit:
+        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")

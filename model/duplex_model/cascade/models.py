@@ -1,0 +1,83 @@
+"""The models that all calls of the CPU engine share, and the settings that a call or a chat may choose for them."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from pydantic import Field
+
+from duplex_model.cascade.llm import MAX_REPLY_TOKENS, ChatModel
+from duplex_model.dialogue.responder import DialogueSettings
+from duplex_model.engine import Samples
+from duplex_model.settings import MAX_ANSWER_TOKENS, CallSettings
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Args = ParamSpec("Args")
+
+
+class ModelThread(ThreadPoolExecutor):
+    """The one thread that runs every model. Each job uses all the cores in turn, and the event loop stays free."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(1, "models")
+        self._clock, self._lock = clock, threading.Lock()
+        self._read_at = self._counted_at = clock()
+        self._busy, self._busy_s = False, 0.0
+
+    def submit(self, job: Callable[Args, Out], /, *args: Args.args, **kwargs: Args.kwargs) -> Future[Out]:
+        def timed() -> Out:
+            self._set_busy(True)
+            try:
+                return job(*args, **kwargs)
+            finally:
+                self._set_busy(False)
+
+        return super().submit(timed)
+
+    def busy_ratio(self) -> float:
+        """The share of the time since the previous call in which a job was running, finished or not."""
+        with self._lock:
+            now = self._count()
+            busy_s, elapsed_s, self._busy_s, self._read_at = self._busy_s, now - self._read_at, 0.0, now
+            return min(1.0, busy_s / elapsed_s) if elapsed_s else float(self._busy)
+
+    def _set_busy(self, busy: bool) -> None:
+        with self._lock:
+            self._count()
+            self._busy = busy
+
+    def _count(self) -> float:
+        before, self._counted_at = self._counted_at, self._clock()
+        self._busy_s += self._busy * (self._counted_at - before)
+        return self._counted_at
+
+
+@dataclass(frozen=True)
+class Parts:
+    activity: Callable[[], Callable[[Samples], float]]  # makes one call's voice detector
+    transcribe: Callable[[Samples], str]
+    chat: ChatModel
+    speak: Callable[[str], Samples] | None
+    worker: ModelThread
+
+    async def run(self, model: Callable[[In], Out], given: In) -> Out:
+        return await asyncio.get_running_loop().run_in_executor(self.worker, model, given)
+
+
+class CascadeSettings(DialogueSettings):
+    temperature: float = Field(default=0, ge=0, le=2)
+
+    @property
+    def reply_tokens(self) -> int:
+        return min(self.max_turn_tokens or MAX_REPLY_TOKENS, MAX_REPLY_TOKENS)
+
+
+class CascadeChatSettings(CallSettings):
+    generate_audio: bool = False
+    temperature: float = Field(default=0, ge=0, le=2)
+    max_turn_tokens: int = Field(default=256, ge=1, le=MAX_ANSWER_TOKENS)

@@ -1,0 +1,1 @@
+"""Text to speech: clause splitting, text normalisation and synthesis."""

@@ -1,0 +1,133 @@
+"""Speech synthesis, by a Piper voice. piper-tts is under the GPL, and no other module touches it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from duplex_model import hub
+from duplex_model.cascade.tts.normalisation import spoken_form
+from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_model.errors import StartupError
+
+if TYPE_CHECKING:
+    from piper import PiperVoice
+
+VOICES = "rhasspy/piper-voices"
+
+_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>\w+)")
+_FIX = f"Give a voice of {VOICES} such as en_US-ljspeech-medium, or the path of an .onnx file beside its .onnx.json."
+
+_PAUSES_MS = {".!?…。！？؟।": 320, ";:；：—–": 220, ",，、،": 140}  # noqa: RUF001
+_LEVEL = 0.07  # RMS, about -23 dB: the loudest peaks of speech then come near full scale
+_KNEE = 0.8
+_FRAME_SAMPLES = OUTPUT_RATE // 200
+_LEAD_FRAMES = 3
+_TAIL_FRAMES = 6
+_ONSET_DB = -36  # against the loudest frame
+_END_DB = -45  # lower, since a last consonant can be faint
+
+
+class Synthesiser:
+    """Holds no state between clauses, so all calls share one, from any thread."""
+
+    def __init__(self, voice: "PiperVoice", language: str) -> None:
+        self._voice = voice
+        self.language = language  # a code without its region, such as "en"
+        # Voices differ in level, so each has one gain for all its clauses. Every language can read digits, and saying
+        # them also loads the phonemiser, which for some languages is a package that may be missing.
+        self._gain = 1.0
+        count = self.speak("1 2 3 4 5")
+        if count.any():
+            self._gain = _LEVEL / float(count.std())
+
+    @classmethod
+    def load(cls, voice: str, threads: int) -> "Synthesiser":
+        path = _voice_file(voice)
+        import onnxruntime
+        from piper import PiperConfig, PiperVoice
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_mem_pattern = False  # no two clauses have the same shapes
+        try:
+            config = json.loads(Path(f"{path}.json").read_bytes())
+            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            code = config.get("language", {}).get("code") or config["espeak"]["voice"]
+            # Piper's noise has no seed. Without it the same text gives the same sound, and no less clearly.
+            config["inference"] = config.get("inference", {}) | {"noise_scale": 0, "noise_w": 0}
+            piper = PiperVoice(session, PiperConfig.from_dict(config), download_dir=hub.cache_folder())
+            return cls(piper, re.split("[-_]", code)[0].lower())
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise StartupError(f"Could not load the voice {voice}: {error!r}.", _FIX) from None
+
+    def speak(self, text: str) -> Samples:
+        """One clause at `OUTPUT_RATE`, with the pause that follows it. Empty if there is nothing to say. Blocks."""
+        words = spoken_form(text, self.language)
+        sentences = [phonemes for phonemes in self._voice.phonemize(words) if any(map(str.isalpha, phonemes))]
+        pieces = [np.zeros(0, np.float32)]
+        for phonemes in sentences:
+            pause_ms = _pause_ms(words if phonemes is sentences[-1] else ".")
+            pieces += [self._sentence(phonemes), np.zeros(pause_ms * OUTPUT_RATE // 1000, np.float32)]
+        return np.concatenate(pieces)
+
+    def _sentence(self, phonemes: list[str]) -> Samples:
+        import soxr
+
+        if not _pause_ms("".join(phonemes)):
+            phonemes = [*phonemes, ","]  # without a mark, a voice breaks off inside its last sound
+        raw = self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes))
+        samples = soxr.resample(np.asarray(raw, np.float32).ravel(), self._voice.config.sample_rate, OUTPUT_RATE)
+        return trimmed(_limited(samples * self._gain))
+
+
+def _limited(samples: Samples) -> Samples:
+    """Rounds off the rare peak that would clip."""
+    within = samples.clip(-_KNEE, _KNEE)
+    rounded: Samples = within + (1 - _KNEE) * np.tanh((samples - within) / (1 - _KNEE))
+    return rounded
+
+
+def trimmed(samples: Samples) -> Samples:
+    """`samples` without the silence around them, faded so that they start and end at zero."""
+    frames = np.pad(samples, (0, -len(samples) % _FRAME_SAMPLES)).reshape(-1, _FRAME_SAMPLES)
+    levels = frames.std(axis=1)
+    if not levels.any():
+        return samples[:0]
+    first = np.flatnonzero(levels > levels.max() * 10 ** (_ONSET_DB / 20))[0]
+    last = np.flatnonzero(levels > levels.max() * 10 ** (_END_DB / 20))[-1]
+    kept: Samples = frames[max(first - _LEAD_FRAMES, 0) : last + 1 + _TAIL_FRAMES].flatten()
+    fade = np.linspace(0, 1, _FRAME_SAMPLES, dtype=np.float32)
+    kept[:_FRAME_SAMPLES] *= fade
+    kept[-_FRAME_SAMPLES:] *= fade[::-1]
+    return kept
+
+
+def _pause_ms(text: str) -> int:
+    last = text.rstrip(" \"'”’»」』)")[-1:]  # noqa: RUF001
+    return next((pause for marks, pause in _PAUSES_MS.items() if last and last in marks), 0)
+
+
+def _voice_file(voice: str) -> Path:
+    if voice.endswith(".onnx"):
+        path = Path(voice).expanduser()
+        for file in (path, Path(f"{path}.json")):
+            if not file.is_file():
+                raise StartupError(f"There is no file {file}.", _FIX)
+        return path
+    if not (name := _NAME.fullmatch(voice)):
+        raise StartupError(f"{voice!r} is not the name of a Piper voice.", _FIX)
+    model = "{language}/{locale}/{speaker}/{quality}/".format_map(name.groupdict()) + f"{voice}.onnx"
+    files = [model, f"{model}.json"]
+
+    def keep(source: Path, target: Path) -> None:
+        for file in files:
+            if not (source / file).is_file():
+                raise StartupError(f"{VOICES} has no voice {voice}.", _FIX)
+            shutil.copyfile(source / file, target / Path(file).name)
+
+    return hub.converted(VOICES, files, voice, keep) / f"{voice}.onnx"

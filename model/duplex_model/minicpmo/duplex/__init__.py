@@ -1,0 +1,1 @@
+"""The full-duplex mode (SPEC 5)."""

@@ -1,0 +1,350 @@
+"""One full-duplex call: its state and the unit loop of SPEC 5.
+
+Each method asks the scheduler for work and awaits it, so calls that run at the same time share every batch.
+"""
+
+import codecs
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+from torch import Tensor
+
+from duplex_model.engine import Samples, Usage
+from duplex_model.errors import BadInputError
+from duplex_model.minicpmo.cache.context import Context, Eviction, KeptUnit
+from duplex_model.minicpmo.duplex.state import CallState, Snapshot, Unit, show_tokens, show_unit
+from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES, MelStream
+from duplex_model.minicpmo.processing.prompt import frame_tokens, input_usage, text_tokens
+from duplex_model.minicpmo.processing.tokenizer import AUDIO
+from duplex_model.minicpmo.runtime.audio_stream import Hearing, hear_clips
+from duplex_model.minicpmo.runtime.llm import Ask, Fed
+from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
+from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, UNIT_SECONDS, Job
+from duplex_model.minicpmo.settings import DuplexSettings
+from duplex_model.speech.clips import checked_samples
+
+DEFAULT_PROMPT = "You are a helpful assistant."
+_UNIT_CHARACTERS = 28
+_LOGGED_UNITS = 120
+_AHEAD_SECONDS = 3.0
+_FORGIVEN_SECONDS = 0.25  # with each unit, or one burst would cost a caller priority for good
+
+Steer = Callable[[int, int, int], int]
+"""Takes the unit's index, the slot and the token picked, and returns the token to use."""
+
+_Phase = Literal["new", "between units", "prefilled", "busy", "failed", "closed"]
+
+
+@dataclass
+class _OpenUnit:
+    job: Job
+    rng: np.random.Generator
+    input_tokens: list[int] = field(default_factory=list)
+    last: Fed | None = None
+    generated: list[int] = field(default_factory=list)
+    spoken: list[int] = field(default_factory=list)
+    hidden: list[Tensor] = field(default_factory=list)  # one for each spoken token
+    end_of_turn: bool = False
+
+
+class DuplexCapability:
+    """Call `prepare` once, then `prefill` (or `prefill_text`) and `generate` for each unit, and at last `close`."""
+
+    def __init__(self, model: MiniCPMO, settings: DuplexSettings | None = None, *, steer: Steer | None = None) -> None:
+        self._model, self._runtime, self._vocabulary = model, model.runtime, model.vocabulary
+        self._settings = settings or DuplexSettings()
+        self._window = self._settings.window(model.options.window_tokens)
+        self._controls = self._settings.controls
+        self._steer = steer
+        self._suffix = [self._vocabulary.audio_end, self._vocabulary.im_end]
+        self._clip: Samples | None = None
+        self._phase: _Phase = "new"
+        self._snapshots: dict[Snapshot, CallState] = {}
+        audio, llm_pool = model.config.audio, self._runtime.llm.pool
+        self._state = CallState(
+            Context(llm_pool.new(), llm_pool.new()),
+            Hearing(audio, MelStream(audio.mel_bins), self._runtime.audio.pool.new()),
+        )
+        self._unit: _OpenUnit  # the latest, or at first the prompt
+
+    @property
+    def usage(self) -> Usage:
+        """Of the prompt and every unit so far."""
+        return self._state.usage
+
+    @property
+    def context_tokens(self) -> int:
+        return len(self._state.context)
+
+    async def prepare(
+        self,
+        system_prompt: str = DEFAULT_PROMPT,
+        voice: Samples | Literal["default"] | None = "default",
+        speech_voice: Samples | None = None,
+    ) -> None:
+        """Feeds the prompt with the `voice` clip. Speech takes `speech_voice`, else `voice`, else the default."""
+        model, state = self._model, self._state
+        clip, speech_voice = model.choose_voices(voice, speech_voice)
+        text = self._prompt_tokens(system_prompt)
+        with self._step("new", "between units"):
+            job, self._clip = Job(self._runtime, PROMPT_SECONDS), clip
+            self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
+            if self._settings.generate_audio and model.voices:
+                state.speaking = await model.open_speech(job, speech_voice, self._settings.code_controls)
+            await self._feed_prompt(job, text)
+            state.context.pages = state.context.prompt.fork()
+
+    async def instruct(self, system_prompt: str) -> None:
+        """Replaces the system prompt. The units stay as they were computed, as they do after an eviction."""
+        text = self._prompt_tokens(system_prompt)
+        with self._step("between units", "between units"):
+            job = Job(self._runtime, PROMPT_SECONDS)
+            await self._feed_prompt(job, text)
+            await job.evict(self._state.context, Eviction(0, ()))
+
+    async def prefill(self, audio: Samples | None = None, frames: Sequence[Frame] = ()) -> None:
+        """Opens a unit with exactly one second of 16 kHz audio, with frames from `MiniCPMO.frame`, or with both."""
+        if audio is None and not frames:
+            raise BadInputError("A unit needs audio or a frame.")
+        if audio is not None and len(audio := checked_samples(audio, "The audio")) != UNIT_SAMPLES:
+            raise BadInputError(f"A unit takes {UNIT_SAMPLES} samples, not {len(audio)}.")
+        if not all(isinstance(frame, Frame) for frame in frames):
+            raise BadInputError("Frames must come from `MiniCPMO.frame`, which takes an image file's bytes.")
+        tokens = frame_tokens(frames, self._model.config.vision.queries, self._vocabulary)
+        await self.finalize()
+        with self._step("between units", "prefilled"):
+            self._open_unit()
+            job, embeddings = self._unit.job, []
+            if frames:
+                embeddings += await job.encode_frames(frames)
+            if audio is not None:
+                with job.timed("audio"):
+                    embeddings.append(await self._state.hearing.hear(job, audio))
+                tokens += [AUDIO] * len(embeddings[-1])
+            await self._feed_input(tokens, embeddings)
+
+    async def prefill_text(self, text: str, label: str = "tool_result") -> None:
+        """Opens a unit that holds text, between `<label>` tags."""
+        tokens = text_tokens(text, label, self._vocabulary)
+        await self.finalize()
+        with self._step("between units", "prefilled"):
+            self._open_unit()
+            await self._feed_input(tokens, [])
+
+    async def generate(self, *, force_listen: bool = False, force_speak: bool = False) -> Unit:
+        """Decides to listen or to speak, and ends the unit. `force_listen` also cuts off an open turn, and wins."""
+        with self._step("prefilled", "between units"):
+            state, unit, vocabulary = self._state, self._unit, self._vocabulary
+            with unit.job.timed("decode"):
+                if force_listen:
+                    await self._interrupt()
+                early = state.units < self._settings.force_listen_count and not (force_speak or state.turn_open)
+                forced = force_listen or early
+                terminator, stop = (vocabulary.listen, "forced_listen") if forced else await self._decode(force_speak)
+
+            # A turn's last words are spoken even if `listen` follows them (B3).
+            listening = terminator == vocabulary.listen and not unit.end_of_turn
+            codes: list[int] = []
+            audio = None
+            if state.speaking and not listening:
+                with unit.job.timed("tts"):
+                    codes = await state.speaking.draw_codes(
+                        unit.job, unit.spoken, unit.hidden, unit.rng, end_of_turn=unit.end_of_turn
+                    )
+                with unit.job.timed("token2wav"):
+                    audio = await state.speaking.vocode(unit.job, codes, unit.rng, end_of_turn=unit.end_of_turn)
+
+            result = Unit(
+                index=state.units,
+                listening=listening,
+                text=self._text(),
+                audio=audio,
+                end_of_turn=unit.end_of_turn,
+                stop=stop,
+                usage=input_usage(unit.input_tokens) + Usage(0, 0, 0, len(unit.spoken), len(codes)),
+                timings_ms=unit.job.timings_ms,
+                input_tokens=unit.input_tokens,
+                output_tokens=[*unit.generated, terminator],
+                codes=codes,
+                trace=unit.job.trace,
+            )
+            self._record(result)
+            return result
+
+    async def finalize(self) -> None:
+        """Applies the window. The next prefill would do so; calling this while idle takes it off that unit's lag.
+
+        The unit's closing tokens are fed now only if something is evicted, and otherwise with the next unit's input.
+        """
+        with self._step("between units", "between units"):
+            while eviction := self._state.context.due(self._window):  # again if `previous` outgrew the window
+                await self._evict(eviction)
+
+    def snapshot(self) -> Snapshot:
+        with self._step("between units", "between units"):
+            snapshot = Snapshot(self._snapshots)
+            self._snapshots[snapshot] = self._state.fork()
+            return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back to `snapshot`, also from an open, failed or cancelled unit. It can be restored again."""
+        if snapshot not in self._snapshots:
+            raise ValueError("The snapshot was released, or is another call's.")
+        if self._phase == "busy":
+            raise RuntimeError("The call is busy; await or cancel its last step first.")
+        self._state.clear()
+        self._state, self._phase = self._snapshots[snapshot].fork(), "between units"
+
+    def dump(self) -> str:
+        """The prompt and the latest units, token by token, for a person to read."""
+        prompt = f"prompt: {show_tokens([*self._state.prefix, *self._suffix], self._vocabulary)}"
+        kept = f"context: {self.context_tokens} tokens, holding the last {len(self._state.context.units)} units"
+        return "\n".join([prompt, *self._state.log, kept])
+
+    def close(self) -> None:
+        """Returns the call's pages: at once, or as soon as a step that is running has ended."""
+        busy, self._phase = self._phase == "busy", "closed"
+        for snapshot in list(self._snapshots):
+            snapshot.release()
+        if not busy:
+            self._state.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prompt_tokens(self, system_prompt: str) -> list[int]:
+        limit = self._model.options.window_tokens // 2
+        return self._vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
+
+    async def _feed_prompt(self, job: Job, text: list[int]) -> None:
+        model, state, vocabulary = self._model, self._state, self._vocabulary
+        embeddings = [] if self._clip is None else (await hear_clips(job, [self._clip], model.config.audio))[0]
+        state.prefix = (vocabulary.im_start, *text, vocabulary.audio_start, *[AUDIO] * sum(map(len, embeddings)))
+        state.context.prompt.clear()
+        fed = await job.feed(state.context.prompt, 0, [*state.prefix, *self._suffix], embeddings)
+        job.keep(last_hidden=fed.hidden)
+        state.usage += input_usage([*state.prefix, *self._suffix])
+        # After an eviction the prompt is held twice. A long one pays for that out of its own window.
+        previous = self._settings.window(model.options.window_tokens).previous_tokens
+        excess = max(0, len(state.context.prompt) + previous - PROMPT_COPY_TOKENS)
+        self._window = self._settings.window(model.options.window_tokens - excess)
+
+    async def _decode(self, force_speak: bool) -> tuple[int, str]:
+        """The loop of SPEC 5.2. Returns the terminator and why the unit stopped."""
+        state, unit, vocabulary = self._state, self._unit, self._vocabulary
+        slots = self._settings.max_new_speak_tokens_per_chunk - 1
+        for slot in range(slots):
+            token = self._take_pick(slot)
+            if force_speak and not state.turn_open and slot == 0 and token in vocabulary.terminators:
+                token = vocabulary.speak
+            if token == vocabulary.listen and state.turn_open:
+                token = vocabulary.tts_bos
+            if token in vocabulary.terminators:
+                return token, vocabulary.name(token).strip("<|>")
+            if unit.end_of_turn:  # more text would reopen the turn and hide its end (B3)
+                return vocabulary.chunk_eos, "turn_end"
+            if slot > 0 and state.turn_tokens >= (self._settings.max_turn_tokens or np.inf):
+                token = vocabulary.turn_eos
+            state.turn_open = True
+            if slot > 0 and len(vocabulary.decode([*unit.spoken, token])) >= _UNIT_CHARACTERS:
+                return vocabulary.chunk_eos, "char_cap"
+            hidden = await self._feed_generated(token, ask=slot + 1 < slots)
+            if slot > 0:
+                unit.spoken.append(token)
+                unit.hidden.append(hidden)
+                state.turn_tokens += 1
+            if token == vocabulary.turn_eos:
+                unit.end_of_turn, state.turn_open, state.turn_tokens = True, False, 0
+        return vocabulary.chunk_eos, "token_cap"
+
+    async def _interrupt(self) -> None:
+        state = self._state
+        if state.turn_open:
+            await self._feed_generated(self._vocabulary.turn_eos, ask=False)
+        state.turn_open, state.turn_tokens, state.unfinished = False, 0, b""
+        if state.speaking:
+            state.speaking.end_turn()
+
+    async def _evict(self, eviction: Eviction) -> None:
+        context, job = self._state.context, Job(self._runtime)
+        if eviction.previous != context.previous:
+            marker = self._vocabulary.encode(self._settings.context_previous_marker)
+            context.prompt.truncate(len(self._state.prefix))
+            await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
+        await job.evict(context, eviction)
+        self._runtime.trims[f"{self._settings.sliding_window_mode}_window"] += 1
+
+    def _open_unit(self) -> None:
+        """A caller who runs ahead of real time gets later deadlines, and so yields to those who do not."""
+        ahead = self._unit.job.deadline - time.monotonic() - _FORGIVEN_SECONDS if self._state.units else 0
+        ahead = min(max(0, ahead), _AHEAD_SECONDS)
+        rng = np.random.default_rng([self._settings.seed, self._state.units])
+        self._unit = _OpenUnit(Job(self._runtime, UNIT_SECONDS + ahead), rng)
+
+    async def _feed_input(self, tokens: list[int], embeddings: list[Tensor]) -> None:
+        """One pass takes the last unit's closing tokens and this one's input, and makes the first pick."""
+        unit, context = self._unit, self._state.context
+        unit.input_tokens = [self._vocabulary.unit_start, *tokens]
+        with unit.job.timed("prefill"):
+            tokens = [*context.owed, *unit.input_tokens]
+            unit.last = await unit.job.feed(context.pages, context.offset, tokens, embeddings, self._ask())
+        context.owed = ()
+        unit.job.keep(prefill_logits=unit.last.logits)
+
+    async def _feed_generated(self, token: int, *, ask: bool) -> Tensor:
+        unit, context = self._unit, self._state.context
+        unit.last = await unit.job.feed(context.pages, context.offset, [token], ask=self._ask() if ask else None)
+        unit.generated.append(token)
+        unit.job.keep(hidden=unit.last.hidden)
+        return unit.last.hidden
+
+    def _ask(self) -> Ask:
+        return Ask(self._controls, self._state.history, (1 - self._unit.rng.random(2)).tolist())
+
+    def _take_pick(self, slot: int) -> int:
+        state, last = self._state, self._unit.last
+        assert last is not None
+        assert last.pick is not None
+        token, size = last.pick.token, self._settings.text_repetition_window_size
+        if last.pick.remembered and size:
+            state.history = (*state.history, token)[-size:]
+        return self._steer(state.units, slot, token) if self._steer else token
+
+    def _text(self) -> str:
+        data = self._state.unfinished + self._vocabulary.spell(self._unit.spoken)
+        text, used = codecs.utf_8_decode(data, "replace", self._unit.end_of_turn)
+        self._state.unfinished = data[used:]
+        return text
+
+    def _record(self, unit: Unit) -> None:
+        state, context = self._state, self._state.context
+        words = tuple(token for token in self._unit.spoken if token not in self._vocabulary.not_words)
+        context.owed = (unit.output_tokens[-1], self._vocabulary.unit_end)
+        context.units += (KeptUnit(len(unit.input_tokens) + len(unit.output_tokens) + 1, words),)
+        state.units += 1
+        state.usage += unit.usage
+        state.log = (*state.log, show_unit(unit, self._vocabulary))[-_LOGGED_UNITS:]
+
+    @contextmanager
+    def _step(self, before: _Phase, after: _Phase) -> Iterator[None]:
+        if self._phase != before:
+            raise RuntimeError(f"This step needs a call that is {before}, and this one is {self._phase}.")
+        self._phase = "busy"
+        outcome: _Phase = "failed"
+        try:
+            yield
+            outcome = after
+        finally:
+            if self._phase == "busy":
+                self._phase = outcome
+            else:
+                self._state.clear()

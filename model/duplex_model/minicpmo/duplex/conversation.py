@@ -1,0 +1,315 @@
+"""A full-duplex call as a `Conversation`: splits the input into units and answers them in order."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from duplex_model.channel import Channel
+from duplex_model.engine import (
+    INPUT_RATE,
+    OUTPUT_RATE,
+    Audio,
+    CallOptions,
+    EndOfInput,
+    EndOfTurn,
+    Frames,
+    Heard,
+    Hold,
+    Input,
+    Instruct,
+    Interrupt,
+    NoReply,
+    Note,
+    Notice,
+    Output,
+    ReplyChunk,
+    Respond,
+    Samples,
+    Text,
+    TurnRules,
+    UnitResult,
+)
+from duplex_model.errors import BadInputError, EngineFaultError
+from duplex_model.minicpmo.duplex.call import DEFAULT_PROMPT, DuplexCapability
+from duplex_model.minicpmo.duplex.state import Unit
+from duplex_model.minicpmo.model import MiniCPMO
+from duplex_model.minicpmo.processing.images import Frame
+from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
+from duplex_model.minicpmo.processing.prompt import as_text
+from duplex_model.speech.spoken_text import SpokenText
+
+_WAITING_UNITS = 2
+_WAITING_OUTPUTS = 8
+_STOPPED_S = 1.3  # without sound for this long, a caller has stopped sending; some send a second at a time
+_LEAD_S = 0.5  # of speech that a player still has when the next unit of silence is made up
+_THINKING_UNITS = 3  # after a caller's turn, in which the model may still decide to answer
+
+
+@dataclass(eq=False)
+class UnitInput:
+    samples: Samples = field(default_factory=lambda: np.zeros(UNIT_SAMPLES, np.float32))
+    frames: list[Frame] = field(default_factory=list)
+    text: Text | None = None  # in place of the sound
+    has_sound: bool = False
+    force_listen: bool = False
+    is_note: bool = False  # it starts no reply
+    asks: Respond | None = None  # until that is withdrawn
+    input_id: str | None = None
+    heard_s: float = 0
+    completed_at: float = 0
+
+
+class UnitCutter:
+    """Units end at whole seconds of the caller's sound, which the server counts on, even after a `flush`."""
+
+    def __init__(self) -> None:
+        self.open = UnitInput()
+        self._samples = 0
+
+    @property
+    def heard_s(self) -> float:
+        return self._samples / INPUT_RATE
+
+    def take(self, audio: Audio) -> Iterator[UnitInput]:
+        samples = audio.samples
+        while len(samples):
+            unit, filled = self.open, self._samples % UNIT_SAMPLES
+            taken, samples = samples[: UNIT_SAMPLES - filled], samples[UNIT_SAMPLES - filled :]
+            unit.samples[filled : filled + len(taken)] = taken
+            unit.has_sound, unit.input_id = True, audio.input_id or unit.input_id
+            self._samples += len(taken)
+            if self._samples % UNIT_SAMPLES == 0:
+                yield self.flush()
+
+    def flush(self) -> UnitInput:
+        """The open unit, with silence for whatever it lacks."""
+        unit, self.open = self.open, UnitInput()
+        return unit
+
+
+def prompt_of(instruct: Instruct) -> str:
+    """Full duplex has no way to call a function. The model is only told that a result may come."""
+    prompt = DEFAULT_PROMPT if instruct.system_prompt is None else instruct.system_prompt
+    if not instruct.tools:
+        return prompt
+    names = ", ".join(tool.name for tool in instruct.tools)
+    return f"{prompt}\nThese functions are run for you when needed: {names}. Do not guess their results; wait for them."
+
+
+class DuplexConversation:
+    def __init__(
+        self,
+        model: MiniCPMO,
+        call: DuplexCapability,
+        options: CallOptions,
+        max_slices: int,
+        notices: Iterable[Notice],
+        on_close: Callable[["DuplexConversation"], None],
+    ) -> None:
+        self._model, self._call, self._max_slices, self._on_close = model, call, max_slices, on_close
+        self.prompt_usage = call.usage
+        self._cutter = UnitCutter()
+        self._units = Channel[UnitInput | Instruct | TurnRules | EndOfTurn](_WAITING_UNITS)
+        self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
+        self._rules = TurnRules()
+        self._in_reply = self._cut = self._held = False
+        self._owed: Respond | None = None  # a reply has been asked for, and has not begun
+        self._noted = False  # since the reply began
+        self._replies, self._spoken = 0, SpokenText()  # of the latest
+
+        self._loop = asyncio.get_running_loop()
+        self._runs_on, self._reply_runs_on = options.runs_on, False
+        self._unanswered: list[UnitInput] = []
+        self._thinking_units = 0
+        self._sound_at = self._played_out_at = -_STOPPED_S
+        self._silence: asyncio.TimerHandle | None = None
+        self._worker = asyncio.create_task(self._answer_units())
+
+    async def send(self, item: Input) -> None:
+        cutter = self._cutter
+        match item:
+            case Audio():
+                self._sound_at = self._loop.time()
+                for unit in cutter.take(item):
+                    await self._queue(unit)
+            case Frames():
+                await self._take_frames(item)
+            case Text():
+                await self._queue(UnitInput(text=item, force_listen=self._take_cut()))
+            case Note():
+                text, notice = as_text(item, self._model.vocabulary)
+                if notice:
+                    await self._outputs.put(notice)
+                await self._queue(UnitInput(text=text, force_listen=self._take_cut(), is_note=True))
+            case Respond():
+                await self._ask(item)
+            case EndOfTurn() if not self._in_reply:
+                if cutter.open.has_sound:
+                    await self._queue(cutter.flush())
+                await self._units.put(item)
+            case Interrupt(reply, played_s):
+                cutter.open.force_listen, self._cut = True, reply is not None
+                if reply is None:
+                    self._withdraw()
+                if reply == self._replies and played_s is not None:
+                    await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
+            case Hold(held):
+                self._held = held
+            case Instruct() | TurnRules():
+                await self._units.put(item)
+            case EndOfInput():
+                if cutter.open.has_sound:
+                    await self._queue(cutter.flush())
+                self._units.end()
+        self._expect_sound()
+
+    def outputs(self) -> AsyncIterator[Output]:
+        return aiter(self._outputs)
+
+    async def close(self) -> None:
+        self._held = True
+        self._expect_sound()
+        self._worker.cancel()
+        self._units.end()
+        self._outputs.end()
+        self._call.close()
+        self._on_close(self)
+        await asyncio.wait([self._worker])
+
+    async def _take_frames(self, item: Frames) -> None:
+        try:
+            frames = await self._model.frames(item, self._max_slices)
+        except BadInputError as error:
+            await self._outputs.put(Notice("bad_frame", str(error)))
+        else:
+            self._cutter.open.frames = frames or self._cutter.open.frames
+
+    def _take_cut(self) -> bool:
+        """After a cut, a text's unit ends the old turn, so that the answer to the text is a new one."""
+        closes, self._cut = self._cut and self._cutter.open.force_listen, False
+        self._cutter.open.force_listen &= not closes
+        return closes
+
+    async def _ask(self, request: Respond) -> None:
+        if self._cutter.open.force_listen:
+            await self._queue(self._cutter.flush())
+        if request.instructions.strip():
+            await self._queue(UnitInput(text=Text(request.instructions, "instructions"), is_note=True))
+        unit = self._cutter.flush()
+        unit.asks = request
+        await self._queue(unit)
+
+    def _withdraw(self) -> None:
+        self._owed = None
+        for unit in self._unanswered:
+            unit.asks = None
+
+    async def _queue(self, unit: UnitInput) -> None:
+        await self._units.put(self._stamped(unit))
+
+    def _stamped(self, unit: UnitInput) -> UnitInput:
+        unit.completed_at, unit.heard_s = time.perf_counter(), self._cutter.heard_s
+        self._unanswered.append(unit)
+        return unit
+
+    def _expect_sound(self) -> None:
+        """The model acts only on input. So where an answer must not wait for the caller's sound, silence is fed."""
+        if self._silence:
+            self._silence.cancel()
+        may_answer = self._runs_on and self._rules.answers and self._thinking_units > 0
+        due = self._owed or (self._reply_runs_on if self._in_reply else may_answer)
+        if due and not (self._held or self._unanswered):
+            at = max(self._played_out_at - _LEAD_S, self._sound_at + _STOPPED_S if self._rules.detects else 0)
+            self._silence = self._loop.call_at(at, self._feed_silence)
+
+    def _feed_silence(self) -> None:
+        self._units.put_now(self._stamped(self._cutter.flush()))
+
+    async def _answer_units(self) -> None:
+        try:
+            async for item in self._units:
+                if isinstance(item, TurnRules):
+                    self._rules = item
+                elif isinstance(item, EndOfTurn):
+                    self._thinking_units = 0 if self._in_reply else _THINKING_UNITS
+                elif isinstance(item, Instruct):
+                    await self._instruct(item)
+                else:
+                    await self._outputs.put(await self._answer(item))
+                    await self._call.finalize()
+                    self._unanswered.remove(item)
+                self._expect_sound()
+        except Exception as error:  # the call's boundary: any failure ends this call alone, with one typed error
+            self._outputs.end(EngineFaultError.caused_by(error))
+        self._units.end()
+        self._outputs.end()
+
+    async def _instruct(self, instruct: Instruct) -> None:
+        try:
+            await self._call.instruct(prompt_of(instruct))
+        except BadInputError as error:
+            await self._outputs.put(Notice("bad_prompt", f"{error} The call keeps the one that it had."))
+
+    async def _answer(self, unit: UnitInput) -> Output:
+        started_at = time.perf_counter()
+        try:
+            if unit.text:
+                await self._call.prefill_text(unit.text.text, unit.text.label)
+            else:
+                await self._call.prefill(unit.samples, unit.frames)
+        except BadInputError as error:
+            return Notice("bad_text" if unit.text else "bad_audio", str(error))
+        self._noted |= unit.is_note
+        if unit.asks and (self._owed or (self._in_reply and not self._noted)):
+            self._outputs.put_now(NoReply(unit.asks.number))
+        else:
+            self._owed = self._owed or unit.asks
+        asked = None if self._in_reply else self._owed
+        may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
+        result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
+        interrupted = result.listening and self._in_reply
+        self._follow(result, bool(asked))
+        chunk = None
+        if interrupted or not result.listening:
+            chunk = ReplyChunk(
+                self._replies,
+                result.text,
+                result.audio,
+                last=result.end_of_turn or interrupted,
+                interrupted=interrupted,
+                answers=asked.number if asked else 0,
+                context_tokens=self._call.context_tokens,
+                heard_s=unit.heard_s,
+            )
+        return UnitResult(
+            index=result.index,
+            listening=result.listening,
+            reply=chunk.reply if chunk else None,
+            chunk=chunk,
+            usage=result.usage,
+            timings_ms={
+                "queue": 1000 * (started_at - unit.completed_at),
+                **result.timings_ms,
+                "total": 1000 * (time.perf_counter() - unit.completed_at),
+            },
+            context_tokens=self._call.context_tokens,
+            input_id=unit.input_id,
+            heard_s=unit.heard_s,
+        )
+
+    def _follow(self, result: Unit, asked: bool) -> None:
+        self._thinking_units = max(0, self._thinking_units - 1) if result.listening else 0
+        if not result.listening:
+            if not self._in_reply:
+                self._replies, self._spoken = self._replies + 1, SpokenText()
+                self._reply_runs_on = self._runs_on or asked
+                self._owed, self._noted = None, False
+            samples = 0 if result.audio is None else len(result.audio)
+            self._spoken.add(result.text, samples)
+            self._played_out_at = max(self._played_out_at, self._loop.time()) + samples / OUTPUT_RATE
+        elif self._in_reply:
+            self._played_out_at = 0
+        self._in_reply = not (result.listening or result.end_of_turn)

@@ -1,0 +1,225 @@
+"""From a checkpoint to a runtime. Whatever can be refused is refused before the first tensor is loaded."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+from torch import Tensor
+
+from duplex_model.errors import StartupError
+from duplex_model.minicpmo.config import ModelConfig
+from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require
+from duplex_model.minicpmo.kernels import kernels_for
+from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
+from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
+from duplex_model.minicpmo.nn.networks import Networks
+from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
+from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
+from duplex_model.minicpmo.nn.weights import Manifest, Shape, Source, Weights
+from duplex_model.minicpmo.options import ModelOptions
+from duplex_model.minicpmo.processing.tokenizer import Vocabulary
+from duplex_model.minicpmo.processing.voice_prompt import Frontend, VoiceFrontend
+from duplex_model.minicpmo.runtime.memory import GIB, MemoryPlan, Planner, Pools
+from duplex_model.minicpmo.runtime.stages import Runtime
+from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
+
+logger = logging.getLogger(__name__)
+
+_META = torch.device("meta")
+_MOST_CALLS = {"cuda": 512, "cpu": 16}
+_CONTEXT_BYTES = 600 << 20  # what CUDA has taken before anything is loaded
+_UNCOUNTED_BYTES = 1280 << 20  # that, and the kernels and graphs that torch's allocator does not see
+_TOKEN2WAV_BATCH = 32
+
+
+def _working_bytes(device: torch.device, calls: int) -> int:
+    """Activations, graphs and the CUDA context, as measured at full size. More calls bring larger batches."""
+    return GIB // 2 if device.type == "cpu" else (2400 if calls <= 4 else 3700) << 20
+
+
+def open_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise StartupError(f"There is no device {name!r}.", "Pass --device cuda, cuda:N or cpu.")
+    index, count = int(number or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        cause = f"torch sees {count} CUDA GPUs" if torch.version.cuda else "this build of torch has no CUDA support"
+        raise StartupError(
+            f"There is no GPU {name}: {cause}.",
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES and install a CUDA build of torch, or pass --device cpu.",
+        )
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartupError(f"The {torch.cuda.get_device_name(index)} has no bf16.", "Use an Ampere or newer GPU.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def token2wav_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" and options.token2wav_precision == "auto" else torch.float32
+
+
+def _check_triton(device: torch.device) -> None:
+    try:
+        kernels_for(device).rms_norm(torch.zeros(1, 2, device=device), torch.ones(2, device=device), 1.0)
+    except Exception as error:  # it builds a helper with the system's compiler, which can fail in many ways
+        raise StartupError(
+            f"Triton cannot build GPU kernels here ({type(error).__name__}: {str(error)[:200]}).",
+            "It needs a C compiler and Python's headers. On Debian or Ubuntu: apt install gcc python3-dev.",
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Token2WavFiles:
+    config: Token2WavConfig
+    flow: Tensors
+    hift: Tensors
+    frontend: Frontend
+
+    @classmethod
+    def open(cls, folder: Path, random: RandomTensors | None) -> "_Token2WavFiles":
+        if random:
+            own = folder / "flow.yaml"
+            config = Token2WavConfig.read(own if own.is_file() else FULL_SIZE / "flow.yaml")
+            return cls(config, random, random, random_frontend(config.vocab_size, config.speaker_size))
+        flow, hift = TorchFile(folder / "flow.pt"), TorchFile(folder / "hift.pt")
+        config = Token2WavConfig.read(require(folder / "flow.yaml"), hift.shapes)
+        return cls(config, flow, hift, VoiceFrontend(folder, config.speaker_size))
+
+
+class Loader:
+    """Checks the files in `folder` and plans the memory. `load` then does the slow part."""
+
+    def __init__(self, options: ModelOptions, folder: Path, device: torch.device, *, weights: bool = True) -> None:
+        """Without `weights`, only the configuration is read, and the tensors are random."""
+        self._options, self._device = options, device
+        gpu = device.type == "cuda"
+        self.dtype = torch.bfloat16 if gpu and options.precision == "auto" else torch.float32
+        self.token2wav_dtype = token2wav_dtype(options, device)
+        self.cache_dtype = torch.float8_e4m3fn if options.kv_cache == "fp8" else self.dtype
+        if gpu and options.kv_cache == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+            cause = f"The {torch.cuda.get_device_name(device)} has no fp8."
+            raise StartupError(cause, "Leave out --kv-cache fp8, or use an Ada or newer GPU.")
+        if options.gpu_memory and not gpu:
+            raise StartupError("--gpu-memory is for a GPU, and the device is the CPU.", "Leave it out.")
+        self.config = ModelConfig.read(folder)
+
+        random = None if weights else RandomTensors(device)
+        self._tensors: Tensors = random or Shards(folder)
+        if options.weights:
+            self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
+        manifest = Manifest()
+        networks = Networks(Weights(manifest, _META, self.dtype), self.config, speech=options.speech)
+        self._tensors.check(manifest, networks.unused)
+        self._parameters = manifest.parameters
+        weight_bytes = manifest.parameters * self.dtype.itemsize - (networks.host_bytes if gpu else 0)
+
+        self._files = _Token2WavFiles.open(folder / TOKEN2WAV, random) if options.speech else None
+        if self._files:
+            flow, hift = Manifest(), Manifest()
+            self._token2wav(self._files, flow, hift, _META, torch.float32)
+            self._files.flow.check(flow)
+            self._files.hift.check(hift)
+            for dtype in {self.token2wav_dtype, torch.float32}:
+                self._parameters += flow.parameters + hift.parameters
+                weight_bytes += (flow.parameters + hift.parameters) * dtype.itemsize
+        self.plan = self._plan(weight_bytes)
+        if gpu:
+            _check_triton(device)
+
+    @property
+    def frontend(self) -> Frontend | None:
+        return self._files.frontend if self._files else None
+
+    def load(self, vocabulary: Vocabulary) -> Runtime:
+        options, device = self._options, self._device
+        rows = min(self.config.vocab_size, self.config.tts.text_tokens)
+        if (token := max(vocabulary.last_token, self.config.tts.audio_bos, self.config.tts.text_eos)) >= rows:
+            raise StartupError(f"The checkpoint names token {token}, but has only {rows} embeddings.", RESTORE_FILES)
+        logger.info("%s", self.plan)
+        if options.gpu_memory:  # the plan keeps under the cap, and this holds the start's passing needs to it too
+            share = (options.gpu_memory * GIB - _UNCOUNTED_BYTES) / torch.cuda.mem_get_info(device)[1]
+            torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+        columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            title = "Making random weights" if options.random_weights else "Loading weights"
+            task = progress.add_task(title, total=self._parameters)
+            counted = partial(_counted, partial(progress.advance, task))
+            weights = Weights(counted(self._tensors), device, self.dtype)
+            networks = Networks(weights, self.config, speech=options.speech)
+            vocoders = []
+            if files := self._files:
+                for dtype in dict.fromkeys([self.token2wav_dtype, torch.float32]):
+                    vocoders.append(self._token2wav(files, counted(files.flow), counted(files.hift), device, dtype))
+
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            logger.info("Compiling kernels and capturing CUDA graphs.")
+        token2wav = None
+        if vocoders:
+            token2wav = Token2WavStage(
+                vocoders[0],
+                vocoders[1] if len(vocoders) > 1 else None,
+                speakers=self.plan.pools.speakers,
+                voices=self.plan.pools.voices,
+                max_batch=min(self.plan.calls, _TOKEN2WAV_BATCH),
+            )
+        return Runtime(
+            networks,
+            token2wav,
+            vocabulary,
+            self.plan,
+            options.window_tokens,
+            cache_dtype=self.cache_dtype,
+            trace=options.trace,
+        )
+
+    def _token2wav(
+        self, files: _Token2WavFiles, flow: Source, hift: Source, device: torch.device, dtype: torch.dtype
+    ) -> Token2Wav:
+        return Token2Wav(
+            Weights(flow, device, dtype), Weights(hift, device, dtype), files.config, self._options.flow_steps
+        )
+
+    def _plan(self, weight_bytes: int) -> MemoryPlan:
+        options, device, files = self._options, self._device, self._files
+
+        def token2wav_bytes(pools: Pools) -> int:
+            assert files
+            return token2wav_pool_bytes(
+                files.config,
+                options.flow_steps,
+                self.token2wav_dtype,
+                speakers=pools.speakers,
+                voices=pools.voices,
+            )
+
+        planner = Planner(
+            self.config,
+            options.window_tokens,
+            self.dtype.itemsize,
+            self.cache_dtype.itemsize,
+            weight_bytes,
+            partial(_working_bytes, device),
+            token2wav_bytes if files else None,
+        )
+        gpu = device.type == "cuda"
+        free = torch.cuda.mem_get_info(device)[0] + _CONTEXT_BYTES if gpu else psutil.virtual_memory().available
+        room = min(free, int(options.gpu_memory * GIB)) if options.gpu_memory else free
+        return planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
+
+
+def _counted(advance: Callable[[int], None], source: Source) -> Source:
+    def take(name: str, shape: Shape) -> Tensor:
+        tensor = source(name, shape)
+        advance(tensor.numel())
+        return tensor
+
+    return take

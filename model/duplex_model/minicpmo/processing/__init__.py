@@ -1,0 +1,1 @@
+"""Input processing on the CPU: mel frames, images, tokens and voice prompts."""

@@ -1,0 +1,107 @@
+"""The Triton kernels agree with plain torch: on a GPU, and in Triton's interpreter on a CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from duplex_model.minicpmo.kernels import plain
+from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
+from duplex_model.minicpmo.runtime.graphs import lay_out
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# Heads, key heads and head size of the full-size LLM, TTS decoder and DiT, and two awkward shapes.
+SHAPES = {"llm": (32, 8, 128), "tts": (12, 12, 64), "dit": (16, 16, 64), "tiny": (2, 2, 8), "odd": (6, 2, 24)}
+INTERPRETED = ("tiny", "odd")
+
+
+@pytest.fixture(
+    params=[(name, torch.float32) for name in INTERPRETED]
+    + [pytest.param((name, torch.bfloat16), marks=pytest.mark.gpu) for name in ("llm", "tts")]
+    + [pytest.param(("dit", torch.float16), marks=pytest.mark.gpu)],
+    ids=lambda param: param[0],
+)
+def case(request):
+    from duplex_model.minicpmo.kernels import fused
+
+    name, dtype = request.param
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    def agree(ours, exact):
+        assert (ours.float() - exact).abs().max() <= TOLERANCES[dtype] * exact.abs().max()
+
+    return fused, SHAPES[name], random, agree
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_scattered_pages(case, causal, splits):
+    fused, (heads, key_heads, size), random, agree = case
+    lengths, new = [1, 40, 131, 70], [1, 13, 1, 70]
+    cache = random(300, 2, key_heads, size)
+    cache[0] = torch.nan
+    if cache.is_cuda:
+        lengths[2], cache = 4100, torch.cat([cache, random(4000, 2, key_heads, size)])
+    scattered = np.random.default_rng(0).permutation(np.arange(1, len(cache), dtype=np.int32))
+    sequences = np.split(scattered, np.cumsum(lengths))[:-1]
+    arrays = lay_out(sequences, new, TILE_ROWS * key_heads // heads, causal=causal)
+    arrays["tiles"] = np.pad(arrays["tiles"], ((0, 1), (0, 0)))
+    tensors = {name: torch.from_numpy(array).to(cache.device) for name, array in arrays.items()}
+    layout = Layout(**tensors, causal=causal, splits=splits)
+    queries = random(sum(new), 3, heads, size)[:, 0]
+    agree(fused.attend(queries, cache, layout), plain.attend(queries.float(), cache.float(), layout))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotation_and_storing(case, normed):
+    fused, (heads, key_heads, size), random, agree = case
+    qkv, cache = random(5, heads + 2 * key_heads, size), random(9, 2, key_heads, size)
+    norms, angles = random(2, size) if normed else None, random(5, size // 2).float()
+    turns, exact = torch.cat([angles.cos(), angles.sin()], dim=1), cache.to(torch.float32, copy=True)
+    writes = torch.tensor([7, 1, 2, 8, 4], device=cache.device)
+    queries = fused.rotate_and_store(qkv, norms, 1e-6, turns, cache, writes)
+    agree(queries, plain.rotate_and_store(qkv.float(), norms, 1e-6, turns, exact, writes))
+    agree(cache, exact)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_after_a_norm(case, gated, rows):
+    fused, (heads, _, size), random, agree = case
+    width = heads * size
+    x, norm, weight = random(rows, width), random(width), random(2 * (width + 3), width) / width**0.5
+    exact = plain.normed_product(x.float(), norm.float(), 1e-6, weight.float(), gated=gated)
+    agree(fused.normed_product(x, norm, 1e-6, weight, gated=gated), exact)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_product_added_to_the_residual(case, rows):
+    fused, (heads, _, size), random, agree = case
+    width = heads * size
+    total, x, weight = random(rows, width + 3), random(rows, 3 * width), random(width + 3, 3 * width) / width**0.5
+    exact = total.float() + x.float() @ weight.float().T
+    fused.add_product(total, x, weight)
+    agree(total, exact)
+
+
+@pytest.mark.gpu
+def test_an_fp8_cache_is_written_and_read_as_plain_torch_does():
+    from duplex_model.minicpmo.kernels import fused
+
+    torch.manual_seed(0)
+    heads, key_heads, size = SHAPES["llm"]
+    qkv = torch.randn(300, heads + 2 * key_heads, size, device="cuda", dtype=torch.bfloat16)
+    qkv[0, -1, :2] = torch.tensor([1e4, -1e4])
+    turns = torch.ones(300, size, device="cuda").index_fill(1, torch.arange(size // 2, size, device="cuda"), 0)
+    arrays = lay_out([np.arange(300, 0, -1, dtype=np.int32)], [300], TILE_ROWS * key_heads // heads, causal=True)
+    layout = Layout(**{name: torch.from_numpy(array).cuda() for name, array in arrays.items()}, causal=True, splits=4)
+    ours, exact = torch.zeros(2, 301, 2, key_heads, size, device="cuda", dtype=torch.float8_e4m3fn)
+    queries = fused.rotate_and_store(qkv, None, 1e-6, turns, ours, layout.writes)
+    plain.rotate_and_store(qkv, None, 1e-6, turns, exact, layout.writes)
+    assert torch.equal(ours.float(), exact.float())
+    assert ours[300, 1, -1, :2].float().tolist() == [448, -448]
+    seen, wanted = fused.attend(queries, ours, layout)[:, :-4], plain.attend(queries.float(), exact, layout)[:, :-4]
+    assert (seen - wanted).abs().max() <= TOLERANCES[torch.bfloat16] * wanted.abs().max()
