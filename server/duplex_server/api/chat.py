@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""The handler of POST /v1/chat/completions."""
 
 import secrets
 from collections.abc import AsyncGenerator
@@ -9,91 +9,97 @@ from functools import partial
 from duplex_model.engine import Calls, Engine, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
-from duplex_server.api.answers import Answer, Chunks, Completion, Json, speech_of
-from duplex_server.api.asking import Asked, read_request
-from duplex_server.api.errors import ApiError, about, invalid
-from duplex_server.api.exchange import Exchange
-from duplex_server.api.messages import decode_messages, files_of
-from duplex_server.api.stops import Stopper
+from duplex_server.api.chat_messages import decode_messages, files_of
+from duplex_server.api.chat_request import ParsedChat, parse_chat
+from duplex_server.api.chat_response import (
+    ChatResponse,
+    Json,
+    StopSequences,
+    StreamedResponse,
+    WholeResponse,
+    join_audio,
+)
+from duplex_server.api.endpoint import RequestContext
+from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.media.chat_files import ChatFiles
 from duplex_server.session.manager import SessionManager
 from duplex_server.telemetry import logs
 
 _QUICK_BODY_BYTES = 2**19  # a few milliseconds of parsing
 
 
-async def complete(sessions: SessionManager, exchange: Exchange) -> None:
+async def complete(sessions: SessionManager, context: RequestContext) -> None:
     logs.CALL_ID.set(secrets.token_hex(8))
-    await exchange.while_connected(_complete(sessions, exchange, await exchange.body()))
+    await context.while_connected(_complete(sessions, context, await context.read_body()))
 
 
-async def _complete(sessions: SessionManager, exchange: Exchange, body: bytes) -> None:
-    read = partial(read_request, body)
+async def _complete(sessions: SessionManager, context: RequestContext, body: bytes) -> None:
+    parse = partial(parse_chat, body)
     if len(body) <= _QUICK_BODY_BYTES:
-        asked = read()
+        chat = parse()
     else:
-        async with exchange.heavy_work():
-            asked = await sessions.media.run(read, ApiError)
+        async with context.worker_lock():
+            chat = await sessions.media.run(parse, ApiError)
     try:
-        async with sessions.admission.slot(exchange.owner) as engine:
-            request = await _request(sessions, exchange.owner.name, asked, engine.info)
-            if asked.streamed:
-                await _stream(exchange, engine, asked, request)
+        async with sessions.admission.slot(context.owner) as engine:
+            request = await _engine_request(sessions, context.owner.name, chat, engine.info)
+            if chat.request.streamed:
+                await _stream(context, engine, chat, request)
             else:
-                completion = await _whole(sessions, engine, asked, request)
+                completion = await _whole(sessions, engine, chat, request)
     except EngineFaultError:
         if sessions.closed:
             raise EndOfCallError(Cause.SHUTDOWN, "The server is stopping.") from None
         raise
-    await (exchange.end_events() if asked.streamed else exchange.reply(completion))  # the slot is free by now
+    await (context.end_events() if chat.request.streamed else context.send_json(completion))  # the slot is free by now
 
 
-async def _request(sessions: SessionManager, owner: str, asked: Asked, engine: EngineInfo) -> ChatRequest:
-    if not engine.vision and (seen := [file for file in files_of(asked.drafts) if file.kind != "sound"]):
+async def _engine_request(sessions: SessionManager, owner: str, chat: ParsedChat, engine: EngineInfo) -> ChatRequest:
+    if not engine.vision and (seen := [file for file in files_of(chat.messages) if file.kind != "sound"]):
         raise invalid(seen[0].param, f"cannot be used: the engine {engine.name} does not see.", "unsupported_parameter")
-    request = ChatRequest((), asked.settings, asked.streamed, tools=asked.tools, must_call=asked.must_call)
-    if asked.speech:
-        with about("audio.voice"):
-            voice = await sessions.voices.read(owner, asked.speech.voice)
-        request = replace(request, voice=voice, preset=asked.speech.preset)
-    return replace(request, messages=await decode_messages(asked.drafts, sessions.media))
+    with for_param("audio.voice"):
+        voice = await sessions.voices.read(owner, chat.voice) if chat.voice else None
+    return replace(chat.request, voice=voice, messages=await decode_messages(chat.messages, ChatFiles(sessions.media)))
 
 
-async def _whole(sessions: SessionManager, engine: Engine, asked: Asked, request: ChatRequest) -> Json:
-    answer = Completion(engine.info.name, asked.warnings, spoken=bool(asked.speech))
-    pieces = [piece async for piece in _pieces(engine, asked, request, answer)]
+async def _whole(sessions: SessionManager, engine: Engine, chat: ParsedChat, request: ChatRequest) -> Json:
+    response = WholeResponse(engine.info.name, chat.warnings, spoken=bool(chat.voice))
+    pieces = [piece async for piece in _pieces(engine, chat, request, response)]
     audio = b""
-    if asked.speech and len(speech := speech_of(pieces)):
-        audio = await sessions.media.speech(speech, asked.speech.format)
-    return answer.body(pieces, audio)
+    if chat.voice and len(speech := join_audio(pieces)):
+        audio = await sessions.media.speech(speech, chat.audio_format)
+    return response.body(pieces, audio)
 
 
-async def _stream(exchange: Exchange, engine: Engine, asked: Asked, request: ChatRequest) -> None:
+async def _stream(context: RequestContext, engine: Engine, chat: ParsedChat, request: ChatRequest) -> None:
     """Nothing is sent before the first piece, so an error until then has a status of its own."""
-    answer = Chunks(engine.info.name, asked.warnings, spoken=bool(asked.speech))
-    async with aclosing(_pieces(engine, asked, request, answer)) as pieces:
+    response = StreamedResponse(engine.info.name, chat.warnings, spoken=bool(chat.voice))
+    async with aclosing(_pieces(engine, chat, request, response)) as pieces:
         async for piece in pieces:
-            for chunk in answer.of(piece):
-                await exchange.event(chunk)
-    for chunk in answer.ending(with_usage=asked.wants_usage):
-        await exchange.event(chunk)
+            for chunk in response.chunks(piece):
+                await context.send_event(chunk)
+    for chunk in response.final_chunks(with_usage=chat.include_usage):
+        await context.send_event(chunk)
 
 
-async def _pieces(engine: Engine, asked: Asked, request: ChatRequest, answer: Answer) -> AsyncGenerator[Piece]:
-    """Leaves every other output in `answer`. The usage comes last, so whoever wants it waits past a stop sequence."""
-    stopper = Stopper(asked.stops)
+async def _pieces(
+    engine: Engine, chat: ParsedChat, request: ChatRequest, response: ChatResponse
+) -> AsyncGenerator[Piece]:
+    """Stores every other output in `response`. Usage comes last, so a request for it reads on past a stop sequence."""
+    stops = StopSequences(chat.stops)
     async with aclosing(engine.chat(request)) as outputs:
         async for output in outputs:
             match output:
-                case Piece() if not stopper.stopped:
-                    yield replace(output, text=stopper.feed(output.text))
-                    if stopper.stopped and not asked.wants_usage:
+                case Piece() if not stops.stopped:
+                    yield replace(output, text=stops.feed(output.text))
+                    if stops.stopped and not chat.include_usage:
                         return
-                case Calls(calls) if not stopper.stopped:
-                    answer.calls = [*answer.calls, *calls][: 1 if asked.one_call else None]
+                case Calls(calls) if not stops.stopped:
+                    response.calls = [*response.calls, *calls][: None if chat.parallel_tool_calls else 1]
                 case Notice():
-                    answer.warnings.append(output)
+                    response.warnings.append(output)
                 case Finished(usage, whole):
-                    answer.usage, answer.cut_short = usage, not (whole or stopper.stopped)
-    if rest := stopper.flush():
+                    response.usage, response.hit_token_limit = usage, not (whole or stops.stopped)
+    if rest := stops.flush():
         yield Piece(rest, None)

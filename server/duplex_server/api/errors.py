@@ -1,4 +1,4 @@
-"""Every failure as a status and an error in OpenAI's shape."""
+"""Maps each failure to an HTTP status and an error object in OpenAI's format."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from duplex_server.media.voices import StorageError, UnknownVoiceError, VoiceExi
 
 log = logging.getLogger(__name__)
 
-_CAUSES = {
+CAUSE_CODES = {
     Cause.UNAUTHORISED: (401, "invalid_api_key"),
     Cause.FORBIDDEN: (403, "forbidden"),
     Cause.FULL: (429, "server_full"),
@@ -21,15 +21,15 @@ _CAUSES = {
     Cause.TOO_LARGE: (413, "request_too_large"),
     Cause.BAD_REQUEST: (400, "invalid_request"),
 }
-_KINDS = (
-    (UnknownVoiceError, 404, "voice_not_found"),
-    (VoiceExistsError, 409, "voice_exists"),
-    (StorageError, 507, "storage_failed"),
-    (BadInputError, 400, "invalid_request"),
-    (EngineFullError, 429, "server_full"),
-    (EngineLostError, 503, "engine_restarting"),
-    (EngineFaultError, 500, "engine_failed"),
-)
+EXCEPTION_CODES = {  # the first that matches
+    UnknownVoiceError: (404, "voice_not_found"),
+    VoiceExistsError: (409, "voice_exists"),
+    StorageError: (507, "storage_failed"),
+    BadInputError: (400, "invalid_request"),
+    EngineFullError: (429, "server_full"),
+    EngineLostError: (503, "engine_restarting"),
+    EngineFaultError: (500, "engine_failed"),
+}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _RETRY = {"Retry-After": str(RESTART_RETRY_S)}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: _RETRY, 503: _RETRY}
@@ -56,14 +56,14 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case EndOfCallError(cause=cause):
-            refusal = ApiError(*_CAUSES.get(cause, (500, "engine_failed")), str(error))
+            refusal = ApiError(*CAUSE_CODES.get(cause, (500, "engine_failed")), str(error))
             refusal.headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else refusal.headers
             return refusal
         case MalformedError(notice=notice):
             return ApiError(400, notice.code, notice.message)
     if isinstance(error, StorageError):
         log.error("%s", error)
-    for kind, status, code in _KINDS:
+    for kind, (status, code) in EXCEPTION_CODES.items():
         if isinstance(error, kind):
             return ApiError(status, code, str(error))
     log.error("A request failed", exc_info=error)
@@ -71,11 +71,11 @@ def api_error(error: Exception) -> ApiError:
 
 
 @contextmanager
-def about(param: str) -> Iterator[None]:
-    """Says which parameter a refusal is about."""
+def for_param(param: str) -> Iterator[None]:
+    """Names the parameter in any refusal that is raised inside."""
     try:
         yield
     except (BadInputError, MalformedError) as error:
         known = api_error(error)
-        status = 400 if known.status == 404 else known.status  # a client would take that for a wrong address
+        status = 400 if known.status == 404 else known.status  # a client would read 404 as a wrong URL
         raise ApiError(status, known.code, f"{param}: {known.message}", param) from None

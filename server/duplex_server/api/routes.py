@@ -1,24 +1,45 @@
-"""The API's addresses, and the small handlers: models, voices and metrics."""
+"""The HTTP API's routes, and the small handlers: models, voices, client secrets and metrics."""
 
+import secrets
 import time
 from functools import partial
+from typing import Any
 
+from pydantic import Field
 from starlette.routing import Route
 
 from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
-from duplex_server.api.answers import Json
+from duplex_server import limits
 from duplex_server.api.chat import complete
+from duplex_server.api.chat_response import Json
+from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.api.errors import ApiError
-from duplex_server.api.exchange import Bodies, Endpoint, Exchange
-from duplex_server.api.tokens import issue_token
 from duplex_server.auth.access import Access
-from duplex_server.media.voices import Voice, new_name
+from duplex_server.auth.keys import Key
+from duplex_server.auth.tokens import issue_token
+from duplex_server.media.voices import Voice, check_name
+from duplex_server.protocols.decoding import json_object
+from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
 from duplex_server.session.manager import SessionManager
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
 _NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine speaks only in its own.")
+_NO_SESSION = Notice("ignored_parameter", "A token carries no settings. Send them in the call itself.")
 _STARTED = int(time.time())
+_LIFETIME = "expires_after.seconds"
+_TOKEN_PARSER = Parser({".*": ("invalid_value", f"{_LIFETIME} must be from 1 to {limits.LONGEST_TOKEN_SECONDS}.")})
+
+
+class Expiry(WireModel):
+    seconds: int = Field(ge=1, le=limits.LONGEST_TOKEN_SECONDS)
+
+
+class TokenRequest(WireModel):
+    """Asks for a token that lets a browser place calls for a while, without the API key. The body is optional."""
+
+    expires_after: OrDefault[Expiry] = Expiry(seconds=limits.TOKEN_SECONDS)
+    session: Any = Field(default=None, description="Ignored with a warning, since a token carries no settings.")
 
 
 def api_routes(sessions: SessionManager, access: Access) -> list[Route]:
@@ -28,72 +49,91 @@ def api_routes(sessions: SessionManager, access: Access) -> list[Route]:
         "/v1/models/{name:path}": {"GET": _show_model},
         "/v1/voices": {"GET": _list_voices, "POST": _add_voice},
         "/v1/voices/{name}": {"DELETE": _delete_voice},
-        "/v1/realtime/client_secrets": {"POST": issue_token},
+        "/v1/realtime/client_secrets": {"POST": _create_client_secret},
         "/metrics": {"GET": _show_metrics},
         "/v1/{rest:path}": {},
     }
-    endpoint = partial(Endpoint, access, Bodies(), lambda status: sessions.metrics.http_requests.labels(status).inc())
+    endpoint = partial(
+        Endpoint, access, BodyBudget(), lambda status: sessions.metrics.http_requests.labels(status).inc()
+    )
     return [
         Route(path, endpoint({method: partial(handler, sessions) for method, handler in handlers.items()}))
         for path, handlers in paths.items()
     ]
 
 
-async def _show_metrics(sessions: SessionManager, exchange: Exchange) -> None:
-    await exchange.send(sessions.metrics.text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+async def _show_metrics(sessions: SessionManager, context: RequestContext) -> None:
+    await context.send(sessions.metrics.text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-async def _list_models(sessions: SessionManager, exchange: Exchange) -> None:
-    await exchange.reply({"object": "list", "data": [_model(sessions.admission.ready_engine().info)]})
+async def _list_models(sessions: SessionManager, context: RequestContext) -> None:
+    await context.send_json({"object": "list", "data": [_model(sessions.admission.ready_engine().info)]})
 
 
-async def _show_model(sessions: SessionManager, exchange: Exchange) -> None:
+async def _show_model(sessions: SessionManager, context: RequestContext) -> None:
     """Every name means the one model, as it does in a chat."""
-    await exchange.reply(_model(sessions.admission.ready_engine().info))
+    await context.send_json(_model(sessions.admission.ready_engine().info))
 
 
-async def _list_voices(sessions: SessionManager, exchange: Exchange) -> None:
-    voices = await sessions.voices.all(exchange.owner.name)
-    await exchange.reply({"object": "list", "data": [_voice(voice) for voice in voices]})
+async def _list_voices(sessions: SessionManager, context: RequestContext) -> None:
+    voices = await sessions.voices.all(context.owner.name)
+    await context.send_json({"object": "list", "data": [_voice(voice) for voice in voices]})
 
 
-async def _add_voice(sessions: SessionManager, exchange: Exchange) -> None:
-    request = exchange.request
+async def _add_voice(sessions: SessionManager, context: RequestContext) -> None:
+    request = context.request
     if request.headers.get("content-type", "").lower().startswith(("multipart/", "application/json")):
         raise ApiError(415, "unsupported_media_type", _HOW_TO_ADD)
     if "name" not in request.query_params:
         raise ApiError(400, "missing_required_parameter", f"name is required. {_HOW_TO_ADD}", "name")
-    name = new_name(request.query_params["name"])
+    name = check_name(request.query_params["name"])
 
     async def add(data: bytes) -> None:
-        async with exchange.heavy_work():
+        async with context.worker_lock():
             clip = await sessions.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
-        voice = await sessions.voices.add(exchange.owner.name, name, clip)
+        voice = await sessions.voices.add(context.owner.name, name, clip)
         warnings = [VOICE_CUT] if is_cut(clip) else []
         if (engine := sessions.admission.engine) and not engine.info.voice_cloning:
             warnings.append(_NO_CLONING)
-        await exchange.reply(_voice(voice) | ({"warnings": warnings} if warnings else {}), 201)
+        await context.send_json(_voice(voice) | ({"warnings": warnings} if warnings else {}), 201)
 
-    await exchange.while_connected(add(await exchange.body()))
+    await context.while_connected(add(await context.read_body()))
 
 
-async def _delete_voice(sessions: SessionManager, exchange: Exchange) -> None:
-    name = exchange.request.path_params["name"]
-    await sessions.voices.delete(exchange.owner.name, name)
-    await exchange.reply({"id": name.lower(), "object": "voice", "deleted": True})
+async def _delete_voice(sessions: SessionManager, context: RequestContext) -> None:
+    name = context.request.path_params["name"]
+    await sessions.voices.delete(context.owner.name, name)
+    await context.send_json({"id": name.lower(), "object": "voice", "deleted": True})
+
+
+async def _create_client_secret(sessions: SessionManager, context: RequestContext) -> None:
+    text = (await context.read_body(limits.SMALL_BODY_BYTES)).decode(errors="replace")
+    fields = json_object(text) if text.strip() else {}
+    try:
+        body = _TOKEN_PARSER.parse(TokenRequest, fields)
+    except RefusedError as error:
+        raise ApiError(400, error.notice.code, str(error), _LIFETIME) from None
+    expires_at = int(time.time()) + body.expires_after.seconds
+    key = context.key or Key(secrets.token_hex())  # a server without keys accepts any token
+    token: Json = {"value": issue_token(key, expires_at), "expires_at": expires_at, "session": {"type": "realtime"}}
+    if isinstance(body.session, dict) and body.session.keys() - {"type", "model"}:
+        token["warnings"] = [_NO_SESSION]
+    await context.send_json(token, 200, {"Cache-Control": "no-store"})
 
 
 def _model(engine: EngineInfo) -> Json:
-    abilities = {name: getattr(engine, name) for name in ("vision", "speech", "voice_cloning", "tools")}
+    capabilities = {name: getattr(engine, name) for name in ("vision", "speech", "voice_cloning", "tools")}
     return {
         "id": engine.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "duplex-server",
-        "capabilities": abilities,
+        "capabilities": capabilities,
     }
 
 
 def _voice(voice: Voice) -> Json:
-    facts: Json = {"problem": voice.problem} if voice.problem else {"created": voice.created, "seconds": voice.seconds}
-    return {"id": voice.name, "object": "voice", **facts}
+    details: Json = (
+        {"problem": voice.problem} if voice.problem else {"created": voice.created, "seconds": voice.seconds}
+    )
+    return {"id": voice.name, "object": "voice", **details}

@@ -1,4 +1,4 @@
-"""Who may use the server."""
+"""Decides whether a request may use the server, from its key or token, host and origin."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from starlette.requests import HTTPConnection
 from duplex_model.errors import StartupError
 from duplex_server.auth.keys import ANYONE, Key, Keys, Owner, read_keys
 from duplex_server.auth.origins import Sites
+from duplex_server.auth.tokens import check_token
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
 
@@ -22,7 +23,7 @@ _GIVE_KEYS = "Set DUPLEX_API_KEY or --api-keys FILE. If something else guards it
 
 
 class Access:
-    """The methods that take a connection raise `EndOfCallError`."""
+    """Authenticates connections. `key_of` and `caller_of` raise `EndOfCallError` to refuse one."""
 
     def __init__(
         self, options: ServerOptions, shared_key: str | None = None, clock: Callable[[], float] = time.time
@@ -37,7 +38,7 @@ class Access:
         self.sites = Sites(options.allow_host, options.allow_origin)
 
     def check_exposure(self, address: str, *, loopback: bool) -> None:
-        """Raises `StartupError`."""
+        """Raises `StartupError` if a server without keys would listen beyond this machine."""
         if loopback or self.needs_key:
             return
         if not self._no_auth:
@@ -45,30 +46,30 @@ class Access:
         log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
 
     def key_of(self, connection: HTTPConnection) -> Key | None:
-        """None on a server without keys. A token will not do."""
+        """The request's API key, or None on a server without keys. A token is refused."""
         self._check_site(connection)
         if not self.needs_key:
             return None
-        offered = _offered(connection)
+        offered = _credential(connection)
         if key := self._keys.find(offered):
             return key
-        if self._keys.find_token(offered):
+        if check_token(offered, self._keys):
             raise EndOfCallError(Cause.UNAUTHORISED, "A token only places calls. This needs an API key.")
         problem = "The key is wrong." if offered else "This server needs a key: send Authorization: Bearer KEY."
         raise EndOfCallError(Cause.UNAUTHORISED, problem)
 
     def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Owner:
-        """A call may outlast the token that placed it, and its own secret resumes it."""
-        if token := self._keys.find_token(_offered(connection)):
+        """Accepts a key or a token. An expired token can still resume a call, since a call may outlast it."""
+        if token := check_token(_credential(connection), self._keys):
             self._check_site(connection)
-            if token[1] <= self._clock() and not resuming:
+            if token.expires_at <= self._clock() and not resuming:
                 raise EndOfCallError(Cause.UNAUTHORISED, "The token has expired.")
-            return token[0].owner
+            return token.key.owner
         key = self.key_of(connection)
         return key.owner if key else ANYONE
 
     def _check_site(self, connection: HTTPConnection) -> None:
-        """A key is never sent unasked, as a cookie is. So with keys, only what the operator lists is checked."""
+        """A browser never sends a key by itself. So with keys, only the lists that the operator gave are checked."""
         headers, sites = connection.headers, self.sites
         if sites.hosts or not self.needs_key:
             sites.check_host(headers.get("host", "localhost"))
@@ -78,7 +79,7 @@ class Access:
             raise EndOfCallError(Cause.FORBIDDEN, f"This server is behind a proxy, and has no keys. {_GIVE_KEYS}")
 
 
-def _offered(connection: HTTPConnection) -> str:
+def _credential(connection: HTTPConnection) -> str:
     scheme, _, credentials = connection.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return credentials.strip()

@@ -1,15 +1,11 @@
-"""API keys: the operator's file, and the short-lived tokens that stand in for a key."""
+"""API keys, their owners, and the operator's file of keys."""
 
-import base64
-import binascii
 import codecs
 import hashlib
 import hmac
 import re
-import secrets
-import struct
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,14 +14,12 @@ from duplex_model.errors import StartupError
 _SECRET = re.compile(r"[!-~]{1,200}")
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
 _FILE_BYTES = 2**20
-_FORM = 'Write each key as [NAME] with the line key = "..." below it, and perhaps max_calls = 4.'
-_TOKEN_START = "ek_"
-_TOKEN = struct.Struct("<Q8s")  # when it expires, and a nonce; the signature follows
+_FORMAT_HINT = 'Write each key as [NAME] with the line key = "..." below it, and perhaps max_calls = 4.'
 
 
 @dataclass(frozen=True)
 class Owner:
-    """Whose calls and voices these are. Only a key from a file has a name."""
+    """The account that calls and voices belong to. Only a key from a file has a name."""
 
     name: str = ""
     max_calls: int | None = None
@@ -48,44 +42,26 @@ class Key:
             )
         return cls(secret.strip(), owner)
 
-    def token(self, expires_at: int) -> str:
-        """Signed by the key itself. So every server that has the key takes it, and it dies with the key."""
-        body = _TOKEN.pack(expires_at, secrets.token_bytes(8))
-        return _TOKEN_START + base64.urlsafe_b64encode(body + self.sign(body)).decode()
-
-    def sign(self, body: bytes) -> bytes:
-        return hmac.digest(self.secret.encode(), body, "sha256")
-
 
 class Keys:
-    """A search takes the same time whichever key it finds, and however nearly."""
+    """The server's keys. A lookup takes constant time, so it leaks nothing about them."""
 
     def __init__(self, keys: Sequence[Key]) -> None:
         self._keys = [(_digest(key.secret), key) for key in keys]
         if len({digest for digest, _ in self._keys}) < len(keys):
             raise StartupError("Two API keys are the same.", "Give each name a key of its own.")
 
-    def __bool__(self) -> bool:
-        return bool(self._keys)
+    def __iter__(self) -> Iterator[Key]:
+        return (key for _, key in self._keys)
 
     def find(self, offered: str) -> Key | None:
         wanted = _digest(offered)
         found = [key for digest, key in self._keys if hmac.compare_digest(digest, wanted)]
         return found[0] if found else None
 
-    def find_token(self, offered: str) -> tuple[Key, int] | None:
-        """The key that signed it, and when it expires."""
-        try:
-            data = base64.urlsafe_b64decode(offered.removeprefix(_TOKEN_START))
-        except (binascii.Error, ValueError):
-            return None
-        body, signature = data[: _TOKEN.size], data[_TOKEN.size :]
-        found = [key for _, key in self._keys if hmac.compare_digest(key.sign(body), signature)]
-        return (found[0], _TOKEN.unpack(body)[0]) if found else None
-
 
 def read_keys(path: Path) -> list[Key]:
-    """No message of its errors holds a key, or any other value from the file."""
+    """Raises `StartupError`, whose message never contains a value from the file."""
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(_FILE_BYTES + 1)
@@ -101,20 +77,24 @@ def read_keys(path: Path) -> list[Key]:
         raise StartupError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"\(at (line \d+|end of document)", str(error))
-        raise StartupError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}.", _FORM) from None
+        raise StartupError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}.", _FORMAT_HINT) from None
     if not tables:
-        raise StartupError(f"{path} has no keys.", _FORM)
+        raise StartupError(f"{path} has no keys.", _FORMAT_HINT)
     return [_key(path, number, *entry) for number, entry in enumerate(tables.items(), 1)]
 
 
 def _key(path: Path, number: int, name: str, table: object) -> Key:
     if not (isinstance(table, dict) and _NAME.fullmatch(name)):
-        raise StartupError(f"Entry {number} of {path} is not a table with a plain name of up to 64 characters.", _FORM)
+        raise StartupError(
+            f"Entry {number} of {path} is not a table with a plain name of up to 64 characters.", _FORMAT_HINT
+        )
     if "key" not in table or not table.keys() <= {"key", "max_calls"}:
-        raise StartupError(f"[{name}] in {path} must have `key`, and may have only `max_calls` beside it.", _FORM)
+        raise StartupError(
+            f"[{name}] in {path} must have `key`, and may have only `max_calls` beside it.", _FORMAT_HINT
+        )
     max_calls = table.get("max_calls")
     if max_calls is not None and not (type(max_calls) is int and max_calls >= 1):
-        raise StartupError(f"max_calls of [{name}] in {path} must be a whole number, 1 or more.", _FORM)
+        raise StartupError(f"max_calls of [{name}] in {path} must be a whole number, 1 or more.", _FORMAT_HINT)
     return Key.checked(table["key"], Owner(name, max_calls), f"The key of [{name}] in {path}")
 
 

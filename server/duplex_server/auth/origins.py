@@ -1,4 +1,4 @@
-"""Keeps the pages of other sites from using a server that a browser can reach and they cannot."""
+"""Checks the Host and Origin headers, against cross-site requests and DNS rebinding."""
 
 import ipaddress
 import socket
@@ -12,11 +12,11 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class Sites:
-    """A page can send a request to any address, and can point a name of its own at it. `*` allows all."""
+    """The allowed host names and origins. `*` allows all."""
 
     def __init__(self, hosts: Sequence[str], origins: Sequence[str]) -> None:
-        self.hosts = [_given_host(host) for host in hosts]
-        self.origins = [_given_origin(origin) for origin in origins]
+        self.hosts = [_parse_allowed_host(host) for host in hosts]
+        self.origins = [_parse_allowed_origin(origin) for origin in origins]
         own = socket.gethostname().lower()
         self._names = {own, f"{own}.local", *self.hosts}
 
@@ -28,7 +28,7 @@ class Sites:
             )
 
     def check_origin(self, header: str | None, host: str) -> None:
-        """Only a browser sends one. A page of this machine's is no other site."""
+        """Only browsers send the header. The server's own pages and loopback pages are always allowed."""
         if header is None or "*" in self.origins or (origin := _origin(header)) in self.origins:
             return
         own = origin and origin in (_origin(f"{scheme}://{host}") for scheme in _PORTS)
@@ -60,7 +60,7 @@ def _host_name(header: str) -> str:
 
 
 def _origin(url: str) -> str:
-    """As a browser writes it, or empty."""
+    """The URL's origin as a browser writes it, or an empty string."""
     try:
         parts = urlsplit(url)
         host, port = parts.hostname, parts.port
@@ -72,14 +72,14 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{host}" + ("" if port in (None, _PORTS.get(parts.scheme)) else f":{port}")
 
 
-def _given_host(given: str) -> str:
+def _parse_allowed_host(given: str) -> str:
     name = _host_name(given.rpartition("://")[2])
     if not name or (name != "*" and "*" in name):
         raise StartupError(f"{given!r} is not a host's name.", "Give --allow-host one such as voice.example.com.")
     return name
 
 
-def _given_origin(given: str) -> str:
+def _parse_allowed_origin(given: str) -> str:
     if given != "*" and ("*" in given or not _origin(given)):
         raise StartupError(f"{given!r} is not an origin.", "Give --allow-origin one such as https://app.example.com.")
     return _origin(given) or given

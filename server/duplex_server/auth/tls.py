@@ -13,7 +13,7 @@ from pathlib import Path
 from duplex_model.errors import StartupError
 from duplex_model.hub import cache_folder
 
-_LIFE = timedelta(days=365)
+_LIFETIME = timedelta(days=365)
 _RENEWAL = timedelta(days=30)
 
 
@@ -23,7 +23,7 @@ class Certificate:
     key: Path | None = None  # None: it is in `chain`
 
     def check(self) -> None:
-        """Raises `StartupError` unless the files can serve."""
+        """Raises `StartupError` unless the files hold a usable certificate and key."""
         fix = "Give --tls-cert a certificate chain and --tls-key its private key, both in PEM and not encrypted."
 
         def refuse_password() -> str:
@@ -43,10 +43,10 @@ class Certificate:
 
 
 def self_signed(addresses: Sequence[str], now: datetime | None = None) -> Certificate:
-    """For these addresses and loopback. It is kept, so that a browser which has accepted it does not ask again."""
+    """Covers these addresses and loopback. It is cached, so that a browser asks about it only once."""
     now, addresses = now or datetime.now(UTC), sorted({"127.0.0.1", "::1", *addresses})
     path = cache_folder() / "tls" / f"{hashlib.sha256(repr(addresses).encode()).hexdigest()[:16]}.pem"
-    if not _lasts_until(path, now + _RENEWAL):
+    if not _valid_at(path, now + _RENEWAL):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             descriptor, partial = tempfile.mkstemp(dir=path.parent)  # which only its owner can read
@@ -59,7 +59,7 @@ def self_signed(addresses: Sequence[str], now: datetime | None = None) -> Certif
     return Certificate(path)
 
 
-def _lasts_until(path: Path, moment: datetime) -> bool:
+def _valid_at(path: Path, moment: datetime) -> bool:
     from cryptography import x509
 
     try:
@@ -80,7 +80,7 @@ def _sign(addresses: Sequence[str], now: datetime) -> bytes:
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(days=1))  # a phone's clock may be behind
-        .not_valid_after(now + _LIFE)
+        .not_valid_after(now + _LIFETIME)
         .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
         .add_extension(x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .sign(key, hashes.SHA256())

@@ -11,7 +11,7 @@ from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.routing import Route, WebSocketRoute
 
-from duplex_server.api.exchange import Bodies, Endpoint, Exchange
+from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.app import create_app
 from duplex_server.auth.access import Access
 from duplex_server.cluster.metrics import merge_metrics
@@ -54,7 +54,7 @@ class Gateway:
         return bool(self._board.admission.calls or self._relays)
 
     def callers_app(self) -> FastAPI:
-        app, requests, bodies = create_app(self._board, self._access), self._board.metrics.http_requests, Bodies()
+        app, requests, bodies = create_app(self._board, self._access), self._board.metrics.http_requests, BodyBudget()
         endpoint = partial(Endpoint, self._access, bodies, lambda status: requests.labels(status).inc())
         app.router.routes[:0] = [
             WebSocketRoute("/v1/realtime", self._take_call),
@@ -147,26 +147,26 @@ class Gateway:
             self._relays.pop(relay).set_result(None)
             self._board.pulse.has_garbage = True
 
-    async def _take_chat(self, exchange: Exchange) -> None:
+    async def _take_chat(self, context: RequestContext) -> None:
         async def chat(body: bytes) -> None:
-            async with self.fleet.place(exchange.owner) as place:
+            async with self.fleet.place(context.owner) as place:
                 try:
-                    whole = await unless_lost(place.member, self._pass_chat(exchange, place, body))
+                    whole = await unless_lost(place.member, self._pass_chat(context, place, body))
                 except httpx.TransportError:
                     stopping = EndOfCallError(Cause.SHUTDOWN, "The server is stopping.")
                     raise (stopping if self._board.closed else replica_lost()) from None
             if whole:  # only now, so that a slow reader holds no slot
                 kept = {name: whole.headers[name] for name in ("Content-Type", "Retry-After") if name in whole.headers}
-                await exchange.send(whole.content, whole.status_code, kept)
+                await context.send(whole.content, whole.status_code, kept)
             else:
-                await exchange.end_events()
+                await context.end_events()
 
-        await exchange.while_connected(chat(await exchange.body()))
+        await context.while_connected(chat(await context.read_body()))
 
-    async def _pass_chat(self, exchange: Exchange, place: Place, body: bytes) -> httpx.Response | None:
+    async def _pass_chat(self, context: RequestContext, place: Place, body: bytes) -> httpx.Response | None:
         """Returns an answer that is no stream. Only whole events are passed on, so that an error can follow any."""
         url = f"http://{place.member.report.address}/v1/chat/completions"
-        headers = door_headers(self._key, exchange.owner, place.ticket)
+        headers = door_headers(self._key, context.owner, place.ticket)
         async with self._http.stream("POST", url, content=body, headers=headers) as answer:
             if answer.headers.get("content-type") != "text/event-stream":
                 await answer.aread()
@@ -176,15 +176,15 @@ class Gateway:
                 *events, rest = (rest + piece).split(b"\n\n")
                 for data in (event.removeprefix(b"data: ") for event in events):
                     if data != b"[DONE]":
-                        await exchange.event(orjson.Fragment(data))
+                        await context.send_event(orjson.Fragment(data))
         return None
 
-    async def _show_metrics(self, exchange: Exchange) -> None:
+    async def _show_metrics(self, context: RequestContext) -> None:
         members = list(self.fleet.members)
         texts = await asyncio.gather(*(self._fetch(member, "/metrics", _METRICS_TIMEOUT_S) for member in members))
         named = {member.report.name: text for member, text in zip(members, texts, strict=True)}
         merged = await asyncio.to_thread(merge_metrics, self._board.metrics.text().decode(), named)
-        await exchange.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+        await context.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _fetch(self, member: Member, path: str, timeout_s: float) -> str | None:
         with suppress(httpx.HTTPError):

@@ -1,8 +1,9 @@
-"""PCM16, G.711 and Opus, for any wire format. Each object holds one direction of one call."""
+"""Encodes reply audio and decodes caller audio: PCM16, G.711, Opus, whole files, and resampling."""
 
 import importlib.util
+import io
 import math
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +12,16 @@ from numpy.typing import NDArray
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_server.errors import MalformedError
 
+FileFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"]
+
+_CONTAINERS_AND_CODECS = {
+    "wav": ("wav", "pcm_s16le"),
+    "mp3": ("mp3", "libmp3lame"),
+    "flac": ("flac", "flac"),
+    "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
+    "pcm16": ("s16le", "pcm_s16le"),
+}
 _FULL_SCALE = 2**15
 _OPUS_BIT_RATE = 32_000
 _OPUS_DELAY_SAMPLES = OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
@@ -157,3 +168,19 @@ class OpusEncoder:
             frame.sample_rate = OUTPUT_RATE
             packets += map(bytes, self._codec.encode(frame))
         return packets
+
+
+def encode_file(samples: Samples, file_format: FileFormat) -> bytes:
+    """Encodes a whole reply as an audio file. This blocks, so it runs in a media worker."""
+    import av
+
+    container, codec = _CONTAINERS_AND_CODECS[file_format]
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(encode_pcm16(samples), "<i2")[None], format="s16", layout="mono")
+    frame.sample_rate, frame.pts = OUTPUT_RATE, 0
+    file = io.BytesIO()
+    # Without the flag a wav names its encoder, and players that skip 44 bytes would begin with a click.
+    with av.open(file, "w", format=container, container_options={"fflags": "+bitexact"}) as out:
+        stream = out.add_stream(codec, rate=OUTPUT_RATE, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        out.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()

@@ -1,4 +1,4 @@
-"""What the media worker does with callers' files and with speech. All of it blocks."""
+"""Decodes uploaded images and videos. Everything here blocks, and runs in a media worker."""
 
 import io
 import warnings
@@ -8,21 +8,11 @@ from typing import TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_model.messages import Part, video_parts
 from duplex_model.speech.media import MAX_PIXELS, has_sound, read_audio, read_frames
 from duplex_server import limits
 
-# Each format's container and codec.
-SPEECH_FORMATS = {
-    "wav": ("wav", "pcm_s16le"),
-    "mp3": ("mp3", "libmp3lame"),
-    "flac": ("flac", "flac"),
-    "opus": ("ogg", "libopus"),
-    "aac": ("adts", "aac"),
-    "pcm16": ("s16le", "pcm_s16le"),
-}
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _FRAME_SIDE = 896  # twice what the model makes of a video's frame
 
@@ -31,30 +21,11 @@ T = TypeVar("T")
 
 class Runner:
     def run(self, work: Callable[[], T], refusal: type[Exception]) -> T | Exception:
-        """A refusal is returned, because a worker takes whatever is raised for its own fault."""
+        """Returns a refusal, because an exception that is raised counts as a fault of the worker."""
         try:
             return work()
         except refusal as error:
             return error
-
-
-def pcm16(samples: Samples) -> bytes:
-    return np.round(samples * 32768).clip(-32768, 32767).astype("<i2").tobytes()
-
-
-def encode_speech(samples: Samples, name: str) -> bytes:
-    import av
-
-    container, codec = SPEECH_FORMATS[name]
-    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm16(samples), "<i2")[None], format="s16", layout="mono")
-    frame.sample_rate, frame.pts = OUTPUT_RATE, 0
-    file = io.BytesIO()
-    # Without the flag a wav names its encoder, and players that skip 44 bytes would begin with a click.
-    with av.open(file, "w", format=container, container_options={"fflags": "+bitexact"}) as out:
-        stream = out.add_stream(codec, rate=OUTPUT_RATE, layout="mono")
-        assert isinstance(stream, av.AudioStream)
-        out.mux(stream.encode(frame) + stream.encode())
-    return file.getvalue()
 
 
 def read_video(data: bytes, max_seconds: float) -> list[Part]:
@@ -65,7 +36,7 @@ def read_video(data: bytes, max_seconds: float) -> list[Part]:
 
 
 def read_picture(data: bytes) -> bytes:
-    """An upright, opaque JPEG or PNG of a bounded size. A file that is one already is left as it is."""
+    """An upright, opaque JPEG or PNG of a bounded size. A file that already is one is returned unchanged."""
     too_large = BadInputError(f"The picture is over the limit of {MAX_PIXELS // 10**6} million pixels.")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS) as image:

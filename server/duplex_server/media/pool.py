@@ -11,7 +11,7 @@ from duplex_model.messages import Part
 from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.ipc.worker import Worker
-from duplex_server.media import files
+from duplex_server.media import codecs, files
 
 _WORKERS = 2  # so that one slow file keeps nobody waiting
 
@@ -35,8 +35,8 @@ class MediaPool:
     async def video(self, data: bytes) -> list[Part]:
         return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
 
-    async def speech(self, samples: Samples, format_name: str) -> bytes:
-        return await self.run(partial(files.encode_speech, samples, format_name))
+    async def speech(self, samples: Samples, format_name: codecs.FileFormat) -> bytes:
+        return await self.run(partial(codecs.encode_file, samples, format_name))
 
     async def run(self, work: Callable[[], T], refusal: type[Exception] = BadInputError) -> T:
         """`work` must survive pickling, and so must the `refusal` that it may raise."""

@@ -1,4 +1,4 @@
-"""Named voices, each a file under the data folder. docs/openai-http.md describes the format."""
+"""Stored voices: one JSON file for each, under the data folder."""
 
 import asyncio
 import base64
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import orjson
 from filelock import FileLock
 
@@ -21,7 +20,7 @@ from duplex_model.errors import BadInputError
 from duplex_model.speech.clips import checked_voice
 from duplex_server import limits
 from duplex_server.errors import quoted
-from duplex_server.media.files import pcm16
+from duplex_server.media.codecs import decode_pcm16, encode_pcm16
 
 FORMAT = 1
 DEFAULT_NAMES = frozenset(
@@ -44,7 +43,7 @@ class VoiceExistsError(BadInputError):
 
 
 class StorageError(BadInputError):
-    """The disk's fault and not the caller's, but whoever asked for a voice does without it in the same way."""
+    """The disk failed. It is a `BadInputError` so that a call handles it like an unknown voice."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ def default_data_dir() -> Path:
     return (home if home.is_absolute() else Path("~/.local/share")) / "duplex-server"
 
 
-def new_name(name: str) -> str:
-    """In lower case, so that every file system tells the same names apart."""
+def check_name(name: str) -> str:
+    """Checks a new voice's name. Returns it in lower case, since some file systems ignore case."""
     if not _NAME.fullmatch(name):
         raise BadInputError(
             f"{quoted(name)} cannot name a voice. Use 1 to 64 of a-z, 0-9, - and _, and begin with a letter or digit."
@@ -72,7 +71,7 @@ def new_name(name: str) -> str:
 
 
 class Voices:
-    """An owner sees only their own. Every method raises `BadInputError` or one of its kinds above."""
+    """Each owner has separate voices. Every method raises `BadInputError` or one of its subclasses above."""
 
     def __init__(self, data_dir: Path | None = None) -> None:
         self._root = Path(os.path.expanduser(data_dir or default_data_dir())) / "voices"  # noqa: PTH111 (never raises)
@@ -87,7 +86,7 @@ class Voices:
         return await _on_disk("listed", lambda: [_describe(path) for path in _files(self._folder(owner))])
 
     async def add(self, owner: str, name: str, clip: Samples) -> Voice:
-        path = self._path(owner, new_name(name))
+        path = self._path(owner, check_name(name))
         return await _on_disk("saved", lambda: _save(path, checked_voice(clip)))
 
     async def delete(self, owner: str, name: str) -> None:
@@ -143,7 +142,7 @@ def _load(path: Path) -> tuple[Voice, Samples]:
         if (version := record["format"]) == FORMAT:
             data = base64.b64decode(record["pcm16"], validate=True)
             if zlib.crc32(data) == record["crc32"]:
-                clip = checked_voice(np.frombuffer(data, "<i2") / np.float32(32768))
+                clip = checked_voice(decode_pcm16(data))
                 return Voice(path.stem, len(clip) / INPUT_RATE, int(record["created"])), clip
     except FileNotFoundError:
         raise UnknownVoiceError(path.stem) from None
@@ -157,7 +156,7 @@ def _load(path: Path) -> tuple[Voice, Samples]:
 
 
 def _save(path: Path, clip: Samples) -> Voice:
-    data, created = pcm16(clip), int(time.time())
+    data, created = encode_pcm16(clip), int(time.time())
     record = {"format": FORMAT, "created": created, "crc32": zlib.crc32(data), "pcm16": base64.b64encode(data).decode()}
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(path.parent / ".lock", timeout=_LOCK_TIMEOUT_S):  # two servers may share the folder
@@ -165,13 +164,13 @@ def _save(path: Path, clip: Samples) -> Voice:
             raise VoiceExistsError(f"There is a voice called {path.stem!r} already. Delete it, or choose another name.")
         if len(_files(path.parent)) >= limits.VOICES:
             raise BadInputError(f"The limit of {limits.VOICES} voices is reached. Delete one first.")
-        draft = path.parent / ".draft"
+        temporary = path.parent / ".draft"
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(orjson.dumps(record))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     return Voice(path.stem, len(clip) / INPUT_RATE, created)

@@ -3,9 +3,9 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duplex_server.api.asking import read_request
+from duplex_server.api.chat_request import parse_chat
+from duplex_server.api.chat_response import StopSequences
 from duplex_server.api.errors import ApiError
-from duplex_server.api.stops import Stopper
 from tests.server.api.api import file_part, sound_part, spoken
 
 CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
@@ -41,13 +41,13 @@ def places(value):
 
 @settings(max_examples=25)
 @given(VALUES)
-def test_any_value_anywhere_is_taken_or_refused(value):
-    assert read_request(json.dumps(FULL).encode()).must_call
+def test_any_value_anywhere_is_accepted_or_refused(value):
+    assert parse_chat(json.dumps(FULL).encode()).request.must_call
     request, statuses = json.loads(json.dumps(FULL)), set()
     for holder, key in list(places(request)):
         before, holder[key] = holder[key], value
         try:
-            read_request(json.dumps(request).encode())
+            parse_chat(json.dumps(request).encode())
         except ApiError as error:
             statuses.add(error.status)
         holder[key] = before
@@ -61,6 +61,6 @@ def test_a_stop_does_not_depend_on_how_the_text_is_cut(pieces, stops):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
             break
-    stopper = Stopper(stops)
+    stopper = StopSequences(stops)
     assert "".join(map(stopper.feed, pieces)) + stopper.flush() == expected
     assert stopper.stopped == (expected != text)

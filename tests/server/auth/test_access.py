@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from duplex_model.errors import StartupError
 from duplex_server.auth.access import Access
 from duplex_server.auth.keys import Key, Owner, read_keys
+from duplex_server.auth.tokens import issue_token
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
 from duplex_server.server import listen
@@ -41,16 +42,16 @@ def test_nothing_but_the_key_passes(offered, subprotocols):
 @pytest.mark.parametrize("start", ["bearer.", "openai-insecure-api-key."])
 def test_a_token_places_calls_until_it_expires_and_does_nothing_else(start):
     access, key = Access(ServerOptions(api_key=KEY), clock=lambda: 1000), Key(KEY)
-    live, expired = [start + key.token(1001)], [start + key.token(1000)]
+    live, expired = [start + issue_token(key, 1001)], [start + issue_token(key, 1000)]
     assert verdict(access, None, live) == verdict(access, None, expired, resuming=True) == Owner()
     assert verdict(access, None, expired) == Cause.UNAUTHORISED
-    assert verdict(access, Key("another").token(2000)) == Cause.UNAUTHORISED
+    assert verdict(access, issue_token(Key("another"), 2000)) == Cause.UNAUTHORISED
     with pytest.raises(EndOfCallError, match="only places calls"):
-        access.key_of(connection(key.token(2000)))
+        access.key_of(connection(issue_token(key, 2000)))
 
 
 def test_a_token_with_any_letter_changed_is_refused():
-    access, token = Access(ServerOptions(api_key=KEY), clock=lambda: 0), Key(KEY).token(10)
+    access, token = Access(ServerOptions(api_key=KEY), clock=lambda: 0), issue_token(Key(KEY), 10)
     changed = (token[:at] + ("B" if token[at] == "A" else "A") + token[at + 1 :] for at in range(len(token)))
     assert {verdict(access, each) for each in changed} == {Cause.UNAUTHORISED}
 
@@ -60,7 +61,7 @@ def test_a_token_with_any_letter_changed_is_refused():
 def test_named_keys_have_their_own_limits_however_the_file_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "keys").write_bytes(FILE.replace("\n", newline).encode(encoding))
     access = Access(ServerOptions(api_key=KEY, api_keys=path), clock=lambda: 0)
-    offered = ("ann-0123456789abcdef", Key("zoe-0123456789abcdef").token(1), KEY)
+    offered = ("ann-0123456789abcdef", issue_token(Key("zoe-0123456789abcdef"), 1), KEY)
     assert [verdict(access, key) for key in offered] == [Owner("ann", 2), Owner("Zoë B"), Owner()]
 
 

@@ -1,4 +1,4 @@
-"""One request and its response, with a bound on everything that a client could drag out."""
+"""Runs an HTTP handler: authenticates the request, and bounds its body's size and the time that its client takes."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -21,28 +21,30 @@ _SLICE_BYTES = 2**16
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class _ClientGoneError(Exception):
-    """It has disconnected, or stopped reading."""
+class _DisconnectedError(Exception):
+    """The client has disconnected or stopped reading."""
 
 
-class Bodies:
-    """What the requests under way hold. A body arrives before its slot, so that a slow one keeps nobody out."""
+class BodyBudget:
+    """Counts the bytes of request bodies in memory. A body is read before admission, so a slow one holds no slot."""
 
     def __init__(self) -> None:
         self.held_bytes: Counter[str] = Counter()  # by owner
-        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.worker_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def has_room(self, owner: str) -> bool:
-        """One owner may take half."""
+        """One owner may use half of the budget."""
         return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES
 
 
-class Exchange:
+class RequestContext:
+    """One request and its response."""
+
     key: Key | None = None
 
-    def __init__(self, request: Request, send: Send, bodies: Bodies) -> None:
+    def __init__(self, request: Request, send: Send, budget: BodyBudget) -> None:
         self.request = request
-        self._send, self._bodies = send, bodies
+        self._send, self._budget = send, budget
         self._held_bytes = 0
         self._streaming = False
         self.status = 0
@@ -51,13 +53,13 @@ class Exchange:
     def owner(self) -> Owner:
         return self.key.owner if self.key else ANYONE
 
-    def heavy_work(self) -> asyncio.Lock:
-        """For a media worker's time outside a slot: one owner's requests take turns."""
-        return self._bodies.turns[self.owner.name]
+    def worker_lock(self) -> asyncio.Lock:
+        """Hold this to use a media worker without a slot, so that one owner cannot occupy them all."""
+        return self._budget.worker_locks[self.owner.name]
 
-    async def body(self, most_bytes: int = limits.MESSAGE_BYTES) -> bytes:
-        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {most_bytes} bytes.")
-        if int(self.request.headers.get("content-length", 0)) > most_bytes:
+    async def read_body(self, max_bytes: int = limits.MESSAGE_BYTES) -> bytes:
+        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {max_bytes} bytes.")
+        if int(self.request.headers.get("content-length", 0)) > max_bytes:
             raise too_large
         body, more = bytearray(), True
         try:
@@ -67,10 +69,10 @@ class Exchange:
                     body += (piece := message.get("body", b""))
                     more = message.get("more_body", False)
                     self._held_bytes += len(piece)
-                    self._bodies.held_bytes[self.owner.name] += len(piece)
-                    if len(body) > most_bytes:
+                    self._budget.held_bytes[self.owner.name] += len(piece)
+                    if len(body) > max_bytes:
                         raise too_large
-                    if len(body) > limits.SMALL_BODY_BYTES and not self._bodies.has_room(self.owner.name):
+                    if len(body) > limits.SMALL_BODY_BYTES and not self._budget.has_room(self.owner.name):
                         raise ApiError(429, "server_full", "The server holds too many uploads. Try again shortly.")
         except TimeoutError:
             reason = f"The body did not arrive within the limit of {limits.BODY_TIMEOUT_S:g} s."
@@ -78,26 +80,26 @@ class Exchange:
         return bytes(body)
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
-        """For after the body. `work` is cancelled if the client leaves, and has cleaned up when this returns."""
-        task, leaving = asyncio.create_task(work), asyncio.create_task(self._until_gone())
+        """Runs `work`, and cancels it if the client disconnects. Call this only after reading the body."""
+        task, disconnect = asyncio.create_task(work), asyncio.create_task(self._wait_for_disconnect())
         try:
-            await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            leaving.cancel()
+            disconnect.cancel()
             task.cancel()
             await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
-    async def reply(self, value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+    async def send_json(self, value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
         await self.send(orjson.dumps(value), status, {"Content-Type": "application/json", **(headers or {})})
 
     async def send(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
         await self._start(status, {"Content-Length": str(len(body)), **headers})
         await self._write(body, last=True)
 
-    async def event(self, value: object) -> None:
-        """The first one sends the headers."""
+    async def send_event(self, value: object) -> None:
+        """Sends a server-sent event. The first one also sends the headers."""
         if not self._streaming:
             self._streaming = True
             await self._start(200, _STREAM_HEADERS)
@@ -107,32 +109,32 @@ class Exchange:
         await self._write(b"data: [DONE]\n\n", last=True)
 
     async def run(self, access: Access, handler: "Handler") -> None:
-        with suppress(_ClientGoneError):
+        with suppress(_DisconnectedError):
             try:
                 self.key = access.key_of(self.request)
                 await handler(self)
-            except _ClientGoneError:
+            except _DisconnectedError:
                 raise
             except Exception as error:  # the request's boundary
                 await self._fail(api_error(error))
             finally:
-                self._bodies.held_bytes[self.owner.name] -= self._held_bytes
+                self._budget.held_bytes[self.owner.name] -= self._held_bytes
 
     async def _fail(self, error: ApiError) -> None:
         if self._streaming:
-            await self.event(error.body)
+            await self.send_event(error.body)
             await self.end_events()
         else:
-            await self.reply(error.body, error.status, error.headers)
+            await self.send_json(error.body, error.status, error.headers)
 
     async def _receive(self) -> Message:
         message = await self.request.receive()
         if message["type"] == "http.disconnect":
-            raise _ClientGoneError
+            raise _DisconnectedError
         return message
 
-    async def _until_gone(self) -> None:
-        with suppress(_ClientGoneError):
+    async def _wait_for_disconnect(self) -> None:
+        with suppress(_DisconnectedError):
             while True:
                 await self._receive()
 
@@ -142,7 +144,7 @@ class Exchange:
         await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
-        """In slices, since whatever is handed over at once is buffered for as long as the client likes."""
+        """Writes in slices, since the HTTP server buffers each write until the client reads it."""
         for start in range(0, len(data), _SLICE_BYTES):
             end = start + _SLICE_BYTES
             more = not last or end < len(data)
@@ -153,10 +155,10 @@ class Exchange:
             async with asyncio.timeout(limits.SEND_TIMEOUT_S):
                 await self._send(message)
         except TimeoutError:
-            raise _ClientGoneError from None
+            raise _DisconnectedError from None
 
 
-Handler = Callable[[Exchange], Awaitable[None]]
+Handler = Callable[[RequestContext], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -164,19 +166,19 @@ class Endpoint:
     """An ASGI application for one path, with a handler for each method."""
 
     access: Access
-    bodies: Bodies
-    count: Callable[[int], None]  # takes each response's status
+    budget: BodyBudget
+    count: Callable[[int], None]  # called with each response's status
     handlers: Mapping[str, Handler]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), send, self.bodies)
-        await exchange.run(self.access, self.handlers.get(scope["method"], self._refuse))
-        if exchange.status:
-            self.count(exchange.status)
+        context = RequestContext(Request(scope, receive), send, self.budget)
+        await context.run(self.access, self.handlers.get(scope["method"], self._refuse))
+        if context.status:
+            self.count(context.status)
         if logs.CALL_ID.get():
-            logs.calls.info("Chat ended", extra=logs.fields(status=exchange.status or None, key=exchange.owner.name))
+            logs.calls.info("Chat ended", extra=logs.fields(status=context.status or None, key=context.owner.name))
 
-    async def _refuse(self, _: Exchange) -> None:
+    async def _refuse(self, _: RequestContext) -> None:
         if not self.handlers:
             raise ApiError(404, "unknown_url", "The HTTP API has /v1/chat/completions, /v1/models and /v1/voices.")
         error = ApiError(405, "method_not_allowed", f"This address takes {' and '.join(self.handlers)}.")

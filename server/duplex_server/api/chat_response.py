@@ -1,28 +1,28 @@
-"""An answer in OpenAI's shapes: one completion, or a stream of chunks."""
+"""The response to a chat completion in OpenAI's format: one object, or a stream of chunks."""
 
 import base64
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
 import numpy as np
 
 from duplex_model.engine import Notice, Samples, ToolCall, Usage
 from duplex_model.messages import Piece
-from duplex_server.media.files import pcm16
+from duplex_server.media.codecs import encode_pcm16
 
 Json = dict[str, object]
 
 
-class Answer:
-    """Holds what both shapes end with."""
+class ChatResponse:
+    """What both forms share: ids, warnings, tool calls and usage."""
 
     def __init__(self, model: str, warnings: Iterable[Notice], *, spoken: bool) -> None:
         self.warnings = list(warnings)
         self.calls: list[ToolCall] = []
         self.usage = Usage()
-        self.cut_short = False
+        self.hit_token_limit = False
         self._spoken = spoken
         self._audio_id = f"audio_{secrets.token_hex(12)}"
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
@@ -33,7 +33,7 @@ class Answer:
         return self._head | {"object": kind, "choices": choices} | ({"warnings": warnings} if warnings else {})
 
     def _finish_reason(self) -> str:
-        return "tool_calls" if self.calls else "length" if self.cut_short else "stop"
+        return "tool_calls" if self.calls else "length" if self.hit_token_limit else "stop"
 
     def _tool_calls(self) -> list[Json]:
         return [
@@ -59,13 +59,13 @@ class Answer:
         }
 
 
-class Completion(Answer):
+class WholeResponse(ChatResponse):
     def body(self, pieces: list[Piece], audio: bytes) -> Json:
         text, thought = "".join(piece.text for piece in pieces), "".join(piece.thought for piece in pieces)
         message: Json = {"role": "assistant", "content": text or (None if self.calls else ""), "refusal": None}
         if self._spoken and (text or audio or not self.calls):
-            sound = {"id": self._audio_id, "data": _base64(audio), "expires_at": self._head["created"]}
-            message |= {"content": None, "audio": sound | {"transcript": text}}
+            fields = {"id": self._audio_id, "data": _base64(audio), "expires_at": self._head["created"]}
+            message |= {"content": None, "audio": fields | {"transcript": text}}
         if thought:
             message["reasoning_content"] = thought
         if self.calls:
@@ -74,27 +74,27 @@ class Completion(Answer):
         return self._envelope("chat.completion", [choice]) | {"usage": self._usage()}
 
 
-class Chunks(Answer):
+class StreamedResponse(ChatResponse):
     """A client joins the strings of every delta. So an id comes once, and base64 has no padding before its end."""
 
     _begun = False
     _audio_begun = False
     _rest = b""
 
-    def of(self, piece: Piece) -> Iterator[Json]:
-        yield from self._opening()
+    def chunks(self, piece: Piece) -> Iterator[Json]:
+        yield from self._first_chunk()
         if piece.thought:
             yield self._chunk({"reasoning_content": piece.thought})
         if self._spoken:
-            sound = self._rest + (b"" if piece.audio is None else pcm16(piece.audio))
-            whole = len(sound) - len(sound) % 6  # three samples are eight characters
-            self._rest = sound[whole:]
-            yield from self._audio(piece.text, sound[:whole])
+            data = self._rest + (b"" if piece.audio is None else encode_pcm16(piece.audio))
+            whole = len(data) - len(data) % 6  # three samples are eight characters
+            self._rest = data[whole:]
+            yield from self._audio(piece.text, data[:whole])
         elif piece.text:
             yield self._chunk({"content": piece.text})
 
-    def ending(self, *, with_usage: bool) -> Iterator[Json]:
-        yield from self._opening()
+    def final_chunks(self, *, with_usage: bool) -> Iterator[Json]:
+        yield from self._first_chunk()
         yield from self._audio("", self._rest)
         for index, call in enumerate(self._tool_calls()):
             yield self._chunk({"tool_calls": [{"index": index, **call}]})
@@ -104,25 +104,52 @@ class Chunks(Answer):
         if with_usage:
             yield self._envelope("chat.completion.chunk", []) | {"usage": self._usage()}
 
-    def _opening(self) -> Iterator[Json]:
+    def _first_chunk(self) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
             yield self._chunk({"role": "assistant", "content": None if self._spoken else ""})
 
-    def _audio(self, transcript: str, sound: bytes) -> Iterator[Json]:
-        if transcript or sound:
+    def _audio(self, transcript: str, data: bytes) -> Iterator[Json]:
+        if transcript or data:
             first = {} if self._audio_begun else {"id": self._audio_id}
             self._audio_begun = True
-            yield self._chunk({"audio": first | {"transcript": transcript, "data": _base64(sound)}})
+            yield self._chunk({"audio": first | {"transcript": transcript, "data": _base64(data)}})
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         return self._envelope("chat.completion.chunk", [choice])
 
 
-def speech_of(pieces: list[Piece]) -> Samples:
+def join_audio(pieces: list[Piece]) -> Samples:
     return np.concatenate([np.zeros(0, np.float32), *(piece.audio for piece in pieces if piece.audio is not None)])
 
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+class StopSequences:
+    """Ends streamed text at the stop sequence that completes first, however the text is split into pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """Returns the text that cannot be part of a stop sequence, and buffers the rest."""
+        if self.stopped:
+            return ""
+        text = self._held + text
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
+        safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,205 @@
+"""The body of POST /v1/chat/completions, and its translation into a request for the engine."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from duplex_model.engine import Notice, Tool
+from duplex_model.messages import ChatRequest, Preset
+from duplex_model.settings import MAX_ANSWER_TOKENS
+from duplex_server import limits
+from duplex_server.api.chat_messages import ChatMessage, UndecodedMessage, convert_messages
+from duplex_server.api.errors import ApiError, for_param, invalid
+from duplex_server.errors import quoted
+from duplex_server.media.codecs import FileFormat
+from duplex_server.protocols.decoding import json_object
+from duplex_server.protocols.tools import Tools
+from duplex_server.protocols.validation import List, OrDefault, Parser, RefusedError, WireModel
+
+_NAMES_IN_WARNING = 8
+_UNSUPPORTED = "unsupported_parameter"
+_ADVICE = {"functions": " Use tools.", "function_call": " Use tool_choice."}
+_UNSUPPORTED_FIELDS = ("logprobs", "top_logprobs", "logit_bias", "web_search_options", "moderation", *_ADVICE)
+_STOP_LIMITS = f"up to {limits.STOPS} strings of up to {limits.STOP_CHARACTERS} characters"
+_PARSER = Parser(
+    {
+        r"(?P<param>stop)[\[:].*": ("invalid_value", f"stop must be {_STOP_LIMITS}."),
+        r"(?P<param>modalities)\[.*": ("invalid_value", "modalities may hold only text and audio."),
+        r"messages:too_short": ("invalid_value", "messages needs at least one message."),
+        r".*content:string_type": ("invalid_type", "{param} must be a string or a list of parts."),
+        r".*(\]:missing|_url:string_type)": ("invalid_type", "{param} must be an object."),
+        r".*:missing": ("missing_required_parameter", "{param} is required."),
+        r".*:literal_error": ("invalid_value", "{param} is one of {choices}, and not {value}."),
+        r".*_type": ("invalid_type", "{param} {problem}."),
+    }
+)
+
+_Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+
+
+class CustomVoice(WireModel):
+    id: str
+
+
+class AudioOptions(WireModel):
+    voice: str | CustomVoice | None = Field(default=None, description="The name of a stored voice.")
+    format: FileFormat | None = Field(default=None, description="wav by default. A stream is always pcm16.")
+    preset: OrDefault[Preset] = Field(default="assistant", description="MiniCPM-o's speaking style.")
+
+
+class FunctionName(WireModel):
+    name: str
+
+
+class NamedToolChoice(WireModel):
+    type: OrDefault[Literal["function"]] = "function"
+    function: FunctionName
+
+
+class StreamOptions(WireModel):
+    include_usage: bool | None = None
+
+
+class ResponseFormat(WireModel):
+    type: OrDefault[str] = Field(default="text", description="Only text is supported.")
+
+
+class TemplateOptions(WireModel):
+    enable_thinking: bool | None = Field(default=None, description="Overrides reasoning_effort.")
+
+
+class ChatCompletionRequest(WireModel):
+    """Asks for one answer to a list of messages. Any other field is ignored, with a warning."""
+
+    n: OrDefault[int] = Field(default=1, description="Only 1 is supported.")
+    response_format: OrDefault[ResponseFormat] = ResponseFormat()
+    model: str | None = Field(default=None, description="Any name means the server's one model.")
+    stream: OrDefault[bool] = False
+    stream_options: OrDefault[StreamOptions] = StreamOptions()
+    modalities: OrDefault[List[Literal["text", "audio"]]] = Field(default=["text"])
+    audio: AudioOptions | None = Field(default=None, validate_default=True, description="Needs the audio modality.")
+    tools: Tools = ()
+    tool_choice: OrDefault[Literal["auto", "none", "required"] | NamedToolChoice] = "auto"
+    parallel_tool_calls: OrDefault[bool] = True
+    messages: List[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, description=f"Lowered to {MAX_ANSWER_TOKENS} if above it.")
+    max_tokens: int | None = Field(default=None, description="An older name for max_completion_tokens.")
+    stop: OrDefault[_Stop | Annotated[List[_Stop], Field(max_length=limits.STOPS)]] = Field(
+        default=[], description=f"Ends a text answer: {_STOP_LIMITS}."
+    )
+    reasoning_effort: OrDefault[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]] = Field(
+        default="none", description="low and above turn thinking on."
+    )
+    chat_template_kwargs: OrDefault[TemplateOptions] = TemplateOptions()
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    length_penalty: float | None = None
+    max_slice_nums: int | None = Field(default=None, description="The most slices that an image is cut into.")
+
+    @field_validator("audio", mode="before")
+    @classmethod
+    def _only_with_audio_modality(cls, value: object, info: ValidationInfo) -> object:
+        return ({} if value is None else value) if "audio" in info.data.get("modalities", ()) else None
+
+
+@dataclass(frozen=True)
+class ParsedChat:
+    """A checked request. `request` lacks the messages and the voice, which need a worker and the disk."""
+
+    request: ChatRequest
+    messages: list[UndecodedMessage]
+    voice: str | None  # None for a text answer
+    audio_format: FileFormat
+    parallel_tool_calls: bool
+    stops: tuple[str, ...]
+    include_usage: bool
+    warnings: list[Notice]
+
+
+def parse_chat(data: bytes) -> ParsedChat:
+    """Raises `ApiError`."""
+    fields = _decode(data)
+    for name in _UNSUPPORTED_FIELDS:
+        if fields.get(name) or (name == "web_search_options" and fields.get(name) is not None):
+            raise invalid(name, f"is not supported.{_ADVICE.get(name, '')}", _UNSUPPORTED)
+    if not isinstance(fields.get("tools"), list | None):
+        raise invalid("tools", "must be a list.", "invalid_type")
+    try:
+        body = _PARSER.parse(ChatCompletionRequest, fields)
+    except RefusedError as error:
+        message = str(error) if error.param else f"tools: {error}"  # only their validator names no field
+        raise ApiError(400, error.notice.code, message, error.param or "tools") from None
+    if body.n != 1:
+        raise invalid("n", "must be 1. Send a request for each answer.", _UNSUPPORTED)
+    if body.response_format.type != "text":
+        raise invalid("response_format", "supports only the type text. Ask for JSON in the prompt.", _UNSUPPORTED)
+    audio = body.audio or AudioOptions()
+    if body.stream and audio.format not in (None, "pcm16"):
+        raise invalid("audio.format", "must be pcm16 in a stream.")
+    stops = tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+    if body.audio and stops:
+        raise invalid("stop", "is not supported with audio, which cannot be cut at a word.", _UNSUPPORTED)
+    tools, must_call = _chosen_tools(body)
+    warnings = _ignored(body.chat_template_kwargs.model_extra, "chat_template_kwargs.")
+    settings = _settings(body, warnings)
+    used = ChatCompletionRequest.model_fields.keys() - (() if body.audio else {"audio"})
+    voice = audio.voice.id if isinstance(audio.voice, CustomVoice) else audio.voice
+    return ParsedChat(
+        request=ChatRequest((), settings, body.stream, preset=audio.preset, tools=tools, must_call=must_call),
+        messages=convert_messages(body.messages),
+        voice=(voice or "default") if body.audio else None,
+        audio_format=audio.format or "wav",
+        parallel_tool_calls=body.parallel_tool_calls,
+        stops=stops,
+        include_usage=body.stream_options.include_usage or not body.stream,
+        warnings=warnings + _ignored({name: value for name, value in fields.items() if name not in used}),
+    )
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ApiError(400, "invalid_json", "The body must be JSON in UTF-8.") from None
+    with for_param("body"):
+        return json_object(text)
+
+
+def _chosen_tools(body: ChatCompletionRequest) -> tuple[tuple[Tool, ...], bool]:
+    """The tools that the model may call, and whether it must call one."""
+    choice = body.tool_choice
+    if isinstance(choice, NamedToolChoice):
+        if not (chosen := tuple(tool for tool in body.tools if tool.name == choice.function.name)):
+            raise invalid("tool_choice", f"names {quoted(choice.function.name)}, which is not in tools.")
+        return chosen, True
+    if choice == "required" and not body.tools:
+        raise invalid("tool_choice", "is required, but there are no tools.")
+    return () if choice == "none" else body.tools, choice == "required"
+
+
+def _settings(body: ChatCompletionRequest, warnings: list[Notice]) -> dict[str, object]:
+    """Only the settings that the request gives, since an engine warns of each one that it lacks."""
+    name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    tokens: int | None = getattr(body, name)
+    if tokens is not None and tokens < 1:
+        raise invalid(name, "must be at least 1.")
+    if tokens and tokens > MAX_ANSWER_TOKENS:
+        warnings.append(Notice("max_tokens_lowered", f"{name} was lowered to the limit of {MAX_ANSWER_TOKENS}."))
+    if (thinking := body.chat_template_kwargs.enable_thinking) is None:
+        thinking = body.reasoning_effort not in ("none", "minimal")
+    settings = {
+        "generate_audio": True if body.audio else None,
+        "enable_thinking": thinking or None,
+        "max_turn_tokens": tokens and min(tokens, MAX_ANSWER_TOKENS),
+        "seed": body.seed and body.seed % 2**64,
+        **{name: getattr(body, name) for name in ("max_slice_nums", "temperature", "top_p", "length_penalty")},
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _ignored(fields: dict[str, Any] | None, prefix: str = "") -> list[Notice]:
+    """A field that asks for nothing, such as a penalty of 0, gets no warning."""
+    names = [quoted(prefix + name) for name, value in (fields or {}).items() if value][:_NAMES_IN_WARNING]
+    return [Notice("ignored_parameter", f"These parameters were ignored: {', '.join(names)}.")] if names else []
