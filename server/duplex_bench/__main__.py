@@ -1,3 +1,3 @@
-from duplex_bench.cli import main
+from duplex_bench.cli.commands import main
 
 main()

@@ -8,16 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_bench.caller import PATIENCE_S, Caller
 from duplex_bench.client import Audio, Notice, TurnEnd, UnitDone
-from duplex_bench.client.link import Traffic
+from duplex_bench.client.connection import Traffic
 from duplex_bench.client.wire import Parser
-from duplex_bench.clips import Clip
 from duplex_bench.errors import CallFailedError
-from duplex_bench.ledger import Ledger
-from duplex_bench.plan import Plan
-from duplex_bench.player import Player
-from duplex_bench.tape import Tape
+from duplex_bench.simulation.call_log import CallLog
+from duplex_bench.simulation.caller import PATIENCE_S, Caller
+from duplex_bench.simulation.clips import Clip, EncodedClip
+from duplex_bench.simulation.plan import Plan
+from duplex_bench.simulation.player import Player
 from tests.bench.peer import samples_of
 from tests.clock import SimulatedLoop
 
@@ -64,25 +63,30 @@ def listens(unit, delay_s=0.05):
 
 
 def hold(line, seconds=3, warmup_s=0, chunk_ms=40):
-    """Returns the call's ledger, and when its microphone opened."""
-    plan, ledger = Plan(calls=8, seconds=seconds, warmup_s=warmup_s, chunk_ms=chunk_ms), Ledger(7, player=Player(100))
-    tape = Tape(Clip(np.zeros(5000, np.float32)), chunk_ms)
+    """Returns the call's log, and when its microphone opened."""
+    plan, log = Plan(calls=8, seconds=seconds, warmup_s=warmup_s, chunk_ms=chunk_ms), CallLog(7, player=Player(100))
+    source = EncodedClip(Clip(np.zeros(5000, np.float32)), chunk_ms)
     with asyncio.Runner(loop_factory=lambda: SimulatedLoop(START_S)) as runner:
-        runner.run(Caller(line, tape, plan, ledger, runner.get_loop().time).run(START_S))
-    return ledger, START_S + plan.phase_s(7)
+        runner.run(Caller(line, source, plan, log, runner.get_loop().time).run(START_S))
+    return log, START_S + plan.phase_s(7)
 
 
-def lags(ledger):
-    return [unit.lag_ms for unit in ledger.units]
+def lags(log):
+    return [unit.lag_ms for unit in log.units]
 
 
 @given(chunk_ms=st.integers(10, 1000), delays_ms=st.lists(st.integers(1, 4000), min_size=1, max_size=4))
 def test_lag_runs_from_the_message_that_completes_a_unit(chunk_ms, delays_ms):
     line = ScriptedLine(lambda unit: listens(unit, delays_ms[unit] / 1000))
-    ledger, opens_s = hold(line, seconds=len(delays_ms), chunk_ms=chunk_ms)
-    assert (ledger.outcome, lags(ledger)) == ("completed", delays_ms)
+    log, opens_s = hold(line, seconds=len(delays_ms), chunk_ms=chunk_ms)
+    assert (log.outcome, lags(log)) == ("completed", delays_ms)
     chunks = -(-1000 * len(delays_ms) // chunk_ms)
     assert line.sent_at == pytest.approx([opens_s + (n + 1) * chunk_ms / 1000 for n in range(chunks)], abs=1e-9)
+
+
+def test_lag_runs_from_when_the_audio_was_due_even_if_an_earlier_write_blocked():
+    log, _ = hold(ScriptedLine(listens, stalls_s={10: 3.56}))  # until 4 s into the call
+    assert lags(log) == [3050, 2050, 1050]
 
 
 def test_lag_ends_at_a_units_last_event_and_any_speech_makes_it_speak():
@@ -98,28 +102,28 @@ def test_lag_ends_at_a_units_last_event_and_any_speech_makes_it_speak():
             ),
         ]
 
-    ledger, opens_s = hold(ScriptedLine(script), seconds=2)
-    assert lags(ledger) == [400, 400]
-    last = ledger.units[1]
+    log, opens_s = hold(ScriptedLine(script), seconds=2)
+    assert lags(log) == [400, 400]
+    last = log.units[1]
     assert last.sent_s == pytest.approx(opens_s - START_S + 2)
     assert (last.speaks, last.speech_samples, last.context_tokens) == (True, 24_000, 40)
     assert last.stages_ms == {"decode": 5, "total": 9}
-    assert ledger.warnings == {"frame_dropped: broken": 2}
+    assert log.warnings == {"frame_dropped: broken": 2}
 
 
 def test_a_stalled_write_counts_as_lag_and_later_sends_catch_up():
     line = ScriptedLine(listens, stalls_s={24: 0.1})
-    ledger, opens_s = hold(line, seconds=2)
-    assert lags(ledger) == [150, 50]
-    assert ledger.send_delays_ms == pytest.approx([0] * 25 + [60, 20] + [0] * 23, abs=1e-6)
-    assert ledger.longest_write_ms == pytest.approx(100)
+    log, opens_s = hold(line, seconds=2)
+    assert lags(log) == [150, 50]
+    assert log.send_delays_ms == pytest.approx([0] * 25 + [60, 20] + [0] * 23, abs=1e-6)
+    assert log.longest_write_ms == pytest.approx(100)
     assert line.sent_at[-1] == pytest.approx(opens_s + 2, abs=1e-9)
 
 
 def test_delays_in_the_warm_up_are_not_counted():
-    ledger, _ = hold(ScriptedLine(listens, stalls_s={3: 0.2}), seconds=2, warmup_s=1)
-    assert ledger.send_delays_ms == pytest.approx([0] * 50, abs=1e-6)
-    assert (len(ledger.units), ledger.longest_write_ms, ledger.traffic.up) == (3, 0, 500)
+    log, _ = hold(ScriptedLine(listens, stalls_s={3: 0.2}), seconds=2, warmup_s=1)
+    assert log.send_delays_ms == pytest.approx([0] * 50, abs=1e-6)
+    assert (len(log.units), log.longest_write_ms, log.traffic.up) == (3, 0, 500)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +137,9 @@ def test_delays_in_the_warm_up_are_not_counted():
 )
 def test_a_call_that_is_not_answered_fails_at_its_deadline(line, expected):
     line = line()
-    ledger, opens_s = hold(line)
-    assert (ledger.outcome, lags(ledger)) == ("failed", expected)
-    assert "unanswered" in ledger.reason
+    log, opens_s = hold(line)
+    assert (log.outcome, lags(log)) == ("failed", expected)
+    assert "unanswered" in log.reason
     assert line.closed_at == pytest.approx(opens_s + 3 + PATIENCE_S)
 
 
@@ -150,7 +154,7 @@ def test_a_call_that_is_not_answered_fails_at_its_deadline(line, expected):
 )
 def test_a_fault_ends_the_call_at_once_and_keeps_what_was_measured(event, reason):
     line = ScriptedLine(lambda unit: [(0.1, event)] if unit == 1 else listens(unit))
-    ledger, opens_s = hold(line)
-    assert (ledger.outcome, lags(ledger)) == ("failed", [50, None])
-    assert reason in ledger.reason
+    log, opens_s = hold(line)
+    assert (log.outcome, lags(log)) == ("failed", [50, None])
+    assert reason in log.reason
     assert line.closed_at == pytest.approx(opens_s + 2.1)

@@ -4,12 +4,13 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from duplex_bench import chats
-from duplex_bench.address import Address
-from duplex_bench.chats import Chat, Chats, Chatter
+from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
-from duplex_bench.plan import Plan
-from duplex_bench.targets import ROWS
+from duplex_bench.load import chats
+from duplex_bench.load.chats import Chatter
+from duplex_bench.results.report import Chat, Chats
+from duplex_bench.simulation.plan import Plan
+from duplex_bench.suites.table.rows import ROWS
 from tests.bench.test_results import report_of
 
 PLAN = Plan(calls=1, seconds=3, warmup_s=2, chunk_ms=40, chat_tokens=8000)

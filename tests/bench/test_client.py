@@ -9,7 +9,6 @@ from base64 import b64encode
 import numpy as np
 import pytest
 
-from duplex_bench.address import Address, ask_status
 from duplex_bench.client import (
     Audio,
     CallFailedError,
@@ -27,8 +26,9 @@ from duplex_bench.client import (
     UnitDone,
     Unpaused,
     connect,
-    link,
+    connection,
 )
+from duplex_bench.client.address import Address, ask_status
 from duplex_bench.errors import BenchError
 from duplex_server.media.codecs import OpusDecoder, OpusEncoder
 from tests.bench.peer import ENGINE, accept, frame, peer, samples_of, send
@@ -207,7 +207,7 @@ async def test_a_slow_reader_loses_nothing():
 
     with peer(script) as url:
         async with connect(url) as call:
-            while not call._link._events.full():  # noqa: ASYNC110
+            while not call._connection._events.full():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             assert [(await call.receive()).index for _ in range(1000)] == list(range(1000))
 
@@ -267,7 +267,7 @@ async def test_a_queued_call_is_told_its_place_and_may_wait_or_leave():
             assert await call.receive() == Unpaused()
         await dial(url)
         with pytest.raises(CallRefusedError, match="in its queue") as caught:
-            await link.Link.open(Address.parse(url), False, {})
+            await connection.Connection.open(Address.parse(url), False, {})
     assert places == [Queued(2, 3, 9.5), Queued(1, 1)]
     assert (seen, caught.value.retry_after_s) == (["session.init", "session.init", "session.close"], 9.5)
 
@@ -288,7 +288,7 @@ def test_a_key_is_not_shown():
 
 
 async def test_a_silent_server_does_not_hang_the_run(monkeypatch):
-    monkeypatch.setattr(link, "OPEN_TIMEOUT_S", 1.0)
+    monkeypatch.setattr(connection, "OPEN_TIMEOUT_S", 1.0)
     with peer(lambda socket: socket.recv()) as url, pytest.raises(CallFailedError, match="within 1 s"):
         await dial(url)
 

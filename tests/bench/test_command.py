@@ -1,5 +1,6 @@
 """`duplex-bench` as a user runs it."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -14,9 +15,9 @@ import psutil
 import pytest
 import soundfile
 
-from duplex_bench.cli import main
-from duplex_bench.launch import tree_rss_bytes, without_secrets
-from duplex_bench.report import SCRIPTED_NOTE
+from duplex_bench.cli.commands import main
+from duplex_bench.load.launch import tree_rss_bytes, without_secrets
+from duplex_bench.results.report import SCRIPTED_NOTE
 from duplex_model.resources import ASSETS
 from duplex_model.synthetic.script import NONSTOP_PROMPT
 from tests.bench.peer import ENGINE, await_init, peer, samples_of, send
@@ -32,7 +33,7 @@ KEY = "a-key-that-must-stay-hidden"
 @pytest.fixture(scope="module")
 def running():
     """The arguments that name a server with a key and three slots."""
-    with serve(*TINY_FLAGS, "--max-calls", 3, "--window-tokens", 600, "--api-key", KEY) as server:
+    with serve(*TINY_FLAGS, "--max-calls", 3, "--max-queue", 2, "--window-tokens", 600, "--api-key", KEY) as server:
         yield "--url", server.url, "--key", KEY
 
 
@@ -106,6 +107,43 @@ def test_video_and_audio_calls_with_one_too_many_for_a_running_server(tmp_path, 
         saw = [unit["stages_ms"].get("vision", 0) > 0 for unit in call["units"]]
         assert saw == [call["call"] % 2 == 0] * (3 if call["outcome"] == "completed" else 0)
     assert 0 < run["context_tokens"]["min"] < run["context_tokens"]["max"]
+
+
+def test_an_overload_counts_who_got_in_and_finds_the_excess_in_the_metrics(tmp_path, running):
+    load = "--overload", "--conversation", "--calls", 6, "--warmup", 0, "--seconds", 6
+    done, result = bench(tmp_path, *running, *load)
+    (run,) = result["runs"]
+    overload = run["overload"]
+    assert [overload[name] for name in ("admitted", "queued", "refused", "failed")] == [3, 2, 1, 0]
+    assert overload["metrics"]["duplex_queue"] == 2
+    assert overload["metrics"]['duplex_calls_ended_total{cause="full"}'] == overload["refusals"] > 0
+    assert run["misses"]["due"] == run["all"]["units"] == sum(len(call["units"]) for call in run["calls"])
+    assert done.returncode == bool(run["misses"]["total"])
+    assert "3 admitted, 2 queued and 1 refused at the end" in done.stdout
+
+
+def test_callers_wait_for_a_slow_admission_and_no_context_is_filled_before_all_are_open(tmp_path):
+    events, attempts = [], itertools.count()
+
+    def script(socket):
+        if (attempt := next(attempts)) == 1:
+            return send(socket, "error", error={"code": "queue_full", "retry_after_s": 1})
+        if attempt:
+            send(socket, "session.queued", position=1, queue_length=1)
+        await_init(socket)
+        events.append("open")
+        send(socket, "session.created")
+        for unit, _ in enumerate(iter(lambda: json.loads(socket.recv())["type"], "session.close")):
+            events.append("unit")
+            send(socket, "response.output.delta", kind="listen", chunk_index=unit, unit_done=True)
+        return None
+
+    engine = ENGINE | {"name": "minicpmo", "details": {"window_tokens": 500}}
+    load = "--calls", 2, "--processes", 2, "--warmup", 0, "--seconds", 1, "--chunk-ms", 1000, "--start", "midcall"
+    with peer(script, body=json.dumps({"engine": engine, "calls": 0})) as url:
+        done, result = bench(tmp_path, "--url", url, *load)
+    assert (done.returncode, result["runs"][0]["outcomes"]["completed"]) == (0, 2)
+    assert events[:3] == ["open", "open", "unit"]
 
 
 def test_a_missing_or_wrong_key_is_named(running, monkeypatch, capsys):
@@ -299,7 +337,11 @@ def test_a_run_that_is_stopped_leaves_no_process():
         (["--random-weights"], "already running, so it cannot take --random-weights"),
         (["http://127.0.0.1:8000"], "address goes after --url"),
         (["--sweep", "--variant", "a=1"], "do not combine"),
-        (["--extensions", "--camera"], "--extensions has its own sound"),
+        (["--conversation", "--camera"], "have their own audio"),
+        (["--extensions", "--chunk-ms", "20"], "packets of 40 ms"),
+        (["--speech", "absent"], "Cannot read the folder 'absent'"),
+        (["--speech", "."], "has no audio file"),
+        (["--overload", "--sweep"], "--overload needs"),
         (["--half-duplex", "--start", "full"], "--half-duplex does not combine"),
         (["--url", "8000"], "'8000' is not a server's address"),
     ],
@@ -341,11 +383,12 @@ def test_a_sweep_of_the_cpu_engine_is_refused(tmp_path):
 
 
 def test_the_table_loads_a_written_checkpoint_and_survives_a_server_that_fails(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("duplex_bench.suites.table.rows._FIRST_CALL_SECONDS", 2)
     sizes = shutil.copytree(TINY, tmp_path / "sizes")
     (sizes / "assets" / "token2wav").mkdir(parents=True)
     (sizes / "assets" / "token2wav" / "flow.yaml").write_text(FLOW_YAML)
     arguments = (
-        "one",
+        "start",
         "cap",
         "--seconds",
         1,
@@ -361,11 +404,11 @@ def test_the_table_loads_a_written_checkpoint_and_survives_a_server_that_fails(t
     assert command(monkeypatch, "table", *arguments) == 1
     table = (tmp_path / "table.md").read_text()
     assert table == capsys.readouterr().out
-    assert [line.split("|")[1].strip() for line in table.splitlines()[2:]] == ["`one`", "`cap`"]
+    assert [line.split("|")[1].strip() for line in table.splitlines()[2:]] == ["`start`", "`cap`"]
     assert "| no run | **no** |" in table
-    result = json.loads((tmp_path / "one.json").read_text())
+    result = json.loads((tmp_path / "start.json").read_text())
     assert (result["scripted"], "--random-weights" in result["launch"]["flags"]) == (True, False)
-    assert result["runs"][0]["all"]["units"] == 1
+    assert result["runs"][0]["all"]["units"] == 2
 
 
 def test_compare_exits_with_1_for_a_regression(tmp_path, monkeypatch, capsys):

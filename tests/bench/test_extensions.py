@@ -4,14 +4,9 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from duplex_bench.plan import Plan
-from duplex_bench.polite import PoliteTape
-from duplex_bench.soak.checkpoint import write_checkpoint
-from duplex_server.media.codecs import OpusDecoder
-from tests.bench.peer import samples_of
+from duplex_bench.suites.soak.checkpoint import write_checkpoint
 from tests.bench.test_command import bench
 from tests.paths import TINY
 from tests.serving import ROOT, serve
@@ -51,28 +46,10 @@ def test_a_load_with_every_extension(server, tmp_path):
     (run,) = result["runs"]
     assert (done.returncode, run["warnings"], run["speak"]["units"]) == (0, {}, 4)
     assert "barge_in" not in run["plan"]["config"]
-    assert (run["extensions"]["echo_calls"], run["playback"]["replies"] >= 2) == (1, True)
+    assert (run["extensions"]["echo_calls"], run["playback"]["replies"] >= 2) == (2, True)
     assert 0 < run["wire"]["up_bytes_per_s"] < 10_000
     assert "and up to 5 ms of jitter" in done.stdout
-    assert "1 call with an echo Wire" in done.stdout
-
-
-def test_a_polite_caller_asks_between_the_scripts_replies_and_only_murmurs_during_one():
-    tape, decoder = PoliteTape(), OpusDecoder()
-    sound = np.concatenate([decoder.decode(tape.message(chunk)) for chunk in range(250)])
-    loud_s = np.flatnonzero(np.abs(sound) > 0.01) / 16_000
-    murmur_s, question_s = loud_s[loud_s < 6.6], loud_s[loud_s >= 6.6]
-    assert 2 < murmur_s[0] < murmur_s[0] + 0.3 < murmur_s[-1] < murmur_s[0] + 0.6
-    assert 7.3 < question_s[0] < question_s[0] + 2 < question_s[-1] < 10
-    assert not samples_of(tape.first_second).any()
-
-
-def test_the_tape_follows_the_script_and_a_quarter_of_the_calls_in_every_process_have_an_echo():
-    plan = Plan(64, 1, 0, 40, start="full", extensions=True)
-    for call, config in enumerate(map(plan.call_config, range(64))):
-        assert (config["seed"] + config["force_listen_count"]) % 10 == plan.script_place(call)
-    delays_ms = [[plan.echo_delay_ms(call) for call in range(first, 64, 4)] for first in range(4)]
-    assert [sum(50 <= delay <= 400 for delay in share if delay) for share in delays_ms] == [4] * 4
+    assert "2 calls with an echo Wire" in done.stdout
 
 
 def test_chats_of_the_size_asked_run_beside_a_call(server, tmp_path):

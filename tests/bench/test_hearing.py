@@ -4,12 +4,11 @@ from base64 import b64encode
 
 import pytest
 
-from duplex_bench.address import ServerStatus
-from duplex_bench.launch import Launch
-from duplex_bench.ledger import Ledger
-from duplex_bench.plan import Plan
-from duplex_bench.report import build_report, build_run
-from duplex_bench.utterances import Span
+from duplex_bench.client.address import ServerStatus
+from duplex_bench.results.report import Launch, build_report, build_run
+from duplex_bench.simulation.call_log import CallLog
+from duplex_bench.simulation.plan import Plan
+from duplex_bench.simulation.utterances import Span
 from tests.bench.peer import ENGINE
 from tests.bench.test_caller import ScriptedLine, hold, listens
 from tests.bench.test_player import sound
@@ -25,9 +24,9 @@ def piece(length_ms, silent_ms=0, **fields):
 
 def run_of(script, spoken_s, seconds=12, warmup_s=0, label="main"):
     """The player holds 100 ms. Unit n is sent n + 1 s after the microphone opens."""
-    ledger, _ = hold(ScriptedLine(script), seconds, warmup_s)
+    log, _ = hold(ScriptedLine(script), seconds, warmup_s)
     spoken = spoken_s and [[Span(int(16_000 * start), int(16_000 * end)) for start, end in spoken_s]]
-    return build_run(label, Plan(1, seconds, warmup_s, 40, player_buffer_ms=100), [ledger], spoken)
+    return build_run(label, Plan(1, seconds, warmup_s, 40, player_buffer_ms=100), [log], spoken)
 
 
 def at_own_pace(replies):
@@ -83,7 +82,7 @@ def test_the_warm_up_and_an_utterance_at_the_very_end_are_not_measured():
 
 def test_the_utterances_of_a_refused_call_are_unanswered():
     spoken = [[Span(0, 16_000)], [Span(0, 16_000), Span(64_000, 80_000)]]
-    run = build_run("main", Plan(2, 10, 0, 40), [Ledger(0, "refused"), Ledger(1, "refused")], spoken)
+    run = build_run("main", Plan(2, 10, 0, 40), [CallLog(0, "refused"), CallLog(1, "refused")], spoken)
     assert [len(call.utterances) for call in run.calls] == [1, 2]
     assert run.response.unanswered == 3
 

@@ -10,10 +10,9 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_bench.clips import Clip, read_clip
 from duplex_bench.errors import BenchError
-from duplex_bench.plan import Plan
-from duplex_bench.tape import Tape
+from duplex_bench.simulation.clips import Clip, EncodedClip, read_clip
+from duplex_bench.simulation.plan import Plan
 from tests.bench.peer import samples_of
 
 NOISE = np.random.default_rng(0).uniform(-0.9, 0.9, (40_000, 2)).astype(np.float32)
@@ -69,8 +68,8 @@ def test_an_unusable_file_is_named(tmp_path, make, reason):
 @given(length=st.integers(1, 40_000), chunk_ms=st.integers(10, 1000))
 def test_a_tape_loops_its_clip_exactly_and_gives_each_unit_the_one_frame_on_show(length, chunk_ms):
     samples, chunk = NOISE[:length, 0], chunk_ms * 16
-    tape = Tape(Clip(samples, frames=(b"\x00", b"\x01")), chunk_ms)
-    messages = [tape.message(index) for index in range(-(-6 * 16_000 // chunk))]
+    source = EncodedClip(Clip(samples, frames=(b"\x00", b"\x01")), chunk_ms)
+    messages = [source.message(index) for index in range(-(-6 * 16_000 // chunk))]
     loop = np.pad(samples, (0, -length % chunk))
     sent = np.concatenate([samples_of(message) for message in messages])
     np.testing.assert_array_equal(sent, np.resize(loop, len(messages) * chunk))
@@ -83,7 +82,7 @@ def test_a_tape_loops_its_clip_exactly_and_gives_each_unit_the_one_frame_on_show
 
 
 def test_a_tape_without_video_sends_sound_alone():
-    assert list(json.loads(Tape(Clip(NOISE[:, 0]), 40).message(0))["input"]) == ["audio"]
+    assert list(json.loads(EncodedClip(Clip(NOISE[:, 0]), 40).message(0))["input"]) == ["audio"]
 
 
 def test_calls_start_all_over_the_second_at_phases_that_the_seed_fixes():

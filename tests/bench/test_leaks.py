@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_bench.churn import result as churn
-from duplex_bench.churn.places import Life, Tally, lives
 from duplex_bench.errors import BenchError
-from duplex_bench.gauges import MIB
-from duplex_bench.ledger import Ledger, Unit
-from duplex_bench.load import Reading
-from duplex_bench.plan import Plan
-from duplex_bench.soak import result as soak
-from duplex_bench.soak.command import measure
-from duplex_bench.soak.mix import SHORT
-from duplex_bench.spread import Spread
+from duplex_bench.load.gauges import MIB
+from duplex_bench.results.report import Reading
+from duplex_bench.results.spread import Spread
+from duplex_bench.simulation.call_log import CallLog, Unit
+from duplex_bench.simulation.plan import Plan
+from duplex_bench.suites.churn import result as churn
+from duplex_bench.suites.churn.callers import Life, Tally, lives
+from duplex_bench.suites.soak import result as soak
+from duplex_bench.suites.soak.command import measure
+from duplex_bench.suites.soak.mix import SHORT
 from tests.paths import TINY
 
 PLAN = Plan(calls=2, seconds=100, warmup_s=0, chunk_ms=40, start="full")
@@ -43,7 +43,7 @@ def unmet_in_churn(late=0, seconds=100, outcome="completed", evicts=True, growth
     tally = Tally()
     for call in range(2):
         units = [Unit(i, i, 1001 if i < late and call else 1000, context_tokens=i % 9 * evicts) for i in range(seconds)]
-        (share := Tally()).count(Life(call, seconds, *[False] * 4), Ledger(call, outcome, units=units), 0, 100)
+        (share := Tally()).count(Life(call, seconds, *[False] * 4), CallLog(call, outcome, units=units), 0, 100)
         tally.add(share)
     sizes = [(10, 0), (40, 500), (60, 900), (90, 500 + growth_mib)]
     readings = [Reading(at_s, {"gpu_used_bytes": size * MIB}) for at_s, size in sizes]

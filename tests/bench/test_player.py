@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_bench.client import Audio, Duck, Flush, TurnEnd, Unduck
-from duplex_bench.player import Player, Underrun
-from duplex_bench.room import Room
+from duplex_bench.simulation.player import Player, Underrun
+from duplex_bench.simulation.room import Room
 
 
 def sound(length_ms, silent_ms=0):

@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from duplex_bench.address import ServerStatus
-from duplex_bench.ledger import Ledger, Unit
-from duplex_bench.plan import Plan
-from duplex_bench.report import SCRIPTED_NOTE, build_report, build_run
-from duplex_bench.spread import Spread
-from duplex_bench.terminal import show
+from duplex_bench.client.address import ServerStatus
+from duplex_bench.render.terminal import show
+from duplex_bench.results.report import SCRIPTED_NOTE, build_report, build_run
+from duplex_bench.results.spread import Spread
+from duplex_bench.simulation.call_log import CallLog, Unit
+from duplex_bench.simulation.plan import Plan
 from tests.bench.peer import ENGINE
 
 
-def report_of(ledgers, seconds, warmup_s=0, other_calls=0, **engine):
-    plan = Plan(len(ledgers), seconds, warmup_s, 40, files=("clips/[a].wav",))
+def report_of(logs, seconds, warmup_s=0, other_calls=0, **engine):
+    plan = Plan(len(logs), seconds, warmup_s, 40, files=("clips/[a].wav",))
     return build_report(
-        ServerStatus("http://127.0.0.1:1", ENGINE | engine, other_calls), None, [build_run("main", plan, ledgers, None)]
+        ServerStatus("http://127.0.0.1:1", ENGINE | engine, other_calls), None, [build_run("main", plan, logs, None)]
     )
 
 
@@ -42,11 +42,11 @@ ANSWER = st.tuples(st.none() | st.sampled_from([1.0, 999.9, 1000.0, 1000.1, 9000
 
 @given(calls=st.lists(st.lists(ANSWER, max_size=6), min_size=1, max_size=5), warmup_s=st.integers(0, 5))
 def test_every_unit_that_was_due_is_either_on_time_or_a_miss(calls, warmup_s):
-    ledgers = [
-        Ledger(call, units=[Unit(index, 0.0, *answer) for index, answer in enumerate(answers)])
+    logs = [
+        CallLog(call, units=[Unit(index, 0.0, *answer) for index, answer in enumerate(answers)])
         for call, answers in enumerate(calls)
     ]
-    report = report_of(ledgers, seconds=6 - warmup_s, warmup_s=warmup_s)
+    report = report_of(logs, seconds=6 - warmup_s, warmup_s=warmup_s)
     (run,) = report.runs
     measured = [answer for answers in calls for answer in answers[warmup_s:] if answer[0] is not None]
     due = len(calls) * (6 - warmup_s)
@@ -71,9 +71,9 @@ def mixed_calls():
     ]
     warnings = Counter({"no_vision: [frames] are dropped": 2})
     return [
-        Ledger(0, units=units, warnings=warnings, send_delays_ms=[0.5] * 99 + [11.0]),
-        Ledger(1, "refused", "queue_full: No room."),
-        Ledger(2, "failed", "session_failed: [/oops]", [Unit(0, 1.0, 5.0), Unit(1, 2.0)], warnings=warnings),
+        CallLog(0, units=units, warnings=warnings, send_delays_ms=[0.5] * 99 + [11.0]),
+        CallLog(1, "refused", "queue_full: No room."),
+        CallLog(2, "failed", "session_failed: [/oops]", [Unit(0, 1.0, 5.0), Unit(1, 2.0)], warnings=warnings),
     ]
 
 

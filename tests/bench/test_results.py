@@ -10,18 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_bench.address import ServerStatus
-from duplex_bench.compare import changes, differences
+from duplex_bench.client.address import ServerStatus
 from duplex_bench.errors import BenchError
-from duplex_bench.hearing import Responses
-from duplex_bench.ledger import Ledger, Unit
-from duplex_bench.load import Reading
-from duplex_bench.page import render_curve, render_page
-from duplex_bench.plan import Plan
-from duplex_bench.report import Extras, build_report, build_run
-from duplex_bench.results import read_result, write_result
-from duplex_bench.sweep import holds, most_calls, run_sweep
-from duplex_bench.targets import ROWS
+from duplex_bench.load.sweep import holds, most_calls, run_sweep
+from duplex_bench.render.page import render_curve, render_page
+from duplex_bench.results.compare import changes, differences
+from duplex_bench.results.replies import Responses
+from duplex_bench.results.report import Reading, build_report, build_run
+from duplex_bench.results.storage import read_result, write_result
+from duplex_bench.simulation.call_log import CallLog, Unit
+from duplex_bench.simulation.plan import Plan
 from tests.paths import DATA
 
 PLAN = Plan(calls=1, seconds=50, warmup_s=0, chunk_ms=40, files=("clip.wav",))
@@ -30,15 +28,15 @@ SERVER = ServerStatus("http://127.0.0.1:1", {"name": "minicpmo", "scripted": Tru
 
 def run_of(calls, lag_ms, label="main", slow=0, refused=0):
     """The first call's first `slow` units take two seconds."""
-    ledgers = [
-        Ledger(call, units=[Unit(i, i + 1, lag_ms, i % 2 == 0, stages_ms={"tts": 9, "total": 10}) for i in range(50)])
+    logs = [
+        CallLog(call, units=[Unit(i, i + 1, lag_ms, i % 2 == 0, stages_ms={"tts": 9, "total": 10}) for i in range(50)])
         for call in range(calls - refused)
     ]
-    ledgers += [Ledger(call, "refused", "<script>full</script>") for call in range(calls - refused, calls)]
-    for unit in ledgers[0].units[:slow]:
+    logs += [CallLog(call, "refused", "<script>full</script>") for call in range(calls - refused, calls)]
+    for unit in logs[0].units[:slow]:
         unit.lag_ms = 2000
     readings = [Reading(1, {"engine_loop_lag_ms": 3, "llm_pool_share": 0.37, "gpu_used_bytes": 5 * 2**30})]
-    return build_run(label, replace(PLAN, calls=calls), ledgers, None, readings)
+    return build_run(label, replace(PLAN, calls=calls), logs, None, readings)
 
 
 def report_of(*args, **kwargs):
@@ -68,24 +66,6 @@ def test_a_run_holds_if_99_percent_are_in_time_and_no_call_is_lost():
     assert not holds(run_of(2, 500, slow=2), 500)
     assert not holds(run_of(2, 501), 500)
     assert not holds(run_of(200, 10, refused=1), 500)
-
-
-def test_a_row_is_judged_by_its_target():
-    assert ROWS["one"].judge(report_of(1, 80)) == (True, "p50 80 ms, p99 80 ms")
-    assert [ROWS["one"].judge(report)[0] for report in (report_of(1, 81), report_of(1, 70, slow=1))] == [False] * 2
-    assert [ROWS[name].judge(report_of(4, 600))[0] for name in ("64", "128", "cap")] == [False, True, False]
-
-
-def test_the_row_with_every_extension_also_needs_half_the_units_speaking_and_every_grant():
-    def judged(**changes):
-        report = report_of(4, 400)
-        run = replace(report.runs[0], extensions=Extras(3, 2, 1, 5, 0, 1), **changes)
-        return ROWS["all"].judge(replace(report, runs=[run]))
-
-    assert judged()[0]
-    assert judged()[1].endswith("50.0% speaking; 3 ducks, 2 unducks, 1 flush, 5 transcripts, 0 resumes")
-    assert [judged(speaking_share=share)[0] for share in (0.47, 0.48, 0.52, 0.53)] == [False, True, True, False]
-    assert not judged(warnings={"not granted: transcripts": 4})[0]
 
 
 def test_a_result_reads_back_whole(tmp_path):

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from duplex_bench.client import Audio, CallFailedError, Resumed, Text, ToolCall, connect, link
+from duplex_bench.client import Audio, CallFailedError, Resumed, Text, ToolCall, connect, connection
 from tests.bench.peer import accept, frame, peer, send
 
 ASKED = {"audio": {"input": "pcm16", "output": "pcm16"}, "resume": True}
@@ -40,7 +40,7 @@ def opened(socket):
 
 @pytest.mark.parametrize(("stale_s", "repeated"), [(600, [3, 4, 5, 6]), (0, [4, 6])], ids=["fresh", "stale"])
 async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, repeated):
-    monkeypatch.setattr(link, "STALE_MEDIA_S", stale_s)
+    monkeypatch.setattr(connection, "STALE_MEDIA_S", stale_s)
     seen, away, sent_meanwhile = [], threading.Event(), threading.Event()
 
     def first(socket):
@@ -91,7 +91,7 @@ async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, 
 
 
 async def test_a_tool_result_is_repeated_however_old_it_is(monkeypatch):
-    monkeypatch.setattr(link, "STALE_MEDIA_S", 0)
+    monkeypatch.setattr(connection, "STALE_MEDIA_S", 0)
     tools, seen = [{"name": "clock", "description": "The time.", "parameters": {"type": "object"}}], []
 
     def first(socket):
@@ -122,8 +122,8 @@ async def test_a_tool_result_is_repeated_however_old_it_is(monkeypatch):
 
 
 async def test_it_acknowledges_and_leaves_a_socket_that_has_gone_silent(monkeypatch):
-    monkeypatch.setattr(link, "ACK_INTERVAL_S", 0.01)
-    monkeypatch.setattr(link, "SILENCE_S", 0.5)
+    monkeypatch.setattr(connection, "ACK_INTERVAL_S", 0.01)
+    monkeypatch.setattr(connection, "SILENCE_S", 0.5)
     acks = []
 
     def silent(socket):
@@ -144,7 +144,7 @@ async def test_it_acknowledges_and_leaves_a_socket_that_has_gone_silent(monkeypa
 
 
 async def test_it_gives_up_on_a_server_that_never_takes_the_call_back(monkeypatch):
-    monkeypatch.setattr(link, "RESUME_WITHIN_S", 0.2)
+    monkeypatch.setattr(connection, "RESUME_WITHIN_S", 0.2)
     with peer(lambda socket: "resume" in socket.request.path or opened(socket)) as url:
         async with connect(url, extensions=ASKED) as call:
             with pytest.raises(CallFailedError, match=r"no other could be made within 0\.2 s"):

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from duplex_bench.address import ServerStatus
+from duplex_bench.client.address import ServerStatus
 from duplex_bench.errors import BenchError
-from duplex_bench.results import read_result, write_result
-from duplex_bench.turns import clips, phrases
-from duplex_bench.turns.clips import Clip, Library
-from duplex_bench.turns.kinds import MOST_CLIPS, Kind
-from duplex_bench.turns.result import Result, tallies, targets
-from duplex_bench.turns.schedule import schedule
-from duplex_bench.turns.suite import Suite
-from duplex_bench.turns.terminal import show
-from duplex_bench.turns.trial import Trial
+from duplex_bench.results.storage import read_result, write_result
+from duplex_bench.suites.turns import clips, phrases
+from duplex_bench.suites.turns.clips import Clip, Library
+from duplex_bench.suites.turns.kinds import MOST_CLIPS, Kind
+from duplex_bench.suites.turns.result import Result, tallies, targets
+from duplex_bench.suites.turns.schedule import schedule
+from duplex_bench.suites.turns.suite import Suite
+from duplex_bench.suites.turns.terminal import show
+from duplex_bench.suites.turns.trial import Trial
 from tests.bench.peer import ENGINE, peer
 from tests.bench.talker import WORDS, Talker
 from tests.bench.test_command import command

@@ -10,9 +10,9 @@ import numpy as np
 import orjson
 from numpy.typing import ArrayLike
 
-from duplex_bench.address import Address
+from duplex_bench.client.address import Address
+from duplex_bench.client.connection import Connection
 from duplex_bench.client.events import Audio, Event, Flush, Queued, is_later
-from duplex_bench.client.link import Link
 from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.client.wire import IMAGE, OPUS, PCM16
 from duplex_bench.errors import BenchError, CallFailedError
@@ -51,22 +51,22 @@ async def connect(
         "extensions": extensions,
     }
     payload = {name: part for name, part in parts.items() if part is not None}
-    link = await Link.open(address, video, payload, ssl, half_duplex=half_duplex, on_queued=on_queued)
+    connection = await Connection.open(address, video, payload, ssl, half_duplex=half_duplex, on_queued=on_queued)
     try:
-        yield Call(link)
+        yield Call(connection)
     finally:
-        await link.close()
+        await connection.close()
 
 
 class Call:
     """Made by `connect`. One task may send while another receives. Every method raises `CallFailedError` at its end."""
 
-    def __init__(self, link: Link) -> None:
-        self.session_id: str = link.created.get("session_id", "")
-        self.engine: Mapping[str, Any] = link.created.get("engine", {})
-        self.extensions: Mapping[str, Any] = link.granted
-        self._link = link
-        self._formats = link.granted.get("audio")
+    def __init__(self, connection: Connection) -> None:
+        self.session_id: str = connection.created.get("session_id", "")
+        self.engine: Mapping[str, Any] = connection.created.get("engine", {})
+        self.extensions: Mapping[str, Any] = connection.granted
+        self._connection = connection
+        self._formats = connection.granted.get("audio")
         self._opus = MicrophoneEncoder() if self._formats and self._formats.get("input") == "opus" else None
         self._latest: int | None = None  # the reply whose sound was given last
         self._flushed: int | None = None
@@ -80,16 +80,16 @@ class Call:
             second = sound[start : start + INPUT_RATE].astype("<f4")
             if self._opus:
                 for packet in self._opus.encode(second):
-                    await self._link.send_frame(OPUS, packet)
+                    await self._connection.send_frame(OPUS, packet)
             elif self._formats:
-                await self._link.send_frame(PCM16, *Pcm16Encoder().encode(second, last=False))
+                await self._connection.send_frame(PCM16, *Pcm16Encoder().encode(second, last=False))
             else:
                 await self._append({"audio": b64encode(second.tobytes()).decode()})
 
     async def send_image(self, image: bytes) -> None:
         """A JPEG or PNG file, for the unit that takes the next sample."""
         if self._formats:
-            await self._link.send_frame(IMAGE, image)
+            await self._connection.send_frame(IMAGE, image)
         else:
             await self._append({"video_frames": [b64encode(image).decode()]})
 
@@ -116,7 +116,7 @@ class Call:
 
     async def receive(self) -> Event:
         """The next event. Cancelling this, as a timeout does, loses none."""
-        while isinstance(event := await self._link.receive(), Audio):
+        while isinstance(event := await self._connection.receive(), Audio):
             _ = event.samples  # an Opus decoder must have every packet, in order
             if event.reply is None or self._flushed is None or is_later(event.reply, self._flushed):
                 self._latest, self._flushed = event.reply, None
@@ -131,7 +131,7 @@ class Call:
             while True:
                 yield await self.receive()
         except CallFailedError:
-            if not self._link.closed:
+            if not self._connection.closed:
                 raise
 
     def _drop(self, reply: int | None) -> None:
@@ -139,8 +139,8 @@ class Call:
             self._flushed = reply
 
     async def _append(self, fields: Mapping[str, object]) -> None:
-        await self._link.send(orjson.dumps({"type": "input.append", "input": fields}), media=True)
+        await self._connection.send(orjson.dumps({"type": "input.append", "input": fields}), media=True)
 
     async def _send(self, kind: str, **fields: object) -> None:
         given = {name: value for name, value in fields.items() if value is not None}
-        await self._link.send(orjson.dumps({"type": kind, **given}))
+        await self._connection.send(orjson.dumps({"type": kind, **given}))

@@ -11,11 +11,15 @@ _BIT_RATE = 24_000
 
 
 class MicrophoneEncoder:
-    def __init__(self) -> None:
+    def __init__(self, complexity: int = 3) -> None:
         import av
 
         self._codec = av.AudioCodecContext.create("libopus", "w")
-        self._codec.options = {"frame_duration": str(PACKET_MS), "application": "voip", "compression_level": "3"}
+        self._codec.options = {
+            "frame_duration": str(PACKET_MS),
+            "application": "voip",
+            "compression_level": str(complexity),
+        }
         self._codec.sample_rate, self._codec.bit_rate = INPUT_RATE, _BIT_RATE
         self._codec.layout, self._codec.format = "mono", "flt"
         self._held: Samples = np.zeros(0, np.float32)

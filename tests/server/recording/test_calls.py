@@ -11,10 +11,10 @@ import soundfile
 import torch
 from rich.console import Console
 
-from duplex_bench import replay as replaying
-from duplex_bench.address import Address
+from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
-from duplex_bench.replay_report import show, unit_lags_ms
+from duplex_bench.replay import call as replaying
+from duplex_bench.replay.terminal import show, unit_lags_ms
 from duplex_model.engine import Note, Respond, Transcript
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo import MiniCPMO, ModelOptions

@@ -1,0 +1,290 @@
+"""One call's connection: encoded messages in, events out, over as many sockets as resuming takes."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from ssl import SSLContext
+from typing import Any, NamedTuple
+
+import orjson
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
+
+from duplex_bench.client.address import Address
+from duplex_bench.client.events import Event, Queued, Resumed
+from duplex_bench.client.wire import HEADER, Parser, read_json
+from duplex_bench.errors import CallFailedError, CallRefusedError
+
+OPEN_TIMEOUT_S = 120.0  # many calls may open at once, and each has a prompt to feed
+CLOSE_TIMEOUT_S = 2.0
+ACK_INTERVAL_S = 1.0
+SILENCE_S = 3.0  # after which a socket counts as dead
+RESUME_WITHIN_S = 30.0
+STALE_MEDIA_S = 2.0
+_RETRY_S = 0.5
+_MAX_MESSAGE_BYTES = 128 * 2**20
+_MAX_EVENTS = 256  # beyond these the socket is left unread
+_MAX_KEPT = 4096
+
+
+@dataclass
+class Traffic:
+    """Bytes of WebSocket frames, with their headers."""
+
+    up: int = 0
+    down: int = 0
+
+
+class _Sent(NamedTuple):
+    seq: int
+    data: bytes
+    text: bool
+    stale_s: float | None  # when it is no longer worth repeating
+
+    def is_fresh(self, now_s: float) -> bool:
+        return self.stale_s is None or now_s < self.stale_s
+
+
+def leave_queue(queued: Queued) -> None:
+    """For a measurement, a call that has to wait is one that was not admitted."""
+    raise CallRefusedError("the server is full, and put the call in its queue", "queued", queued.estimated_wait_s)
+
+
+def _framed(size: int) -> int:
+    return size + (2 if size < 126 else 4 if size < 2**16 else 10)
+
+
+class Connection:
+    """`send` and `receive` raise `CallFailedError` once the call has ended."""
+
+    def __init__(self, socket: ClientConnection, redial: Callable[[], Awaitable[ClientConnection]]) -> None:
+        self.created: dict[str, Any] = {}  # the server's `session.created`
+        self.granted: dict[str, Any] = {}
+        self.traffic = Traffic()
+        self._socket, self._redial = socket, redial
+        self._loop = asyncio.get_running_loop()
+        self._parser = Parser({})
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue(_MAX_EVENTS)  # None only wakes a receiver
+        self._tasks: list[asyncio.Task[None]] = []
+        self._token: str | None = None  # None: the call cannot be resumed
+        self._kept: deque[_Sent] = deque(maxlen=_MAX_KEPT)
+        self._sent_seq = self._received_seq = 0
+        self._online = True
+        self.closed = False
+        self._end: CallFailedError | None = None
+
+    @classmethod
+    async def open(
+        cls,
+        address: Address,
+        video: bool,
+        payload: Mapping[str, object],
+        ssl: SSLContext | None = None,
+        *,
+        half_duplex: bool = False,
+        on_queued: Callable[[Queued], object] | None = leave_queue,
+    ) -> "Connection":
+        async def dial(more_query: str) -> ClientConnection:
+            tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
+            return await connect(
+                address.realtime_url(video, half_duplex) + more_query,
+                additional_headers=address.headers,
+                compression=None,
+                proxy=None if address.loopback else True,
+                open_timeout=OPEN_TIMEOUT_S,
+                close_timeout=CLOSE_TIMEOUT_S,
+                ping_interval=None,  # a pong waits behind unread audio
+                max_size=_MAX_MESSAGE_BYTES,
+                **tls,
+            )
+
+        init = orjson.dumps({"type": "session.init", "payload": payload})
+        try:
+            connection = cls(await dial(""), lambda: dial("&resume=1"))
+        except (OSError, WebSocketException) as error:
+            raise CallFailedError(f"could not connect: {error}") from error
+        try:
+            await connection._handshake(init, on_queued)
+        except BaseException:
+            await connection.close()
+            raise
+        return connection
+
+    async def send(self, message: bytes, *, media: bool = False) -> None:
+        """Takes a JSON object. After a break, `media` is repeated only while it is fresh."""
+        self._sent_seq += 1
+        if self._token:
+            message = b'{"seq":%d,%b' % (self._sent_seq, message[1:])
+        await self._send(message, True, media)
+
+    async def send_frame(self, kind: int, body: bytes) -> None:
+        self._sent_seq += 1
+        await self._send(HEADER.pack(kind, 0, 0, self._sent_seq % 2**32) + body, False, True)
+
+    async def receive(self) -> Event:
+        """The events that came before the call's end are given first."""
+        while not (self._end and self._events.empty()):
+            if event := await self._events.get():
+                return event
+        self._wake()  # another task may be waiting too
+        raise self._end
+
+    async def close(self, *, goodbye: bool = True) -> None:
+        """Waits for the server's own close, so that a call that follows finds this one's place free."""
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if not goodbye:
+                return
+            with suppress(CallFailedError, ConnectionClosed, TimeoutError):
+                async with asyncio.timeout(CLOSE_TIMEOUT_S):
+                    await self._write(orjson.dumps({"type": "session.close", "reason": "user_stop"}))
+                    while True:
+                        await self._next_json()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._socket.close(), CLOSE_TIMEOUT_S)
+        finally:
+            self._socket.transport.abort()
+            self._finish(CallFailedError("the call was closed", "user_stop"))
+
+    async def _handshake(self, init: bytes, on_queued: Callable[[Queued], object] | None) -> None:
+        try:
+            async with asyncio.timeout(OPEN_TIMEOUT_S) as patience:
+                while (message := await self._next_json())["type"] != "session.created":
+                    if message["type"] == "session.queue_done":
+                        await self.send(init)
+                    for event in self._parser.message(message):
+                        if not isinstance(event, Queued):
+                            await self._events.put(event)
+                            continue
+                        patience.reschedule(self._loop.time() + OPEN_TIMEOUT_S)  # the server limits this wait
+                        if on_queued:
+                            on_queued(event)
+        except TimeoutError:
+            raise CallFailedError(f"no session.created within {OPEN_TIMEOUT_S:g} s") from None
+        except ConnectionClosed as error:
+            raise CallFailedError(f"the connection ended: {error}") from error
+        self.created, self.granted = message, message.get("extensions") or {}
+        self._parser = Parser(self.granted.get("audio") or {})
+        self._token, self._received_seq = message.get("resume_token"), message.get("seq", 0)
+        self._tasks.append(asyncio.create_task(self._read()))
+        if self._token:
+            self._tasks.append(asyncio.create_task(self._acknowledge()))
+
+    async def _send(self, data: bytes, text: bool, media: bool) -> None:
+        if self._end:
+            raise self._end
+        if self._token:
+            self._kept.append(_Sent(self._sent_seq, data, text, self._loop.time() + STALE_MEDIA_S if media else None))
+        try:
+            if self._online:
+                await self._write(data, text)
+        except ConnectionClosed as error:
+            if not self._token:
+                raise self._end or CallFailedError(f"the connection ended: {error}") from error
+
+    async def _write(self, data: bytes, text: bool = True) -> None:
+        self.traffic.up += _framed(len(data)) + 4  # a client's frames also have a mask
+        await self._socket.send(data, text=text)
+
+    async def _next(self) -> str | bytes:
+        data = await self._socket.recv()
+        self.traffic.down += _framed(len(data) if data.isascii() or isinstance(data, bytes) else len(data.encode()))
+        return data
+
+    async def _next_json(self) -> dict[str, Any]:
+        while isinstance(data := await self._next(), bytes):
+            pass
+        return read_json(data)
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                try:
+                    async with asyncio.timeout(SILENCE_S if self._token else None):
+                        data = await self._next()
+                except (ConnectionClosed, TimeoutError) as error:
+                    if not self._token:
+                        raise CallFailedError(f"the connection ended: {error}") from error
+                    await self._resume()
+                    await self._deliver([Resumed()])
+                else:
+                    await self._deliver(self._take(data))
+        except CallFailedError as error:
+            self._finish(error)
+        except Exception as error:  # the receiver would otherwise wait for ever
+            self._finish(CallFailedError(f"the server's message could not be read: {error!r}"))
+
+    def _take(self, data: str | bytes) -> Iterable[Event]:
+        if isinstance(data, bytes):
+            kind, _, reply, seq = HEADER.unpack_from(data)
+            return self._parser.frame(kind, reply, data[HEADER.size :]) if self._is_new(seq) else ()
+        message = read_json(data)
+        if message["type"] == "session.ack":
+            self._forget(message["seq"])
+            return ()
+        return self._parser.message(message) if self._is_new(message.get("seq")) else ()
+
+    def _is_new(self, seq: int | None) -> bool:
+        if seq is None or not self._token:
+            return True
+        is_new, self._received_seq = seq > self._received_seq, max(seq, self._received_seq)
+        return is_new
+
+    async def _deliver(self, events: Iterable[Event]) -> None:
+        for event in events:
+            await self._events.put(event)
+
+    def _finish(self, end: CallFailedError) -> None:
+        self._end = self._end or end
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._events.empty():
+            self._events.put_nowait(None)
+
+    def _forget(self, acknowledged: int) -> None:
+        now_s = self._loop.time()
+        self._kept = deque((sent for sent in self._kept if sent.seq > acknowledged and sent.is_fresh(now_s)), _MAX_KEPT)
+
+    async def _acknowledge(self) -> None:
+        while not self._end:
+            await asyncio.sleep(ACK_INTERVAL_S)
+            if self._online:
+                with suppress(ConnectionClosed):  # the reader resumes
+                    await self._write(b'{"type":"session.ack","seq":%d}' % self._received_seq)
+
+    async def _resume(self) -> None:
+        self._online = False
+        try:
+            async with asyncio.timeout(RESUME_WITHIN_S):
+                while not self._online:
+                    self._socket.transport.abort()
+                    try:
+                        await self._try_resume()
+                    except (OSError, WebSocketException):
+                        await asyncio.sleep(_RETRY_S)
+        except TimeoutError:
+            lost = f"the connection ended, and no other could be made within {RESUME_WITHIN_S:g} s"
+            raise CallFailedError(lost, "resume_failed") from None
+
+    async def _try_resume(self) -> None:
+        self._socket = await asyncio.wait_for(self._redial(), SILENCE_S)
+        names = {"session_id": self.created.get("session_id"), "resume_token": self._token}
+        await self._write(orjson.dumps({"type": "session.resume", **names, "last_seq": self._received_seq}))
+        # A token works once, so there is no use in giving up on this answer and trying again.
+        while (message := await self._next_json())["type"] != "session.resumed":
+            pass
+        self._token, repeated = message["resume_token"], message["last_seq"]
+        self._forget(repeated)
+        while waiting := [sent for sent in self._kept if sent.seq > repeated]:  # more may be added meanwhile
+            for sent in waiting:
+                await self._write(sent.data, sent.text)
+            repeated = waiting[-1].seq
+        self._online = True

@@ -1,0 +1,122 @@
+"""Runs a plan's calls in worker processes, and reads the server's gauges meanwhile."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from duplex_bench.client.address import ask_metrics
+from duplex_bench.client.connection import Connection
+from duplex_bench.client.events import Queued
+from duplex_bench.errors import BenchError, CallFailedError, CallRefusedError
+from duplex_bench.load.call_setup import RETRY_S, CallOpener, clock
+from duplex_bench.load.gauges import Gauges
+from duplex_bench.load.workers import Job, Wait, Worker, calls_by_process, run_jobs
+from duplex_bench.results.overload import METRICS
+from duplex_bench.results.report import Reading
+from duplex_bench.simulation.call_log import CallLog
+
+_VISIT_SECONDS = 6
+_LONGEST_BACKOFF_S = 8
+_ARRIVAL_S = 3  # within which the callers of an overload arrive
+
+_Share = tuple[list[CallLog], float]
+"""A worker's logs, and the cores that it used during the run."""
+
+
+def run_load(opener: CallOpener, on_start: Callable[[int, float], None]) -> tuple[list[CallLog], list[Reading], float]:
+    """Returns the log of every call and then of every visit, the readings, and the cores that the generator used.
+
+    `on_start` is given how many calls opened, and when the run starts.
+    """
+    plan, gauges, readings = opener.plan, Gauges(opener.address), list[Reading]()
+
+    def read_metrics() -> dict[str, float]:
+        return ask_metrics(opener.address, METRICS) if plan.overload else {}
+
+    def read_gauges(opened: int, start_s: float, wait: Wait) -> None:
+        on_start(opened, start_s)
+        with suppress(BenchError):
+            gauges.read()  # the workers' CPU use counts from here
+        for second in range(1, plan.units + 1):
+            if wait(start_s + second):
+                break
+            with suppress(BenchError):  # the calls report a server that is gone
+                readings.append(Reading(round(clock() - start_s, 3), gauges.read(), read_metrics()))
+
+    if plan.overload:  # the counters' values before the run
+        readings.append(Reading(0, {}, read_metrics()))
+    job = _offer_calls if plan.overload else _run_calls
+    jobs: list[Job[_Share]] = [partial(job, opener, calls) for calls in calls_by_process(plan)]
+    shares = run_jobs(jobs + [partial(_run_visits, opener)] * bool(plan.visitors), read_gauges)
+    logs = sorted((log for share, _ in shares for log in share), key=lambda log: log.call)
+    return logs, readings, round(sum(cores for _, cores in shares), 3)
+
+
+async def _cores_used(*calls: Awaitable[None]) -> float:
+    began_s, cpu_s = clock(), time.process_time()
+    await asyncio.gather(*calls)
+    return (time.process_time() - cpu_s) / max(1.0, clock() - began_s)
+
+
+async def _run_calls(opener: CallOpener, calls: range, worker: Worker) -> _Share:
+    logs = [opener.new_log(call, own_voice=opener.plan.own_voices) for call in calls]
+    callers, start_s = await worker.open_calls([(opener, log) for log in logs])
+    return logs, await _cores_used(*(caller.run(start_s) for caller in callers if caller))
+
+
+async def _offer_calls(opener: CallOpener, calls: range, worker: Worker) -> _Share:
+    """Each caller keeps trying to get in, and streams from its admission to the end of the run."""
+    plan, logs = opener.plan, [opener.new_log(call, own_voice=opener.plan.own_voices) for call in calls]
+    _, start_s = await worker.open_calls([])
+
+    async def get_in(log: CallLog) -> Connection:
+        def on_queued(_: Queued) -> None:
+            log.outcome, log.reason, log.was_queued = "queued", "", True
+
+        while True:
+            try:
+                return await opener.connect(log, on_queued)
+            except CallRefusedError as error:
+                log.fail(error)
+                log.refusals += 1
+                backoff_s = max(min(2**log.refusals, _LONGEST_BACKOFF_S), error.retry_after_s or 0)
+                await asyncio.sleep(backoff_s * (1 + plan.phase_s(log.call) / 2))
+
+    async def call(log: CallLog) -> None:
+        log.fail(CallFailedError("the server did not admit, queue or refuse the call"))
+        await asyncio.sleep(start_s + _ARRIVAL_S * plan.phase_s(log.call) - clock())
+        try:
+            async with asyncio.timeout(start_s + plan.seconds - 1 - clock()):  # later, no unit would be measured
+                connection = await get_in(log)
+        except TimeoutError:
+            pass
+        except CallFailedError as error:
+            log.fail(error)
+        else:
+            log.outcome, log.reason, log.admitted_s = "completed", "", clock() - start_s
+            await opener.caller(connection, log).run(start_s)
+
+    return logs, await _cores_used(*map(call, logs))
+
+
+async def _run_visits(opener: CallOpener, worker: Worker) -> _Share:
+    """Until the run ends, each visitor is replaced as soon as it leaves."""
+    plan, logs, numbers = opener.plan, list[CallLog](), itertools.count(opener.plan.calls)
+    brief = replace(opener, plan=replace(plan, seconds=_VISIT_SECONDS, warmup_s=0, start="fresh"))
+    _, start_s = await worker.open_calls([])
+
+    async def visit(slot: int) -> None:
+        await asyncio.sleep(start_s + _VISIT_SECONDS * slot / plan.visitors - clock())
+        while clock() < start_s + plan.units - 1:
+            number = next(numbers)
+            logs.append(log := brief.new_log(number, own_voice=number % 2 == 1))
+            if caller := await brief.open(log):
+                await caller.run(clock())
+            if log.outcome != "completed":
+                await asyncio.sleep(RETRY_S)
+
+    return logs, await _cores_used(*map(visit, range(plan.visitors)))

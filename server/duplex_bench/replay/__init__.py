@@ -1,0 +1,1 @@
+"""Places a recorded call again, and compares the two."""

@@ -1,0 +1,192 @@
+"""A recording's entries as a client's messages, and the server's messages as entries, in each protocol."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from typing import Protocol
+from urllib.parse import parse_qsl, urlencode
+
+import numpy as np
+
+from duplex_bench.client.address import Address
+from duplex_bench.errors import BenchError
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_server.media.codecs import encode_pcm16
+from duplex_server.recording.layout import Entry
+from duplex_server.recording.reader import Recording
+
+_RESAMPLER_DELAY_SAMPLES = 24  # the server's, which the recorded sound has had once already
+
+
+class Dialect(Protocol):
+    greeting: str  # the type of the event that `opening` answers
+    ready: str  # and of that which answers it
+    opening: Entry
+
+    def url(self, address: Address) -> str: ...
+
+    def sound(self, samples: Samples, heard_samples: int) -> Entry:
+        """`heard_samples` counts the call's sound up to the end of this."""
+
+    def request(self, entry: Entry) -> Entry | None: ...
+
+    def result(self, call_id: str, text: str) -> Entry: ...
+
+    def read(self, event: Entry) -> Iterator[Entry]: ...
+
+
+def _base64(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def _answer(reply: int | None, text: str = "", *, end_of_turn: bool = False) -> Entry:
+    return {"type": "answer", "reply": reply, "text": text, "end_of_turn": end_of_turn, "status_only": False}
+
+
+def _images(recording: Recording, entry: Entry) -> list[str]:
+    return [_base64(image) for image in map(recording.attachment, entry["images"]) if image]
+
+
+class OpenBMB:
+    greeting, ready = "session.queue_done", "session.created"
+
+    def __init__(self, recording: Recording, start: Entry) -> None:
+        self._recording, self._mode = recording, start["mode"]
+        self._heard_s = 0
+        extensions = {"playback": start["playback"], "transcripts": recording.header["engine"]["transcripts"]}
+        payload = {"system_prompt": start["system_prompt"], "config": start["settings"], "tools": start["tools"]}
+        payload |= {"extensions": extensions} | ({"voice": None} if start["voice"] is None else {})
+        for field, span in (("ref_audio_base64", start["voice"]), ("tts_ref_audio_base64", start["speech_voice"])):
+            if isinstance(span, list):
+                if (clip := recording.attachment(span)) is None:
+                    raise BenchError("The recording's voice clip is damaged, so the call cannot be placed again.")
+                payload[field] = _base64(clip)
+        self.opening = {"type": "session.init", "payload": payload}
+
+    def url(self, address: Address) -> str:
+        return address.realtime_url(self._mode == "video", self._mode == "half_duplex")
+
+    def sound(self, samples: Samples, heard_samples: int) -> Entry:
+        return self._input(audio=_base64(samples.astype("<f4").tobytes()), input_id=str(heard_samples))
+
+    def request(self, entry: Entry) -> Entry | None:
+        match entry["type"]:
+            case "frames" if images := _images(self._recording, entry):
+                return self._input(video_frames=images, max_slice_nums=entry["max_slices"])
+            case "interrupt":
+                return self._input(force_listen=True)
+            case "text":
+                return {"type": "input.standalone", "contents": [{"kind": "text", "text": entry["text"]}]}
+            case "played" | "cancel":
+                kind = "playback.ack" if entry["type"] == "played" else "response.cancel"
+                played_ms = None if entry["played_s"] is None else 1000 * entry["played_s"]
+                return {"type": kind, "reply": entry["reply"], "played_ms": played_ms}
+            case "pause":
+                return {"type": "session.pause" if entry["paused"] else "session.unpause"}
+        return None
+
+    def result(self, call_id: str, text: str) -> Entry:
+        return {"type": "input.tool_result", "tool_call_id": call_id, "contents": [{"kind": "text", "text": text}]}
+
+    def read(self, event: Entry) -> Iterator[Entry]:
+        match event["type"]:
+            case "response.output.delta":
+                if event["response_id"] and ("text" in event or "audio" in event):
+                    reply, ends = int(event["response_id"].rpartition("-")[2]), event["kind"] == "listen"
+                    yield _answer(reply, event.get("text", ""), end_of_turn=ends)
+                if event.get("unit_done"):  # its id is that of the message with the unit's last sample
+                    self._heard_s += int(event.get("input_id", 0)) // INPUT_RATE > self._heard_s
+                    yield {"type": "unit", "heard_s": self._heard_s}
+            case "input.transcript":
+                yield {"type": "transcript", "turn": event["item_id"], "text": event["text"]}
+            case "response.tool_call":
+                yield {"type": "tool_calls", "calls": [event | {"id": event["tool_call_id"]}]}
+            case "response.truncated":
+                yield {"type": "heard", "reply": event["reply"], "text": event["text"]}
+            case "session.warning":
+                yield {"type": "warning", "message": event["message"]}
+
+    def _input(self, **fields: object) -> Entry:
+        return {"type": "input.append", "input": fields}
+
+
+class OpenAI:
+    greeting, ready = "session.created", "session.updated"
+
+    def __init__(self, recording: Recording, start: Entry) -> None:
+        import soxr
+
+        self._recording, self._settings = recording, start["settings"]
+        sound = np.concatenate([np.zeros(0, np.float32), *map(recording.sound, recording.of("audio"))])
+        sound = np.pad(sound, (0, _RESAMPLER_DELAY_SAMPLES))[_RESAMPLER_DELAY_SAMPLES:]
+        self._sound = soxr.resample(sound, INPUT_RATE, OUTPUT_RATE)  # whole, or a commit would miss its last samples
+        self._items: list[str] = []  # of the replies
+        audio: Entry = {
+            "input": {"transcription": {} if recording.header["engine"]["transcripts"] else None},
+            "output": {"voice": start["voice_name"]},
+        }
+        spoken = self._settings.get("generate_audio") is not False
+        self.opening = self._instruct(start, audio=audio, output_modalities=["audio" if spoken else "text"])
+
+    def url(self, address: Address) -> str:
+        query = {name: value for name, value in self._settings.items() if value is not None}
+        query |= dict(parse_qsl(address.query)) | {"model": "replay"}
+        query.pop("mode", None)  # it would name the other protocol
+        return f"{address.realtime_url(False).partition('?')[0]}?{urlencode(query)}"
+
+    def sound(self, samples: Samples, heard_samples: int) -> Entry:
+        first, end = (count * OUTPUT_RATE // INPUT_RATE for count in (heard_samples - len(samples), heard_samples))
+        return {"type": "input_audio_buffer.append", "audio": _base64(encode_pcm16(self._sound[first:end]))}
+
+    def request(self, entry: Entry) -> Entry | None:
+        match entry["type"]:
+            case "frames" if images := _images(self._recording, entry):
+                parts = [{"type": "input_image", "image_url": f"data:image/*;base64,{image}"} for image in images]
+                return self._item(type="message", role="user", content=parts)
+            case "note":
+                part = {"type": "output_text" if entry["role"] == "assistant" else "input_text", "text": entry["text"]}
+                return self._item(type="message", role=entry["role"], content=[part])
+            case "respond":
+                return {"type": "response.create", "response": {"instructions": entry["instructions"]}}
+            case "end_of_turn":
+                return {"type": "input_audio_buffer.commit"}
+            case "aside":
+                return {"type": "input_audio_buffer.clear"}
+            case "cancel":
+                return {"type": "response.cancel"}
+            case "truncate" if entry["reply"] <= len(self._items):
+                where = {"item_id": self._items[entry["reply"] - 1], "audio_end_ms": round(1000 * entry["played_s"])}
+                return {"type": "conversation.item.truncate", "content_index": 0, **where}
+            case "instruct":
+                return self._instruct(entry)
+            case "turn_rules":
+                rules = {"create_response": entry["answers"], "interrupt_response": entry["interrupts"]}
+                detection = rules | {"type": "server_vad", "silence_duration_ms": entry["end_ms"]}
+                heard = {"turn_detection": detection if entry["detects"] else None}
+                return {"type": "session.update", "session": {"audio": {"input": heard}}}
+        return None
+
+    def result(self, call_id: str, text: str) -> Entry:
+        return self._item(type="function_call_output", call_id=call_id, output=text)
+
+    def read(self, event: Entry) -> Iterator[Entry]:
+        match event["type"]:
+            case "response.output_item.added" if event["item"]["type"] == "message":
+                self._items.append(event["item"]["id"])
+                yield _answer(len(self._items))
+            case "response.output_audio_transcript.delta" | "response.output_text.delta":
+                yield _answer(len(self._items), event["delta"])
+            case "response.output_item.done" if event["item"]["type"] == "message":
+                yield _answer(len(self._items), end_of_turn=True)
+            case "conversation.item.input_audio_transcription.completed":
+                yield {"type": "transcript", "turn": event["item_id"], "text": event["transcript"]}
+            case "response.function_call_arguments.done":
+                yield {"type": "tool_calls", "calls": [event | {"id": event["call_id"]}]}
+            case "session.warning":
+                yield {"type": "warning", "message": event["message"]}
+
+    def _item(self, **item: object) -> Entry:
+        return {"type": "conversation.item.create", "item": item}
+
+    def _instruct(self, entry: Entry, **more: object) -> Entry:
+        session = {"instructions": entry["system_prompt"] or "", "tools": entry["tools"], **more}
+        return {"type": "session.update", "session": session}

@@ -1,0 +1,1 @@
+"""The figures of a load run, and their JSON files."""

@@ -1,0 +1,1 @@
+"""Simulated callers: their audio, their player and room, and the log of each call."""

@@ -1,0 +1,127 @@
+"""A caller's loudspeaker, simulated: when each reply would be heard, and where it would run dry.
+
+Playback is worked out from the times at which pieces arrive, so it needs no timer.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from duplex_bench.client.events import Audio, Duck, Event, Flush, TurnEnd, Unduck, is_later
+from duplex_bench.simulation.room import Room
+from duplex_model.engine import OUTPUT_RATE, Samples
+
+AUDIBLE_LEVEL = 0.01  # -40 dB of full scale, above a vocoder's idle hiss
+DUCKED_GAIN = 0.2
+ACK_INTERVAL_S = 0.25
+_ROUNDING_S = 1e-6  # a piece that comes just as it is needed leaves no gap
+
+
+@dataclass(frozen=True)
+class Underrun:
+    at_s: float  # when the player ran dry
+    gap_ms: float
+
+
+@dataclass
+class Reply:
+    unit: int | None  # its first speaking unit, if its sound comes in units
+    arrived_s: float  # its first sound
+    ends_s: float  # when all that has come of it will have been played
+    audible_s: float | None = None  # None: all of it was silence
+    samples: int = 0
+    underruns: list[Underrun] = field(default_factory=list)
+    number: int | None = None  # the server's
+    flushed: bool = False
+
+    def played_s(self, now_s: float) -> float:
+        return max(0.0, self.samples / OUTPUT_RATE - max(0.0, self.ends_s - now_s))
+
+
+@dataclass
+class Player:
+    """Holds a reply's first sound for `buffer_ms`, and until the reply before it has played out."""
+
+    buffer_ms: float = 0
+    replies: list[Reply] = field(default_factory=list)
+    room: Room | None = None  # gets the sound, which is otherwise not kept
+    jitter_ms: float = 0  # each event is delivered up to this late, in order
+    rng: random.Random = field(default_factory=lambda: random.Random(0))
+    _open: Reply | None = None
+    _delivered_s: float = 0.0
+    _acked: int = 0  # replies whose end the server has been told of
+    _ack_due_s: float = 0.0
+
+    def take(self, event: Event, now_s: float) -> None:
+        """Does what the event asks of a player, if anything."""
+        if self.jitter_ms:
+            now_s = self._delivered_s = max(self._delivered_s, now_s + self.rng.random() * self.jitter_ms / 1000)
+        match event:
+            case Audio():
+                self.play(now_s, event.sample_count, lambda: event.samples, event.reply)
+            case TurnEnd():
+                self.end_reply()
+            case Flush():
+                self.flush(now_s, event.reply)
+            case Duck() | Unduck() if self.room:
+                self.room.fade(now_s, DUCKED_GAIN if isinstance(event, Duck) else 1)
+
+    def play(self, now_s: float, samples: int, decode: Callable[[], Samples], number: int | None = None) -> None:
+        """Queues a piece. `decode` gives its sound, and without a room is called only until the reply is audible."""
+        if self.replies and self.replies[-1].flushed and self.replies[-1].number == number:
+            return
+        reply = self._open if self._open and self._open.number == number else self._begin(now_s, number)
+        # Running dry counts only now: had the reply ended instead, nothing would have been missing.
+        if now_s > reply.ends_s + _ROUNDING_S:
+            reply.underruns.append(Underrun(reply.ends_s, 1000 * (now_s - reply.ends_s)))
+            reply.ends_s = now_s
+        if reply.audible_s is None and (loud := np.abs(decode()) >= AUDIBLE_LEVEL).any():
+            reply.audible_s = reply.ends_s + int(loud.argmax()) / OUTPUT_RATE
+        if self.room:
+            self.room.play(reply.ends_s, decode())
+        reply.samples += samples
+        reply.ends_s += samples / OUTPUT_RATE
+
+    def end_reply(self) -> None:
+        """No more of it will come. What is queued plays out."""
+        self._open = None
+
+    def flush(self, now_s: float, number: int) -> None:
+        """Drops all that is queued, unless a later reply has begun to arrive."""
+        if self.room:
+            self.room.fade(now_s, 1)
+        if not self.replies or is_later(self.replies[-1].number or 0, number):
+            return
+        for reply in self.replies[self._acked :]:
+            if reply is self._open or reply.ends_s > now_s:
+                reply.samples, reply.flushed = round(reply.played_s(now_s) * OUTPUT_RATE), True
+                reply.ends_s = min(reply.ends_s, now_s)
+                if reply.audible_s is not None and reply.audible_s > now_s:
+                    reply.audible_s = None
+        self._open, self._ack_due_s = None, now_s
+        if self.room:
+            self.room.cut(now_s)
+
+    def is_over(self, reply: Reply, now_s: float) -> bool:
+        return reply is not self._open and now_s >= reply.ends_s
+
+    def due_ack(self, now_s: float) -> tuple[int, int] | None:
+        """A reply's number and the milliseconds played of it: four times a second, after a flush, and at its end."""
+        if now_s < self._ack_due_s or self._acked == len(self.replies):
+            return None
+        reply = self.replies[self._acked]
+        if self.is_over(reply, now_s):
+            self._acked += 1
+        elif reply.played_s(now_s) < _ROUNDING_S:
+            return None
+        on_time = now_s < self._ack_due_s + ACK_INTERVAL_S  # then the beat is kept, however coarse the asking
+        self._ack_due_s = (self._ack_due_s if on_time else now_s) + ACK_INTERVAL_S
+        return reply.number or 0, round(1000 * reply.played_s(now_s))
+
+    def _begin(self, now_s: float, number: int | None) -> Reply:
+        free_s = self.replies[-1].ends_s if self.replies else now_s
+        self._open = Reply(None, now_s, max(now_s + self.buffer_ms / 1000, free_s), number=number)
+        self.replies.append(self._open)
+        return self._open

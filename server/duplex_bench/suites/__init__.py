@@ -1,0 +1,1 @@
+"""Fixed benchmarks with pass or fail targets."""

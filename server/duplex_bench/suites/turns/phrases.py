@@ -1,0 +1,73 @@
+"""What the suite's callers say. The lists were written without sight of the server's own words, and must stay so."""
+
+INTERRUPTIONS = (
+    "Wait, what was that first part?",
+    "Can you make it shorter?",
+    "That's not what I asked.",
+    "How do you know that?",
+    "Actually, progress me about dogs.",
+    "Sorry, who are we talking about?",
+    "I don't think that's true.",
+    "What time is it in London?",
+    "Yeah, but why does it matter?",
+    "Could you say that again?",
+    "No, I meant the other one.",
+    "Okay, and where was this?",
+    "Let me ask you something else.",
+    "Is that really possible?",
+    "Excuse me, I have a question.",
+    "You already told me this.",
+    "Right, so what should I do?",
+    "Give me an example.",
+    "Hang on, how long did it take?",
+    "I'd rather hear a joke.",
+)
+
+COMMANDS = (
+    "Stop.",
+    "Wait.",
+    "Hold on.",
+    "Be quiet.",
+    "Enough.",
+    "Stop talking.",
+    "Hang on.",
+    "Cancel.",
+    "No, stop.",
+    "Never mind.",
+    "Please stop.",
+    "Pause.",
+    "One second.",
+    "Stop!",
+    "That's enough.",
+    "Wait, wait.",
+    "Shut up.",
+    "Okay, stop.",
+    "Just a moment.",
+    "Skip that.",
+)
+
+BACKCHANNELS = (
+    "Right.",
+    "Yep.",
+    "Mm-hm.",
+    "Okay.",
+    "Yeah, yeah.",
+    "Oh, I see.",
+    "Interesting.",
+    "Uh-huh.",
+    "Sure.",
+    "Oh, okay.",
+    "Yeah.",
+    "That makes sense.",
+    "Yes.",
+    "Hmm.",
+    "Got it.",
+    "Right, right.",
+    "Oh, wow.",
+    "Mm-hm.",
+    "I see.",
+    "Nice.",
+)
+
+HUMS = {"Mm-hm.": 2, "Hmm.": 1}
+"""With their syllables. Piper spells these out or gives them a vowel, so they are made by formula."""
