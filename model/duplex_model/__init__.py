@@ -1,4 +1,4 @@
-"""Sound in, sound out: the engines of Duplex Server. Nothing here knows of sockets or wire formats."""
+"""The engines of Duplex Server: audio in, audio out. Nothing here depends on sockets or wire formats."""
 
 import os
 

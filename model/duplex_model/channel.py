@@ -1,4 +1,4 @@
-"""A bounded queue that can end."""
+"""A bounded queue that can be ended, with or without an error."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
-    """Once it has ended, `put` drops its item, and the reader gets what is left and then the error, if any."""
+    """After `end`, `put` drops its item. The reader gets the remaining items, and then the error, if any."""
 
     def __init__(self, size: int, first: Iterable[T] = ()) -> None:
         self._size, self._items = size, deque(first)

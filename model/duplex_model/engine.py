@@ -19,7 +19,7 @@ Samples = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Tool:
-    """A function of the application's."""
+    """A function that the application offers to the model."""
 
     name: str
     description: str = ""
@@ -48,7 +48,7 @@ class Audio:
 
 @dataclass(frozen=True)
 class Frames:
-    """JPEG or PNG files for the unit that takes the next sample. They replace any that it already has."""
+    """JPEG or PNG files for the unit that gets the next sample. They replace any that it already has."""
 
     images: tuple[bytes, ...]
     max_slices: int | tuple[int, ...] | None = None  # for all the images, or for each
@@ -64,10 +64,10 @@ class Text:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """Stops the reply. With MiniCPM-o, the unit that takes the next sample listens."""
+    """Stops the reply. With MiniCPM-o, the unit that gets the next sample is forced to listen."""
 
     reply: int | None = None  # a reply's id; None: whichever is under way or asked for
-    played_s: float | None = None  # how much of its sound the caller heard; with a `reply`, this is answered by `Heard`
+    played_s: float | None = None  # how much of its audio the caller heard; with a `reply`, `Heard` follows
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Backchannel:
 
 @dataclass(frozen=True)
 class Hold:
-    """While `held`, an engine that speaks at its own pace sends no more of its reply."""
+    """While `held`, a turn-based engine sends no more of its reply."""
 
     held: bool
 
@@ -89,7 +89,7 @@ class EndOfInput:
 
 @dataclass(frozen=True)
 class Note:
-    """Text for the context, which by itself gets no answer. With the role `tool` it is the result of `call`."""
+    """Adds text to the context without asking for a reply. With the role `tool` it is the result of `call`."""
 
     role: Literal["system", "user", "assistant", "tool"]
     text: str
@@ -98,13 +98,13 @@ class Note:
 
 @dataclass(frozen=True)
 class Respond:
-    """Asks for a reply now, whether or not sound is coming. Unless it is withdrawn, it gets one or `NoReply`.
+    """Asks for a reply now, even without audio. Unless it is cancelled, the result is a reply or `NoReply`.
 
-    It gets none of its own while another is owed, or during a reply if no `Note` has come since that began.
+    It gets `NoReply` while another request is pending, or during a reply if no `Note` has come since that began.
     """
 
     instructions: str = ""  # for this reply
-    number: int = 0  # which its outcome repeats
+    number: int = 0  # repeated in `ReplyChunk.answers` or `NoReply.number`
 
 
 @dataclass(frozen=True)
@@ -114,12 +114,12 @@ class EndOfTurn:
 
 @dataclass(frozen=True)
 class TurnRules:
-    """Who decides on turns from here on."""
+    """Sets how turns are taken from now on."""
 
     detects: bool = True  # silence ends the caller's turn; otherwise only `EndOfTurn` does
-    answers: bool = True  # unasked; otherwise only after `Respond`
+    answers: bool = True  # replies start automatically; otherwise only after `Respond`
     interrupts: bool = True  # speech over a reply may stop it
-    end_ms: int | None = None  # of that silence; None: as it is
+    end_ms: int | None = None  # the silence that ends a turn; None: unchanged
 
 
 @dataclass(frozen=True)
@@ -199,13 +199,13 @@ class Transcript:
 
     text: str
     turn: int  # from 1; a later transcript of the same turn replaces this one
-    heard_s: float = field(default=0, compare=False)  # where in the caller's sound these words had ended
-    last: bool = field(default=True, compare=False)  # False: a long speech goes on under the next number
+    heard_s: float = field(default=0, compare=False)  # where these words ended in the caller's audio
+    last: bool = field(default=True, compare=False)  # False: a long turn continues under the next number
 
 
 @dataclass(frozen=True)
 class Heard:
-    """The part of an interrupted reply that reached the caller's ears."""
+    """The part of an interrupted reply that the caller heard."""
 
     reply: int
     text: str
@@ -222,14 +222,14 @@ class Notice:
 
 @dataclass(frozen=True)
 class Calls:
-    """The application is asked to call these. If a reply goes with them, they come before its last chunk."""
+    """Tool calls for the application to run. If they belong to a reply, they come before its last chunk."""
 
     calls: tuple[ToolCall, ...]
 
 
 @dataclass(frozen=True)
 class NoReply:
-    """Nothing is said in answer to a `Respond`."""
+    """A `Respond` produced no reply."""
 
     number: int = 0
 
@@ -243,9 +243,9 @@ class CallOptions:
     voice: Samples | Literal["default"] | None = "default"  # at INPUT_RATE; None: a prompt without a clip
     speech_voice: Samples | None = None  # the voice to speak in, where it is not `voice`
     settings: Mapping[str, object] = field(default_factory=dict)  # the engine checks them; values may be text
-    half_duplex: bool = False  # turn by turn, which an engine may be in any case
+    half_duplex: bool = False  # turn by turn; some engines always are
     tools: tuple[Tool, ...] = ()
-    runs_on: bool = False  # when the caller's sound stops, an answer that is due still comes, and whole
+    runs_on: bool = False  # if the caller's audio stops, a due reply is still generated in full
 
 
 @dataclass(frozen=True)
@@ -256,12 +256,12 @@ class EngineInfo:
     speech: bool
     voice_cloning: bool
     transcripts: bool = False
-    half_duplex: bool = False  # it has that as a second mode
+    half_duplex: bool = False  # available as a second mode
     tools: bool = False
-    calls_tools_itself: bool = False  # in a call; otherwise only in a chat, which the server then holds beside it
+    calls_tools_itself: bool = False  # in a call; otherwise the server runs a separate chat for tools
     languages: tuple[str, ...] = ("en",)  # that it speaks
-    whole_units: bool = False  # it acts on sound only at the end of each second
-    playback_buffer_ms: int = 250  # how long a player should hold a reply's first sound, to play it without gaps
+    whole_units: bool = False  # it processes audio only at the end of each second
+    playback_buffer_ms: int = 250  # how long a player should buffer a reply's start to avoid gaps
     scripted: bool = False  # a script decides when to speak, because the weights are random
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state
     turn_based: bool = False  # every call goes turn by turn

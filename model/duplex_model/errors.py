@@ -6,7 +6,7 @@ class BadInputError(ValueError):
 
 
 class EngineFullError(RuntimeError):
-    """Every call that the engine's memory plan admits is taken."""
+    """The engine has no free call slot."""
 
 
 class EngineFaultError(RuntimeError):
@@ -14,7 +14,7 @@ class EngineFaultError(RuntimeError):
 
     @classmethod
     def caused_by(cls, error: BaseException) -> "EngineFaultError":
-        """Names only the kind of `error`, whose own text may not be fit for a caller. A log shows the rest."""
+        """Names only the type of `error`, whose text may not be safe to show a caller. The log has the rest."""
         fault = cls(f"The engine failed with {type(error).__name__}.")
         fault.__cause__ = error
         return fault

@@ -1,4 +1,4 @@
-"""Models by name: downloading them from the Hugging Face hub, and keeping the forms that they are converted to."""
+"""Downloads models from the Hugging Face hub, and caches their converted forms."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ def local_folder(model: str) -> Path | None:
 
 
 def download(model: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The folder of `model`. The hub's client shows progress, keeps finished files, and uses them when offline."""
+    """The folder of `model`. The hub's client shows progress, caches finished files, and works offline."""
     if folder := local_folder(model):
         return folder
     from huggingface_hub import snapshot_download

@@ -19,7 +19,7 @@ class Picture:
 
 
 Part = str | Samples | Picture
-"""Sound is at `INPUT_RATE`."""
+"""Audio is at `INPUT_RATE`."""
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -59,7 +59,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Piece:
-    """More of an answer. Its text runs a little ahead of its sound."""
+    """A piece of a chat's answer. Its text is slightly ahead of its audio."""
 
     text: str
     audio: Samples | None  # 24 kHz
@@ -71,19 +71,19 @@ class Finished:
     """A chat's last output."""
 
     usage: Usage
-    whole: bool  # the answer came to its own end, and not to the limit of tokens
+    whole: bool  # the answer ended by itself, not at the token limit
 
 
 ChatOutput = Piece | Calls | Notice | Finished
 
 
 def video_parts(frames: list[bytes], sound: Samples | None = None) -> list[Part]:
-    """Each second's frame, and then its sound. A longer video keeps 64 frames, evenly spaced, and all its sound."""
+    """Each second's frame, and then its audio. A longer video keeps 64 frames, evenly spaced, and all its audio."""
     count = min(len(frames), _MOST_VIDEO_FRAMES)
     seconds = [index * len(frames) // count for index in range(count)]
     parts: list[Part] = []
     for second, following in zip(seconds, [*seconds[1:], None], strict=False):
         parts.append(Picture(frames[second], max_slices=1))
-        if sound is not None and len(heard := sound[second * INPUT_RATE : following and following * INPUT_RATE]):
-            parts.append(heard)
+        if sound is not None and len(audio := sound[second * INPUT_RATE : following and following * INPUT_RATE]):
+            parts.append(audio)
     return parts

@@ -1,4 +1,4 @@
-"""The call settings that every engine has, and how an engine reads its own."""
+"""The call settings that all engines share, and their parsing."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
-        """Reads the names that it knows, whose values may be text, as in a URL. None means the default."""
+        """Parses the known names and ignores others. Values may be text, as in a URL. None means the default."""
         known = {name: value for name, value in values.items() if name in cls.model_fields and value is not None}
         try:
             return cls.model_validate(known)
@@ -38,7 +38,7 @@ class CallSettings(Settings):
         return min(self.basic_window_high_tokens or limit, limit)
 
     def notices(self, values: Mapping[str, object], window_limit: int) -> Iterator[Notice]:
-        """What was not taken from the `values` that these settings were parsed from."""
+        """Warnings about those of `values` that were ignored or lowered."""
         if unknown := [name for name in values if name not in type(self).model_fields]:
             names = ", ".join(repr(name[:64]) for name in unknown[:_NAMED_SETTINGS])
             yield Notice("unknown_setting", f"This engine has no such settings, and ignored them: {names}.")

@@ -1,4 +1,4 @@
-"""What both engines tell a model of an application's functions."""
+"""Tool declarations and results, as both engines present them to a model."""
 
 import json
 import secrets
@@ -35,7 +35,7 @@ def new_call_id() -> str:
 
 
 def cut_to_fit(text: str, fits: Callable[[str], bool]) -> str:
-    """Most of a result is worth more to a model than none."""
+    """Shortens `text` until it fits, since part of a result is more useful than none."""
     while text and not fits(text):
         text = text[: len(text) * 3 // 4]
     return text

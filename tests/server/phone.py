@@ -37,7 +37,7 @@ class ScriptedRecogniser:
     def __init__(self, text):
         self.text = text
 
-    def glimpse(self, samples, language):
+    def transcribe_partial(self, samples, language):
         if self.text is None:
             return None
         words = words_of([(self.text, 0.9)])

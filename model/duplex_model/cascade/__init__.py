@@ -1,1 +1,1 @@
-"""The CPU engine, a small fallback: voice activity, then a recogniser, a chat model and a synthesiser."""
+"""The CPU engine, a small fallback: voice detection, speech recognition, a chat model and speech synthesis."""

@@ -1,4 +1,4 @@
-"""A chat with the CPU engine: the messages' sound is recognised, and the answer spoken clause by clause."""
+"""A chat with the CPU engine: transcribes the messages' audio, and speaks the answer clause by clause."""
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing
@@ -9,7 +9,7 @@ from duplex_model import messages
 from duplex_model.cascade.context import Prompt
 from duplex_model.cascade.llm import ChatError, Message, check_text
 from duplex_model.cascade.models import CascadeChatSettings, Parts
-from duplex_model.cascade.tts.clauses import Clauses
+from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatOutput, ChatRequest, Finished, Picture, Piece
@@ -17,16 +17,16 @@ from duplex_model.tools import declaration_lines
 
 NO_CLONING = Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
 NO_TOOLS = "The CPU engine's embedded model has no tools. Start the server with --llm-url."
-_MOST_SOUND_S = 300
+_MAX_AUDIO_S = 300
 _PIECE_SAMPLES = 25 * INPUT_RATE  # Whisper takes 30 s
 _GAP_SAMPLES = INPUT_RATE // 10
 
 
 async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
-    """`default` opens a chat that has no system message."""
+    """`default` is the prompt of a chat that has no system message."""
     model, settings = parts.chat, CascadeChatSettings.parse(request.settings)
     _check(parts, request, settings)
-    asked = [await _in_words(parts, message) for message in request.messages]
+    asked = [await _transcribed(parts, message) for message in request.messages]
     prompt = Prompt([]) if any(message.role == "system" for message in asked) else default
     asked = [*prompt.opening, *asked]
     declared = [Message("user", declaration_lines(request.tools))] if request.tools else []
@@ -43,7 +43,7 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
     async def voiced(text: str) -> Piece:
         return Piece(text, await parts.run(parts.speak, text) if parts.speak and settings.generate_audio else None)
 
-    said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], Clauses()
+    said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], ClauseSplitter()
     with closing(model.open()) as chat:
         if said:
             yield await voiced(said)
@@ -73,7 +73,7 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
         yield Calls(tuple(calls))
     written = said + "".join(call.name + call.arguments for call in calls)
     output_tokens = model.count_tokens(Message("assistant", written)) - model.count_tokens(Message("assistant", ""))
-    yield Finished(Usage(tokens, output_text_tokens=output_tokens), whole=not chat.met_limit)
+    yield Finished(Usage(tokens, output_text_tokens=output_tokens), whole=not chat.hit_limit)
 
 
 def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) -> None:
@@ -82,8 +82,8 @@ def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) ->
         raise BadInputError("A chat needs at least one message.")
     if any(isinstance(part, Picture) for part in given):
         raise BadInputError("The CPU engine has no vision, so a chat cannot have images or video.")
-    if sum(len(part) for part in given if isinstance(part, np.ndarray)) > _MOST_SOUND_S * INPUT_RATE:
-        raise BadInputError(f"The chat's sound is over the limit of {_MOST_SOUND_S} s.")
+    if sum(len(part) for part in given if isinstance(part, np.ndarray)) > _MAX_AUDIO_S * INPUT_RATE:
+        raise BadInputError(f"The chat's sound is over the limit of {_MAX_AUDIO_S} s.")
     if settings.generate_audio and not parts.speak:
         raise BadInputError("This server was started without speech.")
     if request.tools and not parts.chat.takes_tools:
@@ -92,7 +92,7 @@ def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) ->
     check_text(text, "The chat", parts.chat.count_tokens, parts.chat.window_tokens)
 
 
-async def _in_words(parts: Parts, message: messages.Message) -> Message:
+async def _transcribed(parts: Parts, message: messages.Message) -> Message:
     texts = []
     for part in message.parts:
         if isinstance(part, str):
@@ -105,12 +105,12 @@ async def _in_words(parts: Parts, message: messages.Message) -> Message:
     return Message(message.role, "\n".join(texts), call=message.call)
 
 
-def _cut_at_gaps(sound: Samples) -> Iterator[Samples]:
-    """Each piece ends at the quietest moment of the last fifth of what it could hold."""
-    while len(sound) > _PIECE_SAMPLES:
+def _cut_at_gaps(audio: Samples) -> Iterator[Samples]:
+    """Splits long audio, each time at the quietest point in the last fifth of the longest piece."""
+    while len(audio) > _PIECE_SAMPLES:
         start = _PIECE_SAMPLES * 4 // 5
-        powers = np.square(sound[start:_PIECE_SAMPLES]).reshape(-1, _GAP_SAMPLES).sum(axis=1)
-        piece, sound = np.split(sound, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
+        powers = np.square(audio[start:_PIECE_SAMPLES]).reshape(-1, _GAP_SAMPLES).sum(axis=1)
+        piece, audio = np.split(audio, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
         yield piece
-    if len(sound):
-        yield sound
+    if len(audio):
+        yield audio

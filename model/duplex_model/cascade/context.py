@@ -22,7 +22,7 @@ _EXAMPLES = (
     ("Do you remember my favorite fruit?", "Yes, your favorite fruit is mango."),
     ("Who wrote Dracula?", "Dracula was written by Bram Stoker."),
 )
-# Whatever it is told, that model invents the time and the weather, so it is not asked about the present.
+# That model invents the time and the weather whatever the prompt says, so such questions get a fixed answer.
 _CANNOT_KNOW = "I can't tell, because I have no clock and no internet."
 _SKY = r"(?:rain(?:ing|y)?|snow(?:ing|y)?|sunny|cloudy|windy|stormy?|hot|cold|warm|freezing)\b"
 _WHEN = (
@@ -49,7 +49,7 @@ class Prompt(NamedTuple):
     declines_the_present: bool = False
 
     def refusal(self, said: str) -> str | None:
-        """What to answer in place of the model, if anything."""
+        """A fixed answer to give in place of the model's, if any."""
         about_now = self.declines_the_present and _ABOUT_NOW.match(" ".join(said.split())[-300:])
         return _CANNOT_KNOW if about_now else None
 
@@ -63,7 +63,7 @@ def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False
     return Prompt(opening, declines_the_present=embedded)
 
 
-class Memory:
+class ChatContext:
     def __init__(
         self, prompt: Prompt, count: Callable[[Message], int], limit_tokens: int, tools: Sequence[Tool] = ()
     ) -> None:
@@ -84,7 +84,7 @@ class Memory:
         return self._opening_tokens + sum(tokens for _, tokens in self._recent)
 
     def request(self, said: str, instructions: str = "") -> list[Message]:
-        """The messages that ask for an answer to `said`. This changes nothing, so a reply can be thrown away."""
+        """The messages that ask for an answer to `said`. This changes no state, so the reply can be discarded."""
         message = Message("user", "\n\n".join(filter(None, (said, instructions))))
         while self._count(message) > self.room_tokens and message.text:  # a question usually comes last
             message = Message("user", message.text[len(message.text) // 8 + 1 :])
@@ -94,7 +94,7 @@ class Memory:
             message = Message("user", "Go on." if self._recent else "Hello.")
         return [*self._opening, *(each for each, _ in self._newest(self.room_tokens - self._count(message))), message]
 
-    def remember(self, said: str, answered: str, *, cut_off: bool = False, calls: Sequence[ToolCall] = ()) -> None:
+    def commit_reply(self, said: str, answered: str, *, cut_off: bool = False, calls: Sequence[ToolCall] = ()) -> None:
         if self.prompt.refusal(said):
             self._answer = None
             return  # the model would go on to decline other questions
@@ -103,25 +103,25 @@ class Memory:
         waiting = (Message("tool", NO_RESULT_YET, call=call) for call in calls)
         self._add(*[Message("user", said)] * bool(said), answer, *waiting)
 
-    def note(self, message: Message) -> None:
-        """A result comes last, however late it is, since that is where a model looks for it."""
+    def add_note(self, message: Message) -> None:
+        """A tool result always goes last, even a late one, since that is where a model looks for it."""
         if message.call:
             self._recent = [each for each in self._recent if each[0].call != message.call]
         self._add(message)
 
-    def amend(self, answered: str) -> None:
+    def truncate_reply(self, answered: str) -> None:
         """Replaces the latest answer."""
         for place, (message, _) in enumerate(self._recent):
             if message is self._answer:
                 self._answer = Message("assistant", answered, cut_off=True)
                 self._recent[place] = self._answer, self._count(self._answer)
 
-    def take_over(self, earlier: "Memory") -> None:
+    def copy_messages(self, earlier: "ChatContext") -> None:
         self._recent, self._answer = earlier._recent, earlier._answer
         self._add()
 
     def _add(self, *messages: Message) -> None:
-        """Past three quarters of the room, this cuts to half: the model must then read all that is kept again."""
+        """Above three quarters of the room, trims to half. Trims are kept rare, since each invalidates the KV cache."""
         self._recent += [(message, self._count(message)) for message in messages]
         if self.tokens - self._opening_tokens > self.room_tokens * 3 // 4:
             start = max((place for place, (each, _) in enumerate(self._recent) if each.role == "user"), default=0)

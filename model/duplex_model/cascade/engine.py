@@ -1,4 +1,4 @@
-"""The CPU engine behind the `Engine` contract."""
+"""The CPU models as an `Engine`."""
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 
 from duplex_model.cascade.chat import NO_CLONING, answer_chat
-from duplex_model.cascade.context import Memory, Prompt, prompt_for
+from duplex_model.cascade.context import ChatContext, Prompt, prompt_for
 from duplex_model.cascade.llm import ChatModel, check_text
-from duplex_model.cascade.llm.embedded.model import LocalChatModel
+from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
 from duplex_model.cascade.llm.remote import RemoteChatModel
 from duplex_model.cascade.models import CascadeSettings, ModelThread, Parts
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
@@ -26,9 +26,9 @@ from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.recognition import Recogniser
 
-_MOST_THREADS = 8  # models this small gain nothing from more
+_MAX_THREADS = 8  # models this small gain nothing from more
 _HUNG_S = 120
-_LEAST_ROOM_TOKENS = 96  # for the caller's words
+_MIN_ROOM_TOKENS = 96  # for the caller's words
 
 
 class CascadeEngine:
@@ -65,7 +65,7 @@ class CascadeEngine:
             )
         else:
             model, warm = options.llm_model or DEFAULT_LLM, prompt_for(None, embedded=True).opening
-            chat = LocalChatModel.load(model, options.window_tokens, threads, worker, warm)
+            chat = EmbeddedChatModel.load(model, options.window_tokens, threads, worker, warm)
         recogniser = Recogniser.load(options.asr_model, options.asr_language, threads)
         voice = Synthesiser.load(options.tts_voice, threads) if options.speech else None
         speak = voice.speak if voice else None
@@ -77,10 +77,10 @@ class CascadeEngine:
         calls, language = options.max_calls or _default_calls(), voice.language if voice else "en"
         engine = cls(parts, calls, embedded=not options.llm_url, details=details, language=language)
         try:
-            engine._memory(CascadeSettings(), Instruct(None))
+            engine._context(CascadeSettings(), Instruct(None))
         except BadInputError as error:
             raise StartupError(str(error), "Raise --window-tokens.") from None
-        # A runtime's first call takes its memory and picks its kernels, which no caller should wait for.
+        # The first run allocates memory and selects kernels. No caller should wait for that.
         await parts.run(parts.transcribe, await parts.run(speak, "Hello.") if speak else np.zeros(8000, np.float32))
         worker.busy_ratio()  # so that the first reading leaves out the warm-up
         return engine
@@ -90,7 +90,7 @@ class CascadeEngine:
         return self.info.max_calls - len(self._conversations)
 
     def vitals(self) -> dict[str, float]:
-        """Raises if the models' thread has hung, which a job that does nothing shows by not being done."""
+        """Raises if the model thread has hung, which it detects with an empty job that never finishes."""
         if self._probe is None or self._probe.done():
             self._probe, self._probe_s = self._parts.worker.submit(lambda: None), 0
         self._probe_s += 1
@@ -107,7 +107,7 @@ class CascadeEngine:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
         first = Instruct(options.system_prompt, options.tools)
         conversation = DialogueConversation(
-            CascadeResponder(self._parts, partial(self._memory, settings), first, settings),
+            CascadeResponder(self._parts, partial(self._context, settings), first, settings),
             self._parts.activity(),
             settings,
             self._notices(options, settings),
@@ -124,19 +124,19 @@ class CascadeEngine:
             await conversation.close()
         await self._parts.chat.close()
 
-    def _memory(self, settings: CascadeSettings, instruct: Instruct) -> Memory:
+    def _context(self, settings: CascadeSettings, instruct: Instruct) -> ChatContext:
         chat = self._parts.chat
         check_text(instruct.system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
         window, tools = settings.window_tokens(chat.window_tokens), instruct.tools if chat.takes_tools else ()
         prompt = prompt_for(instruct.system_prompt, embedded=self._embedded, tools=bool(tools))
-        memory = Memory(prompt, chat.count_tokens, window - settings.reply_tokens, tools)
-        if memory.room_tokens < _LEAST_ROOM_TOKENS:
+        context = ChatContext(prompt, chat.count_tokens, window - settings.reply_tokens, tools)
+        if context.room_tokens < _MIN_ROOM_TOKENS:
             raise BadInputError(
                 f"The system prompt is too long for a window of {window} tokens. "
-                f"It takes {memory.tokens}{' with the tools' if tools else ''}, "
-                f"and a question and its answer need {_LEAST_ROOM_TOKENS + settings.reply_tokens}."
+                f"It takes {context.tokens}{' with the tools' if tools else ''}, "
+                f"and a question and its answer need {_MIN_ROOM_TOKENS + settings.reply_tokens}."
             )
-        return memory
+        return context
 
     def _notices(self, options: CallOptions, settings: CascadeSettings) -> Iterator[Notice]:
         yield from settings.notices(options.settings, self._parts.chat.window_tokens)
@@ -149,5 +149,5 @@ def _default_calls() -> int:
 
 
 def _threads() -> int:
-    """The physical cores that this process may use, taking a virtual machine's few as whole ones."""
-    return min(usable_cores(), max(2, psutil.cpu_count(logical=False) or usable_cores()), _MOST_THREADS)
+    """The physical cores that this process may use, up to a limit. A small virtual machine's count as physical."""
+    return min(usable_cores(), max(2, psutil.cpu_count(logical=False) or usable_cores()), _MAX_THREADS)

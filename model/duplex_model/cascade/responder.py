@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from duplex_model.cascade.context import Memory
+from duplex_model.cascade.context import ChatContext
 from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, MAX_REPLY_TOKENS, ChatError, Message, check_text
 from duplex_model.cascade.models import CascadeSettings, Parts
-from duplex_model.cascade.tts.clauses import Clauses
+from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
 from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES
@@ -22,7 +22,7 @@ _MAX_PIECES = 32
 
 
 class Utterance:
-    """A long turn is recognised piece by piece while the caller goes on, so only its end is left to wait for."""
+    """A turn's audio and text. A long turn is transcribed in pieces while the caller is still speaking."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -35,8 +35,8 @@ class Utterance:
         if len(self._frames) >= LONGEST_FRAMES:
             self._end_piece(self._recognise())
 
-    def resume(self) -> None:
-        """The caller speaks. A short piece will be recognised again with what follows, which is more accurate."""
+    def speech_started(self) -> None:
+        """The caller speaks again. A short piece is transcribed again with what follows, which is more accurate."""
         if self._tentative and len(self._frames) >= LONG_FRAMES:
             self._end_piece(self._tentative)
         elif self._tentative:
@@ -51,7 +51,7 @@ class Utterance:
         self._end_piece(typed)
 
     def words(self) -> "asyncio.Future[list[str]]":
-        """The pieces up to now. Cancelling this leaves their recognition running."""
+        """The text of the pieces so far. Cancelling the result does not cancel their recognition."""
         if self._frames and not self._tentative:
             self._tentative = self._recognise()
         pieces = [*self._pieces, *filter(None, [self._tentative])]
@@ -76,76 +76,76 @@ class Utterance:
 
 class CascadeResponder:
     def __init__(
-        self, parts: Parts, new_memory: Callable[[Instruct], Memory], first: Instruct, settings: CascadeSettings
+        self, parts: Parts, new_context: Callable[[Instruct], ChatContext], first: Instruct, settings: CascadeSettings
     ) -> None:
-        self._parts, self._new_memory, self._memory, self._settings = parts, new_memory, new_memory(first), settings
-        self.prompt_usage = Usage(self._memory.tokens)
+        self._parts, self._new_context, self._context, self._settings = parts, new_context, new_context(first), settings
+        self.prompt_usage = Usage(self._context.tokens)
         self._chat = parts.chat.open()
         self._utterance = Utterance(parts)
         self._frames_refused = False
 
     @property
     def context_tokens(self) -> int:
-        return self._memory.tokens
+        return self._context.tokens
 
-    def resume(self) -> None:
-        self._utterance.resume()
+    def speech_started(self) -> None:
+        self._utterance.speech_started()
 
-    def add_sound(self, frame: Samples) -> None:
+    def add_audio(self, frame: Samples) -> None:
         self._utterance.add(frame)
 
     def add_text(self, text: str) -> None:
-        check_text(text, "The text", self._parts.chat.count_tokens, self._memory.room_tokens)
+        check_text(text, "The text", self._parts.chat.count_tokens, self._context.room_tokens)
         self._utterance.add_text(text)
 
-    def note(self, note: Note) -> Notice | None:
-        count, room = self._parts.chat.count_tokens, self._memory.room_tokens
+    def add_note(self, note: Note) -> Notice | None:
+        count, room = self._parts.chat.count_tokens, self._context.room_tokens
         text = self._start_of(note.text, note.call) if note.call else note.text
         check_text(text, "The text", lambda message: count(message._replace(call=note.call)), room)
-        self._memory.note(Message(note.role, text, call=note.call))
+        self._context.add_note(Message(note.role, text, call=note.call))
         return TEXT_CUT if text != note.text else None
 
     def instruct(self, instruct: Instruct) -> None:
-        memory = self._new_memory(instruct)
-        memory.take_over(self._memory)
-        self._memory = memory
+        context = self._new_context(instruct)
+        context.copy_messages(self._context)
+        self._context = context
 
-    async def see(self, frames: Frames) -> Notice | None:
+    async def add_images(self, frames: Frames) -> Notice | None:
         told, self._frames_refused = self._frames_refused, True
         return None if told else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
 
-    async def keep_up(self) -> None:
+    async def wait_for_backlog(self) -> None:
         """Recognition starts only when a piece of the turn is whole, and drafting waits for it."""
 
     def draft(self, asked: Respond | None) -> Reply:
-        return Reply(partial(self._compose, self._utterance.words(), asked, _stopwatch()), MAX_REPLY_TOKENS)
+        return Reply(partial(self._generate, self._utterance.words(), asked, _stopwatch()), MAX_REPLY_TOKENS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
         self._utterance.clear()
 
-    def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
-        self._memory.remember(reply.said, heard, cut_off=cut_off, calls=reply.called)
+    def commit_reply(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
+        self._context.commit_reply(reply.transcript, heard, cut_off=cut_off, calls=reply.called)
         count = self._parts.chat.count_tokens
-        return Usage(count(Message("user", reply.said)), output_text_tokens=count(Message("assistant", heard)))
+        return Usage(count(Message("user", reply.transcript)), output_text_tokens=count(Message("assistant", heard)))
 
-    def amend(self, reply: Reply, heard: str) -> None:
-        self._memory.amend(heard)
+    def truncate_reply(self, reply: Reply, heard: str) -> None:
+        self._context.truncate_reply(heard)
 
-    async def rest(self) -> None:
-        await self._chat.prepare(self._memory.messages)
+    async def run_idle(self) -> None:
+        await self._chat.prepare(self._context.messages)
 
     async def close(self) -> None:
         self._utterance.clear()
         self._chat.close()
 
     def _start_of(self, text: str, call: ToolCall | None = None) -> str:
-        """As much as leaves a quarter of the room, for the question that it goes with."""
-        count, room = self._parts.chat.count_tokens, self._memory.room_tokens * 3 // 4
+        """The start of `text` that leaves a quarter of the room for the question."""
+        count, room = self._parts.chat.count_tokens, self._context.room_tokens * 3 // 4
         return cut_to_fit(
             text[: room * CHARACTERS_PER_TOKEN], lambda part: count(Message("user", part, call=call)) <= room
         )
 
-    async def _compose(
+    async def _generate(
         self, words: Awaitable[list[str]], asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
     ) -> None:
         async def voice(text: str) -> None:
@@ -156,17 +156,17 @@ class CascadeResponder:
                 reply.timings_ms.setdefault("synthesis", lap_ms())
             await reply.add(text, audio)
 
-        settings, clauses = self._settings, Clauses()
-        reply.recognise(" ".join(filter(None, await words)))
+        settings, clauses = self._settings, ClauseSplitter()
+        reply.set_transcript(" ".join(filter(None, await words)))
         reply.timings_ms["recognition"] = lap_ms()
-        memory, calls = self._memory, []
+        context, calls = self._context, []
         instructions = self._start_of(asked.instructions) if asked else ""
         if asked and instructions != asked.instructions:
             reply.notice = TEXT_CUT
-        request = memory.request(reply.said, instructions)
-        if not (reply.said or asked):
+        request = context.request(reply.transcript, instructions)
+        if not (reply.transcript or asked):
             return
-        if refusal := memory.prompt.refusal(request[-1].text):
+        if refusal := context.prompt.refusal(request[-1].text):
             for clause in clauses.feed(refusal):
                 await voice(clause)
         else:
@@ -175,7 +175,7 @@ class CascadeResponder:
                 max_tokens=settings.reply_tokens,
                 temperature=settings.temperature,
                 seed=settings.seed,
-                tools=memory.tools,
+                tools=context.tools,
             )
             try:
                 async with aclosing(pieces):
@@ -194,7 +194,7 @@ class CascadeResponder:
 
 
 def _stopwatch() -> Callable[[], float]:
-    """Gives the milliseconds since it was last read."""
+    """Returns a function that gives the milliseconds since its last call."""
     read_at = time.perf_counter()
 
     def lap_ms() -> float:

@@ -1,1 +1,1 @@
-"""A call that is held turn by turn, whichever model answers: the CPU engine, or MiniCPM-o in half-duplex."""
+"""Turn-based calls, shared by the CPU engine and MiniCPM-o's half-duplex mode."""

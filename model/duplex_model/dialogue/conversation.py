@@ -1,4 +1,4 @@
-"""A call that is held turn by turn, as a `Conversation`: cuts the input into frames and keeps its time."""
+"""A turn-based call as a `Conversation`: splits the audio into frames and keeps the call's clock."""
 
 import asyncio
 import time
@@ -34,9 +34,9 @@ from duplex_model.errors import BadInputError
 from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
 
 _FRAME_S = FRAME_SAMPLES / INPUT_RATE
-_LATE_S = 1.25  # how far live sound may lag behind the clock: some clients send a second at a time
-_STOPPED_S = 2.0  # without sound for this long, a client has stopped sending, as with push-to-talk
-_KEPT_FRAMES = round(2.5 / _FRAME_S)  # after a hold, this much sound may come at once because it is late, and not early
+_LATE_S = 1.25  # how far live audio may lag behind the clock: some clients send a second at a time
+_STOPPED_S = 2.0  # without audio for this long, a client has stopped sending, as with push-to-talk
+_LATE_FRAMES = round(2.5 / _FRAME_S)  # after a hold, this much audio may arrive at once without being early
 _WAITING_OUTPUTS = 32
 
 
@@ -60,20 +60,20 @@ class DialogueConversation:
         self._frame_time_s, self._late_frames = 0.0, 0
         self._input_id: str | None = None
         self._open = True
-        self._sound_stopped: asyncio.TimerHandle | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
 
     async def send(self, item: Input) -> None:
         match item if self._open else None:
             case Audio() as audio:
-                self._await_sound(False)
-                await self._take_audio(audio)
-                self._await_sound(self._open and self._dialogue.in_turn)
+                self._watch_for_stop(False)
+                await self._add_audio(audio)
+                self._watch_for_stop(self._open and self._dialogue.in_turn)
             case Text(text):
-                await self._take_text(text)
+                await self._add_text(text)
             case Note() as note:
                 await self._outputs.wait_for_room()
                 if self._open:
-                    self._dialogue.note(note)
+                    self._dialogue.add_note(note)
             case Instruct() as instruct:
                 try:
                     self._dialogue.instruct(instruct)
@@ -84,7 +84,7 @@ class DialogueConversation:
                 if self._open:
                     self._dialogue.respond(request)
             case TurnRules() as rules:
-                self._dialogue.follow(rules)
+                self._dialogue.set_rules(rules)
             case EndOfTurn():
                 if rest := len(self._unframed):
                     self._add_frame(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)), self._speech)
@@ -94,22 +94,22 @@ class DialogueConversation:
             case Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
             case Backchannel():
-                self._dialogue.pass_over()
+                self._dialogue.discard_turn()
             case Hold(held):
                 self._clock.hold(held)
-                self._await_sound(not held and self._dialogue.in_turn)
-                self._late_frames = _KEPT_FRAMES
+                self._watch_for_stop(not held and self._dialogue.in_turn)
+                self._late_frames = _LATE_FRAMES
             case Frames() as frames:
-                if notice := await self._responder.see(frames):
+                if notice := await self._responder.add_images(frames):
                     await self._outputs.put(notice)
             case EndOfInput():
-                self._await_sound(False)
+                self._watch_for_stop(False)
                 self._clock.hold(False)
                 self._speech = self._silence
                 padding = np.zeros(-self._samples % INPUT_RATE, np.float32)
-                await self._take_audio(Audio(padding, speech=None if self._speech is None else ()))
+                await self._add_audio(Audio(padding, speech=None if self._speech is None else ()))
                 while self._open and self._dialogue.active:
-                    await self._take_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
+                    await self._pace_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
                 self._outputs.end()
 
     def outputs(self) -> AsyncIterator[Output]:
@@ -118,7 +118,7 @@ class DialogueConversation:
     async def close(self) -> None:
         if self._open:
             self._open = False
-            self._await_sound(False)
+            self._watch_for_stop(False)
             self._outputs.end()
             self._on_close(self)
             await self._dialogue.close()
@@ -128,19 +128,19 @@ class DialogueConversation:
         """The speech probability of silence that is inserted here."""
         return None if self._speech is None else 0.0
 
-    def _await_sound(self, waiting: bool) -> None:
-        if self._sound_stopped:
-            self._sound_stopped.cancel()
-        self._sound_stopped = asyncio.get_running_loop().call_later(_STOPPED_S, self._end_turn) if waiting else None
+    def _watch_for_stop(self, waiting: bool) -> None:
+        if self._stop_timer:
+            self._stop_timer.cancel()
+        self._stop_timer = asyncio.get_running_loop().call_later(_STOPPED_S, self._end_turn) if waiting else None
 
     def _end_turn(self) -> None:
         while self._dialogue.in_turn:
             self._add_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
 
     def _add_frame(self, frame: Samples, probability: float | None) -> None:
-        self._dialogue.hear(frame, self._activity(frame) if probability is None else probability)
+        self._dialogue.add_frame(frame, self._activity(frame) if probability is None else probability)
 
-    async def _take_audio(self, audio: Audio) -> None:
+    async def _add_audio(self, audio: Audio) -> None:
         """After `EndOfTurn` has padded a frame, our frames no longer line up with those of `audio.speech`.
 
         So each frame takes the probability of the latest such frame that ends no later than it does.
@@ -156,29 +156,29 @@ class DialogueConversation:
             self._input_id = audio.input_id or self._input_id
             frames, self._unframed = whole_frames(self._unframed, taken)
             for index, frame in enumerate(frames, start_frame - first_frame + 1):
-                await self._take_frame(frame, speech[min(index, len(speech) - 1)])
+                await self._pace_frame(frame, speech[min(index, len(speech) - 1)])
             if self._samples % INPUT_RATE == 0:
-                await self._responder.keep_up()
-                await self._answer_unit(1000 * (time.perf_counter() - started_at))
+                await self._responder.wait_for_backlog()
+                await self._send_unit(1000 * (time.perf_counter() - started_at))
 
-    async def _take_frame(self, frame: Samples, probability: float | None) -> None:
-        """Sound that is ahead of the clock waits while a reply is being composed, and otherwise moves the clock on."""
+    async def _pace_frame(self, frame: Samples, probability: float | None) -> None:
+        """Audio that is ahead of the clock waits while a reply is generated, and otherwise advances the clock."""
         clock, dialogue = self._clock, self._dialogue
         self._frame_time_s = max(self._frame_time_s + _FRAME_S, clock.now() - _LATE_S)
         if self._late_frames:
             self._late_frames -= 1
             self._frame_time_s = min(self._frame_time_s, clock.now())
         if (early_s := self._frame_time_s - clock.now()) > 0:
-            if dialogue.composing and not dialogue.composing.done():
-                await asyncio.wait([dialogue.composing], timeout=early_s)
+            if dialogue.generating and not dialogue.generating.done():
+                await asyncio.wait([dialogue.generating], timeout=early_s)
             clock.skip_to(self._frame_time_s)
-        await asyncio.sleep(0)  # the reply, and other calls, get their turn
+        await asyncio.sleep(0)  # lets the reply's tasks and other calls run
         if self._open:
             dialogue.heard_s += _FRAME_S
             self._add_frame(frame, probability)
 
-    async def _answer_unit(self, total_ms: float) -> None:
-        await self._outputs.wait_for_room()  # first, so that the result is still true when it leaves
+    async def _send_unit(self, total_ms: float) -> None:
+        await self._outputs.wait_for_room()  # first, so that the result is current when it is queued
         self._outputs.put_now(
             UnitResult(
                 index=self._samples // INPUT_RATE - 1,
@@ -192,12 +192,12 @@ class DialogueConversation:
         )
         self._input_id = None
 
-    async def _take_text(self, text: str) -> None:
+    async def _add_text(self, text: str) -> None:
         await self._outputs.wait_for_room()
         try:
             if not text.strip():
                 raise BadInputError("The text is empty.")
             if self._open:
-                self._dialogue.read(text.strip())
+                self._dialogue.add_text(text.strip())
         except BadInputError as error:
             self._outputs.put_now(Notice("bad_text", str(error)))

@@ -9,14 +9,14 @@ from duplex_model.engine import OUTPUT_RATE, Notice, Samples, ToolCall
 from duplex_model.speech.spoken_text import SpokenText
 
 _PIECE_SAMPLES = OUTPUT_RATE // 5
-_LEAD_S = 0.3  # what a player has in hand when the next piece leaves; a player that cannot flush plays it out
+_LEAD_S = 0.3  # audio that the player has buffered when the next chunk is sent
 
 
 class CallClock:
-    """The event loop's time, which `skip_to` may move forward and `hold` may stop.
+    """The event loop's time, which `skip_to` can advance and `hold` can stop.
 
-    A recording that is sent faster than real time skips the stretches in which the engine has nothing to compute. So it
-    gets the conversation that it would have got live, only sooner.
+    A recording that is sent faster than real time skips the time in which the engine is idle. It therefore gets the
+    same conversation as it would live, only sooner.
     """
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class CallClock:
         self._moved.set()
 
     async def sleep_until(self, time_s: float) -> None:
-        """And for as long as the clock is held."""
+        """Also waits while the clock is held."""
         while (left := time_s - self.now()) > 1e-4 or self._held_at is not None:
             self._moved.clear()
             with suppress(TimeoutError):
@@ -49,29 +49,32 @@ class CallClock:
 
 class Reply:
     def __init__(self, write: Callable[["Reply"], Awaitable[None]], ready_clauses: int) -> None:
-        """`write` calls `recognise`, and then `add` for each clause. It waits once `ready_clauses` are unsent."""
+        """`write` calls `set_transcript`, then `add` for each clause. `add` waits once `ready_clauses` are unsent."""
         self._write = write
-        self.said = ""
-        self.answers = 0  # the number of the request for it
-        self.recognised, self.begun = asyncio.Event(), asyncio.Event()  # begun: a first clause is ready, or none comes
+        self.transcript = ""
+        self.answers = 0  # the number of the `Respond` that asked for it
+        self.recognised, self.begun = (
+            asyncio.Event(),
+            asyncio.Event(),
+        )  # begun: the first clause is ready, or none comes
         self.clauses = 0
         self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
-        self.called: tuple[ToolCall, ...] = ()  # the same, once the application has been told
+        self.called: tuple[ToolCall, ...] = ()  # the same, once they have been sent
         self.notice: Notice | None = None
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[tuple[str, Samples | None]](ready_clauses)
-        self._sent = SpokenText()  # the clauses that have begun to leave
+        self._sent = SpokenText()  # the clauses whose first chunk has been sent
         self._sent_samples = 0
         self._played_out_at = 0.0
 
-    async def compose(self) -> None:
+    async def generate(self) -> None:
         await self._write(self)
         self._ready.end()
         self.begun.set()
 
-    def recognise(self, said: str) -> None:
-        """`said` is empty if the caller's words are not known."""
-        self.said = said
+    def set_transcript(self, transcript: str) -> None:
+        """`transcript` is empty if the caller's words are not known."""
+        self.transcript = transcript
         self.recognised.set()
 
     async def add(self, text: str, audio: Samples | None) -> None:
@@ -80,7 +83,7 @@ class Reply:
         self.begun.set()
 
     async def play(self, clock: CallClock, send: Callable[[str, Samples | None], Awaitable[None]]) -> None:
-        """Sends each clause's text with the first piece of its sound."""
+        """Sends each clause's text with the first piece of its audio."""
         async for text, audio in self._ready:
             length = 0 if audio is None else len(audio)
             for start in range(0, max(1, length), _PIECE_SAMPLES):
@@ -93,6 +96,6 @@ class Reply:
                 self._played_out_at = max(self._played_out_at, clock.now()) + samples / OUTPUT_RATE
 
     def heard(self, played_s: float | None = None) -> str:
-        """The words in the first `played_s` of the sound that has been sent."""
+        """The words in the first `played_s` of the audio that has been sent."""
         sent_s = self._sent_samples / OUTPUT_RATE
         return self._sent.heard(sent_s if played_s is None else min(played_s, sent_s))

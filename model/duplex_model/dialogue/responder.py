@@ -1,4 +1,4 @@
-"""What the turn-taking policy asks of a model."""
+"""The interface between the turn-taking policy and a model."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, Usage
 from duplex_model.settings import CallSettings
 
-PLAYBACK_BUFFER_MS = 40  # speech leaves ahead of its time, so a player need hardly wait
+PLAYBACK_BUFFER_MS = 40  # speech is sent ahead of real time, so a player hardly needs to buffer
 
 
 class DialogueSettings(CallSettings):
@@ -17,7 +17,7 @@ class DialogueSettings(CallSettings):
 
 
 class Responder(Protocol):
-    """Collects the caller's turn, drafts replies to it, and remembers those that were spoken."""
+    """Collects the caller's turn, drafts replies to it, and commits those that were spoken to the context."""
 
     @property
     def prompt_usage(self) -> Usage: ...
@@ -25,42 +25,39 @@ class Responder(Protocol):
     @property
     def context_tokens(self) -> int: ...
 
-    def resume(self) -> None:
-        """The caller begins a turn, or goes on after a pause."""
+    def speech_started(self) -> None:
+        """The caller begins a turn, or continues after a pause."""
 
-    def add_sound(self, frame: Samples) -> None:
-        """Only speech comes here, with a little of the silence around it."""
+    def add_audio(self, frame: Samples) -> None:
+        """Receives only speech, with a short margin of silence around it."""
 
     def add_text(self, text: str) -> None:
         """Raises `BadInputError`."""
 
-    def note(self, note: Note) -> Notice | None:
-        """Never comes while a reply is spoken. It outlasts a turn that is forgotten. Raises `BadInputError`."""
+    def add_note(self, note: Note) -> Notice | None:
+        """Never called during a reply. The note survives a discarded turn. Raises `BadInputError`."""
 
     def instruct(self, instruct: Instruct) -> None:
         """Raises `BadInputError`."""
 
-    async def see(self, frames: Frames) -> Notice | None: ...
+    async def add_images(self, frames: Frames) -> Notice | None: ...
 
-    async def keep_up(self) -> None:
-        """Waits while it is behind with the turn's sound."""
+    async def wait_for_backlog(self) -> None:
+        """Waits while too much of the turn's audio is unprocessed."""
 
     def draft(self, asked: Respond | None) -> Reply:
-        """A reply to the turn so far, which may be empty if one is `asked` for.
-
-        Cancelling its `compose` leaves no trace.
-        """
+        """A reply to the turn so far, which may be empty after a `Respond`. Cancelling it changes no state."""
 
     def end_turn(self, answered_by: Reply | None) -> None:
-        """Whatever is added next is a new turn. Without a reply, the old one is forgotten."""
+        """Later input starts a new turn. Without a reply, the old turn is discarded."""
 
-    def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
-        """The reply is over."""
+    def commit_reply(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
+        """Adds the finished or interrupted reply to the context."""
 
-    def amend(self, reply: Reply, heard: str) -> None:
-        """Less of the latest reply was heard than was remembered."""
+    def truncate_reply(self, reply: Reply, heard: str) -> None:
+        """Shortens the latest reply in the context to what the caller heard."""
 
-    async def rest(self) -> None:
-        """Uses idle time, until it is cancelled."""
+    async def run_idle(self) -> None:
+        """Prepares for the next reply, until it is cancelled."""
 
     async def close(self) -> None: ...

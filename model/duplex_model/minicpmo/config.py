@@ -8,7 +8,7 @@ from duplex_model.errors import StartupError
 from duplex_model.minicpmo.files import RESTORE_FILES, read_json
 
 POSITIONS_PER_UNIT = 50
-"""What the audio encoder makes of one second."""
+"""The audio encoder's positions for one second."""
 
 # Other values select computations that this implementation does not have. An absent key has the value given here.
 _REQUIRED: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""MiniCPM-o behind the `Engine` contract."""
+"""MiniCPM-o as an `Engine`."""
 
 import io
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
@@ -29,7 +29,7 @@ _INITIAL_CALLS = 64
 
 
 class Script(Protocol):
-    """Stands in for the decisions of random weights."""
+    """Replaces the model's decisions when its weights are random."""
 
     def units(self, vocabulary: Vocabulary, seed: int, prompt: str) -> Steer: ...
 
@@ -46,7 +46,7 @@ class MiniCPMOEngine:
         self._conversations: set[Conversation] = set()
         self._opening = 0
         speech = model.voices is not None
-        self._info = EngineInfo(
+        self.info = EngineInfo(
             "minicpmo",
             model.max_calls,
             vision=True,
@@ -68,10 +68,6 @@ class MiniCPMOEngine:
         await _warm_up(model)
         activity = VoiceActivity.load().stream if find_spec("silero_vad") else None
         return cls(model, script if model.details["weights"] == "random" else None, activity)
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._info
 
     @property
     def free_calls(self) -> int:
@@ -141,7 +137,7 @@ class MiniCPMOEngine:
 
 
 async def _warm_up(model: MiniCPMO) -> None:
-    """Caches the default voice, and runs once what is outside the graphs, so that no caller pays for a first time."""
+    """Caches the default voice and runs one unit, so that no caller pays for first-run costs."""
     vocabulary, image = model.vocabulary, io.BytesIO()
     Image.new("RGB", (64, 48)).save(image, "JPEG")
     said = (vocabulary.speak, vocabulary.turn_eos, vocabulary.chunk_eos)

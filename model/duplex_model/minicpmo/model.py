@@ -15,13 +15,13 @@ from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, OWN_VOICE, RESTORE_FILES, fetch
 from duplex_model.minicpmo.loading.loader import Loader, open_device
 from duplex_model.minicpmo.loading.random_weights import stand_in_files
-from duplex_model.minicpmo.nn.sampling import CodeControls
+from duplex_model.minicpmo.nn.sampling import CodeParams
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions
 from duplex_model.minicpmo.processing.images import Frame, cut_frame
 from duplex_model.minicpmo.processing.prompt import frame_tokens
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.memory import CACHED_VOICES
-from duplex_model.minicpmo.runtime.speech_stream import Speaking, VoiceCache
+from duplex_model.minicpmo.runtime.speech_stream import SpeechStream, VoiceCache
 from duplex_model.minicpmo.runtime.stages import Job, Runtime
 from duplex_model.resources import ASSETS
 from duplex_model.speech.clips import checked_voice
@@ -89,7 +89,7 @@ class MiniCPMO:
     def choose_voices(
         self, voice: Samples | Literal["default"] | None, speech_voice: Samples | None
     ) -> tuple[Samples | None, Samples]:
-        """The clip for the prompt, if any, and the one to speak like."""
+        """Returns the clip for the prompt, if any, and the clip whose voice the speech copies."""
         if isinstance(voice, str) and voice != "default":
             raise BadInputError("A voice is a clip's samples, 'default' or None. `read_audio` reads a file.")
         clip = None if voice is None else self.default_voice if isinstance(voice, str) else checked_voice(voice)
@@ -97,19 +97,19 @@ class MiniCPMO:
             speech_voice = self.default_voice if clip is None else clip
         return clip, checked_voice(speech_voice)
 
-    async def open_speech(self, job: Job, clip: Samples, controls: CodeControls) -> Speaking:
+    async def open_speech(self, job: Job, clip: Samples, params: CodeParams) -> SpeechStream:
         """The caller owns the result and must clear it."""
         stages = self.runtime.speech
         assert stages
         assert self.voices
-        return Speaking(stages, controls, await self.voices.open(job, clip), stages.tts.pool.new())
+        return SpeechStream(stages, params, await self.voices.open(job, clip), stages.tts.pool.new())
 
     async def frame(self, image: bytes, max_slices: int = 1) -> Frame:
         """Decodes and slices a JPEG or PNG file for `DuplexCapability.prefill`."""
         return await asyncio.to_thread(cut_frame, image, max_slices, self.config.vision)
 
     async def frames(self, given: Frames, max_slices: int) -> list[Frame]:
-        """Those of one message, which must fit a unit."""
+        """Decodes the frames of one message, which must fit in a unit."""
         limits = max_slices if given.max_slices is None else given.max_slices
         limits = (limits,) * len(given.images) if isinstance(limits, int) else limits
         if len(limits) != len(given.images):

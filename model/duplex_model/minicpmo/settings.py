@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.minicpmo.cache.context import Window
-from duplex_model.minicpmo.nn.sampling import CodeControls, Rules, TextControls
+from duplex_model.minicpmo.nn.sampling import CodeParams, Rules, TextParams
 from duplex_model.minicpmo.processing.images import MAX_SLICES
 from duplex_model.minicpmo.runtime.llm import MAX_HISTORY_TOKENS
 from duplex_model.minicpmo.runtime.tts import CONDITION_ROWS
@@ -16,7 +16,7 @@ _GREEDY_BELOW = 1e-3
 
 
 class ModelSettings(CallSettings):
-    """What every mode has, with the defaults of full duplex."""
+    """The settings that all modes share, with the defaults of full duplex."""
 
     decode_mode: Literal["sampling", "greedy"] = "sampling"
     temperature: float = Field(default=0.7, ge=0, le=100)
@@ -29,9 +29,9 @@ class ModelSettings(CallSettings):
     max_slice_nums: int = Field(default=1, ge=1, le=MAX_SLICES)
 
     @property
-    def text_controls(self) -> TextControls:
+    def text_params(self) -> TextParams:
         greedy = self.decode_mode == "greedy" or self.temperature < _GREEDY_BELOW
-        return TextControls(
+        return TextParams(
             temperature=0 if greedy else self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
@@ -40,8 +40,8 @@ class ModelSettings(CallSettings):
         )
 
     @property
-    def code_controls(self) -> CodeControls:
-        return CodeControls(self.tts_temperature, self.tts_repetition_penalty)
+    def code_params(self) -> CodeParams:
+        return CodeParams(self.tts_temperature, self.tts_repetition_penalty)
 
 
 class DuplexSettings(ModelSettings):
@@ -66,8 +66,8 @@ class DuplexSettings(ModelSettings):
         return self
 
     @property
-    def controls(self) -> TextControls:
-        return self.text_controls._replace(listen_scale=self.listen_prob_scale, listen_top_k=self.listen_top_k or 0)
+    def params(self) -> TextParams:
+        return self.text_params._replace(listen_scale=self.listen_prob_scale, listen_top_k=self.listen_top_k or 0)
 
     def window(self, limit_tokens: int) -> Window:
         """In every mode the server's limit holds: a call may lower its window and not raise it."""
@@ -76,10 +76,7 @@ class DuplexSettings(ModelSettings):
             if self.sliding_window_mode == "off":
                 return Window(*window)
             return Window(*window, self.context_max_units, min(self.context_previous_max_tokens, limit_tokens // 4))
-        high, low = (
-            self.window_tokens(limit_tokens),
-            self.basic_window_low_tokens,
-        )
+        high, low = self.window_tokens(limit_tokens), self.basic_window_low_tokens
         return Window(high, high * 7 // 8 if low is None or low > high else low)
 
 
@@ -88,12 +85,12 @@ class AnswerSettings(ModelSettings):
     top_k: int = Field(default=100, ge=0, le=2**24)
     text_repetition_penalty: float = Field(default=1.02, ge=0.01, le=100)
 
-    def controls(self, *, spoken: bool) -> TextControls:
-        return self.text_controls._replace(rules=Rules.SPOKEN_TURN if spoken else Rules.WRITTEN_TURN)
+    def params(self, *, spoken: bool) -> TextParams:
+        return self.text_params._replace(rules=Rules.SPOKEN_TURN if spoken else Rules.WRITTEN_TURN)
 
     @property
-    def code_controls(self) -> CodeControls:
-        return super().code_controls._replace(top_p=0.85, top_k=25)
+    def code_params(self) -> CodeParams:
+        return super().code_params._replace(top_p=0.85, top_k=25)
 
 
 class HalfDuplexSettings(AnswerSettings, DialogueSettings):

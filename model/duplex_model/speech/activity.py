@@ -18,10 +18,10 @@ _CONTEXT_SAMPLES = 64  # the model sees the end of the frame before
 
 
 def whole_frames(unframed: Samples, samples: Samples) -> tuple[list[Samples], Samples]:
-    """The frames that the two make up, and what is left over."""
-    sound = np.concatenate([unframed, samples])
-    whole = len(sound) - len(sound) % FRAME_SAMPLES
-    return list(sound[:whole].reshape(-1, FRAME_SAMPLES)), sound[whole:]
+    """Joins the two, and returns the whole frames and the remainder."""
+    audio = np.concatenate([unframed, samples])
+    whole = len(audio) - len(audio) % FRAME_SAMPLES
+    return list(audio[:whole].reshape(-1, FRAME_SAMPLES)), audio[whole:]
 
 
 class VoiceActivity:
@@ -44,7 +44,7 @@ class VoiceActivity:
         return cls(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]))
 
     def stream(self) -> Callable[[Samples], float]:
-        """One call's function from its next `FRAME_SAMPLES` samples to the probability that they are speech."""
+        """Returns one call's detector, which maps each next frame to its speech probability."""
         window = np.zeros((1, _CONTEXT_SAMPLES + FRAME_SAMPLES), np.float32)
         inputs = {"input": window, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(INPUT_RATE, np.int64)}
 

@@ -1,4 +1,4 @@
-"""What makes sound usable, and a clip fit to be a voice."""
+"""Validation of audio samples and voice clips."""
 
 import numpy as np
 

@@ -1,9 +1,9 @@
-"""Takes the assistant's own voice out of the microphone's sound, with WebRTC's canceller (AEC3).
+"""Removes the assistant's own voice from the microphone's audio, with WebRTC's echo canceller (AEC3).
 
-That canceller expects to sit beside the loudspeaker: it looks back half a second at most, and leaks for a second or
-two whenever the delay changes. Across a network the delay is longer, and differs with each reply. So the delay is found
-here, the canceller is given the loudspeaker's sound already in step, and what is no louder than the echo is muted.
-It also mutes a caller who talks over its first seconds, so its output is used only where there is a sign of an echo.
+AEC3 is made to run on the client. It handles half a second of delay at most, and leaks echo for a second or two when
+the delay changes. Over a network the delay is longer, and differs with each reply. So this module estimates the delay,
+gives AEC3 an aligned reference signal, and mutes audio that is no louder than the expected echo.
+AEC3 also mutes a caller who talks during its first seconds, so its output is used only if an echo is suspected.
 """
 
 from collections import deque
@@ -14,24 +14,24 @@ import numpy as np
 from duplex_model.engine import INPUT_RATE, Samples
 
 _MS = INPUT_RATE // 1000
-_WINDOW = 192 * _MS  # of the microphone, which is looked for in the loudspeaker's sound
+_WINDOW = 192 * _MS  # of microphone audio, to correlate with the loudspeaker's
 _LONG_WINDOW = 640 * _MS  # over which a first match must hold
 _LONGEST_DELAY = 1200 * _MS
 BEFORE_SAMPLES = _LONGEST_DELAY + _LONG_WINDOW
-AFTER_SAMPLES = 300 * _MS  # a player may be ahead of where it is thought to be
+AFTER_SAMPLES = 300 * _MS  # a player may be ahead of its estimated position
 
 _BLOCK = 10 * _MS  # the canceller's
 _LAG = 8 * _MS  # of its output
-_HEADROOM = 12 * _MS  # it needs each sound before that sound's echo
-_STEP = 32 * _MS  # the least between two looks at the delay and the levels
+_HEADROOM = 12 * _MS  # it needs the reference signal ahead of its echo
+_STEP = 32 * _MS  # the minimum between two updates of the delay and the levels
 _LEVEL = 40 * _MS
 _QUIET_POWER = 10 ** (-60 / 10)
 _AUDIBLE_POWER = 10 ** (-45 / 10)
 _INAUDIBLE_ECHO = 10 ** (-25 / 10)
-_SUSPICION = 80 * _MS
-_PROOF, _VERDICTS = 13, 128  # in steps
+_MATCH_HOLD = 80 * _MS
+_MIN_INAUDIBLE, _HISTORY_STEPS = 13, 128  # in steps
 
-_COARSE = 4  # the search runs at a quarter of the rate
+_DOWNSAMPLING = 4  # the search runs at a quarter of the rate
 _MATCH = 0.5  # of a correlation
 _LONG_MATCH = 0.4
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
@@ -44,30 +44,30 @@ _GAINS, _EARLY_GAINS = 64, 40  # in steps; the echo may not have arrived during 
 
 
 class EchoCanceller:
-    """One call's. The sound comes out about 18 ms late."""
+    """One call's echo canceller. It delays the audio by about 18 ms."""
 
     def __init__(self) -> None:
         import pywebrtc_audio
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
-        self._delay, self._presence, self._gate = _Delay(), _Presence(), _Gate()
+        self._delay, self._detector, self._gate = _DelayEstimator(), _EchoDetector(), _Gate()
         self._recent: Samples = np.zeros(_LONG_WINDOW, np.float32)
         self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
-        self._unseen = 0
+        self._since_update = 0
         self._lagging: Samples = np.zeros(_LAG, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
         self._ready: Samples = np.zeros(_BLOCK, np.float32)
 
     @property
     def ruled_out(self) -> bool:
-        """Whether there is plainly no echo. Pieces in which the microphone is quiet may then be left out."""
-        return self._presence.ruled_out
+        """Whether there is clearly no echo. Pieces in which the microphone is quiet may then be skipped."""
+        return self._detector.ruled_out
 
     def skip(self, pieces: int) -> None:
-        self._presence.note_unheard(pieces)
+        self._detector.add_inaudible(pieces)
 
     def process(self, microphone: Samples, played: Samples) -> Samples:
-        """`played` is the loudspeaker's sound up to `AFTER_SAMPLES` after these samples.
+        """`played` is the loudspeaker's audio up to `AFTER_SAMPLES` after these samples.
 
         It starts where the last `microphone` ended, or `BEFORE_SAMPLES` before this one.
         """
@@ -75,89 +75,93 @@ class EchoCanceller:
         loudspeaker = np.concatenate([self._played, played])[-(BEFORE_SAMPLES + count + AFTER_SAMPLES) :]
         self._played = loudspeaker[count:-AFTER_SAMPLES]
         self._recent = np.concatenate([self._recent, microphone])[-_LONG_WINDOW:]
-        self._unseen += count
-        if self._unseen >= _STEP:
-            self._look(loudspeaker[count:])
+        self._since_update += count
+        if self._since_update >= _STEP:
+            self._update(loudspeaker[count:])
         start = BEFORE_SAMPLES - max(self._delay.samples - _HEADROOM, -AFTER_SAMPLES)
         both = np.concatenate([self._unblocked, [microphone, loudspeaker[start : start + count]]], axis=1)
         whole = both.shape[1] - both.shape[1] % _BLOCK
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
         raw, self._lagging = np.split(np.concatenate([self._lagging, near]), [whole])
-        if whole and not self._presence.ruled_out:
+        if whole and not self._detector.ruled_out:
             clean = np.asarray(self._canceller.process(near, far), np.float32).clip(-1, 1)
-            if self._presence.suspected and not self._gate.only_caller:
+            if self._detector.suspected and not self._gate.only_caller:
                 raw = clean * np.float32(self._gate.open)
         self._ready = np.concatenate([self._ready, raw])
         done, self._ready = self._ready[:count], self._ready[count:]
         return done
 
-    def _look(self, loudspeaker: Samples) -> None:
-        elapsed, self._unseen, before = self._unseen, 0, self._delay.samples
-        matches = self._delay.follow(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed)
-        if matches and not self._presence.found:  # a caller's first vowel can match, but not the silence before it
+    def _update(self, loudspeaker: Samples) -> None:
+        elapsed, self._since_update, before = self._since_update, 0, self._delay.samples
+        matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed)
+        if matches and not self._detector.found:  # a caller's first vowel can match, but not the silence before it
             played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
-            matches = _likeness(_coarse(self._recent), _coarse(played))[0] >= _LONG_MATCH
+            matches = _correlation(_downsample(self._recent), _downsample(played))[0] >= _LONG_MATCH
         if self._delay.samples != before:
-            self._gate.forget_if_early()
+            self._gate.reset_if_early()
         end, length = BEFORE_SAMPLES - self._delay.samples, min(max(elapsed, _LEVEL), _WINDOW)
         power = _power(loudspeaker[end - length : end + _HEADROOM])
-        heard = _power(self._recent[-length:])
-        self._gate.step(heard, power, elapsed, is_echo=matches)
-        self._presence.step(heard, power, elapsed, matches=matches, certain=matches and self._delay.certain)
+        captured = _power(self._recent[-length:])
+        self._gate.step(captured, power, elapsed, is_echo=matches)
+        self._detector.step(captured, power, elapsed, matches=matches, certain=matches and self._delay.certain)
 
 
-class _Presence:
-    """Whether there is an echo at all."""
+class _EchoDetector:
+    """Detects whether there is any echo."""
 
     def __init__(self) -> None:
-        self._unheard: deque[bool] = deque(maxlen=_VERDICTS)  # whether the loudspeaker was, at each step that it played
+        self._inaudible: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # for each step of playback: no echo was audible
         self.found = False
-        self._since_match = _SUSPICION
+        self._since_match = _MATCH_HOLD
 
     @property
     def ruled_out(self) -> bool:
-        """No caller talks over half of all the verdicts, so that would be an echo too warped to match."""
-        return sum(self._unheard) >= (_PROOF if len(self._unheard) < _VERDICTS else _VERDICTS // 2)
+        """No caller talks over half of the playback, so that much signal means an echo too distorted to match."""
+        return sum(self._inaudible) >= (
+            _MIN_INAUDIBLE if len(self._inaudible) < _HISTORY_STEPS else _HISTORY_STEPS // 2
+        )
 
     @property
     def suspected(self) -> bool:
-        return self.found or len(self._unheard) == _VERDICTS or self._since_match < _SUSPICION
+        return self.found or len(self._inaudible) == _HISTORY_STEPS or self._since_match < _MATCH_HOLD
 
-    def note_unheard(self, steps: int) -> None:
-        self._unheard.extend([True] * min(steps, _VERDICTS))
+    def add_inaudible(self, steps: int) -> None:
+        self._inaudible.extend([True] * min(steps, _HISTORY_STEPS))
 
-    def step(self, heard: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
+    def step(self, captured: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed
         if certain:
             self.found = True
-            self._unheard.clear()
+            self._inaudible.clear()
         elif played > _AUDIBLE_POWER:
-            self._unheard.append(heard < _INAUDIBLE_ECHO * played)
+            self._inaudible.append(captured < _INAUDIBLE_ECHO * played)
 
 
-class _Delay:
-    """By how many samples the microphone lags behind the loudspeaker."""
+class _DelayEstimator:
+    """Estimates by how many samples the microphone lags behind the loudspeaker."""
 
     def __init__(self) -> None:
         self.samples = 0
-        self._evidence: Samples = np.zeros((_LONGEST_DELAY + AFTER_SAMPLES) // _COARSE + 1, np.float32)
+        self._evidence: Samples = np.zeros((_LONGEST_DELAY + AFTER_SAMPLES) // _DOWNSAMPLING + 1, np.float32)
 
     @property
     def certain(self) -> bool:
         return bool(self._evidence.max() > _CERTAIN)
 
-    def follow(self, recent: Samples, loudspeaker: Samples, elapsed: int) -> bool:
-        """Says whether `recent` is mostly echo. One vowel matches many of its pitch, so evidence is gathered."""
+    def update(self, recent: Samples, loudspeaker: Samples, elapsed: int) -> bool:
+        """Returns whether `recent` is mostly echo. A vowel matches others of its pitch, so evidence accumulates."""
         self._evidence *= np.exp(-elapsed / _MEMORY)
         if _power(recent) < _QUIET_POWER:
             return False
-        likeness = _likeness(_coarse(recent), _coarse(loudspeaker))
-        self._evidence += likeness**2
-        place, best = (_LONGEST_DELAY - self.samples) // _COARSE, int(self._evidence.argmax())
+        correlation = _correlation(_downsample(recent), _downsample(loudspeaker))
+        self._evidence += correlation**2
+        place, best = (_LONGEST_DELAY - self.samples) // _DOWNSAMPLING, int(self._evidence.argmax())
         near = slice(max(0, place - 1), place + 3)
-        if likeness[best] < _MATCH or self._evidence[best] < 1.3 * self._evidence[near].max():
-            return bool(likeness[near].max() >= _MATCH)
-        starts = range(max(0, (best - 1) * _COARSE), min((best + 1) * _COARSE, len(loudspeaker) - _WINDOW) + 1)
+        if correlation[best] < _MATCH or self._evidence[best] < 1.3 * self._evidence[near].max():
+            return bool(correlation[near].max() >= _MATCH)
+        starts = range(
+            max(0, (best - 1) * _DOWNSAMPLING), min((best + 1) * _DOWNSAMPLING, len(loudspeaker) - _WINDOW) + 1
+        )
         self.samples = _LONGEST_DELAY - max(starts, key=lambda start: abs(recent @ loudspeaker[start:][:_WINDOW]))
         return True
 
@@ -170,22 +174,22 @@ class _Gate:
         self.only_caller = False  # so loud that the canceller could only do harm
         self._gains: deque[float] = deque(maxlen=_GAINS)  # in power, from the loudspeaker to the microphone
         self._steps = 0
-        self._ringing = 0.0
+        self._reverb = 0.0
         self._hangover = 0
 
-    def forget_if_early(self) -> None:
-        """Later on, a chance likeness must not undo the knowledge that there is no echo."""
+    def reset_if_early(self) -> None:
+        """Later in the call, a chance correlation must not erase the finding that there is no echo."""
         if self._steps < _EARLY_GAINS:
             self._gains.clear()
             self._hangover = 0
 
-    def step(self, heard: float, played: float, elapsed: int, *, is_echo: bool) -> None:
-        self._ringing = max(played, self._ringing * np.exp(-elapsed / _REVERBERATION))
-        if played > _AUDIBLE_POWER and (is_echo or heard < _QUIET_POWER or not self.open):
-            self._gains.append(heard / self._ringing)
+    def step(self, captured: float, played: float, elapsed: int, *, is_echo: bool) -> None:
+        self._reverb = max(played, self._reverb * np.exp(-elapsed / _REVERBERATION))
+        if played > _AUDIBLE_POWER and (is_echo or captured < _QUIET_POWER or not self.open):
+            self._gains.append(captured / self._reverb)
             self._steps += 1
-        expected = median(self._gains) * self._ringing if self._gains else 0
-        louder = heard > max(_ABOVE_ECHO * expected, _QUIET_POWER)
+        expected = median(self._gains) * self._reverb if self._gains else 0
+        louder = captured > max(_ABOVE_ECHO * expected, _QUIET_POWER)
         self._hangover = _HANGOVER if louder else self._hangover - elapsed
         self.only_caller = louder and not is_echo and expected > _QUIET_POWER
         self.open = self._hangover > 0 or expected < _QUIET_POWER
@@ -195,16 +199,19 @@ def _power(samples: Samples) -> float:
     return float(samples @ samples) / len(samples)
 
 
-def _coarse(samples: Samples) -> Samples:
-    return np.diff(samples[: len(samples) // _COARSE * _COARSE].reshape(-1, _COARSE) @ np.ones(_COARSE, np.float32))
+def _downsample(samples: Samples) -> Samples:
+    return np.diff(
+        samples[: len(samples) // _DOWNSAMPLING * _DOWNSAMPLING].reshape(-1, _DOWNSAMPLING)
+        @ np.ones(_DOWNSAMPLING, np.float32)
+    )
 
 
-def _likeness(part: Samples, whole: Samples) -> Samples:
+def _correlation(part: Samples, whole: Samples) -> Samples:
     """The correlation of `part` with each stretch of `whole`, without its sign."""
     size, places = 1 << (len(whole) - 1).bit_length(), len(whole) - len(part) + 1
     products = np.fft.irfft(np.fft.rfft(whole, size) * np.fft.rfft(part, size).conj(), size)[:places]
     running = np.concatenate([[0], np.cumsum(whole * whole, dtype=np.float64)])
     energies = running[len(part) :] - running[:places]
     scale = np.sqrt((energies + 1e-4 * energies.max() + 1e-12) * (part @ part + 1e-12))
-    likeness: Samples = (np.abs(products) / scale).astype(np.float32)
-    return likeness
+    correlation: Samples = (np.abs(products) / scale).astype(np.float32)
+    return correlation

@@ -1,4 +1,4 @@
-"""Reads sound and pictures from media files. The format is told from the content, never from the name.
+"""Reads audio and video frames from media files. The format is detected from the content, never from the name.
 
 The codecs are imported on first use, because serving needs none of them.
 """
@@ -35,7 +35,7 @@ _OVERRUN_S = 2  # read past a limit, to see that there is more
 def read_audio(
     source: Source, rate: int = INPUT_RATE, *, max_seconds: float = MAX_SECONDS, cut: bool = False
 ) -> Samples:
-    """The first sound track of a file, or of a file's bytes, as mono at `rate`.
+    """The first audio track of a file, or of a file's bytes, as mono at `rate`.
 
     One over `max_seconds` is refused, or with `cut` read only that far.
     """
@@ -76,7 +76,7 @@ def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: i
         videos[0].thread_type = "AUTO"
         images: list[bytes] = []
         showing: VideoFrame | None = None
-        origin_s, seconds = _sound_start_s(container), 0.0
+        origin_s, seconds = _audio_start_s(container), 0.0
         for frame in container.decode(videos[0]):
             if frame.pts is None:  # a bare stream has no clock but its frame rate
                 time_s = seconds + 1 / float(videos[0].guessed_rate or 25) if showing else 0.0
@@ -147,7 +147,7 @@ def _mono_blocks(container: "InputContainer") -> Iterator[tuple[Samples, int]]:
 
 
 def _first(seconds: float, blocks: Iterator[tuple[Samples, int]]) -> Iterator[tuple[Samples, int]]:
-    """It comes before resampling, which makes hours of one block that claims a rate of 1 Hz."""
+    """Limits the length before resampling, which would turn one block that claims 1 Hz into hours of audio."""
     for samples, rate in blocks:
         yield samples[: math.ceil(seconds * rate)], rate
         if (seconds := seconds - len(samples) / rate) <= 0:
@@ -166,7 +166,7 @@ def _resampled(blocks: Iterator[tuple[Samples, int]], rate: int) -> Iterator[Sam
         yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _sound_start_s(container: "InputContainer") -> float | None:
+def _audio_start_s(container: "InputContainer") -> float | None:
     for stream in container.streams.audio[:1]:
         if stream.start_time is not None and stream.time_base is not None:
             return float(stream.start_time * stream.time_base)

@@ -1,4 +1,4 @@
-"""A recogniser's quick guess at how some speech begins, with its doubts."""
+"""A fast, approximate transcript of the start of some speech, with the recogniser's probabilities."""
 
 import re
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ _WORD = re.compile(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+(?:'[^\W\u4e00-\u9fff]+)
 @dataclass(frozen=True)
 class PartialTranscript:
     words: tuple[Guess, ...] = ()  # the likeliest first few, perhaps repeated
-    openings: tuple[Guess, ...] = ()  # what else the first might be, itself included
+    openings: tuple[Guess, ...] = ()  # the candidates for the first word, including the chosen one
 
 
 def words_of(texts: Iterable[Guess]) -> tuple[Guess, ...]:
-    """Takes the text up to each token, with that token's probability. A word has that of the token that begins it."""
-    text, chances = "", list[float]()
-    for text, chance in texts:
-        chances += [chance] * (len(text) - len(chances))
-    return tuple((word[0].lower(), chances[word.start()]) for word in _WORD.finditer(text.replace("\u2019", "'")))
+    """Takes the text up to each token, with that token's probability. A word gets its first token's probability."""
+    text, probs = "", list[float]()
+    for text, prob in texts:
+        probs += [prob] * (len(text) - len(probs))
+    return tuple((word[0].lower(), probs[word.start()]) for word in _WORD.finditer(text.replace("\u2019", "'")))

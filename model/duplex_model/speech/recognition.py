@@ -25,10 +25,10 @@ _TOKENS_PER_S = 12
 _MAX_TOKENS = 224
 _SILENT_PEAK = 1e-3
 
-_GLIMPSE_TOKENS_PER_S = 5
-_GLIMPSE_OPENINGS = 30
+_PARTIAL_TOKENS_PER_S = 5
+_PARTIAL_OPENINGS = 30
 # Shown as what was said before, so that Whisper expects such short words. Its tokens mark a space with U+0120.
-_GLIMPSE_HINT = [
+_PARTIAL_HINT = [
     "<|startofprev|>",
     *re.findall(
         r"\u0120?[A-Za-z]+|[-.]", " Mm-hmm. Stop. Yeah. Wait. Uh-huh. Wow. Pause. Yep. Okay.".replace(" ", "\u0120")
@@ -77,11 +77,11 @@ class Recogniser:
         return recogniser
 
     def warm_up(self) -> None:
-        """A runtime's first call takes its memory and picks its kernels, which no caller should wait for."""
-        self.glimpse(np.zeros(INPUT_RATE, np.float32))
+        """The first run allocates memory and selects kernels. No caller should wait for that."""
+        self.transcribe_partial(np.zeros(INPUT_RATE, np.float32))
 
     def transcribe(self, samples: Samples, language: str | None = None) -> str:
-        """The words in at most `MAX_SECONDS` of sound at `INPUT_RATE`, or "" if it has none. Blocks."""
+        """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, or "" if it has none. Blocks."""
         seconds, language = len(samples) / INPUT_RATE, language or self._language
         if seconds > MAX_SECONDS:
             raise ValueError(f"Whisper takes at most {MAX_SECONDS} s of sound, not {seconds:.1f} s.")
@@ -93,29 +93,29 @@ class Recogniser:
             text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
         return tidy(text, ended)
 
-    def glimpse(self, samples: Samples, language: str | None = None) -> PartialTranscript:
-        """Takes a quarter of the time of `transcribe`, by a short window in which Whisper repeats itself. Blocks."""
+    def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
+        """Four times as fast as `transcribe`, by using a short window, in which Whisper may repeat itself. Blocks."""
         language, seconds = language or self._language, len(samples) / INPUT_RATE
         english = language in ("en", "auto")  # a word or two cannot show their language
         result = self._generate(
             samples,
             max(2, math.ceil(seconds + 0.5)),
-            max(4, int(_GLIMPSE_TOKENS_PER_S * seconds)),
+            max(4, int(_PARTIAL_TOKENS_PER_S * seconds)),
             "en" if english else language,
-            _GLIMPSE_HINT if english else [],
+            _PARTIAL_HINT if english else [],
             return_logits_vocab=True,
         )
         tokens, ids = result.sequences[0], result.sequences_ids[0]
         if not tokens or result.no_speech_prob > 0.6:
             return PartialTranscript()
-        chances = [_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
-        texts = ((self._text(tokens[: step + 1]), float(chances[step][token])) for step, token in enumerate(ids))
-        likeliest = np.argpartition(chances[0], -_GLIMPSE_OPENINGS)[-_GLIMPSE_OPENINGS:]
-        openings = (words_of([(self._text([self._vocabulary[i]]), float(chances[0][i]))])[:1] for i in likeliest)
+        probs = [_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
+        texts = ((self._text(tokens[: step + 1]), float(probs[step][token])) for step, token in enumerate(ids))
+        likeliest = np.argpartition(probs[0], -_PARTIAL_OPENINGS)[-_PARTIAL_OPENINGS:]
+        openings = (words_of([(self._text([self._vocabulary[i]]), float(probs[0][i]))])[:1] for i in likeliest)
         return PartialTranscript(words_of(texts), sum(openings, ()))
 
     def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
-        """The text, and whether Whisper came to its end."""
+        """The text, and whether Whisper finished before the token limit."""
         result = self._generate(samples, window_s, max_tokens, language, [], return_scores=True)
         # Whisper invents words for noise, but doubts them. Speech stays under 0.25, and a rumble can be as low as 0.5.
         if result.no_speech_prob > (0.4 if result.scores[0] < -1 else 0.6):
@@ -146,8 +146,8 @@ class Recogniser:
 
 def _softmax(logits: Samples) -> Samples:
     weights = np.exp(logits - logits.max())
-    chances: Samples = weights / weights.sum()
-    return chances
+    probs: Samples = weights / weights.sum()
+    return probs
 
 
 def window_seconds(speech_s: float) -> int:
@@ -155,7 +155,7 @@ def window_seconds(speech_s: float) -> int:
 
 
 def tidy(text: str, ended: bool) -> str:
-    """Drops Whisper's descriptions of sounds and, from a text that never ended, all but the first round of its loop."""
+    """Removes tags such as [music]. If the text never ended, also removes the repeats of its loop."""
     text = " ".join(_SOUND_TAG.sub(" ", text).replace("\ufffd", "").split())
     if not ended:  # otherwise the caller may really have said "zero zero zero"
         text = _LOOP.sub(r"\1", text).strip()

@@ -1,4 +1,4 @@
-"""A reply's words beside its sound, to tell how many of them were heard."""
+"""Aligns a reply's text with its audio, to work out which words the caller heard."""
 
 import re
 
@@ -20,7 +20,7 @@ class SpokenText:
             self._pieces[:2] = [((first + second)[-_MOST_CHARACTERS:], first_samples + second_samples)]
 
     def heard(self, played_s: float) -> str:
-        """Speech is taken to run evenly through a piece. A word that was cut in two is left out."""
+        """Assumes an even pace within each piece. A word that was cut in two is left out."""
         whole, left, reached = "".join(text for text, _ in self._pieces), round(played_s * OUTPUT_RATE), 0
         for text, samples in self._pieces:
             if left < samples:

@@ -68,6 +68,6 @@ class RandomRecogniser(Recogniser):
         self._decode(samples, window_seconds(seconds), math.ceil(_SPOKEN_TOKENS_PER_S * seconds), "auto")
         return f"({seconds:.1f} s of speech)"
 
-    def glimpse(self, samples: Samples, language: str | None = None) -> PartialTranscript:
-        super().glimpse(samples)
+    def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
+        super().transcribe_partial(samples)
         return PartialTranscript()

@@ -105,7 +105,7 @@ class Listener:
 
     async def glimpse(self, samples: Samples, language: str | None) -> PartialTranscript:
         assert self._recogniser
-        return await asyncio.wrap_future(self._glimpses.submit(self._recogniser.glimpse, samples, language))
+        return await asyncio.wrap_future(self._glimpses.submit(self._recogniser.transcribe_partial, samples, language))
 
     async def transcribe(self, samples: Samples, language: str | None) -> str:
         assert self._recogniser

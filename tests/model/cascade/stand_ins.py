@@ -1,6 +1,6 @@
 """Stand-ins for the CPU engine's models.
 
-In the stand-in language a word is a constant level, so the "recogniser" can read any stretch of sound exactly.
+In the stand-in language a word is a constant level, so the "recogniser" can read any stretch of audio exactly.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ class StandInChat:
 
 
 class _Chat:
-    met_limit = False
+    hit_limit = False
 
     def __init__(self, model):
         self._model = model
@@ -66,7 +66,7 @@ class _Chat:
             for index, word in enumerate(words[:max_tokens]):
                 await asyncio.sleep(model.word_s)
                 yield " " * bool(index) + word
-            self.met_limit = len(words) > max_tokens
+            self.hit_limit = len(words) > max_tokens
             if calls:
                 yield ToolCall(f"call_{len(model.requests)}", tools[0].name, '{"n": 2}')
         finally:
@@ -83,7 +83,7 @@ class StandInParts(Parts):
 
 
 def stand_in_engine(answer="You said {}.", word_s=0.02):
-    """Returns the engine, its chat model, and a list that gets the length of every sound recognised."""
+    """Returns the engine, its chat model, and a list that gets the length of every audio recognised."""
     recognised = []
 
     def transcribe(samples):

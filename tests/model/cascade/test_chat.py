@@ -1,12 +1,12 @@
 """A chat with the CPU engine, on stand-in models."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from duplex_model.cascade.models import ModelThread
 from duplex_model.engine import Calls, Notice, Tool
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatRequest, Message, Picture, Piece
@@ -28,7 +28,7 @@ def chat(*content, takes_tools=True, **fields):
     return outputs, "".join(each.text for each in outputs if isinstance(each, Piece)), recognised
 
 
-def test_sound_is_read_as_its_words_and_the_answer_is_spoken():
+def test_audio_is_read_as_its_words_and_the_answer_is_spoken():
     outputs, text, _ = chat("first", say("one", 1), settings={"generate_audio": True})
     assert text == "You said first one."
     assert sum(len(piece.audio) for piece in outputs[:-1]) == pytest.approx(4 * SPOKEN_WORD_S * 24_000)
@@ -40,7 +40,7 @@ def test_a_long_clip_is_cut_between_its_words():
     assert (text, sum(recognised)) == ("You said one two.", pytest.approx(32.2))
 
 
-def test_the_limit_of_tokens_and_what_was_ignored_are_told():
+def test_the_limit_of_tokens_and_what_was_ignored_are_reported():
     outputs, text, _ = chat("hello", settings={"max_turn_tokens": 2, "top_p": 0.5}, voice=say("one", 2))
     assert (text, outputs[-1].whole) == ("You said", False)
     assert [each.code for each in outputs if isinstance(each, Notice)] == ["unknown_setting", "unsupported"]
@@ -76,14 +76,14 @@ def test_a_failed_chat_server_is_not_the_callers_fault():
 
 def test_the_engine_reports_a_models_thread_that_has_hung():
     engine, gate = stand_in_engine()[0], threading.Event()
-    with ThreadPoolExecutor(1) as worker:
+    with ModelThread() as worker:
         engine._parts = replace(engine._parts, worker=worker)
         for _ in range(200):
             engine.vitals()
             engine._probe.result()
         worker.submit(gate.wait)
         try:
-            assert [engine.vitals() for _ in range(120)] == [{}] * 120
+            assert all(0 <= engine.vitals()["models_busy_ratio"] <= 1 for _ in range(120))
             with pytest.raises(TimeoutError):
                 engine.vitals()
         finally:

@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from duplex_model.cascade.context import Memory, prompt_for
+from duplex_model.cascade.context import ChatContext, prompt_for
 from duplex_model.cascade.llm import Message
-from duplex_model.cascade.llm.embedded.model import LocalChatModel
+from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
 from duplex_model.cascade.models import CascadeSettings
 from duplex_model.cascade.options import DEFAULT_LLM
 
@@ -15,7 +15,7 @@ OPENING = PROMPT.opening
 @pytest.fixture(scope="module")
 def model():
     with ThreadPoolExecutor(1) as worker:
-        yield LocalChatModel.load(DEFAULT_LLM, 1024, 2, worker, OPENING)
+        yield EmbeddedChatModel.load(DEFAULT_LLM, 1024, 2, worker, OPENING)
 
 
 async def answers(model, *said, system_prompt=None):
@@ -78,9 +78,9 @@ def test_other_talk_of_time_and_weather_goes_to_the_model(said):
 
 
 def test_a_refusal_is_not_remembered():
-    memory = Memory(PROMPT, lambda message: 1, 100)
-    memory.remember("What time is it?", "I can't tell.")
-    assert memory.messages == OPENING
+    context = ChatContext(PROMPT, lambda message: 1, 100)
+    context.commit_reply("What time is it?", "I can't tell.")
+    assert context.messages == OPENING
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade.context import Memory, Prompt
+from duplex_model.cascade.context import ChatContext, Prompt
 from duplex_model.cascade.llm import Message
 from duplex_model.engine import (
     Backchannel,
@@ -66,7 +66,7 @@ def test_a_greeting_needs_no_turn_and_its_instructions_are_not_kept():
     assert result.remembered == ["You said greet.", "one"]
 
 
-def test_a_request_that_gets_no_words_is_told_so():
+def test_a_request_that_gets_no_words_is_answered_with_no_reply():
     result = call(Note("user", "fail"), Respond(), 3.0)
     assert [type(output) for _, output in result.timed] == [Notice, NoReply]
 
@@ -85,7 +85,7 @@ def test_a_new_prompt_keeps_the_conversation_and_a_bad_one_changes_nothing():
     assert [notice.code for notice in result.of(Notice)] == ["bad_prompt"]
 
 
-def test_a_call_is_told_only_once_the_turn_is_certain():
+def test_a_call_is_sent_only_once_the_turn_is_certain():
     result = call(say("two", 0.5), silence(0.4), say("one", 0.5), silence(3), tools=TOOLS)
     assert result.chat.requests[0][-1].text == "two"
     assert (result.of(Calls), result.replies) == ([], ["You said two one."])
@@ -133,14 +133,14 @@ def test_no_mix_of_turns_and_notes_outgrows_the_window_or_repeats_a_call(steps):
     def count(message):
         return len(message.text.split()) + 2
 
-    memory, calls = Memory(Prompt([Message("system", "s")]), count, 120), []
+    context, calls = ChatContext(Prompt([Message("system", "s")]), count, 120), []
     for kind, size in steps:
         if kind in ("turn", "call"):
             calls += [ToolCall(str(len(calls)), "f", "{}")] * (kind == "call")
-            memory.remember("q " * size, "a " * size, calls=calls[-1:] * (kind == "call"))
+            context.commit_reply("q " * size, "a " * size, calls=calls[-1:] * (kind == "call"))
         elif kind != "tool" or calls:
-            memory.note(Message(kind, "n " * size, call=calls[size % len(calls)] if kind == "tool" else None))
-        for request in (memory.request(""), memory.request("w " * size)):
+            context.add_note(Message(kind, "n " * size, call=calls[size % len(calls)] if kind == "tool" else None))
+        for request in (context.request(""), context.request("w " * size)):
             assert sum(map(count, request)) <= 120
             assert request[-1].role != "assistant"
             named = [message.call for message in request if message.call]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade.context import Memory, Prompt
+from duplex_model.cascade.context import ChatContext, Prompt
 from duplex_model.cascade.llm import Message
 from duplex_model.engine import (
     Audio,
@@ -45,7 +45,7 @@ def test_a_pause_in_mid_question_leaves_no_trace():
     assert done.remembered == ["one two", "You said one two.", "three"]
 
 
-def test_a_turn_ends_when_the_sound_stops_coming_but_not_at_a_hiccup():
+def test_a_turn_ends_when_the_audio_stops_coming_but_not_at_a_hiccup():
     done = call(say("one", 1), 1.5, say("two", 1), 10.0, Text("typed"), 10.0)
     assert done.replies == ["You said one two.", "You said typed."]
     assert 5.5 <= done.pieces[0][0] <= 6
@@ -103,13 +103,13 @@ def test_without_a_position_all_that_was_sent_counts_as_heard():
     assert done.remembered == ["one", "First we count a little, then we count", "two"]
 
 
-def test_a_reply_that_was_sent_whole_is_mended_and_the_next_one_is_spared():
+def test_a_reply_that_was_sent_whole_is_truncated_and_the_next_one_is_spared():
     done = call(say("one", 1), silence(2), say("two", 1), silence(0.48), Interrupt(1, 0.7), silence(2), Text("three"))
     assert done.replies == ["You said one.", "You said two.", "You said three."]
     assert done.remembered[:2] == ["one", "You said"]
 
 
-def test_an_aside_gets_no_reply_and_other_speech_over_a_reply_gets_one_afterwards():
+def test_a_backchannel_gets_no_reply_and_other_speech_over_a_reply_gets_one_afterwards():
     start = say("one", 1), silence(2), say("two", 0.4), silence(0.32)
     assert call(*start, Backchannel(), silence(8), answer=LONG).replies == [LONG]
     done = call(*start, silence(8), answer=LONG)
@@ -124,7 +124,7 @@ def test_a_held_reply_goes_on_where_it_was(after_s):
     assert done.pieces[-1][0] > 60 + SPOKEN_WORD_S * len(LONG.split()) - 0.6
 
 
-def test_a_hold_neither_ends_the_callers_turn_nor_lets_their_late_sound_hurry_the_reply():
+def test_a_hold_neither_ends_the_callers_turn_nor_lets_their_late_audio_hurry_the_reply():
     done = call(say("one", 1), Hold(True), 10.0, Hold(False), say("two", 1), silence(2))
     assert done.replies == ["You said one two."]
     done = call(Text("go"), 2.0, Hold(True), 5.0, Hold(False), Audio(silence(2)), 9.0, answer=LONG)
@@ -143,7 +143,7 @@ def test_a_long_turn_is_recognised_while_it_goes_on():
     assert done.recognised[-1] < 8
 
 
-def test_typed_text_needs_no_sound_and_has_no_transcript():
+def test_typed_text_needs_no_audio_and_has_no_transcript():
     done = call(Text("hello"))
     assert (done.replies, done.of(Transcript)) == (["You said hello."], [])
 
@@ -214,15 +214,15 @@ def test_memory_keeps_the_prompt_and_the_newest_turns_within_its_window(sizes):
         return len(message.text) + 2
 
     opening, turns = [Message("system", "x" * 18)], []
-    memory = Memory(Prompt(opening), count, 120)
+    context = ChatContext(Prompt(opening), count, 120)
     for number, (said, answered) in enumerate(sizes):
         said = chr(65 + number) * said
-        first, *kept, last = memory.request(said)
+        first, *kept, last = context.request(said)
         assert sum(map(count, [first, *kept, last])) <= 120
         assert first == opening[0]
         assert last.text == said or (len(said) > 98 and said.endswith(last.text) and len(last.text) > 80)
         assert [message.text for message in kept] == turns[len(turns) - len(kept) :]
-        memory.remember(said, "a" * answered)
+        context.commit_reply(said, "a" * answered)
         turns += [said, "a" * answered]
-        assert memory.tokens <= 120
-        assert len(said) + answered > 96 or memory.messages[-2].text == said
+        assert context.tokens <= 120
+        assert len(said) + answered > 96 or context.messages[-2].text == said

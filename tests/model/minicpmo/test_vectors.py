@@ -67,15 +67,15 @@ async def test_scenarios_match_when_the_pools_run_dry(small_folder, device, monk
     monkeypatch.setattr(Planner, "plan", lambda *_, **__: MemoryPlan(4, pools, {}))
     options = ModelOptions(str(small_folder), device, precision="fp32", token2wav_precision="fp32", trace=True)
     model = MiniCPMO.load(options)
-    parked = set()
+    offloaded = set()
 
     def note_parking():
-        parked.update(name for name, pool in model.runtime.pools.items() if pool.pages_parked)
+        offloaded.update(name for name, pool in model.runtime.pools.items() if pool.pages_offloaded)
 
     names = ["duplex_window_basic", "duplex_window_context", "duplex_audio", "duplex_text"]
     await run_staggered(model, names, after_unit=note_parking)
-    assert {"llm", "audio", "tts"} <= parked
-    assert [model.runtime.pools[name].pages_parked for name in ("llm", "audio", "tts")] == [0, 0, 0]
+    assert {"llm", "audio", "tts"} <= offloaded
+    assert [model.runtime.pools[name].pages_offloaded for name in ("llm", "audio", "tts")] == [0, 0, 0]
 
 
 @pytest.mark.gpu

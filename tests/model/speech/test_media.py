@@ -42,7 +42,7 @@ def test_any_wav_becomes_the_same_mono_signal(tmp_path, rate, subtype, channels)
     ("container", "codec"),
     [("mp3", "libmp3lame"), ("mp4", "aac"), ("ogg", "libopus"), ("webm", "libopus"), ("flac", "flac")],
 )
-def test_compressed_audio_is_told_by_content(tmp_path, container, codec):
+def test_compressed_audio_is_detected_by_content(tmp_path, container, codec):
     path = write_clip(tmp_path / "wrong.jpg", container, codec=codec, samples=tone(1, 48_000))
     samples = read_audio(path)
     assert len(samples) == pytest.approx(16_000, abs=400)

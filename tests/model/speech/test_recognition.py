@@ -92,7 +92,7 @@ def test_tags_and_loops_are_dropped(text, ended, expected):
 
 
 @pytest.mark.parametrize("length", [400, 12_345, 8 * INPUT_RATE - 500])
-def test_features_equal_those_of_the_padded_sound(length):
+def test_features_equal_those_of_the_padded_audio(length):
     samples = np.random.default_rng(0).normal(0, 0.1, length).astype(np.float32)
     whole = mel.log_mel(np.pad(samples, (0, 8 * INPUT_RATE - length)), 80)
     np.testing.assert_allclose(recognition._features(samples, 8, 80)[0].T, whole, atol=1e-5)

@@ -1,4 +1,4 @@
-"""What the CPU engine asks of a chat model, embedded or remote."""
+"""The interface of the CPU engine's chat model, embedded or remote."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -22,17 +22,17 @@ class ChatError(RuntimeError):
 
 
 class Chat(Protocol):
-    """One call's use of the model. Every request states the whole conversation, so going back is just asking again.
+    """One call's session with the model. Every request carries the whole conversation, so nothing needs undoing.
 
-    An embedded model keeps the keys of its last request, and computes only what follows their common start.
+    The embedded model keeps the KV cache of its last request, and computes only what follows the common prefix.
     """
 
     @property
-    def met_limit(self) -> bool:
+    def hit_limit(self) -> bool:
         """Whether `max_tokens` ended the latest reply."""
 
     async def prepare(self, messages: Sequence[Message]) -> None:
-        """Uses idle time to get ready for a user's message after these. Cancelling keeps what was done."""
+        """Prefills these messages before the user's next one. Cancelling keeps the progress."""
 
     def reply(
         self,
@@ -61,7 +61,7 @@ class ChatModel(Protocol):
     def takes_tools(self) -> bool: ...
 
     def count_tokens(self, message: Message) -> int:
-        """With its share of the chat template. An estimate must err on the high side."""
+        """Includes the chat template's tokens. An estimate must err on the high side."""
 
     def open(self) -> Chat: ...
 

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message
-from duplex_model.cascade.llm.stream_parsers import CallParser, EventParser, ThoughtFilter, field_at
+from duplex_model.cascade.llm.stream_parsers import CallParser, EventParser, ReasoningFilter, field_at
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
 from duplex_model.tools import declarations
@@ -27,10 +27,10 @@ _MAX_ERROR_BYTES = 1 << 14
 class RemoteChat:
     def __init__(self, complete: Callable[[dict[str, Any]], AsyncGenerator[Any]]) -> None:
         self._complete = complete
-        self.met_limit = False
+        self.hit_limit = False
 
     async def prepare(self, messages: Sequence[Message]) -> None:
-        """Servers keep the keys of recent requests themselves."""
+        """Servers cache the prefixes of recent requests themselves."""
 
     async def reply(
         self,
@@ -52,12 +52,12 @@ class RemoteChat:
         if tools:
             request |= {"tools": declarations(tools)} | ({"tool_choice": "required"} if must_call else {})
         limit = room = max_tokens * CHARACTERS_PER_TOKEN  # for a server that ignores max_tokens
-        thoughts, parser, self.met_limit = ThoughtFilter(), CallParser(), False
+        thoughts, parser, self.hit_limit = ReasoningFilter(), CallParser(), False
         async with contextlib.aclosing(self._complete(request)) as choices:
             while room > 0 and (piece := await self._next_piece(choices, thoughts, parser)):
                 yield _encodable(piece[:room])
                 room -= len(piece)
-        self.met_limit |= room <= 0
+        self.hit_limit |= room <= 0
         calls = [_checked(call, tools) for call in parser.finish()]
         if room == limit and not calls:
             raise ChatError(
@@ -66,12 +66,12 @@ class RemoteChat:
         for call in calls:
             yield call
 
-    async def _next_piece(self, choices: AsyncIterator[Any], thoughts: ThoughtFilter, parser: CallParser) -> str:
-        """Empty at the end. The clock runs until there is text, since keep-alives and thoughts can go on for ever."""
+    async def _next_piece(self, choices: AsyncIterator[Any], thoughts: ReasoningFilter, parser: CallParser) -> str:
+        """Empty at the end. Only text resets the timeout, since keep-alives and reasoning can go on for ever."""
         try:
             async with asyncio.timeout(TEXT_TIMEOUT_S):
                 async for choice in choices:
-                    self.met_limit |= field_at(choice, "finish_reason") == "length"
+                    self.hit_limit |= field_at(choice, "finish_reason") == "length"
                     parser.feed(field_at(choice, "delta", "tool_calls"))
                     content = field_at(choice, "delta", "content")
                     if isinstance(content, str) and (piece := thoughts.feed(content)):
@@ -97,7 +97,7 @@ def _on_the_wire(messages: Sequence[Message]) -> list[dict[str, object]]:
 
 
 def _checked(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
-    """A broken call would also spoil every later request, which repeats it."""
+    """An invalid call would also break every later request, which repeats it."""
     if call.name not in {tool.name for tool in tools}:
         raise ChatError(f"The chat model called {call.name[:64]!a}, which is not one of the tools.")
     with contextlib.suppress(ValueError, RecursionError):
@@ -279,7 +279,7 @@ class RemoteChatModel:
         return self._safe(next((text for text in places if isinstance(text, str)), ""))
 
     def _safe(self, text: str) -> str:
-        """The server's words, made fit for a log or a caller."""
+        """The server's message, made safe for a log or a caller."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return "".join(filter(str.isprintable, " ".join(text.split())[:300])).rstrip(".")

@@ -1,4 +1,4 @@
-"""Incremental parsers for a streamed chat reply. How the stream was cut into pieces never changes their results."""
+"""Incremental parsers for a streamed chat reply. Their results do not depend on how the stream is chunked."""
 
 import json
 import re
@@ -63,8 +63,8 @@ class EventParser:
         self._line += part
 
 
-class ThoughtFilter:
-    """Takes out <think>...</think>, and the white space before the first word."""
+class ReasoningFilter:
+    """Removes <think>...</think>, and the white space before the first word."""
 
     def __init__(self) -> None:
         self._held = ""
@@ -88,7 +88,7 @@ class ThoughtFilter:
         return spoken
 
     def flush(self) -> str:
-        """At the end of the reply: what looked like the start of a tag."""
+        """At the end of the reply, returns text that was held back as the possible start of a tag."""
         held, self._held = self._held, ""
         return "" if self._thinking else held
 
@@ -113,5 +113,5 @@ class CallParser:
                     raise ChatError("The chat server's tool calls are too many or too large.")
 
     def finish(self) -> list[ToolCall]:
-        """With ids of our own, since some servers number each reply's calls from 0."""
+        """The calls get new ids, since some servers number each reply's calls from 0."""
         return [ToolCall(new_call_id(), name, arguments.strip() or "{}") for name, arguments in self._calls]

@@ -33,13 +33,13 @@ _JOINT = re.compile(
 )
 _FIRST_JOINT = re.compile(rf"(?<!\s)\s+(?:is|are|was|were|has|{_JOINT.pattern})\Z")
 # No cut follows these: "5 km", "Dr. Smith", "the sun", "it is".
-_HOLDS_ON = re.compile(
+_NO_BREAK_AFTER = re.compile(
     r"(?:[\d.$€£°+=×*/-]|\b(?:the|an?|of|it|s?he|they|we|you|there|that|which|who))\Z", re.IGNORECASE
 )
 
 
-class Clauses:
-    """For one reply. The clauses add up to exactly the text fed, and do not depend on how that was divided."""
+class ClauseSplitter:
+    """Splits one reply. The clauses join to exactly the input, and do not depend on how it was chunked."""
 
     def __init__(self) -> None:
         self._pending = ""
@@ -78,24 +78,24 @@ class Clauses:
         """The caller waits for the first clause, so it ends where a speaker could first take a breath."""
         text = self._pending
         joint = None if self._words_cut else _FIRST_JOINT.search(text)
-        if not joint or _HOLDS_ON.search(text, 0, joint.start()):
+        if not joint or _NO_BREAK_AFTER.search(text, 0, joint.start()):
             return None
         return joint.start() if len(_WORD.findall(text, 0, joint.start())) >= _MIN_WORDS else None
 
     def _end_by_length(self) -> int | None:
-        """A clause may be about three times as long as the speech before it, which plays while it is being made."""
+        """A clause may be about three times as long as the speech before it, which plays during its synthesis."""
         text = self._pending
         words = list(_WORD.finditer(text))
         if len(words) <= min(max(3 * self._words_cut + 2, 8), 30):
             return len(text) if len(text) >= MAX_CHARACTERS else None
         gaps = list(re.compile(r"\s+").finditer(text, words[_MIN_WORDS - 1].end()))
-        free = [gap for gap in gaps if not _HOLDS_ON.search(text, 0, gap.start())]
+        free = [gap for gap in gaps if not _NO_BREAK_AFTER.search(text, 0, gap.start())]
         joints = [gap for gap in gaps if _JOINT.match(text, gap.end())]
         return best[-1].start() if (best := joints or free or gaps) else words[-1].start()
 
 
 def _ends_sentence(before: str, following: str) -> bool:
-    """Whether a full stop does, given the text before it and the first character of the next word."""
+    """Whether a full stop ends a sentence, given the text before it and the next word's first character."""
     return not (
         _ABBREVIATION.search(before)
         or _LIST_NUMBER.search(before)

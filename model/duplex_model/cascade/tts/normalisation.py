@@ -48,17 +48,9 @@ SHORT_FORMS = {
 
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
-BEFORE_NUMBERS = (
-    {  # anywhere else, most of these are words or names
-        "No": "number",
-        "Fig": "figure",
-        "Vol": "volume",
-        "pp": "pages",
-        "ca": "circa",
-        "Sept": "September",
-    }
-    | {month[:3]: month for month in MONTHS if month != "May"}
-)
+# These are abbreviations only before a number. Anywhere else, most of them are words or names.
+BEFORE_NUMBERS = {"No": "number", "Fig": "figure", "Vol": "volume", "pp": "pages", "ca": "circa", "Sept": "September"}
+BEFORE_NUMBERS |= {month[:3]: month for month in MONTHS if month != "May"}
 
 # After an abbreviation, one of these shows that the sentence has ended too.
 OPENERS = "It|Its|The|This|That|These|Those|They|There|He|She|We|You|I|In|If|But|And|However|What|How|Would|Do|Is"

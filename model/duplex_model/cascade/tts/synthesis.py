@@ -58,7 +58,7 @@ class Synthesiser:
             config = json.loads(Path(f"{path}.json").read_bytes())
             session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             code = config.get("language", {}).get("code") or config["espeak"]["voice"]
-            # Piper's noise has no seed. Without it the same text gives the same sound, and no less clearly.
+            # Piper's noise has no seed. Without it the same text gives the same audio, and no less clearly.
             config["inference"] = config.get("inference", {}) | {"noise_scale": 0, "noise_w": 0}
             piper = PiperVoice(session, PiperConfig.from_dict(config), download_dir=hub.cache_folder())
             return cls(piper, re.split("[-_]", code)[0].lower())
@@ -79,14 +79,14 @@ class Synthesiser:
         import soxr
 
         if not _pause_ms("".join(phonemes)):
-            phonemes = [*phonemes, ","]  # without a mark, a voice breaks off inside its last sound
+            phonemes = [*phonemes, ","]  # without punctuation, a voice cuts off its last phoneme
         raw = self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes))
         samples = soxr.resample(np.asarray(raw, np.float32).ravel(), self._voice.config.sample_rate, OUTPUT_RATE)
         return trimmed(_limited(samples * self._gain))
 
 
 def _limited(samples: Samples) -> Samples:
-    """Rounds off the rare peak that would clip."""
+    """Softly limits the rare peak that would clip."""
     within = samples.clip(-_KNEE, _KNEE)
     rounded: Samples = within + (1 - _KNEE) * np.tanh((samples - within) / (1 - _KNEE))
     return rounded

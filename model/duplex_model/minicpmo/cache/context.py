@@ -1,7 +1,7 @@
-"""A call's language-model cache and its sliding windows (SPEC 6).
+"""A call's LLM cache and its sliding windows (SPEC 6).
 
-RoPE is relative. So an eviction leaves the surviving units' keys alone, and puts a copy of the short prompt, turned
-forward, right before them. Positions then run from `offset` and not from 0.
+RoPE is relative, so an eviction leaves the remaining units' keys unchanged. It puts a RoPE-shifted copy of the short
+prompt right before them. Positions then start at `offset`, not at 0.
 """
 
 from dataclasses import dataclass, replace
@@ -31,18 +31,18 @@ class Eviction:
 
 @dataclass
 class Context:
-    prompt: Pages  # at positions from 0, so that turning never rounds a key twice
-    pages: Pages  # what attention sees: the prompt or its turned copy, then the units
+    prompt: Pages  # at positions from 0, so that shifting never rounds a key twice
+    pages: Pages  # what attention sees: the prompt or its shifted copy, then the units
     offset: int = 0
     units: tuple[KeptUnit, ...] = ()
-    owed: tuple[int, ...] = ()  # the last unit's closing tokens, which count already and are fed with the next unit
+    pending: tuple[int, ...] = ()  # the last unit's closing tokens, which count already and are fed with the next unit
     previous: tuple[int, ...] = ()
 
     def __len__(self) -> int:
-        return len(self.pages) + len(self.owed)
+        return len(self.pages) + len(self.pending)
 
     def due(self, window: Window) -> Eviction | None:
-        """What the window wants gone, after a unit."""
+        """The eviction that `window` requires after a unit, if any."""
         count = 0 if window.max_units is None else max(0, len(self.units) - window.max_units)
         length = len(self) - sum(unit.tokens for unit in self.units[:count])
         if length > window.high_tokens:
@@ -55,13 +55,13 @@ class Context:
         return Eviction(count, words[max(0, len(words) - window.previous_tokens) :])
 
     def prompt_position(self, eviction: Eviction) -> int:
-        """Where the prompt, as it now is, must start in order to end at the first surviving unit."""
+        """The position at which the current prompt must start, to end at the first remaining unit."""
         return self.offset + self._evicted_end(eviction) - len(self.prompt)
 
-    def evict(self, eviction: Eviction, turned_prompt: Pages) -> None:
-        """Takes over `turned_prompt`, the prompt's copy at `prompt_position`."""
+    def evict(self, eviction: Eviction, shifted_prompt: Pages) -> None:
+        """Takes over `shifted_prompt`, the prompt's copy at `prompt_position`."""
         self.offset = self.prompt_position(eviction)
-        self.pages.splice(0, self._evicted_end(eviction), turned_prompt)
+        self.pages.splice(0, self._evicted_end(eviction), shifted_prompt)
         self.units = self.units[eviction.units :]
         self.previous = eviction.previous
 

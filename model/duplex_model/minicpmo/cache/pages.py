@@ -1,10 +1,10 @@
-"""Paged caches.
+"""Paged KV caches.
 
-A page holds one position of a cache, in all layers. Pages this fine waste nothing, and let a window, a snapshot
-or a shared voice prompt be a mere list of page ids: keys are written once and never moved or changed.
+A page holds one position of a cache, in all layers. Pages this small waste no memory, and make a window, a snapshot
+or a shared voice prompt a plain list of page ids. Keys are written once, and never moved or changed.
 
-Page ids are virtual. Allocating never fails and touches no device memory; a page gets its place, a *slot*, when a
-batch is about to use it. If no slot is free, pages outside that batch wait in host memory until they are needed.
+Page ids are virtual. Allocating never fails and touches no device memory. A page gets a *slot* on the device when a
+batch is about to use it. If no slot is free, pages outside that batch are offloaded to host memory.
 """
 
 import logging
@@ -51,7 +51,7 @@ class _Stack:
 
 
 @dataclass
-class _Parked:
+class _Offloaded:
     contents: Tensor | None = None  # once its move has run
 
 
@@ -75,19 +75,19 @@ class PagePool:
         self._clock = clock
         self._free_slots = _Stack(np.arange(1, capacity + 1, dtype=np.int32))
         self._free_ids = _Stack(_NO_IDS)
-        self._holders = _NO_IDS  # by page: how many lists name it
+        self._refcounts = _NO_IDS  # by page: its reference count
         self._slots = _NO_IDS  # by page
         self._used_at = np.empty(0)  # by page
-        self._parked: dict[int, _Parked] = {}
+        self._offloaded: dict[int, _Offloaded] = {}
         self._moves: list[Callable[[], None]] = []
 
     @property
     def pages_in_use(self) -> int:
-        return len(self._holders) - self._free_ids.size
+        return len(self._refcounts) - self._free_ids.size
 
     @property
-    def pages_parked(self) -> int:
-        return len(self._parked)
+    def pages_offloaded(self) -> int:
+        return len(self._offloaded)
 
     def new(self, count: int = 0) -> "Pages":
         return Pages(self, self._allocate(count))
@@ -103,10 +103,10 @@ class PagePool:
         absent = np.flatnonzero(slots == _UNPLACED)
         wanted = np.unique(ids[absent])
         if len(wanted) > self._free_slots.size:
-            self._park(len(wanted) - self._free_slots.size, keep=ids)
+            self._offload(len(wanted) - self._free_slots.size, keep=ids)
         self._slots[wanted] = self._free_slots.pop(len(wanted))
-        if self._parked and (back := [page for page in wanted.tolist() if page in self._parked]):
-            self._move(self._copy_in, [self._parked.pop(page) for page in back], self._slots[back])
+        if self._offloaded and (back := [page for page in wanted.tolist() if page in self._offloaded]):
+            self._move(self._copy_in, [self._offloaded.pop(page) for page in back], self._slots[back])
         slots[absent] = self._slots[ids[absent]]
         return np.split(slots, np.cumsum([len(pages) for pages in batch[:-1]], dtype=np.intp))
 
@@ -115,7 +115,7 @@ class PagePool:
         moves, self._moves = self._moves, []
         return moves
 
-    def _park(self, count: int, keep: NDArray[np.intp]) -> None:
+    def _offload(self, count: int, keep: NDArray[np.intp]) -> None:
         movable = self._slots != _UNPLACED
         movable[keep] = False
         pages = np.flatnonzero(movable)
@@ -125,60 +125,60 @@ class PagePool:
         # always giving up the highest ids instead leaves all the others in place.
         cold = self._used_at[pages] < self._clock() - _COLD_SECONDS
         victims = np.concatenate([pages[~cold], pages[cold]])[-count:]
-        parked = [_Parked() for _ in victims]
-        self._parked.update(zip(victims.tolist(), parked, strict=True))
-        self._move(self._copy_out, parked, self._slots[victims])
+        offloaded = [_Offloaded() for _ in victims]
+        self._offloaded.update(zip(victims.tolist(), offloaded, strict=True))
+        self._move(self._copy_out, offloaded, self._slots[victims])
         self._free_slots.push(self._slots[victims])
         self._slots[victims] = _UNPLACED
 
-    def _move(self, copy: Callable[[list[_Parked], Tensor], None], parked: list[_Parked], slots: Ids) -> None:
+    def _move(self, copy: Callable[[list[_Offloaded], Tensor], None], offloaded: list[_Offloaded], slots: Ids) -> None:
         if not self.pages_moved:
             logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
-        self.pages_moved += len(parked)
+        self.pages_moved += len(offloaded)
         step = max(1, _TRANSFER_BYTES // self.page_bytes)  # little enough to gather on a device that is full
-        for start in range(0, len(parked), step):
+        for start in range(0, len(offloaded), step):
             self._moves.append(
-                partial(copy, parked[start : start + step], torch.from_numpy(slots[start : start + step]))
+                partial(copy, offloaded[start : start + step], torch.from_numpy(slots[start : start + step]))
             )
 
-    def _copy_out(self, parked: list[_Parked], slots: Tensor) -> None:
+    def _copy_out(self, offloaded: list[_Offloaded], slots: Tensor) -> None:
         contents = self.data[:, slots].transpose(0, 1).contiguous().cpu()
-        for page, content in zip(parked, contents, strict=True):
+        for page, content in zip(offloaded, contents, strict=True):
             page.contents = content.clone()  # so that one page does not keep its neighbours' memory alive
 
-    def _copy_in(self, parked: list[_Parked], slots: Tensor) -> None:
-        contents = torch.stack([cast(Tensor, page.contents) for page in parked])
+    def _copy_in(self, offloaded: list[_Offloaded], slots: Tensor) -> None:
+        contents = torch.stack([cast(Tensor, page.contents) for page in offloaded])
         self.data[:, slots] = contents.to(self.data.device).transpose(0, 1)
 
     def _allocate(self, count: int) -> Ids:
         if count > self._free_ids.size:
-            known, more = len(self._holders), max(count, self.capacity)
-            self._holders = np.concatenate([self._holders, np.zeros(more, np.int32)])
+            known, more = len(self._refcounts), max(count, self.capacity)
+            self._refcounts = np.concatenate([self._refcounts, np.zeros(more, np.int32)])
             self._slots = np.concatenate([self._slots, np.full(more, _UNPLACED, np.int32)])
             self._used_at = np.concatenate([self._used_at, np.zeros(more)])
             self._free_ids.push(np.arange(known, known + more, dtype=np.int32))
         ids = self._free_ids.pop(count)
-        self._holders[ids] = 1
+        self._refcounts[ids] = 1
         return ids
 
     def _hold(self, ids: Ids) -> Ids:
-        self._holders[ids] += 1
+        self._refcounts[ids] += 1
         return ids
 
     def _drop(self, ids: Ids) -> None:
-        self._holders[ids] -= 1
-        unused = ids[self._holders[ids] == 0]
+        self._refcounts[ids] -= 1
+        unused = ids[self._refcounts[ids] == 0]
         slots = self._slots[unused]
         self._free_slots.push(slots[slots != _UNPLACED])
         self._slots[unused] = _UNPLACED
         self._free_ids.push(unused)
-        if self._parked:
+        if self._offloaded:
             for page in unused.tolist():
-                self._parked.pop(page, None)
+                self._offloaded.pop(page, None)
 
 
 class Pages:
-    """An ordered list of distinct pages. Its owner must `clear` it; a page is freed when no list names it."""
+    """An ordered list of distinct pages. Its owner must `clear` it; a page is freed when no list holds it."""
 
     def __init__(self, pool: PagePool, ids: Ids) -> None:
         self.pool = pool

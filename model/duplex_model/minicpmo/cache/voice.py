@@ -38,15 +38,8 @@ class VoiceState:
         }
 
     def fork(self) -> "VoiceState":
-        return VoiceState(
-            self.encoder.fork(),
-            self.up_encoder.fork(),
-            self.estimator.fork(),
-            self.carry.fork(),
-            self.encoder_order,
-            self.prompt_frames,
-            self.has_spoken,
-        )
+        forks = self.encoder.fork(), self.up_encoder.fork(), self.estimator.fork(), self.carry.fork()
+        return VoiceState(*forks, self.encoder_order, self.prompt_frames, self.has_spoken)
 
     def clear(self) -> None:
         for pages in self.pages.values():
@@ -63,7 +56,7 @@ class VoiceState:
         self.carry.grow(1)
 
     def cut(self, tail_frames: int) -> bool:
-        """Keeps, for the next call, a prompt's length from the front and a tail from the back. False if that is all."""
+        """Trims the caches to a prompt's length from the front and a tail. Returns whether anything was dropped."""
         self.carry.splice(0, len(self.carry) - 1)
         head, frames = self.prompt_frames, len(self.estimator)
         if frames <= head + tail_frames:

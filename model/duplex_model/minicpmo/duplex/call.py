@@ -1,6 +1,6 @@
-"""One full-duplex call: its state and the unit loop of SPEC 5.
+"""One full-duplex call and its unit loop (SPEC 5). A unit is one second of input and the model's response to it.
 
-Each method asks the scheduler for work and awaits it, so calls that run at the same time share every batch.
+Each method submits work to the scheduler and awaits it, so concurrent calls share every batch.
 """
 
 import codecs
@@ -22,8 +22,8 @@ from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.processing.prompt import frame_tokens, input_usage, text_tokens
 from duplex_model.minicpmo.processing.tokenizer import AUDIO
-from duplex_model.minicpmo.runtime.audio_stream import Hearing, hear_clips
-from duplex_model.minicpmo.runtime.llm import Ask, Fed
+from duplex_model.minicpmo.runtime.audio_stream import AudioStream, encode_clips
+from duplex_model.minicpmo.runtime.llm import FeedResult, Sampling
 from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
 from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, UNIT_SECONDS, Job
 from duplex_model.minicpmo.settings import DuplexSettings
@@ -33,7 +33,7 @@ DEFAULT_PROMPT = "You are a helpful assistant."
 _UNIT_CHARACTERS = 28
 _LOGGED_UNITS = 120
 _AHEAD_SECONDS = 3.0
-_FORGIVEN_SECONDS = 0.25  # with each unit, or one burst would cost a caller priority for good
+_RECOVERY_SECONDS = 0.25  # per unit, so that one burst does not lower a caller's priority for ever
 
 Steer = Callable[[int, int, int], int]
 """Takes the unit's index, the slot and the token picked, and returns the token to use."""
@@ -46,7 +46,7 @@ class _OpenUnit:
     job: Job
     rng: np.random.Generator
     input_tokens: list[int] = field(default_factory=list)
-    last: Fed | None = None
+    last: FeedResult | None = None
     generated: list[int] = field(default_factory=list)
     spoken: list[int] = field(default_factory=list)
     hidden: list[Tensor] = field(default_factory=list)  # one for each spoken token
@@ -60,7 +60,7 @@ class DuplexCapability:
         self._model, self._runtime, self._vocabulary = model, model.runtime, model.vocabulary
         self._settings = settings or DuplexSettings()
         self._window = self._settings.window(model.options.window_tokens)
-        self._controls = self._settings.controls
+        self._params = self._settings.params
         self._steer = steer
         self._suffix = [self._vocabulary.audio_end, self._vocabulary.im_end]
         self._clip: Samples | None = None
@@ -69,13 +69,13 @@ class DuplexCapability:
         audio, llm_pool = model.config.audio, self._runtime.llm.pool
         self._state = CallState(
             Context(llm_pool.new(), llm_pool.new()),
-            Hearing(audio, MelStream(audio.mel_bins), self._runtime.audio.pool.new()),
+            AudioStream(audio, MelStream(audio.mel_bins), self._runtime.audio.pool.new()),
         )
         self._unit: _OpenUnit  # the latest, or at first the prompt
 
     @property
     def usage(self) -> Usage:
-        """Of the prompt and every unit so far."""
+        """The tokens of the prompt and of every unit so far."""
         return self._state.usage
 
     @property
@@ -96,7 +96,7 @@ class DuplexCapability:
             job, self._clip = Job(self._runtime, PROMPT_SECONDS), clip
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
             if self._settings.generate_audio and model.voices:
-                state.speaking = await model.open_speech(job, speech_voice, self._settings.code_controls)
+                state.speech = await model.open_speech(job, speech_voice, self._settings.code_params)
             await self._feed_prompt(job, text)
             state.context.pages = state.context.prompt.fork()
 
@@ -125,7 +125,7 @@ class DuplexCapability:
                 embeddings += await job.encode_frames(frames)
             if audio is not None:
                 with job.timed("audio"):
-                    embeddings.append(await self._state.hearing.hear(job, audio))
+                    embeddings.append(await self._state.audio.encode(job, audio))
                 tokens += [AUDIO] * len(embeddings[-1])
             await self._feed_input(tokens, embeddings)
 
@@ -148,17 +148,17 @@ class DuplexCapability:
                 forced = force_listen or early
                 terminator, stop = (vocabulary.listen, "forced_listen") if forced else await self._decode(force_speak)
 
-            # A turn's last words are spoken even if `listen` follows them (B3).
+            # A turn's last words are spoken even if `listen` follows them.
             listening = terminator == vocabulary.listen and not unit.end_of_turn
             codes: list[int] = []
             audio = None
-            if state.speaking and not listening:
+            if state.speech and not listening:
                 with unit.job.timed("tts"):
-                    codes = await state.speaking.draw_codes(
+                    codes = await state.speech.generate_codes(
                         unit.job, unit.spoken, unit.hidden, unit.rng, end_of_turn=unit.end_of_turn
                     )
                 with unit.job.timed("token2wav"):
-                    audio = await state.speaking.vocode(unit.job, codes, unit.rng, end_of_turn=unit.end_of_turn)
+                    audio = await state.speech.vocode(unit.job, codes, unit.rng, end_of_turn=unit.end_of_turn)
 
             result = Unit(
                 index=state.units,
@@ -178,7 +178,7 @@ class DuplexCapability:
             return result
 
     async def finalize(self) -> None:
-        """Applies the window. The next prefill would do so; calling this while idle takes it off that unit's lag.
+        """Applies the sliding window. The next prefill would do so too, but calling this while idle saves latency.
 
         The unit's closing tokens are fed now only if something is evicted, and otherwise with the next unit's input.
         """
@@ -208,7 +208,7 @@ class DuplexCapability:
         return "\n".join([prompt, *self._state.log, kept])
 
     def close(self) -> None:
-        """Returns the call's pages: at once, or as soon as a step that is running has ended."""
+        """Frees the call's pages: at once, or as soon as the running step ends."""
         busy, self._phase = self._phase == "busy", "closed"
         for snapshot in list(self._snapshots):
             snapshot.release()
@@ -227,13 +227,13 @@ class DuplexCapability:
 
     async def _feed_prompt(self, job: Job, text: list[int]) -> None:
         model, state, vocabulary = self._model, self._state, self._vocabulary
-        embeddings = [] if self._clip is None else (await hear_clips(job, [self._clip], model.config.audio))[0]
+        embeddings = [] if self._clip is None else (await encode_clips(job, [self._clip], model.config.audio))[0]
         state.prefix = (vocabulary.im_start, *text, vocabulary.audio_start, *[AUDIO] * sum(map(len, embeddings)))
         state.context.prompt.clear()
         fed = await job.feed(state.context.prompt, 0, [*state.prefix, *self._suffix], embeddings)
-        job.keep(last_hidden=fed.hidden)
+        job.record(last_hidden=fed.hidden)
         state.usage += input_usage([*state.prefix, *self._suffix])
-        # After an eviction the prompt is held twice. A long one pays for that out of its own window.
+        # After an eviction the prompt is stored twice, so a long prompt shrinks the call's window.
         previous = self._settings.window(model.options.window_tokens).previous_tokens
         excess = max(0, len(state.context.prompt) + previous - PROMPT_COPY_TOKENS)
         self._window = self._settings.window(model.options.window_tokens - excess)
@@ -243,21 +243,21 @@ class DuplexCapability:
         state, unit, vocabulary = self._state, self._unit, self._vocabulary
         slots = self._settings.max_new_speak_tokens_per_chunk - 1
         for slot in range(slots):
-            token = self._take_pick(slot)
+            token = self._next_token(slot)
             if force_speak and not state.turn_open and slot == 0 and token in vocabulary.terminators:
                 token = vocabulary.speak
             if token == vocabulary.listen and state.turn_open:
                 token = vocabulary.tts_bos
             if token in vocabulary.terminators:
                 return token, vocabulary.name(token).strip("<|>")
-            if unit.end_of_turn:  # more text would reopen the turn and hide its end (B3)
+            if unit.end_of_turn:  # more text would reopen the turn and hide its end
                 return vocabulary.chunk_eos, "turn_end"
             if slot > 0 and state.turn_tokens >= (self._settings.max_turn_tokens or np.inf):
                 token = vocabulary.turn_eos
             state.turn_open = True
             if slot > 0 and len(vocabulary.decode([*unit.spoken, token])) >= _UNIT_CHARACTERS:
                 return vocabulary.chunk_eos, "char_cap"
-            hidden = await self._feed_generated(token, ask=slot + 1 < slots)
+            hidden = await self._feed_generated(token, sample=slot + 1 < slots)
             if slot > 0:
                 unit.spoken.append(token)
                 unit.hidden.append(hidden)
@@ -269,10 +269,10 @@ class DuplexCapability:
     async def _interrupt(self) -> None:
         state = self._state
         if state.turn_open:
-            await self._feed_generated(self._vocabulary.turn_eos, ask=False)
+            await self._feed_generated(self._vocabulary.turn_eos, sample=False)
         state.turn_open, state.turn_tokens, state.unfinished = False, 0, b""
-        if state.speaking:
-            state.speaking.end_turn()
+        if state.speech:
+            state.speech.end_turn()
 
     async def _evict(self, eviction: Eviction) -> None:
         context, job = self._state.context, Job(self._runtime)
@@ -284,43 +284,45 @@ class DuplexCapability:
         self._runtime.trims[f"{self._settings.sliding_window_mode}_window"] += 1
 
     def _open_unit(self) -> None:
-        """A caller who runs ahead of real time gets later deadlines, and so yields to those who do not."""
-        ahead = self._unit.job.deadline - time.monotonic() - _FORGIVEN_SECONDS if self._state.units else 0
+        """A caller who sends faster than real time gets later deadlines, so live callers go first."""
+        ahead = self._unit.job.deadline - time.monotonic() - _RECOVERY_SECONDS if self._state.units else 0
         ahead = min(max(0, ahead), _AHEAD_SECONDS)
         rng = np.random.default_rng([self._settings.seed, self._state.units])
         self._unit = _OpenUnit(Job(self._runtime, UNIT_SECONDS + ahead), rng)
 
     async def _feed_input(self, tokens: list[int], embeddings: list[Tensor]) -> None:
-        """One pass takes the last unit's closing tokens and this one's input, and makes the first pick."""
+        """Feeds the previous unit's closing tokens and this unit's input in one pass, and samples the first token."""
         unit, context = self._unit, self._state.context
         unit.input_tokens = [self._vocabulary.unit_start, *tokens]
         with unit.job.timed("prefill"):
-            tokens = [*context.owed, *unit.input_tokens]
-            unit.last = await unit.job.feed(context.pages, context.offset, tokens, embeddings, self._ask())
-        context.owed = ()
-        unit.job.keep(prefill_logits=unit.last.logits)
+            tokens = [*context.pending, *unit.input_tokens]
+            unit.last = await unit.job.feed(context.pages, context.offset, tokens, embeddings, self._sampling())
+        context.pending = ()
+        unit.job.record(prefill_logits=unit.last.logits)
 
-    async def _feed_generated(self, token: int, *, ask: bool) -> Tensor:
+    async def _feed_generated(self, token: int, *, sample: bool) -> Tensor:
         unit, context = self._unit, self._state.context
-        unit.last = await unit.job.feed(context.pages, context.offset, [token], ask=self._ask() if ask else None)
+        unit.last = await unit.job.feed(
+            context.pages, context.offset, [token], sampling=self._sampling() if sample else None
+        )
         unit.generated.append(token)
-        unit.job.keep(hidden=unit.last.hidden)
+        unit.job.record(hidden=unit.last.hidden)
         return unit.last.hidden
 
-    def _ask(self) -> Ask:
-        return Ask(self._controls, self._state.history, (1 - self._unit.rng.random(2)).tolist())
+    def _sampling(self) -> Sampling:
+        return Sampling(self._params, self._state.history, (1 - self._unit.rng.random(2)).tolist())
 
-    def _take_pick(self, slot: int) -> int:
+    def _next_token(self, slot: int) -> int:
         state, last = self._state, self._unit.last
         assert last is not None
         assert last.pick is not None
         token, size = last.pick.token, self._settings.text_repetition_window_size
-        if last.pick.remembered and size:
+        if last.pick.in_history and size:
             state.history = (*state.history, token)[-size:]
         return self._steer(state.units, slot, token) if self._steer else token
 
     def _text(self) -> str:
-        data = self._state.unfinished + self._vocabulary.spell(self._unit.spoken)
+        data = self._state.unfinished + self._vocabulary.to_bytes(self._unit.spoken)
         text, used = codecs.utf_8_decode(data, "replace", self._unit.end_of_turn)
         self._state.unfinished = data[used:]
         return text
@@ -328,7 +330,7 @@ class DuplexCapability:
     def _record(self, unit: Unit) -> None:
         state, context = self._state, self._state.context
         words = tuple(token for token in self._unit.spoken if token not in self._vocabulary.not_words)
-        context.owed = (unit.output_tokens[-1], self._vocabulary.unit_end)
+        context.pending = (unit.output_tokens[-1], self._vocabulary.unit_end)
         context.units += (KeptUnit(len(unit.input_tokens) + len(unit.output_tokens) + 1, words),)
         state.units += 1
         state.usage += unit.usage

@@ -43,8 +43,8 @@ from duplex_model.speech.spoken_text import SpokenText
 
 _WAITING_UNITS = 2
 _WAITING_OUTPUTS = 8
-_STOPPED_S = 1.3  # without sound for this long, a caller has stopped sending; some send a second at a time
-_LEAD_S = 0.5  # of speech that a player still has when the next unit of silence is made up
+_STOPPED_S = 1.3  # without audio for this long, a caller has stopped sending; some send a second at a time
+_LEAD_S = 0.5  # of speech left in the player when the next silent unit is inserted
 _THINKING_UNITS = 3  # after a caller's turn, in which the model may still decide to answer
 
 
@@ -52,18 +52,18 @@ _THINKING_UNITS = 3  # after a caller's turn, in which the model may still decid
 class UnitInput:
     samples: Samples = field(default_factory=lambda: np.zeros(UNIT_SAMPLES, np.float32))
     frames: list[Frame] = field(default_factory=list)
-    text: Text | None = None  # in place of the sound
-    has_sound: bool = False
+    text: Text | None = None  # in place of audio
+    has_audio: bool = False
     force_listen: bool = False
     is_note: bool = False  # it starts no reply
-    asks: Respond | None = None  # until that is withdrawn
+    request: Respond | None = None  # cleared if the request is cancelled
     input_id: str | None = None
     heard_s: float = 0
     completed_at: float = 0
 
 
-class UnitCutter:
-    """Units end at whole seconds of the caller's sound, which the server counts on, even after a `flush`."""
+class UnitSplitter:
+    """Splits audio into units at whole seconds of the call, even after a `flush`. The server relies on that."""
 
     def __init__(self) -> None:
         self.open = UnitInput()
@@ -73,25 +73,25 @@ class UnitCutter:
     def heard_s(self) -> float:
         return self._samples / INPUT_RATE
 
-    def take(self, audio: Audio) -> Iterator[UnitInput]:
+    def add(self, audio: Audio) -> Iterator[UnitInput]:
         samples = audio.samples
         while len(samples):
             unit, filled = self.open, self._samples % UNIT_SAMPLES
             taken, samples = samples[: UNIT_SAMPLES - filled], samples[UNIT_SAMPLES - filled :]
             unit.samples[filled : filled + len(taken)] = taken
-            unit.has_sound, unit.input_id = True, audio.input_id or unit.input_id
+            unit.has_audio, unit.input_id = True, audio.input_id or unit.input_id
             self._samples += len(taken)
             if self._samples % UNIT_SAMPLES == 0:
                 yield self.flush()
 
     def flush(self) -> UnitInput:
-        """The open unit, with silence for whatever it lacks."""
+        """Returns the open unit, padded with silence."""
         unit, self.open = self.open, UnitInput()
         return unit
 
 
 def prompt_of(instruct: Instruct) -> str:
-    """Full duplex has no way to call a function. The model is only told that a result may come."""
+    """Full duplex cannot call tools, so the prompt only says that results may arrive."""
     prompt = DEFAULT_PROMPT if instruct.system_prompt is None else instruct.system_prompt
     if not instruct.tools:
         return prompt
@@ -111,49 +111,49 @@ class DuplexConversation:
     ) -> None:
         self._model, self._call, self._max_slices, self._on_close = model, call, max_slices, on_close
         self.prompt_usage = call.usage
-        self._cutter = UnitCutter()
+        self._splitter = UnitSplitter()
         self._units = Channel[UnitInput | Instruct | TurnRules | EndOfTurn](_WAITING_UNITS)
         self._outputs = Channel[Output](_WAITING_OUTPUTS, notices)
         self._rules = TurnRules()
-        self._in_reply = self._cut = self._held = False
-        self._owed: Respond | None = None  # a reply has been asked for, and has not begun
-        self._noted = False  # since the reply began
-        self._replies, self._spoken = 0, SpokenText()  # of the latest
+        self._in_reply = self._interrupted = self._held = False
+        self._pending: Respond | None = None  # a reply has been asked for, and has not begun
+        self._has_new_note = False  # since the reply began
+        self._replies, self._spoken = 0, SpokenText()  # of the latest reply
 
         self._loop = asyncio.get_running_loop()
         self._runs_on, self._reply_runs_on = options.runs_on, False
         self._unanswered: list[UnitInput] = []
         self._thinking_units = 0
-        self._sound_at = self._played_out_at = -_STOPPED_S
+        self._audio_at = self._played_out_at = -_STOPPED_S
         self._silence: asyncio.TimerHandle | None = None
         self._worker = asyncio.create_task(self._answer_units())
 
     async def send(self, item: Input) -> None:
-        cutter = self._cutter
+        splitter = self._splitter
         match item:
             case Audio():
-                self._sound_at = self._loop.time()
-                for unit in cutter.take(item):
+                self._audio_at = self._loop.time()
+                for unit in splitter.add(item):
                     await self._queue(unit)
             case Frames():
-                await self._take_frames(item)
+                await self._add_frames(item)
             case Text():
-                await self._queue(UnitInput(text=item, force_listen=self._take_cut()))
+                await self._queue(UnitInput(text=item, force_listen=self._consume_interrupt()))
             case Note():
                 text, notice = as_text(item, self._model.vocabulary)
                 if notice:
                     await self._outputs.put(notice)
-                await self._queue(UnitInput(text=text, force_listen=self._take_cut(), is_note=True))
+                await self._queue(UnitInput(text=text, force_listen=self._consume_interrupt(), is_note=True))
             case Respond():
-                await self._ask(item)
+                await self._request_reply(item)
             case EndOfTurn() if not self._in_reply:
-                if cutter.open.has_sound:
-                    await self._queue(cutter.flush())
+                if splitter.open.has_audio:
+                    await self._queue(splitter.flush())
                 await self._units.put(item)
             case Interrupt(reply, played_s):
-                cutter.open.force_listen, self._cut = True, reply is not None
+                splitter.open.force_listen, self._interrupted = True, reply is not None
                 if reply is None:
-                    self._withdraw()
+                    self._cancel_request()
                 if reply == self._replies and played_s is not None:
                     await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
             case Hold(held):
@@ -161,17 +161,17 @@ class DuplexConversation:
             case Instruct() | TurnRules():
                 await self._units.put(item)
             case EndOfInput():
-                if cutter.open.has_sound:
-                    await self._queue(cutter.flush())
+                if splitter.open.has_audio:
+                    await self._queue(splitter.flush())
                 self._units.end()
-        self._expect_sound()
+        self._schedule_silence()
 
     def outputs(self) -> AsyncIterator[Output]:
         return aiter(self._outputs)
 
     async def close(self) -> None:
         self._held = True
-        self._expect_sound()
+        self._schedule_silence()
         self._worker.cancel()
         self._units.end()
         self._outputs.end()
@@ -179,54 +179,54 @@ class DuplexConversation:
         self._on_close(self)
         await asyncio.wait([self._worker])
 
-    async def _take_frames(self, item: Frames) -> None:
+    async def _add_frames(self, item: Frames) -> None:
         try:
             frames = await self._model.frames(item, self._max_slices)
         except BadInputError as error:
             await self._outputs.put(Notice("bad_frame", str(error)))
         else:
-            self._cutter.open.frames = frames or self._cutter.open.frames
+            self._splitter.open.frames = frames or self._splitter.open.frames
 
-    def _take_cut(self) -> bool:
-        """After a cut, a text's unit ends the old turn, so that the answer to the text is a new one."""
-        closes, self._cut = self._cut and self._cutter.open.force_listen, False
-        self._cutter.open.force_listen &= not closes
+    def _consume_interrupt(self) -> bool:
+        """After an interruption, a text's unit ends the old turn, so that the answer to the text is a new reply."""
+        closes, self._interrupted = self._interrupted and self._splitter.open.force_listen, False
+        self._splitter.open.force_listen &= not closes
         return closes
 
-    async def _ask(self, request: Respond) -> None:
-        if self._cutter.open.force_listen:
-            await self._queue(self._cutter.flush())
+    async def _request_reply(self, request: Respond) -> None:
+        if self._splitter.open.force_listen:
+            await self._queue(self._splitter.flush())
         if request.instructions.strip():
             await self._queue(UnitInput(text=Text(request.instructions, "instructions"), is_note=True))
-        unit = self._cutter.flush()
-        unit.asks = request
+        unit = self._splitter.flush()
+        unit.request = request
         await self._queue(unit)
 
-    def _withdraw(self) -> None:
-        self._owed = None
+    def _cancel_request(self) -> None:
+        self._pending = None
         for unit in self._unanswered:
-            unit.asks = None
+            unit.request = None
 
     async def _queue(self, unit: UnitInput) -> None:
         await self._units.put(self._stamped(unit))
 
     def _stamped(self, unit: UnitInput) -> UnitInput:
-        unit.completed_at, unit.heard_s = time.perf_counter(), self._cutter.heard_s
+        unit.completed_at, unit.heard_s = time.perf_counter(), self._splitter.heard_s
         self._unanswered.append(unit)
         return unit
 
-    def _expect_sound(self) -> None:
-        """The model acts only on input. So where an answer must not wait for the caller's sound, silence is fed."""
+    def _schedule_silence(self) -> None:
+        """The model runs only on input, so silence is inserted when a reply is due and the caller sends no audio."""
         if self._silence:
             self._silence.cancel()
         may_answer = self._runs_on and self._rules.answers and self._thinking_units > 0
-        due = self._owed or (self._reply_runs_on if self._in_reply else may_answer)
+        due = self._pending or (self._reply_runs_on if self._in_reply else may_answer)
         if due and not (self._held or self._unanswered):
-            at = max(self._played_out_at - _LEAD_S, self._sound_at + _STOPPED_S if self._rules.detects else 0)
+            at = max(self._played_out_at - _LEAD_S, self._audio_at + _STOPPED_S if self._rules.detects else 0)
             self._silence = self._loop.call_at(at, self._feed_silence)
 
     def _feed_silence(self) -> None:
-        self._units.put_now(self._stamped(self._cutter.flush()))
+        self._units.put_now(self._stamped(self._splitter.flush()))
 
     async def _answer_units(self) -> None:
         try:
@@ -241,7 +241,7 @@ class DuplexConversation:
                     await self._outputs.put(await self._answer(item))
                     await self._call.finalize()
                     self._unanswered.remove(item)
-                self._expect_sound()
+                self._schedule_silence()
         except Exception as error:  # the call's boundary: any failure ends this call alone, with one typed error
             self._outputs.end(EngineFaultError.caused_by(error))
         self._units.end()
@@ -262,16 +262,16 @@ class DuplexConversation:
                 await self._call.prefill(unit.samples, unit.frames)
         except BadInputError as error:
             return Notice("bad_text" if unit.text else "bad_audio", str(error))
-        self._noted |= unit.is_note
-        if unit.asks and (self._owed or (self._in_reply and not self._noted)):
-            self._outputs.put_now(NoReply(unit.asks.number))
+        self._has_new_note |= unit.is_note
+        if unit.request and (self._pending or (self._in_reply and not self._has_new_note)):
+            self._outputs.put_now(NoReply(unit.request.number))
         else:
-            self._owed = self._owed or unit.asks
-        asked = None if self._in_reply else self._owed
+            self._pending = self._pending or unit.request
+        asked = None if self._in_reply else self._pending
         may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
         result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
         interrupted = result.listening and self._in_reply
-        self._follow(result, bool(asked))
+        self._track_reply(result, bool(asked))
         chunk = None
         if interrupted or not result.listening:
             chunk = ReplyChunk(
@@ -300,13 +300,13 @@ class DuplexConversation:
             heard_s=unit.heard_s,
         )
 
-    def _follow(self, result: Unit, asked: bool) -> None:
+    def _track_reply(self, result: Unit, asked: bool) -> None:
         self._thinking_units = max(0, self._thinking_units - 1) if result.listening else 0
         if not result.listening:
             if not self._in_reply:
                 self._replies, self._spoken = self._replies + 1, SpokenText()
                 self._reply_runs_on = self._runs_on or asked
-                self._owed, self._noted = None, False
+                self._pending, self._has_new_note = None, False
             samples = 0 if result.audio is None else len(result.audio)
             self._spoken.add(result.text, samples)
             self._played_out_at = max(self._played_out_at, self._loop.time()) + samples / OUTPUT_RATE

@@ -1,4 +1,4 @@
-"""Everything that a duplex call remembers from one unit to the next."""
+"""A full-duplex call's state between units, its snapshots, and the record of each unit."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,42 +9,42 @@ from torch import Tensor
 from duplex_model.engine import Samples, Usage
 from duplex_model.minicpmo.cache.context import Context
 from duplex_model.minicpmo.processing.tokenizer import AUDIO, IMAGE, Vocabulary
-from duplex_model.minicpmo.runtime.audio_stream import Hearing
-from duplex_model.minicpmo.runtime.speech_stream import Speaking
+from duplex_model.minicpmo.runtime.audio_stream import AudioStream
+from duplex_model.minicpmo.runtime.speech_stream import SpeechStream
 
 
 @dataclass
 class CallState:
-    """Its fields are immutable values or lists of pages, so a fork copies no tensor.
+    """All fields are immutable values or page lists, so a fork copies no tensor.
 
-    There is no random state: a unit's random stream is seeded by the call's seed and the unit's number.
+    There is no random state: each unit's generator is seeded from the call's seed and the unit's index.
     """
 
     context: Context
-    hearing: Hearing
-    speaking: Speaking | None = None
+    audio: AudioStream
+    speech: SpeechStream | None = None
     prefix: tuple[int, ...] = ()  # the prompt's tokens before any evicted words
     units: int = 0
     history: tuple[int, ...] = ()  # for the repetition penalty
     turn_open: bool = False
     turn_tokens: int = 0
-    unfinished: bytes = b""  # the start of a character whose rest comes in the next unit (B8)
+    unfinished: bytes = b""  # the start of a character whose rest comes in the next unit
     usage: Usage = Usage()
     log: tuple[str, ...] = ()  # as text, which the garbage collector need not walk
 
     def fork(self) -> "CallState":
-        speaking = self.speaking.fork() if self.speaking else None
-        return replace(self, context=self.context.fork(), hearing=self.hearing.fork(), speaking=speaking)
+        speech = self.speech.fork() if self.speech else None
+        return replace(self, context=self.context.fork(), audio=self.audio.fork(), speech=speech)
 
     def clear(self) -> None:
         self.context.clear()
-        self.hearing.pages.clear()
-        if self.speaking:
-            self.speaking.clear()
+        self.audio.pages.clear()
+        if self.speech:
+            self.speech.clear()
 
 
 class Snapshot:
-    """A moment between two units. It pins that moment's pages until `release`, or until its call closes."""
+    """A call's state between two units. It pins that state's pages until `release`, or until the call closes."""
 
     def __init__(self, held: dict["Snapshot", CallState]) -> None:
         self._held = held

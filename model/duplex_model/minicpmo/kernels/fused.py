@@ -127,7 +127,7 @@ def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
 
 @triton.jit
 def _rotate_and_store(
-    qkv, norms, turns, writes, cache, queries, eps,
+    qkv, norms, rope, writes, cache, queries, eps,
     heads: tl.constexpr, key_heads: tl.constexpr, half: tl.constexpr,
     block_heads: tl.constexpr, block_half: tl.constexpr, most: tl.constexpr, early: tl.constexpr,
 ):  # fmt: skip
@@ -146,8 +146,8 @@ def _rotate_and_store(
         weight = norms + tl.where(head < heads, 0, 2 * half) + pair
         a = a * scale * tl.load(weight, inside, 0.0).to(tl.float32)
         b = b * scale * tl.load(weight + half, inside, 0.0).to(tl.float32)
-    cos = tl.load(turns + row * 2 * half + pair, pair < half, 0.0)
-    sin = tl.load(turns + row * 2 * half + half + pair, pair < half, 0.0)
+    cos = tl.load(rope + row * 2 * half + pair, pair < half, 0.0)
+    sin = tl.load(rope + row * 2 * half + half + pair, pair < half, 0.0)
     is_value = head >= heads + key_heads
     first = tl.where(is_value, first, a * cos - b * sin)
     second = tl.where(is_value, second, b * cos + a * sin)
@@ -161,14 +161,14 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, norms: Tensor | None, eps: float, turns: Tensor, cache: Tensor, writes: Tensor
+    qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, writes: Tensor
 ) -> Tensor:
     rows, all_heads, size = qkv.shape
     key_heads = cache.shape[2]
     heads = all_heads - 2 * key_heads
     queries = qkv.new_empty(rows, heads, size)
     _rotate_and_store[(rows, triton.cdiv(all_heads, 16))](
-        qkv, norms, turns, writes, cache, queries, eps,
+        qkv, norms, rope, writes, cache, queries, eps,
         heads, key_heads, size // 2, 16, triton.next_power_of_2(size // 2), torch.finfo(cache.dtype).max,
         **_launch(qkv.device),
     )  # fmt: skip

@@ -30,20 +30,20 @@ def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To a cache's type. A value beyond its range would become NaN in fp8, so it takes the nearest."""
+    """Casts to a cache's type. Values out of range are clamped, since they would become NaN in fp8."""
     most = torch.finfo(dtype).max
     return x.float().clamp(-most, most).to(dtype)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """RoPE in fp32 on `x` [..., heads, head size]. `turns` [..., head size] holds the cosines, then the sines."""
-    cos, sin = turns.unsqueeze(-2).chunk(2, dim=-1)
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE in fp32 on `x` [..., heads, head size]. `rope` [..., head size] holds the cosines, then the sines."""
+    cos, sin = rope.unsqueeze(-2).chunk(2, dim=-1)
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def rotate_and_store(
-    qkv: Tensor, norms: Tensor | None, eps: float, turns: Tensor, cache: Tensor, writes: Tensor
+    qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, writes: Tensor
 ) -> Tensor:
     """Splits `qkv` [rows, heads + 2 * key heads, head size], stores keys and values, and returns the queries.
 
@@ -53,8 +53,8 @@ def rotate_and_store(
     queries, keys, values = qkv.split_with_sizes([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
     if norms is not None:
         queries, keys = _rms_norm(queries, norms[0], eps), _rms_norm(keys, norms[1], eps)
-    cache[writes] = narrow(torch.stack([rotate(keys, turns), values.float()], dim=1), cache.dtype)
-    return rotate(queries, turns).to(qkv.dtype)
+    cache[writes] = narrow(torch.stack([rotate(keys, rope), values.float()], dim=1), cache.dtype)
+    return rotate(queries, rope).to(qkv.dtype)
 
 
 def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
@@ -68,6 +68,6 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         if layout.causal and rows > 1:
             mask = torch.ones(rows, keys, dtype=torch.bool, device=cache.device).tril(keys - rows)
         tile = queries[first_row : first_row + rows].transpose(0, 1)
-        seen = functional.scaled_dot_product_attention(tile[None], key[None], value[None], mask, enable_gqa=True)
-        result[first_row : first_row + rows] = seen[0].transpose(0, 1)
+        attended = functional.scaled_dot_product_attention(tile[None], key[None], value[None], mask, enable_gqa=True)
+        result[first_row : first_row + rows] = attended[0].transpose(0, 1)
     return result

@@ -1,4 +1,4 @@
-"""From a checkpoint to a runtime. Whatever can be refused is refused before the first tensor is loaded."""
+"""Loads a checkpoint into a runtime. Everything that can be checked is checked before the first tensor is loaded."""
 
 import logging
 from collections.abc import Callable
@@ -144,7 +144,7 @@ class Loader:
         if (token := max(vocabulary.last_token, self.config.tts.audio_bos, self.config.tts.text_eos)) >= rows:
             raise StartupError(f"The checkpoint names token {token}, but has only {rows} embeddings.", RESTORE_FILES)
         logger.info("%s", self.plan)
-        if options.gpu_memory:  # the plan keeps under the cap, and this holds the start's passing needs to it too
+        if options.gpu_memory:  # the plan keeps under the cap, and this limits temporary memory at start-up too
             share = (options.gpu_memory * GIB - _UNCOUNTED_BYTES) / torch.cuda.mem_get_info(device)[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
         columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()

@@ -69,10 +69,10 @@ def is_installed() -> bool:
 async def compare(
     folder: Path, voice: Samples, speech: Samples, *, device: torch.device, dtype: torch.dtype, steps: int
 ) -> list[Difference]:
-    """Has both say the first two seconds of `speech` in `voice`, on the weights in a checkpoint's Token2Wav folder.
+    """Synthesises the first two seconds of `speech` in `voice` with both, from a checkpoint's Token2Wav folder.
 
     The source integrates the pitch, so the least difference in it would shift the waveform's phase. Ours is therefore
-    given the reference's pitch, and its own is compared apart, on the reference's mel.
+    given the reference's pitch, and its own pitch is compared separately, on the reference's mel.
     """
     flow, hift = TorchFile(folder / "flow.pt"), TorchFile(folder / "hift.pt")
     config = Token2WavConfig.read(folder / "flow.yaml", hift.shapes)

@@ -12,7 +12,7 @@ from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.weights import EncoderLayer, LayerNorm, Linear, Weights, load_attention
 
 BLOCK_POSITIONS = POSITIONS_PER_UNIT + 2
-"""With both overlaps, which only streamed half-duplex keeps (P11)."""
+"""With both overlaps, which only streamed half-duplex keeps."""
 
 
 class _Convolution:

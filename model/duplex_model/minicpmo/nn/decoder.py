@@ -37,18 +37,18 @@ class Decoder:
         pairs = torch.arange(0, config.head_size, 2, dtype=torch.float64, device=weights.device)
         self._frequencies = config.rope_theta ** (-pairs / config.head_size)
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def rope(self, positions: Tensor) -> Tensor:
         """RoPE's cosines and sines, [..., head size]. The angles are fp64, as a call's positions never stop growing."""
         angles = positions.unsqueeze(-1) * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1).float()
 
-    def __call__(self, x: Tensor, turns: Tensor, caches: Tensor, layout: Layout) -> Tensor:
+    def __call__(self, x: Tensor, rope: Tensor, caches: Tensor, layout: Layout) -> Tensor:
         """The hidden states of the embeddings `x` [rows, width], which are overwritten."""
         kernels, eps = self._kernels, self.config.eps
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = kernels.normed_product(x, layer.attention_norm, eps, layer.qkv, gated=False)
             qkv = qkv.view(len(x), -1, self.config.head_size)
-            queries = kernels.rotate_and_store(qkv, layer.head_norms, eps, turns, cache, layout.writes)
+            queries = kernels.rotate_and_store(qkv, layer.head_norms, eps, rope, cache, layout.writes)
             kernels.add_product(x, kernels.attend(queries, cache, layout).flatten(1), layer.out)
             kernels.add_product(
                 x, kernels.normed_product(x, layer.mlp_norm, eps, layer.gate_up, gated=True), layer.down

@@ -48,8 +48,8 @@ class _Resampler:
         angles = places[..., None] * self._frequencies
         code = torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(2).to(y.dtype)
         queries = self._queries.expand(len(y), -1, -1)
-        seen = _attention(queries, self._to_key(y + code), self._to_value(y), self._heads, bias)
-        return self._out_norm(self._out(seen)) @ self._final
+        attended = _attention(queries, self._to_key(y + code), self._to_value(y), self._heads, bias)
+        return self._out_norm(self._out(attended)) @ self._final
 
 
 class VisionEncoder:

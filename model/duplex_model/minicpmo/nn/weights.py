@@ -45,7 +45,7 @@ class Weights:
 
 
 class Manifest(dict[str, Shape]):
-    """A source that records what is asked for. Use it with the `meta` device."""
+    """A source that records the names and shapes that are requested. Use it with the `meta` device."""
 
     def __call__(self, name: str, shape: Shape) -> Tensor:
         self[name] = shape
@@ -67,7 +67,7 @@ class Linear:
 
     @classmethod
     def stack(cls, *parts: "Linear") -> "Linear":
-        """One product that gives the parts' outputs side by side."""
+        """One linear layer whose output is the parts' outputs, concatenated."""
         weight = torch.cat([part.weight for part in parts])
         if all(part.bias is None for part in parts):
             return cls(weight)

@@ -25,14 +25,14 @@ _BUFFER_UNITS, _DROPPED_UNITS = 30, 10
 
 @dataclass(frozen=True)
 class MelStream:
-    """The reference keeps 20 to 30 s of sound only to find its loudest frame. This keeps two peaks a second."""
+    """The reference buffers 20 to 30 s of audio only to find its loudest frame. This keeps two peaks a second."""
 
     bins: int
     units: int = 0
     carried: Samples = field(default_factory=lambda: np.zeros(_LEADING_ZEROS, np.float32))
     # For each buffered second: the peak of its first two frames if the buffer began there, and that of the next 100.
     peaks: tuple[tuple[float, float], ...] = ()
-    waiting: int = _WAITING_SAMPLES  # at the end of what has come, and not yet looked at
+    waiting: int = _WAITING_SAMPLES  # samples at the end of the input that are not processed yet
 
     @classmethod
     def of_turn(cls, bins: int) -> "MelStream":

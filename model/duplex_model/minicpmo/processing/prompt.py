@@ -15,7 +15,7 @@ MAX_INPUT_TOKENS = 2048
 _LABEL_CHARACTERS = 32
 
 
-class Page:
+class PromptBuilder:
     """Text is tokenized in whole runs between control tokens, as it would be in one string."""
 
     def __init__(self, vocabulary: Vocabulary, limit_tokens: int, what: str) -> None:
@@ -58,7 +58,7 @@ class Page:
         self.write(f"\n{text}\n")
         self.add(marks[1])
 
-    def add_sound(self, embeddings: int) -> None:
+    def add_audio(self, embeddings: int) -> None:
         self.add(self._vocabulary.audio_start, *[AUDIO] * embeddings, self._vocabulary.audio_end)
 
     def add_picture(self, frame: Frame, queries: int, number: int | None = None) -> None:
@@ -89,7 +89,7 @@ def frame_tokens(frames: Iterable[Frame], queries: int, vocabulary: Vocabulary) 
 
 
 def as_text(note: Note, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
-    """A result comes with its call, which the model has not seen, and is cut to what a unit holds."""
+    """Formats a note. A tool result includes its call, which the model has not seen, and is cut to fit a unit."""
     if not note.call:
         return Text(note.text, note.role), None
     whole, room = f"{note.call.name}({note.call.arguments}): {note.text}", MAX_INPUT_TOKENS - 2 * _LABEL_CHARACTERS

@@ -1,4 +1,4 @@
-"""Text to tokens and back. Text never becomes a control token, whatever it spells (SPEC B13)."""
+"""The tokenizer and its control tokens. Text never becomes a control token, whatever it spells."""
 
 import json
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from duplex_model.errors import BadInputError, StartupError
 from duplex_model.minicpmo.files import RESTORE_FILES, read_json
 
 AUDIO, IMAGE = -1, -2
-"""Stand for an embedding in a list of tokens."""
+"""Placeholders for an embedding in a list of tokens."""
 
 # A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -76,12 +76,12 @@ class Vocabulary:
         if tokens > limit:
             raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
 
-    def spell(self, tokens: Iterable[int]) -> bytes:
+    def to_bytes(self, tokens: Iterable[int]) -> bytes:
         """The UTF-8 of `tokens` without the special ones. It may start or end inside a character."""
         return b"".join(map(self._bytes, tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return self.spell(tokens).decode(errors="replace")
+        return self.to_bytes(tokens).decode(errors="replace")
 
     def name(self, token: int) -> str:
         """Any token, readably and on one line."""

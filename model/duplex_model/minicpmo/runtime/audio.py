@@ -11,7 +11,7 @@ from duplex_model.minicpmo.config import POSITIONS_PER_UNIT
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder
 from duplex_model.minicpmo.processing.mel import BLOCK_FRAMES
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, blank_layout, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, padding_layout, sizes_up_to
 from duplex_model.speech.mel import Spectrogram
 
 _CLIP_BLOCKS = 32  # holds the longest clip
@@ -25,7 +25,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Hear:
+class AudioRequest:
     """Each block attends to `pages` and to all the blocks, and joins `pages`."""
 
     pages: Pages
@@ -33,24 +33,24 @@ class Hear:
 
 
 @dataclass(frozen=True)
-class Heard:
+class EncodedAudio:
     embeddings: Tensor
     states: Tensor
 
 
 class AudioStage:
     def __init__(self, encoder: AudioEncoder, pool: PagePool, max_calls: int) -> None:
-        self.lane = Lane("audio", pool.data.device, urgent=True)
+        self.thread = StageThread("audio", pool.data.device, urgent=True)
         self.pool, self.pools = pool, {"audio": pool}
         self._encoder = encoder
         sizes = sizes_up_to(max_calls, (1, 2, 4, 8, 16, 32))
-        self._graphs = Graphs(self.lane, self._encode, self._blanks, [*sizes, _CLIP_BLOCKS])
+        self._graphs = Graphs(self.thread, self._encode, self._padding, [*sizes, _CLIP_BLOCKS])
         self.limits = _CLIP_BLOCKS, pool.capacity
 
-    def cost(self, request: Hear) -> tuple[int, int]:
+    def cost(self, request: AudioRequest) -> tuple[int, int]:
         return len(request.blocks), len(request.pages) + sum(block.positions for block in request.blocks)
 
-    def plan(self, batch: Sequence[Hear]) -> Callable[[], list[list[Heard]]]:
+    def plan(self, batch: Sequence[AudioRequest]) -> Callable[[], list[list[EncodedAudio]]]:
         blocks = [block for request in batch for block in request.blocks]
         mel = np.zeros((len(blocks), BLOCK_FRAMES, self._encoder.config.mel_bins), np.float32)
         writes = np.full((len(blocks), BLOCK_POSITIONS), SCRATCH_SLOT, np.int64)
@@ -70,23 +70,23 @@ class AudioStage:
             first_key += len(mine)
         layout = {"slots": np.concatenate(slots), "tiles": np.array(tiles), "writes": writes.ravel()}
 
-        def work() -> list[list[Heard]]:
+        def work() -> list[list[EncodedAudio]]:
             states, embeddings = (x.clone() for x in self._graphs.run(len(blocks), mel=mel, blocks=spans, **layout))
             step = self._encoder.config.pool_step
-            heard = (
-                Heard(embeddings[row, : block.positions // step], states[row, : block.positions])
+            encoded = (
+                EncodedAudio(embeddings[row, : block.positions // step], states[row, : block.positions])
                 for row, block in enumerate(blocks)
             )
-            return [[next(heard) for _ in request.blocks] for request in batch]
+            return [[next(encoded) for _ in request.blocks] for request in batch]
 
         return work
 
-    def _blanks(self, rows: int) -> Blanks:
+    def _padding(self, rows: int) -> Padding:
         config = self._encoder.config
         return {
             "mel": np.zeros((rows, BLOCK_FRAMES, config.mel_bins), np.float32),
             "blocks": np.zeros((rows, 3), np.int64),
-            **blank_layout(rows * BLOCK_POSITIONS, rows, rows * config.positions),
+            **padding_layout(rows * BLOCK_POSITIONS, rows, rows * config.positions),
         }
 
     def _encode(

@@ -16,30 +16,30 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, Ids
 
 T = TypeVar("T")
-Blanks = Mapping[str, NDArray[Any] | Tensor]
+Padding = Mapping[str, NDArray[Any] | Tensor]
 _ALIGNMENT_BYTES = 256
 
 
-class Lane:
-    """A thread and, on a GPU, a stream and the memory that its graphs share. Lanes run side by side."""
+class StageThread:
+    """A stage's thread and, on a GPU, its stream and graph memory pool. Stages run concurrently."""
 
     def __init__(self, name: str, device: torch.device, *, urgent: bool = False) -> None:
         self.name, self.device = name, device
-        self._thread = ThreadPoolExecutor(1, f"lane-{name}")
+        self._executor = ThreadPoolExecutor(1, f"stage-{name}")
         self.stream = self.memory = None
         if device.type == "cuda":
             self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
             self.memory = torch.cuda.graph_pool_handle()
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Returns once the device has finished, so any other lane may read the result."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._complete, work)
+        """Returns once the device has finished, so any other stage may read the result."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, self._complete, work)
 
     def call(self, work: Callable[[], T]) -> T:
         """`run` for start-up code, which may block."""
         if self.stream is not None:
             torch.cuda.synchronize(self.device)  # weights and pools are written on the default stream
-        return self._thread.submit(self._complete, work).result()
+        return self._executor.submit(self._complete, work).result()
 
     def _complete(self, work: Callable[[], T]) -> T:
         with torch.no_grad():
@@ -54,39 +54,39 @@ class Lane:
 class _Bucket(Generic[T]):
     """The input buffers for one size, and the graph that reads them."""
 
-    def __init__(self, lane: Lane, function: Callable[..., T], blanks: Blanks) -> None:
+    def __init__(self, thread: StageThread, function: Callable[..., T], padding: Padding) -> None:
         self._function = function
-        self._blanks = {name: blank for name, blank in blanks.items() if isinstance(blank, np.ndarray)}
-        self._inputs = {name: blank for name, blank in blanks.items() if isinstance(blank, Tensor)}
-        self._filled = dict.fromkeys(self._blanks, 0)
+        self._padding = {name: pad for name, pad in padding.items() if isinstance(pad, np.ndarray)}
+        self._inputs = {name: pad for name, pad in padding.items() if isinstance(pad, Tensor)}
+        self._filled = dict.fromkeys(self._padding, 0)
         self._replay: tuple[torch.cuda.CUDAGraph, T] | None = None
 
         # All host inputs share one buffer, so that a batch costs one transfer.
-        sizes = [-(-blank.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for blank in self._blanks.values()]
-        self._host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=lane.stream is not None)
-        self._device = self._host.to(lane.device)
+        sizes = [-(-pad.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for pad in self._padding.values()]
+        self._host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=thread.stream is not None)
+        self._device = self._host.to(thread.device)
         self._staged: dict[str, NDArray[Any]] = {}
         start = 0
-        for (name, blank), size in zip(self._blanks.items(), sizes, strict=True):
-            span = slice(start, start + blank.nbytes)
-            self._staged[name] = self._host[span].numpy().view(blank.dtype).reshape(blank.shape)
-            self._staged[name][...] = blank
+        for (name, pad), size in zip(self._padding.items(), sizes, strict=True):
+            span = slice(start, start + pad.nbytes)
+            self._staged[name] = self._host[span].numpy().view(pad.dtype).reshape(pad.shape)
+            self._staged[name][...] = pad
             dtype = torch.from_numpy(self._staged[name]).dtype
-            self._inputs[name] = self._device[span].view(dtype).view(blank.shape)
+            self._inputs[name] = self._device[span].view(dtype).view(pad.shape)
             start += size
 
-        if lane.stream is not None:
+        if thread.stream is not None:
             self.run({})  # compiles kernels and picks algorithms, neither of which a capture allows
-            lane.stream.synchronize()
+            thread.stream.synchronize()
             torch.cuda.empty_cache()  # the graph cannot reuse that run's memory, nor free it while capturing
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(lane.memory, capture_error_mode="thread_local")
+            graph.capture_begin(thread.memory, capture_error_mode="thread_local")
             try:
                 outputs = function(**self._inputs)
             finally:
                 graph.capture_end()
             graph.replay()  # the first replay uploads the graph
-            lane.stream.synchronize()
+            thread.stream.synchronize()
             self._replay = graph, outputs
 
     def run(self, inputs: Mapping[str, Any]) -> T:
@@ -96,7 +96,7 @@ class _Bucket(Generic[T]):
                 if rows:
                     staged[:rows] = value
                 stale = slice(rows, self._filled[name])
-                staged[stale] = self._blanks[name][stale]
+                staged[stale] = self._padding[name][stale]
                 self._filled[name] = rows
             elif value:
                 torch.cat(list(value), out=self._inputs[name][: sum(map(len, value))])
@@ -111,16 +111,16 @@ class _Bucket(Generic[T]):
 class Graphs(Generic[T]):
     """A function of tensors at a few fixed sizes: captured now on a GPU, and simply called on a CPU.
 
-    `blanks(size)` gives every argument as it is for a batch of padding alone. A numpy blank takes host data, which
-    fills its first rows; the others stay blank. A tensor blank takes a list of device tensors, which are joined into
-    its first rows; the others keep old values.
+    `padding(size)` gives every argument for a batch that is all padding. A numpy argument takes host data, which
+    fills its first rows; the others stay padding. A tensor argument takes a list of device tensors, which are joined
+    into its first rows; the others keep old values.
     """
 
     def __init__(
         self,
-        lane: Lane,
+        thread: StageThread,
         function: Callable[..., T],
-        blanks: Callable[[int], Blanks],
+        padding: Callable[[int], Padding],
         sizes: Iterable[int],
         *,
         tf32: bool = False,
@@ -130,13 +130,13 @@ class Graphs(Generic[T]):
 
         def capture() -> None:
             for size in reversed(self.sizes):  # the smaller graphs then fit in the memory of the largest
-                self._buckets[size] = _Bucket(lane, function, blanks(size))
+                self._buckets[size] = _Bucket(thread, function, padding(size))
 
         with _capture_settings(tf32):
-            lane.call(capture)
+            thread.call(capture)
 
     def run(self, rows: int, **inputs: Sequence[Any] | NDArray[Any]) -> T:
-        """Runs on the lane, once a batch. The next run of any graph of that lane may overwrite the outputs."""
+        """Runs on the stage's thread, once a batch. The next run of any graph there may overwrite the outputs."""
         return self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
 
 
@@ -146,7 +146,7 @@ def _capture_settings(tf32: bool) -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32, matmul.allow_tf32, gc.isenabled()
     cudnn.benchmark = True  # cuDNN's own choice is ten times slower at some batch sizes
-    cudnn.deterministic = True  # or the same seed might not give the same sound
+    cudnn.deterministic = True  # or the same seed might not give the same audio
     cudnn.allow_tf32 = matmul.allow_tf32 = tf32
     gc.disable()  # collecting another model's graphs would break the capture
     try:
@@ -163,7 +163,7 @@ def sizes_up_to(limit: int, sizes: Iterable[int]) -> list[int]:
     return ordered[: bisect.bisect_left(ordered, limit) + 1]
 
 
-def blank_layout(rows: int, tiles: int, keys: int) -> dict[str, NDArray[Any]]:
+def padding_layout(rows: int, tiles: int, keys: int) -> dict[str, NDArray[Any]]:
     """The `slots`, `tiles` and `writes` of a batch that is all padding."""
     return {
         "slots": np.full(keys, SCRATCH_SLOT, np.int32),

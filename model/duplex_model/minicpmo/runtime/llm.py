@@ -14,9 +14,9 @@ from duplex_model.minicpmo.cache.pages import Ids, PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.kernels.plain import narrow, rotate
 from duplex_model.minicpmo.nn.decoder import LanguageModel
-from duplex_model.minicpmo.nn.sampling import TextControls, TextSampler
+from duplex_model.minicpmo.nn.sampling import TextParams, TextSampler
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, blank_layout, lay_out, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, lay_out, padding_layout, sizes_up_to
 
 MAX_FEED_TOKENS = 512
 CHAT_TOKENS = 8192
@@ -25,21 +25,21 @@ _TOKEN_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 _ROW_SIZES = (1, 4, 16, 64)
 _CANDIDATES = 128
 _NARROW_TOP_K = 100  # leaves room among the candidates for ties
-_TURN_PAGES = 128
+_SHIFT_PAGES = 128
 
 
 @dataclass(frozen=True)
-class Ask:
-    """Pick a token after the last one fed."""
+class Sampling:
+    """Asks to sample a token after the last one fed."""
 
-    controls: TextControls
+    params: TextParams
     history: Sequence[int]
-    luck: Sequence[float]
+    draws: Sequence[float]
 
 
 class Pick(NamedTuple):
     token: int
-    remembered: bool  # it enters the penalty history
+    in_history: bool  # it counts for the repetition penalty
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class Feed:
     offset: int  # the position of the first page
     tokens: Sequence[int]
     embeddings: Sequence[Tensor] = ()  # together, one row for each AUDIO or IMAGE
-    ask: Ask | None = None
+    sampling: Sampling | None = None
 
 
 @dataclass(frozen=True)
-class Turn:
+class RopeShift:
     """Fill the empty `target` with a copy of `source` whose keys are `distance` positions further on."""
 
     source: Pages
@@ -61,7 +61,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Fed:
+class FeedResult:
     hidden: Tensor  # [1, width], of the last token
     pick: Pick | None = None
     logits: Tensor | None = None  # only when tracing
@@ -80,7 +80,7 @@ class LanguageStage:
     ) -> None:
         """`longest` is the most pages that one call or chat can have."""
         device, config = pool.data.device, model.decoder.config
-        self.lane = Lane("llm", device, urgent=True)
+        self.thread = StageThread("llm", device, urgent=True)
         self.pool, self.pools = pool, {"llm": pool}
         self._model, self.longest, self._trace = model, longest, trace
         self._tile_rows = TILE_ROWS * config.key_heads // config.heads
@@ -89,40 +89,40 @@ class LanguageStage:
         self._rows = row_sizes[-1]
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
         self._last = model.head.weight.new_zeros(self._rows, config.width)  # passes from one graph to the next
-        self._forward = Graphs(self.lane, self._run_decoder, self._feed_blanks, _TOKEN_SIZES)
+        self._forward = Graphs(self.thread, self._run_decoder, self._feed_padding, _TOKEN_SIZES)
         # Sorting the whole vocabulary is slow, so only batches with a call that needs it do so.
         self._pick_narrow, self._pick_wide = (
-            Graphs(self.lane, partial(self._run_sampler, candidates), self._ask_blanks, row_sizes)
+            Graphs(self.thread, partial(self._run_sampler, candidates), self._sampling_padding, row_sizes)
             for candidates in (min(_CANDIDATES, model.embeddings.tokens), model.embeddings.tokens)
         )
 
-    def cost(self, request: Feed | Turn) -> tuple[int, int, int]:
-        if isinstance(request, Turn):
+    def cost(self, request: Feed | RopeShift) -> tuple[int, int, int]:
+        if isinstance(request, RopeShift):
             return 1, 0, 2 * len(request.source)
         return 1, len(request.tokens), len(request.pages) + len(request.tokens)
 
-    def plan(self, batch: Sequence[Feed | Turn]) -> Callable[[], list[Fed | None]]:
-        order = [i for i, request in enumerate(batch) if isinstance(request, Feed) and request.ask]
-        order += [i for i, request in enumerate(batch) if isinstance(request, Feed) and not request.ask]
+    def plan(self, batch: Sequence[Feed | RopeShift]) -> Callable[[], list[FeedResult | None]]:
+        order = [i for i, request in enumerate(batch) if isinstance(request, Feed) and request.sampling]
+        order += [i for i, request in enumerate(batch) if isinstance(request, Feed) and not request.sampling]
         feeds = [request for i in order if isinstance(request := batch[i], Feed)]
-        turns = [request for request in batch if isinstance(request, Turn)]
+        shifts = [request for request in batch if isinstance(request, RopeShift)]
         for feed in feeds:
             feed.pages.grow(len(feed.tokens))
-        for turn in turns:
-            turn.target.grow(len(turn.source))
-        slots = self.pool.place([feed.pages for feed in feeds] + [p for t in turns for p in (t.source, t.target)])
+        for shift in shifts:
+            shift.target.grow(len(shift.source))
+        slots = self.pool.place([feed.pages for feed in feeds] + [p for s in shifts for p in (s.source, s.target)])
 
-        def work() -> list[Fed | None]:
+        def work() -> list[FeedResult | None]:
             moves = slots[len(feeds) :]
-            for turn, source, target in zip(turns, moves[::2], moves[1::2], strict=True):
-                self._turn(source, target, turn.distance)
+            for shift, source, target in zip(shifts, moves[::2], moves[1::2], strict=True):
+                self._shift(source, target, shift.distance)
             results = dict(zip(order, self._feed(feeds, slots[: len(feeds)]) if feeds else [], strict=True))
             return [results.get(i) for i in range(len(batch))]
 
         return work
 
-    def _feed(self, feeds: Sequence[Feed], slots: Sequence[Ids]) -> list[Fed]:
-        """The feeds that ask for a pick come first."""
+    def _feed(self, feeds: Sequence[Feed], slots: Sequence[Ids]) -> list[FeedResult]:
+        """The feeds that sample a token must come first."""
         counts = [len(feed.tokens) for feed in feeds]
         ends = [feed.offset + len(mine) for feed, mine in zip(feeds, slots, strict=True)]
         tokens = np.array([token for feed in feeds for token in feed.tokens])
@@ -138,38 +138,39 @@ class LanguageStage:
             **lay_out(slots, counts, self._tile_rows, causal=True),
         )
         hidden = self._last[: len(feeds)].clone().split(1)
-        asks = [feed.ask for feed in feeds if feed.ask]
-        if not asks:
-            return [Fed(state) for state in hidden]
-        few = all(ask.controls.temperature == 0 or 0 < ask.controls.top_k <= _NARROW_TOP_K for ask in asks)
-        picks, logits = (self._pick_narrow if few else self._pick_wide).run(len(asks), **self._pack_asks(asks))
+        samplings = [feed.sampling for feed in feeds if feed.sampling]
+        if not samplings:
+            return [FeedResult(state) for state in hidden]
+        few = all(each.params.temperature == 0 or 0 < each.params.top_k <= _NARROW_TOP_K for each in samplings)
+        graphs = self._pick_narrow if few else self._pick_wide
+        picks, logits = graphs.run(len(samplings), **self._pack_samplings(samplings))
         answered = [
-            Fed(hidden[i], Pick(token, bool(remembered)), logits[i].clone() if self._trace else None)
-            for i, (token, remembered) in enumerate(picks.tolist()[: len(asks)])
+            FeedResult(hidden[i], Pick(token, bool(in_history)), logits[i].clone() if self._trace else None)
+            for i, (token, in_history) in enumerate(picks.tolist()[: len(samplings)])
         ]
-        return answered + [Fed(state) for state in hidden[len(asks) :]]
+        return answered + [FeedResult(state) for state in hidden[len(samplings) :]]
 
-    def _pack_asks(self, asks: Sequence[Ask]) -> dict[str, NDArray[Any]]:
-        history = np.zeros((len(asks), MAX_HISTORY_TOKENS), np.int64)
-        for row, ask in zip(history, asks, strict=True):
-            row[:] = ask.history[0] if ask.history else 0
-            row[: len(ask.history)] = ask.history
-        controls = [ask.controls if ask.history else ask.controls._replace(repetition_penalty=1) for ask in asks]
+    def _pack_samplings(self, samplings: Sequence[Sampling]) -> dict[str, NDArray[Any]]:
+        history = np.zeros((len(samplings), MAX_HISTORY_TOKENS), np.int64)
+        for row, sampling in zip(history, samplings, strict=True):
+            row[:] = sampling.history[0] if sampling.history else 0
+            row[: len(sampling.history)] = sampling.history
+        params = [each.params if each.history else each.params._replace(repetition_penalty=1) for each in samplings]
         return {
-            "controls": np.array(controls),
+            "params": np.array(params),
             "history": history,
-            "luck": np.array([ask.luck for ask in asks]),
+            "draws": np.array([sampling.draws for sampling in samplings]),
         }
 
-    def _turn(self, source: Ids, target: Ids, distance: int) -> None:
+    def _shift(self, source: Ids, target: Ids, distance: int) -> None:
         data = self.pool.data
-        turns = self._model.decoder.turns(torch.tensor(distance, device=data.device))
-        for slots in torch.from_numpy(np.stack([source, target])).to(data.device).split(_TURN_PAGES, dim=1):
+        rope = self._model.decoder.rope(torch.tensor(distance, device=data.device))
+        for slots in torch.from_numpy(np.stack([source, target])).to(data.device).split(_SHIFT_PAGES, dim=1):
             pages = data[:, slots[0]]
-            pages[:, :, 0] = narrow(rotate(pages[:, :, 0], turns), data.dtype)
+            pages[:, :, 0] = narrow(rotate(pages[:, :, 0], rope), data.dtype)
             data[:, slots[1]] = pages
 
-    def _feed_blanks(self, tokens: int) -> Blanks:
+    def _feed_padding(self, tokens: int) -> Padding:
         rows = min(tokens, self._rows)
         return {
             "words": self._model.embeddings.rows(np.zeros(tokens, np.int64)),
@@ -177,7 +178,7 @@ class LanguageStage:
             "positions": np.zeros(tokens, np.int64),
             "embeddings": self._last.new_zeros(tokens, self._last.shape[1]),
             "last_rows": np.zeros(rows, np.int64),
-            **blank_layout(tokens, rows + (tokens - rows) // self._tile_rows, rows * self.longest),
+            **padding_layout(tokens, rows + (tokens - rows) // self._tile_rows, rows * self.longest),
         }
 
     def _run_decoder(
@@ -186,16 +187,16 @@ class LanguageStage:
         decoder = self._model.decoder
         x = torch.where(given[:, None], embeddings[(given.cumsum(0) - 1).clamp(min=0)], words.view(embeddings.dtype))
         splits = 16 if len(x) <= 16 else 8 if len(x) <= 64 else 4 if len(x) <= 256 else 1
-        hidden = decoder(x, decoder.turns(positions), self.pool.data, Layout(**layout, causal=True, splits=splits))
+        hidden = decoder(x, decoder.rope(positions), self.pool.data, Layout(**layout, causal=True, splits=splits))
         self._last[: len(last_rows)] = hidden[last_rows]
 
-    def _ask_blanks(self, rows: int) -> Blanks:
+    def _sampling_padding(self, rows: int) -> Padding:
         return {
-            "controls": np.array([TextControls()] * rows, np.float32),
+            "params": np.array([TextParams()] * rows, np.float32),
             "history": np.zeros((rows, MAX_HISTORY_TOKENS), np.int64),
-            "luck": np.ones((rows, 2), np.float32),
+            "draws": np.ones((rows, 2), np.float32),
         }
 
-    def _run_sampler(self, candidates: int, controls: Tensor, history: Tensor, luck: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._model.head(self._last[: len(controls)])
-        return self._sampler.pick(self._sampler.odds(logits, controls, history, candidates), luck), logits
+    def _run_sampler(self, candidates: int, params: Tensor, history: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._model.head(self._last[: len(params)])
+        return self._sampler.pick(self._sampler.distribution(logits, params, history, candidates), draws), logits

@@ -9,10 +9,10 @@ from duplex_model.minicpmo.config import AudioConfig, DecoderConfig, ModelConfig
 
 GIB = 1 << 30
 MAX_UNIT_TOKENS = 2304
-"""The most that one unit adds to a context before the window cuts it: its input, its answer and its markers."""
+"""The most that one unit adds to a context before eviction: its input, its answer and its markers."""
 
 PROMPT_COPY_TOKENS = 160
-"""Reserved beyond a call's window, for the prompt's turned copy."""
+"""Reserved beyond a call's window, for the prompt's RoPE-shifted copy."""
 
 CACHED_VOICES = 8
 _UNIT_TOKENS = 32  # reserved for the unit in progress
@@ -75,22 +75,22 @@ class Planner:
             )
         return next(plan for percent in range(100, -1, -1) if fits(plan := self._for(calls, percent / 100)))
 
-    def _for(self, calls: int, generosity: float) -> MemoryPlan:
+    def _for(self, calls: int, headroom: float) -> MemoryPlan:
         """Every pool holds the largest single request, whatever the number of calls."""
         config, speech = self.config, self.token2wav_bytes is not None
 
         def between(least: float, peak: float) -> int:
-            return math.ceil(least + generosity * max(0, peak - least))
+            return math.ceil(least + headroom * max(0, peak - least))
 
         def likely(mean: float, deviation: float, peak: float) -> float:
             return min(calls * peak, calls * mean + _DEVIATIONS * deviation * math.sqrt(calls))
 
-        window, heard = self.window_tokens + PROMPT_COPY_TOKENS + _UNIT_TOKENS, config.audio.positions
+        window, positions = self.window_tokens + PROMPT_COPY_TOKENS + _UNIT_TOKENS, config.audio.positions
         speakers = likely(0.5, 0.5, 1) if speech else 0
         turns = between(speakers * _TURN_TOKENS[0], calls * _TURN_TOKENS[1])
         pools = Pools(
             llm_pages=max(between(calls * window, calls * window + MAX_UNIT_TOKENS), window + MAX_UNIT_TOKENS),
-            audio_pages=between(likely(heard / 2, heard / math.sqrt(12), heard), (calls + 1) * heard),
+            audio_pages=between(likely(positions / 2, positions / math.sqrt(12), positions), (calls + 1) * positions),
             tts_pages=max(turns, config.tts.positions) if speech else 0,
             speakers=between(speakers, calls * _VOICE_SCALE) if speech else 0,
             voices=between(min(calls, 2), calls * _VOICE_SCALE),

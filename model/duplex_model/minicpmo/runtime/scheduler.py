@@ -1,7 +1,7 @@
 """Gathers the requests of all calls into one batch for each stage, earliest deadline first.
 
-The scheduler knows stages and not modes. Each stage has one batch in flight, on a lane of its own, so a short LLM
-step never waits behind a second of speech. Whatever arrives meanwhile forms that stage's next batch.
+Each stage has one batch in flight on its own thread, so a short LLM step never waits behind a second of speech.
+Requests that arrive meanwhile form that stage's next batch. The scheduler does not depend on the calls' modes.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from duplex_model.minicpmo.cache.pages import PagePool
-from duplex_model.minicpmo.runtime.graphs import Lane
+from duplex_model.minicpmo.runtime.graphs import StageThread
 
 _HUNG_S = {"cuda": 15, "cpu": 300}
 
@@ -24,7 +24,7 @@ _Out = TypeVar("_Out", covariant=True)
 
 class Stage(Protocol[_In, _Out]):
     @property
-    def lane(self) -> Lane: ...
+    def thread(self) -> StageThread: ...
 
     @property
     def pools(self) -> Mapping[str, PagePool]: ...
@@ -37,14 +37,14 @@ class Stage(Protocol[_In, _Out]):
         """What a request takes of each limit."""
 
     def plan(self, batch: Sequence[_In]) -> Callable[[], Sequence[_Out]]:
-        """Does the batch's bookkeeping, on the event loop, and returns its device work, which runs on the lane.
+        """Does the batch's bookkeeping on the event loop, and returns the device work for the stage's thread.
 
         Only this method may touch pages: a call can close, and free them, while the work is running.
         """
 
 
 @dataclass(order=True)
-class _Ticket(Generic[Request, Result]):
+class _Queued(Generic[Request, Result]):
     deadline: float
     arrival: int
     request: Request = field(compare=False)
@@ -53,11 +53,11 @@ class _Ticket(Generic[Request, Result]):
 
 class Scheduler:
     def __init__(self) -> None:
-        self._waiting: dict[Stage[Any, Any], list[_Ticket[Any, Any]]] = {}
+        self._waiting: dict[Stage[Any, Any], list[_Queued[Any, Any]]] = {}
         self._workers: set[asyncio.Task[None]] = set()
         self._arrivals = itertools.count()
         self._batches: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        self._running: dict[Lane, int] = {}  # how often each batch in flight has been found so
+        self._running: dict[StageThread, int] = {}  # the seconds for which each batch has been in flight
 
     def take_batches(self) -> dict[str, Counter[int]]:
         batches, self._batches = self._batches, defaultdict(Counter)
@@ -65,10 +65,10 @@ class Scheduler:
 
     def check_progress(self) -> None:
         """To be called once a second. Raises `TimeoutError` if a batch has hung."""
-        for lane in self._running:
-            self._running[lane] += 1
-            if self._running[lane] > (limit_s := _HUNG_S["cuda" if lane.device.type == "cuda" else "cpu"]):
-                raise TimeoutError(f"A batch of the {lane.name} stage has run for over {limit_s} s.")
+        for thread in self._running:
+            self._running[thread] += 1
+            if self._running[thread] > (limit_s := _HUNG_S["cuda" if thread.device.type == "cuda" else "cpu"]):
+                raise TimeoutError(f"A batch of the {thread.name} stage has run for over {limit_s} s.")
 
     async def submit(self, stage: Stage[Request, Result], request: Request, deadline: float) -> Result:
         """A call has a few requests in a stage at most, so the number of calls bounds the queues."""
@@ -78,7 +78,7 @@ class Scheduler:
             worker = asyncio.create_task(self._drain(stage))
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
-        self._waiting[stage].append(_Ticket(deadline, next(self._arrivals), request, result))
+        self._waiting[stage].append(_Queued(deadline, next(self._arrivals), request, result))
         return await result
 
     async def idle(self) -> None:
@@ -88,43 +88,43 @@ class Scheduler:
 
     async def _drain(self, stage: Stage[Request, Result]) -> None:
         try:
-            while batch := self._take(stage):
+            while batch := self._next_batch(stage):
                 await self._run(stage, batch)
                 await asyncio.sleep(0)  # the calls just answered queue their next step in time for the next batch
         finally:
             del self._waiting[stage]
 
-    def _take(self, stage: Stage[Request, Result]) -> list[_Ticket[Request, Result]]:
-        batch: list[_Ticket[Request, Result]] = []
+    def _next_batch(self, stage: Stage[Request, Result]) -> list[_Queued[Request, Result]]:
+        batch: list[_Queued[Request, Result]] = []
         later = []
         room = stage.limits
-        for ticket in sorted(self._waiting[stage]):
-            if ticket.result.cancelled():
+        for queued in sorted(self._waiting[stage]):
+            if queued.result.cancelled():
                 continue
-            left = [have - need for have, need in zip(room, stage.cost(ticket.request), strict=True)]
+            left = [have - need for have, need in zip(room, stage.cost(queued.request), strict=True)]
             if min(left) >= 0 or not batch:
-                batch.append(ticket)
+                batch.append(queued)
                 room = left
             else:
-                later.append(ticket)
+                later.append(queued)
         self._waiting[stage] = later
         return batch
 
-    async def _run(self, stage: Stage[Request, Result], batch: list[_Ticket[Request, Result]]) -> None:
-        self._batches[stage.lane.name][len(batch)] += 1
-        self._running[stage.lane] = 0
+    async def _run(self, stage: Stage[Request, Result], batch: list[_Queued[Request, Result]]) -> None:
+        self._batches[stage.thread.name][len(batch)] += 1
+        self._running[stage.thread] = 0
         try:
-            work = stage.plan([ticket.request for ticket in batch])
+            work = stage.plan([queued.request for queued in batch])
             for move in [move for pool in stage.pools.values() for move in pool.take_moves()]:
-                await stage.lane.run(move)
-            results = await stage.lane.run(work)
-        except Exception as error:  # it belongs to the calls of this batch, and the stage serves the others
-            for ticket in batch:
-                if not ticket.result.cancelled():
-                    ticket.result.set_exception(error)
+                await stage.thread.run(move)
+            results = await stage.thread.run(work)
+        except Exception as error:  # only the calls of this batch fail, and the stage goes on
+            for queued in batch:
+                if not queued.result.cancelled():
+                    queued.result.set_exception(error)
         else:
-            for ticket, result in zip(batch, results, strict=True):
-                if not ticket.result.cancelled():
-                    ticket.result.set_result(result)
+            for queued, result in zip(batch, results, strict=True):
+                if not queued.result.cancelled():
+                    queued.result.set_result(result)
         finally:
-            del self._running[stage.lane]
+            del self._running[stage.thread]

@@ -11,27 +11,28 @@ from torch import Tensor
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.minicpmo.cache.pages import Pages
-from duplex_model.minicpmo.nn.sampling import CodeControls
+from duplex_model.minicpmo.cache.voice import VoiceState
+from duplex_model.minicpmo.nn.sampling import CodeParams
 from duplex_model.minicpmo.nn.token2wav.config import LOOKAHEAD_CODES, SILENCE_CODE
 from duplex_model.minicpmo.processing.voice_prompt import Frontend
 from duplex_model.minicpmo.runtime.stages import Job, SpeechStages
-from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode, VoiceState
-from duplex_model.minicpmo.runtime.tts import UNIT_CODES, Speak
+from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode
+from duplex_model.minicpmo.runtime.tts import UNIT_CODES, TtsRequest
 
 _OPENING_SILENCE = (SILENCE_CODE,) * LOOKAHEAD_CODES
 _FEWEST_CODES = 8
 
 
 @dataclass
-class Speaking:
+class SpeechStream:
     stages: SpeechStages
-    controls: CodeControls
+    params: CodeParams
     voice: VoiceState  # just after the voice prompt
     pages: Pages
     turn: VoiceState | None = None
     buffered: tuple[int, ...] = _OPENING_SILENCE
 
-    async def draw_codes(
+    async def generate_codes(
         self,
         job: Job,
         tokens: Sequence[int],
@@ -41,37 +42,37 @@ class Speaking:
         end_of_turn: bool,
     ) -> list[int]:
         rows, least = [*tokens, self.stages.tts.config.audio_bos], 0 if end_of_turn or not self.pages else UNIT_CODES
-        request = Speak(self.pages, rows, hidden, self.controls, 1 - rng.random(UNIT_CODES), least)
+        request = TtsRequest(self.pages, rows, hidden, self.params, 1 - rng.random(UNIT_CODES), least)
         if len(self.pages) + request.new_pages > self.stages.tts.config.positions:
-            self.pages.clear()  # the turn has outlasted the decoder's positions (B7)
+            self.pages.clear()  # the turn is longer than the decoder's positions
             job.runtime.trims["speech_decoder"] += 1
         spoken = await job.run(self.stages.tts, request)
         self.pages.truncate(len(self.pages) - UNIT_CODES + len(spoken.codes))
-        job.keep(**spoken.trace)
+        job.record(**spoken.trace)
         return spoken.codes
 
     async def vocode(self, job: Job, codes: Sequence[int], rng: np.random.Generator, *, end_of_turn: bool) -> Samples:
-        """A unit's sound. In mid-turn it lasts a second: a turn's first piece is shorter, and is padded in front."""
+        """A unit's audio. Except at the turn's end it lasts a second: a shorter first piece is padded in front."""
         self.buffered += tuple(codes)
         pieces = [np.zeros(0, np.float32)]
         while len(self.buffered) >= _FEWEST_CODES:
             chunk = self.buffered[: UNIT_CODES + LOOKAHEAD_CODES]
-            pieces.append(await self.call(job, chunk, rng, final=False))
+            pieces.append(await self.vocode_chunk(job, chunk, rng, final=False))
             self.buffered = self.buffered[len(chunk) - LOOKAHEAD_CODES :]
         if end_of_turn:
-            pieces.append(await self.call(job, self.buffered, rng, final=True))
+            pieces.append(await self.vocode_chunk(job, self.buffered, rng, final=True))
             self.end_turn()
         samples = np.concatenate(pieces).clip(-1, 1)
         return samples if end_of_turn else np.pad(samples, (max(0, OUTPUT_RATE - len(samples)), 0))
 
     def end_turn(self) -> None:
-        """Also on an interruption, which discards the buffered codes and the sound held back (B1)."""
+        """Also called on an interruption, which discards the buffered codes and the audio held back."""
         self.pages.clear()
         if self.turn is not None:
             self.turn.clear()
         self.turn, self.buffered = None, _OPENING_SILENCE
 
-    def fork(self) -> "Speaking":
+    def fork(self) -> "SpeechStream":
         turn = None if self.turn is None else self.turn.fork()
         return replace(self, voice=self.voice.fork(), pages=self.pages.fork(), turn=turn)
 
@@ -79,7 +80,7 @@ class Speaking:
         self.end_turn()
         self.voice.clear()
 
-    async def call(self, job: Job, codes: Sequence[int], rng: np.random.Generator, *, final: bool) -> Samples:
+    async def vocode_chunk(self, job: Job, codes: Sequence[int], rng: np.random.Generator, *, final: bool) -> Samples:
         if self.turn is None:
             self.turn = self.voice.fork()
         request = Vocode(self.turn, codes, final, seed=int(rng.integers(2**31)))
@@ -87,12 +88,12 @@ class Speaking:
 
 
 class VoiceCache:
-    """Keeps the voices used last. A call holds a fork, so dropping a voice harms none that speaks in it."""
+    """An LRU cache of Token2Wav's state after each voice prompt. Calls hold forks, so eviction is harmless."""
 
     def __init__(self, frontend: Frontend, stage: Token2WavStage, capacity: int) -> None:
         self._frontend, self._stage, self._capacity = frontend, stage, capacity
-        self._thread = ThreadPoolExecutor(1, "voice-frontend")  # newcomers' voices may not take every core
-        self._states: dict[bytes, VoiceState] = {}  # the one used longest ago comes first
+        self._thread = ThreadPoolExecutor(1, "voice-frontend")  # new calls' voices must not take every core
+        self._states: dict[bytes, VoiceState] = {}  # least recently used first
 
     async def open(self, job: Job, clip: Samples) -> VoiceState:
         """The caller owns the result and must clear it."""

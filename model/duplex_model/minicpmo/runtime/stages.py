@@ -1,4 +1,4 @@
-"""All the stages with their pools, and a call's way to ask them for work."""
+"""`Runtime` holds all the stages and their pools. A call submits work to them through a `Job`."""
 
 import asyncio
 import time
@@ -16,7 +16,15 @@ from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.audio import AudioStage
-from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS, MAX_FEED_TOKENS, Ask, Fed, Feed, LanguageStage, Turn
+from duplex_model.minicpmo.runtime.llm import (
+    CHAT_TOKENS,
+    MAX_FEED_TOKENS,
+    Feed,
+    FeedResult,
+    LanguageStage,
+    RopeShift,
+    Sampling,
+)
 from duplex_model.minicpmo.runtime.memory import MAX_UNIT_TOKENS, MemoryPlan
 from duplex_model.minicpmo.runtime.scheduler import Request, Result, Scheduler, Stage
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage
@@ -24,7 +32,7 @@ from duplex_model.minicpmo.runtime.tts import SpeechStage
 from duplex_model.minicpmo.runtime.vision import VisionStage
 
 UNIT_SECONDS = 1.0
-PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that a newcomer yields to live calls
+PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that live calls go before new ones
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Runtime:
             return PagePool(pages, layers, page_shape, dtype, networks.device)
 
         self.scheduler = Scheduler()
-        self.long_chat = asyncio.Lock()  # chats that outgrow a call's window take turns, and so spare the calls' pages
+        self.long_chat = asyncio.Lock()  # chats longer than a call's window run one at a time, to leave pages for calls
         self.trace = trace
         self.trims = Counter[str]()  # how often each kind of cache has reached its end, and been cut or emptied
         llm, audio = networks.llm.decoder.config, networks.audio.config
@@ -88,7 +96,7 @@ class Runtime:
         if self.speech:
             vitals["token2wav_trims"] = self.speech.token2wav.trims
             vitals["token2wav_fallbacks"] = self.speech.token2wav.fallbacks
-        if (device := self.llm.lane.device).type == "cuda":
+        if (device := self.llm.thread.device).type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             vitals["gpu_used_bytes"] = total - free
         return vitals
@@ -109,7 +117,7 @@ class Job:
         yield
         self.timings_ms[name] = self.timings_ms.get(name, 0) + 1000 * (time.perf_counter() - start)
 
-    def keep(self, **tensors: Tensor | None) -> None:
+    def record(self, **tensors: Tensor | None) -> None:
         if self.runtime.trace:
             for name, tensor in tensors.items():
                 if tensor is not None:
@@ -124,15 +132,15 @@ class Job:
         offset: int,
         tokens: Sequence[int],
         embeddings: Sequence[Tensor] = (),
-        ask: Ask | None = None,
-    ) -> Fed:
+        sampling: Sampling | None = None,
+    ) -> FeedResult:
         """Feeds the language model. A long input goes in slices, so that other calls' steps run in between."""
         waiting = list(embeddings)
         for start in range(0, len(tokens), MAX_FEED_TOKENS):
             some = tokens[start : start + MAX_FEED_TOKENS]
             last = start + MAX_FEED_TOKENS >= len(tokens)
             given = waiting if last else take_rows(waiting, sum(token < 0 for token in some))
-            fed = await self.run(self.runtime.llm, Feed(pages, offset, some, given, ask if last else None))
+            fed = await self.run(self.runtime.llm, Feed(pages, offset, some, given, sampling if last else None))
         assert fed is not None
         return fed
 
@@ -142,28 +150,28 @@ class Job:
         pieces = [piece for frame in frames for piece in frame.pieces]
         with self.timed("vision"):
             for start in range(0, len(pieces), stage.limits[0]):
-                for seen in await asyncio.gather(
+                for encoded in await asyncio.gather(
                     *(self.run(stage, each) for each in pieces[start:][: stage.limits[0]])
                 ):
-                    self.keep(vpm=seen.states, vision_embeds=seen.embeddings)
-                    embeddings.append(seen.embeddings)
+                    self.record(vpm=encoded.states, vision_embeds=encoded.embeddings)
+                    embeddings.append(encoded.embeddings)
         return embeddings
 
     async def evict(self, context: Context, eviction: Eviction) -> None:
         """Drops the oldest units from `context`, and shifts its prompt up to the first that remains (SPEC 6)."""
-        if context.owed:
-            await self.feed(context.pages, context.offset, context.owed)
-            context.owed = ()
+        if context.pending:
+            await self.feed(context.pages, context.offset, context.pending)
+            context.pending = ()
         shifted = context.prompt.pool.new()
         try:
-            await self.run(self.runtime.llm, Turn(context.prompt, shifted, context.prompt_position(eviction)))
+            await self.run(self.runtime.llm, RopeShift(context.prompt, shifted, context.prompt_position(eviction)))
             context.evict(eviction, shifted)
         finally:
             shifted.clear()
 
 
 def take_rows(parts: list[Tensor], count: int) -> list[Tensor]:
-    """Removes the first `count` rows from `parts`. They stay views: outside a lane, no stream would wait for a copy."""
+    """Removes the first `count` rows from `parts`, as views: outside a stage, no stream would wait for a copy."""
     taken = []
     while count:
         part = parts.pop(0)

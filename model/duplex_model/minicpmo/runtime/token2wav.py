@@ -25,10 +25,8 @@ from duplex_model.minicpmo.nn.token2wav.config import (
 from duplex_model.minicpmo.nn.token2wav.layers import BRANCHES, carry_size
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
 from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
-from duplex_model.minicpmo.runtime.graphs import Lane, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import StageThread, sizes_up_to
 from duplex_model.minicpmo.runtime.token2wav_graphs import Row, Speech, Token2WavGraphs
-
-__all__ = ["Prime", "Speech", "Token2WavStage", "Vocode", "VoiceState", "token2wav_pool_bytes"]
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +111,7 @@ def token2wav_pool_bytes(config: Token2WavConfig, steps: int, dtype: torch.dtype
 
 
 class Token2WavStage:
-    """The pools hold `speakers` turns and `voices` primed states of six-second voices. Others are parked.
+    """The pools hold `speakers` turns and `voices` primed states of six-second voices. Others are offloaded.
 
     A row that overflows in `model` is run again, alone, by `fallback`: the same weights in fp32.
     """
@@ -128,7 +126,7 @@ class Token2WavStage:
         max_batch: int,
         trace: bool = False,
     ) -> None:
-        self.lane = Lane("token2wav", model.device)
+        self.thread = StageThread("token2wav", model.device)
         self.pools = {
             name: PagePool(plan.capacity, plan.layers, plan.page_shape, plan.dtype, model.device)
             for name, plan in _plan_pools(model.config, model.steps, model.dtype, speakers, voices).items()
@@ -140,10 +138,10 @@ class Token2WavStage:
         # Calls, voice prompts, and pages of the largest pool. The encoder's pools fill in step with that one.
         self.limits = (rows, 1, self.pools["estimator"].capacity, self.pools["carry"].capacity)
         self._config = model.config
-        self._graphs = Token2WavGraphs(self.lane, model, self.pools, sizes_up_to(rows, _BATCH_SIZES), trace=trace)
+        self._graphs = Token2WavGraphs(self.thread, model, self.pools, sizes_up_to(rows, _BATCH_SIZES), trace=trace)
         self._fallback = None
         if fallback is not None:
-            self._fallback = Token2WavGraphs(self.lane, fallback, self.pools, [1], trace=trace, tf32=True)
+            self._fallback = Token2WavGraphs(self.thread, fallback, self.pools, [1], trace=trace, tf32=True)
 
     def new_state(self) -> VoiceState:
         return VoiceState.empty(self.pools)
@@ -164,7 +162,7 @@ class Token2WavStage:
             name: pool.place([request.state.pages[name] for request in batch]) for name, pool in self.pools.items()
         }
 
-        # Cutting frees slots that this batch still reads. That is safe once everything is placed, since no
+        # Trimming frees slots that this batch still reads. That is safe once everything is placed, since no
         # slot is given out again before the next batch.
         rows = []
         for index, request in enumerate(batch):

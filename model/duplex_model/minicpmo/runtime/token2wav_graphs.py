@@ -21,15 +21,12 @@ from duplex_model.minicpmo.nn.token2wav.config import (
 from duplex_model.minicpmo.nn.token2wav.encoder import Context
 from duplex_model.minicpmo.nn.token2wav.model import NOISE_STARTS, Chunk, Output, Token2Wav
 from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
-from duplex_model.minicpmo.runtime.graphs import Graphs, Lane, blank_layout, lay_out
+from duplex_model.minicpmo.runtime.graphs import Graphs, StageThread, lay_out, padding_layout
 
 Arrays = dict[str, NDArray[Any]]
 
 _PROMPT_SIZES = (64, 160, 256)  # codes; attention kernels want the rows of a bias aligned to eight
-_STACKS = {
-    "encoder": CODE_FRAMES,
-    "up_encoder": 1,
-}  # the encoder's two caches, and the frames in a page of each
+_STACKS = {"encoder": CODE_FRAMES, "up_encoder": 1}  # the encoder's two caches, and the frames in a page of each
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,15 @@ class _Shape:
     codes: int  # not counting the look-ahead
     cached_frames: int
 
-    def blanks(self, rows: int) -> Arrays:
+    def padding(self, rows: int) -> Arrays:
         frames = self.codes * CODE_FRAMES
         keys = self.cached_frames + frames
-        blanks = blank_layout(rows * frames, rows * -(-frames // TILE_ROWS), rows * keys)
+        padding = padding_layout(rows * frames, rows * -(-frames // TILE_ROWS), rows * keys)
         for stack, page_frames in _STACKS.items():
-            blanks[f"{stack}_slots"] = np.full((rows, keys // page_frames), SCRATCH_SLOT, np.int64)
-            blanks[f"{stack}_mask"] = np.zeros((rows, keys // page_frames), np.float32)
-            blanks[f"{stack}_writes"] = np.full((rows, frames // page_frames), SCRATCH_SLOT, np.int64)
-        return blanks | {
+            padding[f"{stack}_slots"] = np.full((rows, keys // page_frames), SCRATCH_SLOT, np.int64)
+            padding[f"{stack}_mask"] = np.zeros((rows, keys // page_frames), np.float32)
+            padding[f"{stack}_writes"] = np.full((rows, frames // page_frames), SCRATCH_SLOT, np.int64)
+        return padding | {
             "codes": np.zeros((rows, self.codes + LOOKAHEAD_CODES), np.int64),
             "given": np.ones(rows, np.int64),
             "frames": np.full(rows, CODE_FRAMES, np.int64),
@@ -85,7 +82,7 @@ class _Shape:
         }
 
     def fill(self, rows: Sequence[Row]) -> Arrays:
-        inputs = self.blanks(len(rows))
+        inputs = self.padding(len(rows))
         for index, row in enumerate(rows):
             inputs["codes"][index, : len(row.codes)] = row.codes
             inputs["given"][index] = len(row.codes)
@@ -97,12 +94,12 @@ class _Shape:
             for stack, page_frames in _STACKS.items():
                 slots, new = row.slots[stack], row.frames // page_frames
                 stop = self.cached_frames // page_frames + new
-                seen = slice(stop - len(slots), stop)
+                visible = slice(stop - len(slots), stop)
                 # Not the scratch slot: a hidden value is multiplied by zero, which a NaN would survive.
                 inputs[f"{stack}_slots"][index] = slots[0]
-                inputs[f"{stack}_slots"][index, seen] = slots
+                inputs[f"{stack}_slots"][index, visible] = slots
                 inputs[f"{stack}_mask"][index] = -np.inf
-                inputs[f"{stack}_mask"][index, seen] = 0
+                inputs[f"{stack}_mask"][index, visible] = 0
                 inputs[f"{stack}_writes"][index, :new] = slots[-new:]
         sequences, frames = [row.slots["estimator"] for row in rows], [row.frames for row in rows]
         return inputs | lay_out(sequences, frames, TILE_ROWS, causal=False, stride=self.codes * CODE_FRAMES)
@@ -117,11 +114,11 @@ def _scatter(seed: int, limit: int) -> int:
 
 
 class Token2WavGraphs:
-    """One model over the stage's pools. Its methods run on the lane, and their results are in host memory."""
+    """One model over the stage's pools. Its methods run on the stage's thread, and return results in host memory."""
 
     def __init__(
         self,
-        lane: Lane,
+        thread: StageThread,
         model: Token2Wav,
         pools: Mapping[str, PagePool],
         sizes: Iterable[int],
@@ -131,8 +128,8 @@ class Token2WavGraphs:
     ) -> None:
         self._model, self._trace = model, trace
         self._data = {name: pool.data for name, pool in pools.items()}
-        self._calls = Graphs(lane, self._speak, _CALL.blanks, sizes, tf32=tf32)
-        self._prompts = Graphs(lane, self._prime, self._blank_prompt, _PROMPT_SIZES, tf32=tf32)
+        self._calls = Graphs(thread, self._speak, _CALL.padding, sizes, tf32=tf32)
+        self._prompts = Graphs(thread, self._prime, self._prompt_padding, _PROMPT_SIZES, tf32=tf32)
 
     def speak(self, rows: Sequence[Row]) -> list[Speech]:
         return self._collect(self._calls.run(len(rows), **_CALL.fill(rows)), rows)
@@ -142,9 +139,9 @@ class Token2WavGraphs:
         inputs = _Shape(codes, 0).fill([row])
         return self._collect(self._prompts.run(codes, **inputs, mel=prompt.mel, speaker=prompt.speaker), [row])[0]
 
-    def _blank_prompt(self, codes: int) -> Arrays:
+    def _prompt_padding(self, codes: int) -> Arrays:
         config = self._model.config
-        return _Shape(codes, 0).blanks(1) | {
+        return _Shape(codes, 0).padding(1) | {
             "mel": np.zeros((codes * CODE_FRAMES, config.mel_bins), np.float32),
             "speaker": np.zeros(config.speaker_size, np.float32),
         }
@@ -185,11 +182,7 @@ class Token2WavGraphs:
             released = samples[index, : (rendered if row.final else rendered - OVERLAP_FRAMES) * FRAME_SAMPLES]
             trace = None
             if self._trace:
-                parts = (
-                    output.mu[index, : row.frames],
-                    output.mel[index, : row.frames],
-                    output.f0[index, :rendered],
-                )
+                parts = output.mu[index, : row.frames], output.mel[index, : row.frames], output.f0[index, :rendered]
                 trace = Trace(*(part.float().cpu().numpy() for part in parts))
             results.append(Speech(released.copy() if finite[index] else np.zeros_like(released), trace, finite[index]))
         return results

@@ -12,8 +12,8 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.decoder import SpeechModel
-from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeControls, CodeSampler, draw
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
+from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeParams, CodeSampler, draw
+from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, sizes_up_to
 
 UNIT_CODES = 25
 """The reference draws a 26th code and always throws it away. We feed the 25th and draw no more."""
@@ -23,16 +23,16 @@ _SPLITS = 4
 
 
 @dataclass(frozen=True)
-class Speak:
-    """Afterwards `pages` ends with UNIT_CODES new pages. The caller drops those of codes that did not come."""
+class TtsRequest:
+    """Afterwards `pages` ends with UNIT_CODES new pages. The caller drops those of codes that were not generated."""
 
     pages: Pages
     tokens: Sequence[int]  # the condition, of at most CONDITION_ROWS
     hidden: Sequence[Tensor]  # one [1, LLM width] for each token, but for the markers at the end
-    controls: CodeControls
-    luck: NDArray[np.floating]  # [UNIT_CODES]
+    params: CodeParams
+    draws: NDArray[np.floating]  # [UNIT_CODES]
     least: int = 0  # codes before it may stop
-    history: Sequence[int] = ()  # at most CODE_PENALTY_WINDOW earlier codes; they need `controls` with a filter
+    history: Sequence[int] = ()  # at most CODE_PENALTY_WINDOW earlier codes; they need `params` with a filter
     lead: int | None = None  # a code that is fed in place of a condition
 
     @property
@@ -45,27 +45,29 @@ class Speak:
 
 
 @dataclass(frozen=True)
-class Spoken:
+class TtsResult:
     codes: list[int]
     trace: dict[str, Tensor] = field(default_factory=dict)
 
 
 class SpeechStage:
     def __init__(self, model: SpeechModel, pool: PagePool, llm_width: int, max_calls: int, *, trace: bool) -> None:
-        self.lane = Lane("tts", pool.data.device, urgent=True)
+        self.thread = StageThread("tts", pool.data.device, urgent=True)
         self.pool, self.pools = pool, {"tts": pool}
         self.config = model.config
         self._model, self._llm_width, self._trace = model, llm_width, trace
         sizes = sizes_up_to(max_calls, (1, 2, 4, 16, 32))
         # Filters slow every draw, so only batches with an answer of the turn-based modes pay for them.
-        self._plain = Graphs(self.lane, partial(self._speak, False), self._blanks, sizes)
-        self._filtered = Graphs(self.lane, partial(self._speak, True), self._blanks, {1, min(4, sizes[-1]), sizes[-1]})
+        self._plain = Graphs(self.thread, partial(self._speak, False), self._padding, sizes)
+        self._filtered = Graphs(
+            self.thread, partial(self._speak, True), self._padding, {1, min(4, sizes[-1]), sizes[-1]}
+        )
         self.limits = sizes[-1], pool.capacity
 
-    def cost(self, request: Speak) -> tuple[int, int]:
+    def cost(self, request: TtsRequest) -> tuple[int, int]:
         return 1, len(request.pages) + request.new_pages
 
-    def plan(self, batch: Sequence[Speak]) -> Callable[[], list[Spoken]]:
+    def plan(self, batch: Sequence[TtsRequest]) -> Callable[[], list[TtsResult]]:
         tokens = np.zeros((len(batch), CONDITION_ROWS), np.int64)
         history = np.full((len(batch), CODE_PENALTY_WINDOW), self.config.audio_tokens - 1)
         spans, first_key = [], 0
@@ -76,46 +78,46 @@ class SpeechStage:
             spans.append((first_key, len(request.pages), request.rows, len(request.hidden), request.least, lead))
             request.pages.grow(request.new_pages)
             first_key += len(request.pages)
-        graphs = self._filtered if any(request.controls.top_p for request in batch) else self._plain
+        graphs = self._filtered if any(request.params.top_p for request in batch) else self._plain
         slots = np.concatenate(self.pool.place([request.pages for request in batch]))
 
-        def work() -> list[Spoken]:
+        def work() -> list[TtsResult]:
             codes, *inner = graphs.run(
                 len(batch),
                 words=self._model.text_embeddings.rows(tokens),
                 hidden=[state for request in batch for state in request.hidden],
                 spans=spans,
                 slots=slots,
-                controls=[request.controls for request in batch],
+                params=[request.params for request in batch],
                 history=history,
-                luck=np.stack([request.luck for request in batch]),
+                draws=np.stack([request.draws for request in batch]),
             )
             drawn = codes.tolist()
             return [self._result(request, drawn[i], inner, i) for i, request in enumerate(batch)]
 
         return work
 
-    def _result(self, request: Speak, drawn: list[int], inner: Sequence[Tensor], row: int) -> Spoken:
+    def _result(self, request: TtsRequest, drawn: list[int], inner: Sequence[Tensor], row: int) -> TtsResult:
         eos = self._model.config.audio_tokens - 1
         codes = drawn[: drawn.index(eos)] if eos in drawn else drawn
         if not self._trace:
-            return Spoken(codes)
+            return TtsResult(codes)
         condition, states, first_logits = (tensor[row].clone() for tensor in inner)
         trace = {
             "tts_condition": condition[: request.rows],
             "tts_hidden": states[: len(codes) + 1],
             "tts_first_logits": first_logits,
         }
-        return Spoken(codes, trace)
+        return TtsResult(codes, trace)
 
-    def _blanks(self, rows: int) -> Blanks:
+    def _padding(self, rows: int) -> Padding:
         return {
             "words": self._model.text_embeddings.rows(np.zeros((rows, CONDITION_ROWS), np.int64)),
             "hidden": self.pool.data.new_zeros(rows * CONDITION_ROWS, self._llm_width),
             "spans": np.zeros((rows, 6), np.int64),  # first key, cached pages, rows, rows of text, least codes, lead
-            "controls": np.array([CodeControls()] * rows, np.float32),
+            "params": np.array([CodeParams()] * rows, np.float32),
             "history": np.zeros((rows, CODE_PENALTY_WINDOW), np.int64),
-            "luck": np.ones((rows, UNIT_CODES), np.float32),
+            "draws": np.ones((rows, UNIT_CODES), np.float32),
             "slots": np.full(rows * self.config.positions, SCRATCH_SLOT, np.int32),
         }
 
@@ -125,9 +127,9 @@ class SpeechStage:
         words: Tensor,
         hidden: Tensor,
         spans: Tensor,
-        controls: Tensor,
+        params: Tensor,
         history: Tensor,
-        luck: Tensor,
+        draws: Tensor,
         slots: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Returns the codes, and for tracing the condition, the state before each draw and the first logits."""
@@ -142,26 +144,26 @@ class SpeechStage:
 
         column = torch.arange(CONDITION_ROWS, device=spans.device)
         is_text = column < texts[:, None]
-        meanings = model.project(hidden)[(is_text.flatten().cumsum(0) - 1).clamp(min=0)].view(*is_text.shape, -1)
-        condition = words.view(hidden.dtype) + torch.where(is_text[..., None], meanings, 0)
+        projected = model.project(hidden)[(is_text.flatten().cumsum(0) - 1).clamp(min=0)].view(*is_text.shape, -1)
+        condition = words.view(hidden.dtype) + torch.where(is_text[..., None], projected, 0)
         if filtered:
             condition[:, 0] = torch.where(lead[:, None] < 0, condition[:, 0], model.code_embeddings[lead.clamp(min=0)])
         positions = cached[:, None] + column
         fed = layout(row * CONDITION_ROWS, counts, positions, column < counts[:, None])
-        outputs = model.decoder(condition.flatten(0, 1).clone(), model.decoder.turns(positions.flatten()), caches, fed)
+        outputs = model.decoder(condition.flatten(0, 1).clone(), model.decoder.rope(positions.flatten()), caches, fed)
         states = [outputs[row * CONDITION_ROWS + (counts - 1).clamp(min=0)]]
 
-        sampler = CodeSampler(controls, filtered=filtered)
+        sampler = CodeSampler(params, filtered=filtered)
         eos_bias = torch.where(column[:UNIT_CODES, None] < least, -torch.inf, 0)
         active = counts > 0
         positions = (cached + counts)[:, None] + column[:UNIT_CODES]
-        turns = model.decoder.turns(positions.T.contiguous())
+        rope = model.decoder.rope(positions.T.contiguous())
         earlier = history.shape[1] * filtered
         drawn = torch.cat([history[:, :earlier], spans.new_zeros(len(row), UNIT_CODES)], dim=1)
         codes = drawn[:, earlier:]
         for step in range(UNIT_CODES):
-            chances = sampler.chances(model.head(states[-1]), drawn[:, : earlier + step], eos_bias[step])
-            codes[:, step] = draw(chances, luck[:, step])
+            probs = sampler.probs(model.head(states[-1]), drawn[:, : earlier + step], eos_bias[step])
+            codes[:, step] = draw(probs, draws[:, step])
             fed = layout(row, active.long(), positions[:, step, None], active[:, None])
-            states.append(model.decoder(model.code_embeddings[codes[:, step]], turns[step], caches, fed))
+            states.append(model.decoder(model.code_embeddings[codes[:, step]], rope[step], caches, fed))
         return codes, condition, torch.stack(states, dim=1), model.head(states[0])

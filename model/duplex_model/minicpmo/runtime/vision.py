@@ -12,7 +12,7 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.nn.vision import VisionEncoder
 from duplex_model.minicpmo.processing.images import most_patches
-from duplex_model.minicpmo.runtime.graphs import Blanks, Graphs, Lane, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, sizes_up_to
 
 Piece = NDArray[np.uint8]
 
@@ -20,14 +20,14 @@ _CALLS_PER_PIECE = 4  # each piece of a batch takes 90 MB, which a small server 
 
 
 @dataclass(frozen=True)
-class Seen:
+class EncodedImage:
     embeddings: Tensor
     states: Tensor
 
 
 @cache
 def position_buckets(patches: int, buckets: int) -> NDArray[np.intp]:
-    """`buckets * i // patches`, with the float32 rounding that the model was trained with (SPEC P8).
+    """`buckets * i // patches`, with the float32 rounding that the model was trained with.
 
     The reference's `arange` fills 16 values at a time as two runs of 8, each counted from a rounded start.
     """
@@ -41,27 +41,27 @@ def position_buckets(patches: int, buckets: int) -> NDArray[np.intp]:
 
 class VisionStage:
     def __init__(self, encoder: VisionEncoder, device: torch.device, max_calls: int) -> None:
-        self.lane = Lane("vision", device)
+        self.thread = StageThread("vision", device)
         self.pools: dict[str, PagePool] = {}
         self.encoder, self._config = encoder, encoder.config
         sizes = sizes_up_to(max_calls // _CALLS_PER_PIECE, (1, 2, 3, 4))
-        self._graphs = Graphs(self.lane, encoder, self._blanks, sizes)
+        self._graphs = Graphs(self.thread, encoder, self._padding, sizes)
         self.limits = (self._graphs.sizes[-1],)  # four pieces keep the GPU busy, so more would only delay the first
 
     def cost(self, request: Piece) -> tuple[int]:
         return (1,)
 
-    def plan(self, batch: Sequence[Piece]) -> Callable[[], list[Seen]]:
-        def work() -> list[Seen]:
+    def plan(self, batch: Sequence[Piece]) -> Callable[[], list[EncodedImage]]:
+        def work() -> list[EncodedImage]:
             inputs = self._pack(batch)
             states, embeddings = (x.clone() for x in self._graphs.run(len(batch), **inputs))
-            return [Seen(embeddings[i], states[i, :count]) for i, count in enumerate(inputs["counts"])]
+            return [EncodedImage(embeddings[i], states[i, :count]) for i, count in enumerate(inputs["counts"])]
 
         return work
 
     def _pack(self, batch: Sequence[Piece]) -> dict[str, NDArray[np.generic]]:
         side, table = self._config.patch_pixels, self._config.table_side
-        inputs = {name: np.asarray(blank) for name, blank in self._blanks(len(batch)).items()}
+        inputs = {name: np.asarray(pad) for name, pad in self._padding(len(batch)).items()}
         for i, piece in enumerate(batch):
             rows, columns = piece.shape[0] // side, piece.shape[1] // side
             count = inputs["counts"][i] = rows * columns
@@ -74,7 +74,7 @@ class VisionStage:
             )
         return inputs
 
-    def _blanks(self, pieces: int) -> Blanks:
+    def _padding(self, pieces: int) -> Padding:
         patches = most_patches(self._config)
         return {
             "patches": np.zeros((pieces, patches, self._config.patch_pixels**2, 3), np.uint8),

@@ -12,13 +12,13 @@ from duplex_model.errors import BadInputError
 from duplex_model.messages import ChatOutput, ChatRequest, Finished, Message, Picture, Piece, Preset
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
-from duplex_model.minicpmo.processing.prompt import Page, input_usage, without_thoughts
-from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, hear_clips
+from duplex_model.minicpmo.processing.prompt import PromptBuilder, input_usage, without_thoughts
+from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, encode_clips
 from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
 from duplex_model.minicpmo.runtime.stages import Job, take_rows
 from duplex_model.minicpmo.settings import ChatSettings
-from duplex_model.minicpmo.turns.answer import Answering, SteerAnswer
-from duplex_model.minicpmo.turns.tools import CallFinder, add_result, declare
+from duplex_model.minicpmo.turns.answer import AnswerGenerator, SteerAnswer
+from duplex_model.minicpmo.turns.tools import ToolCallParser, add_result, declare
 from duplex_model.speech.clips import VOICE_CUT, checked_samples, checked_voice, is_cut
 
 _PROMPT_SECONDS = 5.0  # a later deadline than any live call's
@@ -41,9 +41,9 @@ def voice_message(clip: Samples, preset: Preset = "assistant") -> Message:
 
 @dataclass
 class _Prompt:
-    page: Page
-    media: list[Frame | tuple[int, int]] = field(default_factory=list)  # a sound: its place in `sounds`, its rows
-    sounds: list[list[Samples]] = field(default_factory=list)  # of each message that has any
+    builder: PromptBuilder
+    media: list[Frame | tuple[int, int]] = field(default_factory=list)  # for audio: its index in `clips`, and its rows
+    clips: list[list[Samples]] = field(default_factory=list)  # of each message that has any
 
 
 class Chat:
@@ -61,37 +61,37 @@ class Chat:
         self._tools: Sequence[Tool] = ()
         self._must_call = False
         self._tokens: list[int] = []
-        self._answering: Answering | None = None
+        self._generator: AnswerGenerator | None = None
         self._used = False
 
     @property
     def usage(self) -> Usage:
-        return input_usage(self._tokens) + (self._answering.usage if self._answering else Usage())
+        return input_usage(self._tokens) + (self._generator.usage if self._generator else Usage())
 
     @property
     def finished(self) -> bool:
-        """Whether the answer came to its own end, and not to `max_turn_tokens`."""
-        return self._answering is not None and self._answering.ended
+        """Whether the answer ended by itself, not at `max_turn_tokens`."""
+        return self._generator is not None and self._generator.ended
 
     def offer(self, tools: Sequence[Tool], *, must_call: bool) -> None:
-        """The answer's text may then have calls, for a `CallFinder`. With `must_call` it begins inside one."""
+        """The answer's text may then have calls, for a `ToolCallParser`. With `must_call` it begins inside one."""
         self._tools, self._must_call = tools, must_call
 
     async def stream(self) -> AsyncGenerator[Piece]:
         """Close the iterator if you leave it early, which returns the chat's memory."""
         async with (
-            self._opened() as (answering, embeddings),
-            aclosing(answering.stream(self._tokens, embeddings)) as pieces,
+            self._opened() as (generator, embeddings),
+            aclosing(generator.stream(self._tokens, embeddings)) as pieces,
         ):
             async for piece in pieces:
                 yield piece
 
     async def whole(self) -> Piece:
-        async with self._opened() as (answering, embeddings):
-            return await answering.whole(self._tokens, embeddings)
+        async with self._opened() as (generator, embeddings):
+            return await generator.whole(self._tokens, embeddings)
 
     @asynccontextmanager
-    async def _opened(self) -> AsyncIterator[tuple[Answering, list[Tensor]]]:
+    async def _opened(self) -> AsyncIterator[tuple[AnswerGenerator, list[Tensor]]]:
         if self._used:
             raise RuntimeError("A chat answers once.")
         self._used = True
@@ -99,26 +99,26 @@ class Chat:
         if settings.generate_audio and not model.voices:
             raise BadInputError("This model was loaded without speech.")
         prompt = await self._render()
-        self._tokens, rng = prompt.page.tokens, np.random.default_rng(settings.seed)
+        self._tokens, rng = prompt.builder.tokens, np.random.default_rng(settings.seed)
         async with AsyncExitStack() as stack:
             if len(self._tokens) + settings.max_turn_tokens > model.options.window_tokens:
                 await stack.enter_async_context(model.runtime.long_chat)
-            job, pages, speaking = Job(model.runtime, _PROMPT_SECONDS), model.runtime.llm.pool.new(), None
+            job, pages, speech = Job(model.runtime, _PROMPT_SECONDS), model.runtime.llm.pool.new(), None
             stack.callback(pages.clear)
             if settings.generate_audio:
-                speaking = await model.open_speech(job, self._voice(), settings.code_controls)
-                stack.callback(speaking.clear)
+                speech = await model.open_speech(job, self._voice(), settings.code_params)
+                stack.callback(speech.clear)
             embeddings = await self._embed(job, prompt)
-            self._answering = Answering(job, model.vocabulary, pages, 0, settings, rng, speaking, self._steer)
-            yield self._answering, embeddings
+            self._generator = AnswerGenerator(job, model.vocabulary, pages, 0, settings, rng, speech, self._steer)
+            yield self._generator, embeddings
 
     async def _render(self) -> _Prompt:
         model, settings = self._model, self._settings
         if not self._messages or not all(isinstance(message, Message) for message in self._messages):
             raise BadInputError("A chat needs a list of at least one `Message`.")
         limit = min(CHAT_TOKENS, model.runtime.llm.longest - settings.max_turn_tokens)
-        prompt = _Prompt(Page(model.vocabulary, limit, "The chat"))
-        page, messages = prompt.page, list(self._messages)
+        prompt = _Prompt(PromptBuilder(model.vocabulary, limit, "The chat"))
+        builder, messages = prompt.builder, list(self._messages)
         if self._tools and messages[0].role != "system":
             messages.insert(0, Message("system", []))
         for before, message in zip([None, *messages], messages, strict=False):
@@ -126,48 +126,47 @@ class Chat:
                 result = "\n".join(part for part in message.parts if isinstance(part, str))
                 is_open = before is not None and before.role == "assistant"
                 if before and not is_open:
-                    page.close_message()
-                add_result(page, model.vocabulary, message.call, result, answer_is_open=is_open)
+                    builder.close_message()
+                add_result(builder, model.vocabulary, message.call, result, answer_is_open=is_open)
                 continue
             if before:
-                page.close_message()
-            page.open_message(message.role)
+                builder.close_message()
+            builder.open_message(message.role)
             await self._add_parts(prompt, message)
             if self._tools and not before:
-                page.write("\n\n" if message.parts else "")
-                declare(page, model.vocabulary, self._tools)
-        page.close_message()
-        self._open_answer(page, spoken=settings.generate_audio or (bool(prompt.sounds) and not self._tools))
-        page.add(*model.vocabulary.call_marks[: self._must_call])
+                builder.write("\n\n" if message.parts else "")
+                declare(builder, model.vocabulary, self._tools)
+        builder.close_message()
+        self._open_answer(builder, spoken=settings.generate_audio or (bool(prompt.clips) and not self._tools))
+        builder.add(*model.vocabulary.call_marks[: self._must_call])
         return prompt
 
     async def _add_parts(self, prompt: _Prompt, message: Message) -> None:
-        model, page = self._model, prompt.page
-        sounds: list[Samples] = []
+        model, builder = self._model, prompt.builder
+        clips: list[Samples] = []
         for index, part in enumerate(message.parts):
-            page.write("\n" if index else "")
+            builder.write("\n" if index else "")
             if isinstance(part, str):
-                page.write(without_thoughts(part) if message.role == "assistant" else part)
+                builder.write(without_thoughts(part) if message.role == "assistant" else part)
             elif isinstance(part, Picture):
                 frame = await model.frame(part.data, part.max_slices or self._settings.max_slice_nums)
-                page.add_picture(frame, model.config.vision.queries, sum(isinstance(m, Frame) for m in prompt.media))
+                builder.add_picture(frame, model.config.vision.queries, sum(isinstance(m, Frame) for m in prompt.media))
                 prompt.media.append(frame)
             elif isinstance(part, np.ndarray):
-                page.add_sound(count := clip_embeddings(len(part), model.config.audio))
-                sounds.append(checked_samples(part, "A message's sound"))
-                prompt.media.append((len(prompt.sounds), count))
+                builder.add_audio(count := clip_embeddings(len(part), model.config.audio))
+                clips.append(checked_samples(part, "A message's sound"))
+                prompt.media.append((len(prompt.clips), count))
             else:
                 raise BadInputError(f"A message's part is a text, samples or a `Picture`, not a {type(part).__name__}.")
-        prompt.sounds += [sounds] if sounds else []
+        prompt.clips += [clips] if clips else []
 
-    def _open_answer(self, page: Page, *, spoken: bool) -> None:
-        page.open_answer(thinking=self._settings.enable_thinking, spoken=spoken)
-        page.add()
+    def _open_answer(self, builder: PromptBuilder, *, spoken: bool) -> None:
+        builder.open_answer(thinking=self._settings.enable_thinking, spoken=spoken)
 
     async def _embed(self, job: Job, prompt: _Prompt) -> list[Tensor]:
         with job.timed("audio"):
-            joined = await hear_clips(
-                job, [np.concatenate(sounds) for sounds in prompt.sounds], self._model.config.audio
+            joined = await encode_clips(
+                job, [np.concatenate(clips) for clips in prompt.clips], self._model.config.audio
             )
         embeddings = []
         for medium in prompt.media:
@@ -187,7 +186,7 @@ async def answer_chat(model: MiniCPMO, request: ChatRequest, steer: SteerAnswer 
     notices = [*settings.notices(request.settings, model.options.window_tokens), *[VOICE_CUT] * is_cut(request.voice)]
     async with aclosing(_answer(model, request, settings, steer)) as outputs:
         async for output in outputs:
-            while notices:  # not before the request has proved sound
+            while notices:  # only once the request has proved valid
                 yield notices.pop(0)
             yield output
 
@@ -202,14 +201,16 @@ async def _answer(
                 yield output
             return
         request = replace(request, tools=())
-    chat = Chat(model, _voiced(model, request) if settings.generate_audio else request.messages, settings, steer=steer)
+    chat = Chat(
+        model, _with_voice(model, request) if settings.generate_audio else request.messages, settings, steer=steer
+    )
     must_call = request.must_call and bool(request.tools)
     chat.offer(request.tools, must_call=must_call)
-    finder = CallFinder(request.tools, in_call=must_call)
+    parser = ToolCallParser(request.tools, in_call=must_call)
     async with aclosing(chat.stream() if request.streamed else _whole(chat)) as pieces:
         async for piece in pieces:
-            yield replace(piece, text=finder.feed(piece.text)) if request.tools else piece
-    rest, calls, unusable = finder.finish()
+            yield replace(piece, text=parser.feed(piece.text)) if request.tools else piece
+    rest, calls, unusable = parser.finish()
     if rest:
         yield Piece(rest, None)
     if calls:
@@ -223,8 +224,8 @@ async def _whole(chat: Chat) -> AsyncGenerator[Piece]:
     yield await chat.whole()
 
 
-def _voiced(model: MiniCPMO, request: ChatRequest) -> tuple[Message, ...]:
-    """The messages with the voice's clip in the first, unless they bring their own."""
+def _with_voice(model: MiniCPMO, request: ChatRequest) -> tuple[Message, ...]:
+    """Adds the voice's clip to the system message, unless that already has one."""
     messages = request.messages
     system = (part for message in messages if message.role == "system" for part in message.parts)
     if not messages or (request.voice is None and any(isinstance(part, np.ndarray) for part in system)):

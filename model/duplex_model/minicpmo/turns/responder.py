@@ -1,4 +1,4 @@
-"""MiniCPM-o as the `Responder` of a half-duplex call. A premature reply is undone by going back to a snapshot."""
+"""MiniCPM-o as a half-duplex call's `Responder`. A discarded draft is undone by restoring a snapshot."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
 from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, as_text, labelled
-from duplex_model.minicpmo.turns.answer import Answering
+from duplex_model.minicpmo.turns.answer import AnswerGenerator
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
 
 _WAITING_PIECES = 2  # beyond these, a caller who is ahead of real time waits
@@ -24,18 +24,18 @@ _READY_SECONDS = 8
 _Piece = Samples | str | list[Frame]
 
 
-class _Noted(str):
-    """Text that stays when the turn around it is forgotten."""
+class _NoteText(str):
+    """Text that is kept when its turn is discarded."""
 
 
 class HalfDuplexResponder:
-    """The call's state is scratch space for whoever holds the lock, who first restores it from `_fed`."""
+    """Whoever holds the lock may change the call's state, after restoring it from `_fed`."""
 
     def __init__(self, model: MiniCPMO, call: HalfDuplex, max_slices: int) -> None:
         self._model, self._call, self._max_slices = model, call, max_slices
         self.prompt_usage = call.prompt_usage
-        self._spoken: Answering | None = None  # the latest answer that was audible
-        self._asked = Usage()  # by its turn
+        self._last_answer: AnswerGenerator | None = None  # the latest answer that was audible
+        self._turn_usage = Usage()  # by its turn
         self._lock = asyncio.Lock()
         self._before_turn, self._fed = call.state.fork(), call.state.fork()
         self._done: deque[_Piece] = deque(maxlen=_KEPT_PIECES)  # of this turn, to be fed again after a rewind
@@ -43,20 +43,20 @@ class HalfDuplexResponder:
         self._unfinished: list[Samples] = []  # of a second
         self._frames: list[Frame] = []
         self._changed, self._progress = asyncio.Event(), asyncio.Event()
-        self._turns = 0  # changes whenever pieces that are being fed lose their meaning
-        self._answered = self._rewind = self._resting = False
+        self._turns = 0  # changes whenever a piece that is being fed becomes stale
+        self._answered = self._rewind = self._idle = False
         self._kept_tokens: int | None = None
 
     @property
     def context_tokens(self) -> int:
         return len(self._call.state.context)
 
-    def resume(self) -> None:
+    def speech_started(self) -> None:
         if self._frames and not (self._done or self._waiting or self._unfinished):
             self._queue(self._frames)
             self._frames = []
 
-    def add_sound(self, frame: Samples) -> None:
+    def add_audio(self, frame: Samples) -> None:
         self._unfinished.append(frame)
         if sum(map(len, self._unfinished)) >= UNIT_SAMPLES:
             second, rest = np.split(np.concatenate(self._unfinished), [UNIT_SAMPLES])
@@ -69,21 +69,21 @@ class HalfDuplexResponder:
             raise BadInputError(
                 f"The turn has reached the limit of {_KEPT_PIECES} parts that the model has yet to read."
             )
-        self.resume()
+        self.speech_started()
         if self._unfinished:
             self._queue(self._last_second())
             self._unfinished = []
         self._queue(text)
 
-    def note(self, note: Note) -> Notice | None:
+    def add_note(self, note: Note) -> Notice | None:
         text, notice = as_text(note, self._model.vocabulary)
-        self.add_text(_Noted(labelled(text.text, text.label)))
+        self.add_text(_NoteText(labelled(text.text, text.label)))
         return notice
 
     def instruct(self, instruct: Instruct) -> None:
         raise BadInputError("A half-duplex call cannot change its system prompt.")
 
-    async def see(self, frames: Frames) -> Notice | None:
+    async def add_images(self, frames: Frames) -> Notice | None:
         """A turn opens with the latest frames, if any have come since the turn before."""
         try:
             self._frames = await self._model.frames(frames, self._max_slices) or self._frames
@@ -91,47 +91,51 @@ class HalfDuplexResponder:
             return Notice("bad_frame", str(error))
         return None
 
-    async def keep_up(self) -> None:
-        while self._resting and len(self._waiting) > _WAITING_PIECES:
+    async def wait_for_backlog(self) -> None:
+        while self._idle and len(self._waiting) > _WAITING_PIECES:
             self._progress.clear()
             await self._progress.wait()
 
     def draft(self, asked: Respond | None) -> Reply:
-        return Reply(self._compose, _READY_SECONDS)
+        return Reply(self._generate, _READY_SECONDS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
-        kept = [piece for piece in (*self._done, *self._waiting) if isinstance(piece, _Noted) and not answered_by]
+        kept = [piece for piece in (*self._done, *self._waiting) if isinstance(piece, _NoteText) and not answered_by]
         if answered_by and answered_by.clauses:
-            self._answered, self._spoken, self._asked = True, self._call.answering, self._call.state.turn_usage
+            self._answered, self._last_answer, self._turn_usage = (
+                True,
+                self._call.generator,
+                self._call.state.turn_usage,
+            )
         self._rewind, self._turns, self._unfinished = True, self._turns + 1, []
         self._done.clear()
         self._waiting = deque(kept, _KEPT_PIECES)
         self._progress.set()
 
-    def remember(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
+    def commit_reply(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
         if cut_off:
-            self.amend(reply, heard)
-        assert self._spoken
-        return self._asked + self._spoken.usage
+            self.truncate_reply(reply, heard)
+        assert self._last_answer
+        return self._turn_usage + self._last_answer.usage
 
-    def amend(self, reply: Reply, heard: str) -> None:
-        if self._spoken and len(self._done) < _KEPT_PIECES:
-            spelt = [self._model.vocabulary.spell([token]) for token in self._spoken.tokens]
-            limit = len(b"".join(spelt)) - len(b"".join(spelt).lstrip()) + len(heard.encode()) if heard else -1
-            self._kept_tokens = sum(end <= limit for end in accumulate(map(len, spelt)))
+    def truncate_reply(self, reply: Reply, heard: str) -> None:
+        if self._last_answer and len(self._done) < _KEPT_PIECES:
+            encoded = [self._model.vocabulary.to_bytes([token]) for token in self._last_answer.tokens]
+            limit = len(b"".join(encoded)) - len(b"".join(encoded).lstrip()) + len(heard.encode()) if heard else -1
+            self._kept_tokens = sum(end <= limit for end in accumulate(map(len, encoded)))
             self._rewind, self._turns = True, self._turns + 1
             self._changed.set()
 
-    async def rest(self) -> None:
+    async def run_idle(self) -> None:
         try:
             while True:
                 async with self._lock:
-                    self._resting = True
+                    self._idle = True
                     await self._catch_up()
                 self._changed.clear()
                 await self._changed.wait()
         finally:
-            self._resting = False
+            self._idle = False
             self._progress.set()
 
     async def close(self) -> None:
@@ -144,11 +148,11 @@ class HalfDuplexResponder:
         self._changed.set()
 
     def _last_second(self) -> Samples:
-        sound = np.concatenate(self._unfinished)
-        return np.pad(sound, (0, UNIT_SAMPLES - len(sound)))
+        audio = np.concatenate(self._unfinished)
+        return np.pad(audio, (0, UNIT_SAMPLES - len(audio)))
 
-    async def _compose(self, reply: Reply) -> None:
-        reply.recognise("")
+    async def _generate(self, reply: Reply) -> None:
+        reply.set_transcript("")
         last = self._last_second() if self._unfinished else None
         async with self._lock:
             await self._catch_up()
@@ -165,7 +169,7 @@ class HalfDuplexResponder:
     async def _catch_up(self) -> None:
         call = self._call
         while True:
-            self._settle()
+            self._restore()
             if not self._waiting:
                 return
             turn, piece = self._turns, self._waiting[0]
@@ -178,8 +182,8 @@ class HalfDuplexResponder:
                 self._fed = _replaced(self._fed, call.state)
                 self._progress.set()
 
-    def _settle(self) -> None:
-        """Leaves the call just after the pieces in `_done`."""
+    def _restore(self) -> None:
+        """Restores the call to its state just after the pieces in `_done`."""
         call = self._call
         if self._answered:  # the call is as that reply left it
             self._before_turn, self._answered = _replaced(self._before_turn, call.state), False

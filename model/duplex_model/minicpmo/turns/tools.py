@@ -1,43 +1,45 @@
-"""Tools in a chat, in the form that the language model's base was trained on: JSON between tags."""
+"""Tools in a chat, in the format that the base LLM was trained on: JSON between tags."""
 
 import json
 from collections.abc import Sequence
 
 from duplex_model.engine import Tool, ToolCall
-from duplex_model.minicpmo.processing.prompt import Page
+from duplex_model.minicpmo.processing.prompt import PromptBuilder
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.tools import MOST_CALLS, declaration_lines, new_call_id
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-def declare(page: Page, vocabulary: Vocabulary, tools: Sequence[Tool]) -> None:
-    page.write(f"# Tools\n\nThese functions are yours to call:\n<tools>\n{declaration_lines(tools)}\n</tools>\n\n")
-    page.write("Write each call as one JSON object, like this:\n")
-    page.add_marked(vocabulary.call_marks, '{"name": NAME, "arguments": OBJECT}')
+def declare(builder: PromptBuilder, vocabulary: Vocabulary, tools: Sequence[Tool]) -> None:
+    builder.write(f"# Tools\n\nThese functions are yours to call:\n<tools>\n{declaration_lines(tools)}\n</tools>\n\n")
+    builder.write("Write each call as one JSON object, like this:\n")
+    builder.add_marked(vocabulary.call_marks, '{"name": NAME, "arguments": OBJECT}')
 
 
-def add_result(page: Page, vocabulary: Vocabulary, call: ToolCall, result: str, *, answer_is_open: bool) -> None:
+def add_result(
+    builder: PromptBuilder, vocabulary: Vocabulary, call: ToolCall, result: str, *, answer_is_open: bool
+) -> None:
     """Writes the call and closes its message. The message that holds the result is left open."""
     if answer_is_open:
-        page.write("\n")
+        builder.write("\n")
     else:
-        page.open_message("assistant")
-    page.add_marked(vocabulary.call_marks, f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}')
-    page.close_message()
-    page.open_message("user")
-    page.add_marked(vocabulary.result_marks, result)
+        builder.open_message("assistant")
+    builder.add_marked(vocabulary.call_marks, f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}')
+    builder.close_message()
+    builder.open_message("user")
+    builder.add_marked(vocabulary.result_marks, result)
 
 
-class CallFinder:
-    """Parts an answer's text from its calls. How the answer was cut into pieces changes nothing."""
+class ToolCallParser:
+    """Separates an answer's text from its tool calls, however the answer is chunked."""
 
     def __init__(self, tools: Sequence[Tool], *, in_call: bool) -> None:
         self._names = {tool.name for tool in tools}
         self._held = _OPEN if in_call else ""
 
     def feed(self, piece: str) -> str:
-        """The text that is surely no part of a call. Nothing after the first call is."""
+        """Returns the text that cannot belong to a call. Everything after the first call is held back."""
         text = self._held + piece
         end = text.find(_OPEN)
         if end < 0:

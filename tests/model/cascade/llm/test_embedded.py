@@ -12,8 +12,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from duplex_model.cascade.llm import ChatError, Message
-from duplex_model.cascade.llm.embedded.decoder import SLICE_TOKENS, KeyCache
-from duplex_model.cascade.llm.embedded.model import LocalChatModel, is_looping
+from duplex_model.cascade.llm.embedded.decoder import SLICE_TOKENS, KVCache
+from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel, is_looping
 from duplex_model.errors import StartupError
 
 START, END = 256, 257
@@ -65,7 +65,7 @@ class Inline(Executor):
 
 
 def load(folder, window_tokens=4000, worker=None, warm=WARM):
-    return LocalChatModel.load(str(folder), window_tokens, 1, worker or Inline(), warm)
+    return EmbeddedChatModel.load(str(folder), window_tokens, 1, worker or Inline(), warm)
 
 
 def reply(chat, messages, max_tokens=30, temperature=0.0, seed=0):
@@ -111,7 +111,7 @@ def runs(monkeypatch):
 
 def script(monkeypatch, tokens):
     logits = iter(np.eye(259, dtype=np.float32)[tokens])
-    monkeypatch.setattr(KeyCache, "advance", lambda self, target: next(logits))
+    monkeypatch.setattr(KVCache, "advance", lambda self, target: next(logits))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -268,7 +268,7 @@ def test_an_unsupported_checkpoint_is_refused_with_the_reason(folder, tmp_path, 
 def test_converting_and_running_need_neither_torch_nor_transformers(folder):
     program = (
         "import sys; sys.modules.update(torch=None, transformers=None)\n"
-        "from duplex_model.cascade.local_chat import LocalChatModel, Message\n"
-        "LocalChatModel.load(sys.argv[1], 100, 1, None, [Message('system', 'Hello')])"
+        "from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel, Message\n"
+        "EmbeddedChatModel.load(sys.argv[1], 100, 1, None, [Message('system', 'Hello')])"
     )
     subprocess.run([sys.executable, "-c", program, folder], check=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from duplex_model.cascade.llm import ChatError, Message, remote
 from duplex_model.cascade.llm.remote import RemoteChatModel
-from duplex_model.cascade.llm.stream_parsers import MAX_EVENT_BYTES, EventParser, ThoughtFilter
+from duplex_model.cascade.llm.stream_parsers import MAX_EVENT_BYTES, EventParser, ReasoningFilter
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
 
@@ -240,7 +240,7 @@ def test_events_survive_any_cutting_and_any_line_ending(events, newline, mark, d
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "<th", "ink>", " ", "word"])).map("".join), st.data())
 def test_thoughts_are_removed_wherever_the_text_is_cut(text, data):
-    thoughts = ThoughtFilter()
+    thoughts = ReasoningFilter()
     spoken = "".join(map(thoughts.feed, cut(text, data))) + thoughts.flush()
     assert spoken == re.sub("<think>.*?(</think>|$)", "", text).lstrip()
 

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade.tts.clauses import MAX_CHARACTERS, Clauses
+from duplex_model.cascade.tts.clauses import MAX_CHARACTERS, ClauseSplitter
 
 
 def cut(pieces):
-    clauses = Clauses()
+    clauses = ClauseSplitter()
     return [clause for piece in pieces for clause in clauses.feed(piece)] + clauses.finish()
 
 
@@ -42,7 +42,7 @@ def test_where_it_cuts(marked):
 
 
 def test_a_clause_comes_as_soon_as_it_is_certain():
-    clauses = Clauses()
+    clauses = ClauseSplitter()
     assert clauses.feed("It is Paris,") == ["It is Paris,"]
     assert clauses.feed(" with 2.") == []
     assert clauses.feed("1 million.") == []

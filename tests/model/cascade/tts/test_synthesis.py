@@ -62,7 +62,7 @@ def test_a_quiet_clause_stays_quiet_and_a_loud_one_in_range(voice, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["", " \n", "...", "😀👍🏽", "**", '"', "---", "\0\ud800"])
-def test_nothing_to_say_gives_no_sound(voice, text):
+def test_nothing_to_say_gives_no_audio(voice, text):
     assert voice.speak(text).shape == (0,)
 
 

@@ -62,8 +62,8 @@ def test_the_error_at_full_size():
             slots = np.arange(1, start + step + 1, dtype=np.int32)
             arrays = lay_out([slots], [step], TILE_ROWS * config.llm.key_heads // config.llm.heads, causal=True)
             layout = Layout(**{name: torch.from_numpy(array).cuda() for name, array in arrays.items()}, causal=True)
-            turns = model.decoder.turns(torch.arange(start, start + step, device=device))
-            states.append(model.decoder(words[start : start + step].clone(), turns, caches, layout))
+            rope = model.decoder.rope(torch.arange(start, start + step, device=device))
+            states.append(model.decoder(words[start : start + step].clone(), rope, caches, layout))
         return model.head(torch.cat(states)[-1000:]).float()
 
     exact, errors = logits(torch.bfloat16, 500), {}

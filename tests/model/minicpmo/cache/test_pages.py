@@ -23,7 +23,7 @@ def place(pages):
 
 
 class PagesAgainstLists(RuleBasedStateMachine):
-    """Each page is stamped when it is made, and must read back the same through forks, cuts and parking."""
+    """Each page is stamped when it is made, and must read back the same through forks, cuts and offloading."""
 
     def __init__(self):
         super().__init__()
@@ -67,12 +67,12 @@ class PagesAgainstLists(RuleBasedStateMachine):
     def only_named_pages_are_in_use(self):
         named = len({stamp for _, stamps in self.lists for stamp in stamps})
         assert self.pool.pages_in_use == named
-        assert self.pool.pages_parked >= named - CAPACITY
+        assert self.pool.pages_offloaded >= named - CAPACITY
 
     def teardown(self):
         for pages, _ in self.lists:
             pages.clear()
-        assert (self.pool.pages_in_use, self.pool.pages_parked) == (0, 0)
+        assert (self.pool.pages_in_use, self.pool.pages_offloaded) == (0, 0)
         assert len(set(self.pool.place([self.pool.new(CAPACITY)])[0])) == CAPACITY
 
 
@@ -87,7 +87,7 @@ def test_an_idle_calls_pages_make_way_for_those_of_live_calls():
     for now[0] in range(10, 20):
         for pages in live:
             place(pages)
-    assert pool.pages_moved == pool.pages_parked == 5
+    assert pool.pages_moved == pool.pages_offloaded == 5
 
 
 def test_a_batch_larger_than_the_pool_is_refused_and_harms_no_page():

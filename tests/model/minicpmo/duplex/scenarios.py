@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from duplex_model.minicpmo import DuplexCapability, DuplexSettings
-from duplex_model.minicpmo.runtime.llm import Turn
+from duplex_model.minicpmo.runtime.llm import RopeShift
 from duplex_model.minicpmo.runtime.stages import Job
 from duplex_model.minicpmo.runtime.token2wav import Vocode
 from tests.paths import VECTORS
@@ -131,7 +131,7 @@ class Comparison(Scenario):
         assert unit.codes == expected.get("tts", {}).get("tokens", []), where
         calls = [(c["tokens"], c["last_chunk"], c["samples"]) for c in expected["token2wav"]]
         assert vocoded == calls, where
-        assert list(call._state.speaking.buffered) == expected["token2wav_buffer_after"], where
+        assert list(call._state.speech.buffered) == expected["token2wav_buffer_after"], where
         if unit.listening:
             assert unit.audio is None, where
         else:
@@ -162,7 +162,7 @@ class Comparison(Scenario):
         if f"u{call._state.units - 1:03}.keys_last_layer" not in self.recorded:
             return {}
         copy = stage.pool.new()  # made by the stage, so it is on the device until the stage's next batch has run
-        await Job(self.model.runtime).run(stage, Turn(context.pages, copy, -context.offset))
+        await Job(self.model.runtime).run(stage, RopeShift(context.pages, copy, -context.offset))
         keys, values = stage.pool.data[-1, stage.pool._slots[copy.ids]].permute(1, 2, 0, 3)
         copy.clear()
         return {"keys_last_layer": keys, "values_last_layer": values}
@@ -188,7 +188,7 @@ class _Listener:
 
 
 def _record_vocoder_calls(call):
-    calls, speaking = [], call._state.speaking
-    vocode = speaking.vocode
-    speaking.vocode = lambda job, *args, **kwargs: vocode(_Listener(job, calls), *args, **kwargs)
+    calls, speech = [], call._state.speech
+    vocode = speech.vocode
+    speech.vocode = lambda job, *args, **kwargs: vocode(_Listener(job, calls), *args, **kwargs)
     return calls

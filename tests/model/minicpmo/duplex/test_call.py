@@ -37,7 +37,7 @@ async def test_the_scripted_corner_cases_are_repaired(cpu_model):
     with scenario.call(cpu_model) as call:
         await scenario.prepare(call)
         units = await play(scenario, cpu_model, call, 0, 18)
-    assert [unit.text for unit in units[9:11]] == [" hello", "🙂<think>"]  # B8
+    assert [unit.text for unit in units[9:11]] == [" hello", "🙂<think>"]
 
     # B3: text after the end of a turn is left for the next unit, and `listen` after it loses nothing.
     assert (units[12].text, units[12].end_of_turn, units[12].stop) == (" yes", True, "turn_end")
@@ -82,7 +82,7 @@ async def test_a_call_far_into_its_life_computes_as_a_young_one(cpu_model):
         snapshot, logits = call.snapshot(), []
         for offset in (0, 50_000_000):
             call.restore(snapshot)
-            call._state.context.offset = offset  # the eviction that is due leaves only the prompt, turned to here
+            call._state.context.offset = offset  # the eviction that is due leaves only the prompt, shifted to here
             logits.append((await step(call)).trace["prefill_logits"][0])
     torch.testing.assert_close(*logits, rtol=0, atol=2e-4 * float(logits[0].abs().max()))
 
@@ -127,7 +127,7 @@ async def test_a_turn_that_outlasts_the_speech_decoder_goes_on_without_a_gap(cpu
         await step(call)
         for _ in range(4):
             assert len((await step(call)).codes) == 25
-            assert len(call._state.speaking.pages) <= 70
+            assert len(call._state.speech.pages) <= 70
 
 
 async def test_a_turn_ends_at_its_token_cap(cpu_model):
@@ -137,7 +137,7 @@ async def test_a_turn_ends_at_its_token_cap(cpu_model):
     assert [(unit.text, unit.end_of_turn) for unit in units] == [("aaa", False), ("a", True), ("aaa", False)]
 
 
-async def test_text_or_a_frame_before_the_first_audio_leaves_the_audio_alone(cpu_model):  # B4
+async def test_text_or_a_frame_before_the_first_audio_leaves_the_audio_alone(cpu_model):
     with talker(cpu_model, generate_audio=False) as plain, talker(cpu_model, generate_audio=False) as call:
         await asyncio.gather(plain.prepare(), call.prepare())
         await call.prefill_text("Hello.")
@@ -147,7 +147,7 @@ async def test_text_or_a_frame_before_the_first_audio_leaves_the_audio_alone(cpu
         torch.testing.assert_close((await step(call)).trace["audio_embeds"], (await step(plain)).trace["audio_embeds"])
 
 
-async def test_bad_input_is_refused_before_anything_is_fed(cpu_model):  # B5
+async def test_bad_input_is_refused_before_anything_is_fed(cpu_model):
     scenario = Scenario("duplex_audio")
     frame = await cpu_model.frame((VECTORS / "inputs/wide.png").read_bytes(), 9)
     with scenario.call(cpu_model, generate_audio=False) as call:

@@ -27,9 +27,9 @@ from duplex_model.engine import (
 )
 from duplex_model.messages import ChatRequest, Message, Piece
 from duplex_model.minicpmo import Chat, DuplexCapability, DuplexSettings
-from duplex_model.minicpmo.duplex.conversation import UnitCutter
+from duplex_model.minicpmo.duplex.conversation import UnitSplitter
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_model.minicpmo.turns.tools import CallFinder
+from duplex_model.minicpmo.turns.tools import ToolCallParser
 from duplex_model.tools import TEXT_CUT
 from tests.model.minicpmo.duplex.scenarios import audio
 
@@ -92,7 +92,7 @@ async def dial(model):
         await engine.close()
 
 
-async def test_an_asked_reply_comes_whole_without_any_more_sound(dial):
+async def test_an_asked_reply_comes_whole_without_any_more_audio(dial):
     steps, _ = await dial(Reluctant(eager_from=1))
     assert await steps(3, MANUAL, Audio(SPEECH[:40_000]), EndOfTurn()) == "lll"
     assert await steps(3, Respond()) == "ssE"
@@ -112,7 +112,7 @@ async def test_a_request_that_is_withdrawn_in_time_gets_no_reply(dial):
     assert await steps(4, Respond()) == "lssE"
 
 
-async def test_a_call_that_runs_on_answers_a_question_after_which_the_sound_stops(dial, monkeypatch):
+async def test_a_call_that_runs_on_answers_a_question_after_which_the_audio_stops(dial, monkeypatch):
     monkeypatch.setattr("duplex_model.minicpmo.duplex.conversation._STOPPED_S", 0)
     steps, _ = await dial(Reluctant(eager_from=4), runs_on=True)
     assert await steps(7, Audio(SPEECH[:40_000]), EndOfTurn()) == "llllssE"
@@ -153,12 +153,12 @@ async def test_a_new_prompt_keeps_the_units_and_a_bad_one_changes_nothing(dial, 
 
 @given(st.lists(st.one_of(st.integers(1, 20_000), st.none()), max_size=12))
 def test_a_flush_loses_no_sample_and_moves_no_later_boundary(sizes):
-    cutter, units, total = UnitCutter(), [], 0
+    cutter, units, total = UnitSplitter(), [], 0
     for size in sizes:
         if size is None:
             units.append(cutter.flush())
             continue
-        whole = list(cutter.take(Audio(np.arange(total + 1, total + size + 1, dtype=np.float32))))
+        whole = list(cutter.add(Audio(np.arange(total + 1, total + size + 1, dtype=np.float32))))
         assert [unit.samples[-1] % 16_000 for unit in whole] == [0] * ((total + size) // 16_000 - total // 16_000)
         units, total = units + whole, total + size
     sound = np.concatenate([unit.samples for unit in [*units, cutter.flush()]])
@@ -193,7 +193,7 @@ async def test_tools_and_results_are_rendered_with_their_tags_and_their_text_sta
     call = ToolCall("1", "weather", json.dumps({"city": hostile}))
     chat = Chat(cpu_model, [Message("user", "Q"), Message("assistant", "Wait."), Message("tool", hostile, call)])
     chat.offer([replace(TOOLS[0], description=hostile)], must_call=False)
-    tokens = (await chat._render()).page.tokens
+    tokens = (await chat._render()).builder.tokens
     marks = (vocabulary.im_end, *vocabulary.call_marks, *vocabulary.result_marks)
     assert [tokens.count(mark) for mark in marks] == [4, 2, 2, 1, 1]
     assert (
@@ -206,9 +206,9 @@ async def test_tools_and_results_are_rendered_with_their_tags_and_their_text_sta
 def test_how_an_answer_is_cut_changes_neither_its_text_nor_its_calls(parts, size):
     written, results = "".join(parts), []
     for pieces in ([written], [written[start : start + size] for start in range(0, len(written), size)]):
-        finder = CallFinder(TOOLS, in_call=False)
-        text = "".join(map(finder.feed, pieces))
-        rest, calls, unusable = finder.finish()
+        parser = ToolCallParser(TOOLS, in_call=False)
+        text = "".join(map(parser.feed, pieces))
+        rest, calls, unusable = parser.finish()
         results.append((text + rest, len(calls), unusable))
     assert results[0] == results[1]
     assert results[0][0] == written.partition("<tool_call>")[0]

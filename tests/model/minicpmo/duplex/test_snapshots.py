@@ -42,20 +42,20 @@ async def test_restoring_gives_what_never_running_ahead_gives(model, name, overr
         expected = await play(scenario, model, straight, 0, stop)
         await scenario.prepare(call)
         await play(scenario, model, call, 0, start)
-        before, offset, heard = pages_in_use(model), call._state.context.offset, len(call._state.hearing.pages)
+        before, offset, heard = pages_in_use(model), call._state.context.offset, len(call._state.audio.pages)
         snapshot = call.snapshot()
         assert pages_in_use(model) == before
 
         ahead = await play(scenario, model, call, start, stop)
         assert {
             "eviction": call._state.context.offset != offset,
-            "encoder reset": len(call._state.hearing.pages) < heard,
+            "encoder reset": len(call._state.audio.pages) < heard,
             "turn end": any(unit.end_of_turn for unit in ahead),
         }[crosses]
         call.restore(snapshot)
         assert pages_in_use(model) == before
 
-        await play(scenario, model, call, 0, 3)  # other sound, which overwrites the pages just freed
+        await play(scenario, model, call, 0, 3)  # other audio, which overwrites the pages just freed
         await call.prefill_text("This unit stays open.")
         call.restore(snapshot)
         snapshot.release()

@@ -14,7 +14,7 @@ from duplex_model.minicpmo.loading.random_weights import stand_in_files
 from duplex_model.minicpmo.processing.images import MAX_ASPECT, cut_frame, geometry, most_patches
 from duplex_model.minicpmo.processing.mel import MelStream
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
-from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, hear_clips
+from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, encode_clips
 from duplex_model.minicpmo.runtime.stages import Job
 from duplex_model.minicpmo.runtime.vision import position_buckets
 from duplex_model.speech.mel import log_energies, normalise
@@ -49,7 +49,7 @@ def test_position_buckets_match():
 @pytest.mark.parametrize(("samples", "embeddings"), TABLES["audio_tokens"].items())
 async def test_audio_token_counts_match(cpu_model, samples, embeddings):
     clip = np.random.default_rng(0).uniform(-0.1, 0.1, int(samples)).astype(np.float32)
-    (heard,) = await hear_clips(Job(cpu_model.runtime), [clip], cpu_model.config.audio)
+    (heard,) = await encode_clips(Job(cpu_model.runtime), [clip], cpu_model.config.audio)
     assert sum(map(len, heard)) == clip_embeddings(len(clip), cpu_model.config.audio) == embeddings
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from duplex_model.minicpmo.runtime.graphs import Graphs, Lane
+from duplex_model.minicpmo.runtime.graphs import Graphs, StageThread
 from duplex_model.minicpmo.runtime.scheduler import Scheduler
 
 
@@ -16,7 +16,7 @@ class Doubler:
     limits = (10,)
 
     def __init__(self):
-        self.lane = Lane("test", torch.device("cpu"))
+        self.thread = StageThread("test", torch.device("cpu"))
         self.pools = {}
         self.batches, self.planned, self.gate = [], asyncio.Event(), threading.Event()
         self.gate.set()
@@ -89,15 +89,15 @@ async def test_a_failure_stays_in_its_batch():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_graphs_pad_with_blanks_and_forget_the_batch_before(device):
-    lane, calls = Lane("test", torch.device(device)), []
+    thread, calls = StageThread("test", torch.device(device)), []
 
     def double(x):
         calls.append(len(x))
         return 2 * x
 
-    graphs = Graphs(lane, double, lambda size: {"x": np.full(size, -1)}, (2, 4))
+    graphs = Graphs(thread, double, lambda size: {"x": np.full(size, -1)}, (2, 4))
     calls.clear()
-    runs = [lane.call(lambda x=x: graphs.run(len(x), x=x).tolist()) for x in ([1, 2, 3, 4], [5, 6, 7], [8])]
+    runs = [thread.call(lambda x=x: graphs.run(len(x), x=x).tolist()) for x in ([1, 2, 3, 4], [5, 6, 7], [8])]
     assert runs == [[2, 4, 6, 8], [10, 12, 14, -2], [16, -2]]
     assert calls == ([4, 4, 2] if device == "cpu" else [])
 

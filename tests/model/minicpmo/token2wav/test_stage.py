@@ -66,12 +66,12 @@ async def test_neither_neighbours_nor_a_pool_too_small_for_them_change_a_turn(sm
     alone = [await roomy.turn(voice, CALLS) for voice in voices]
     cramped = drive(small, device, speakers=1)
     states = [await cramped.prime(voice) for voice in voices]
-    assert all(pool.pages_parked for pool in cramped.stage.pools.values())
+    assert all(pool.pages_offloaded for pool in cramped.stage.pools.values())
 
     together = await asyncio.gather(*(roomy.turn(voice, CALLS) for voice in voices))
-    parked = await asyncio.gather(*(cramped.speak(state, CALLS) for state in states))
+    offloaded = await asyncio.gather(*(cramped.speak(state, CALLS) for state in states))
     assert roomy.largest_batch == len(voices)
-    for expected, *others in zip(alone, together, parked, strict=True):
+    for expected, *others in zip(alone, together, offloaded, strict=True):
         for results in others:
             assert_same(results, expected)
     for state in states:
@@ -104,14 +104,14 @@ async def test_a_state_cleared_while_its_batch_runs_harms_no_one(small, device):
     expected = await driver.turn(random_voice(30), CALLS)
     staying, leaving = await driver.prime(random_voice(30)), await driver.prime(random_voice(40))
     planned = len(driver.batches) + 1
-    speaking = asyncio.create_task(driver.speak(staying, CALLS))
+    speech = asyncio.create_task(driver.speak(staying, CALLS))
     abandoned = asyncio.create_task(driver.submit(Vocode(leaving, CALLS[0][0], False, seed=0)))
     await driver.until_planned(planned)
     assert len(driver.batches[-1]) == 2
     abandoned.cancel()
     leaving.clear()
 
-    assert_same(await speaking, expected)
+    assert_same(await speech, expected)
     staying.clear()
     assert_all_pages_are_back(driver)
 

@@ -24,11 +24,11 @@ def part(given):
 
 
 class ChatOfTheOfficialServer(Chat):
-    """It closes the last message twice (P10), which we do not."""
+    """It closes the last message twice, which we do not."""
 
-    def _open_answer(self, page, *, spoken):
-        page.close_message()
-        super()._open_answer(page, spoken=spoken)
+    def _open_answer(self, builder, *, spoken):
+        builder.close_message()
+        super()._open_answer(builder, spoken=spoken)
 
 
 class TurnComparison:
@@ -58,12 +58,12 @@ class TurnComparison:
         else:
             chat = self.chat(ChatOfTheOfficialServer)
             self._check_pieces([piece async for piece in chat.stream()], last)
-        answering = chat._answering
-        assert chat._tokens + answering.tokens == [token for step in self.steps for token in step["fed"]]
-        self._check_answer(answering, last)
+        generator = chat._generator
+        assert chat._tokens + generator.tokens == [token for step in self.steps for token in step["fed"]]
+        self._check_answer(generator, last)
         if len(self.steps) > 1:  # the reference stops between the messages and the opening, and we do not
             del self.recorded["s00.hidden"], self.recorded["s00.first_logits"]
-        trace = dict(answering.job.trace)
+        trace = dict(generator.job.trace)
         for index in range(len(self.steps)):
             self._check_tensors(index, trace)
 
@@ -81,7 +81,7 @@ class TurnComparison:
                     await self._generate(call, step)
                 if "abandon_after_outputs" not in step:
                     assert len(call.state.context.pages) == step["cache_len"], (self.name, index)
-                    assert len(call.state.hearing.pages) == step["encoder_cache_len"], (self.name, index)
+                    assert len(call.state.audio.pages) == step["encoder_cache_len"], (self.name, index)
                 self._check_tensors(index, call.job.trace, partly="abandon_after_outputs" in step)
                 after_unit(index)
         finally:
@@ -98,17 +98,17 @@ class TurnComparison:
             await (call.prefill_second(*parts) if streamed else call.prefill(parts))
 
     async def _generate(self, call, step):
-        speaking, options, pieces = call._speaking, step["options"], []
+        speech, options, pieces = call._speech, step["options"], []
         call._settings = AnswerSettings(**GREEDY, max_turn_tokens=options["max_new_tokens"])
-        call._speaking = speaking if options["generate_audio"] else None
+        call._speech = speech if options["generate_audio"] else None
         async with aclosing(call.generate()) as answer:
             async for piece in answer:
                 pieces.append(piece)
                 if len(pieces) == step.get("abandon_after_outputs"):
                     break
-        call._speaking = speaking
+        call._speech = speech
         self._check_pieces(pieces, step)
-        self._check_answer(call.answering, step)
+        self._check_answer(call.generator, step)
 
     def _check_pieces(self, pieces, step):
         """We leave control tokens out of the text."""
@@ -119,12 +119,12 @@ class TurnComparison:
                 output["text"] = output["text"].replace(f"<|{name}|>", "")
             assert piece.text == output["text"], self.name
 
-    def _check_answer(self, answering, step):
-        assert answering.picks == step["picked"], self.name
-        if answering.reading:
+    def _check_answer(self, generator, step):
+        assert generator.picks == step["picked"], self.name
+        if generator.speech:
             eos = self.model.config.tts.audio_tokens - 1
             codes = [code for group in step["tts"] for code in group["picked"] if code != eos]
-            ours = answering.reading.codes
+            ours = generator.speech.codes
             assert (ours[: len(codes)] if "abandon_after_outputs" in step else ours) == codes, self.name
 
     def _check_tensors(self, index, trace, partly=False):

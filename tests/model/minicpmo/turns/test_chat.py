@@ -27,7 +27,7 @@ def saying(model, *parts):
 
 async def test_we_differ_from_the_official_server_only_in_not_closing_the_last_message_twice(cpu_model):
     ours, theirs = (TurnComparison("chat_server", cpu_model).chat(kind) for kind in (Chat, ChatOfTheOfficialServer))
-    ours, theirs = [(await chat._render()).page.tokens for chat in (ours, theirs)]
+    ours, theirs = [(await chat._render()).builder.tokens for chat in (ours, theirs)]
     closing = [cpu_model.vocabulary.im_end, *cpu_model.vocabulary.encode("\n")]
     at = len(ours) - ours[::-1].index(closing[0]) - 1
     assert theirs == [*ours[:at], *closing, *ours[at:]]
@@ -43,7 +43,7 @@ async def test_reasoning_comes_apart_and_is_not_spoken(model, streamed):
     assert "".join(piece.thought for piece in answers) == thought[1]
     assert "".join(piece.text for piece in answers) == "Très bien 好."
     assert vocabulary.think_end not in chat._tokens
-    conditions = sum(map(len, chat._answering.job.trace["tts_condition"]))
+    conditions = sum(map(len, chat._generator.job.trace["tts_condition"]))
     assert 0 < conditions - len(vocabulary.encode("\n\nTrès bien 好.")) <= 4
     assert chat.finished
 
@@ -51,7 +51,7 @@ async def test_reasoning_comes_apart_and_is_not_spoken(model, streamed):
 async def test_a_long_text_is_spoken_whole_and_an_empty_answer_is_no_error(model):
     chat = Chat(model, HELLO, ChatSettings(generate_audio=True, seed=0), steer=saying(model, "a b " * 20))
     piece = await chat.whole()
-    assert sum(map(len, chat._answering.job.trace["tts_condition"])) == chat.usage.output_text_tokens + 2 > 32
+    assert sum(map(len, chat._generator.job.trace["tts_condition"])) == chat.usage.output_text_tokens + 2 > 32
     assert len(piece.audio) == 960 * chat.usage.output_audio_tokens >= 960 * 50
     empty = Chat(model, HELLO, ChatSettings(generate_audio=True), steer=saying(model))
     assert [(piece.text, len(piece.audio)) async for piece in empty.stream() if piece.audio is not None] == [("", 0)]
@@ -69,7 +69,7 @@ async def test_a_video_and_a_voice_take_their_places_and_text_stays_text(model):
     assert (chat.usage.output_text_tokens, chat.finished) == (3, False)
 
 
-def test_a_long_video_keeps_64_frames_and_all_its_sound():
+def test_a_long_video_keeps_64_frames_and_all_its_audio():
     sound = np.arange(100 * 16_000, dtype=np.float32)
     parts = video_parts([bytes([second]) for second in range(100)], sound)
     assert [part.data[0] for part in parts[::2]] == [int(heard[0]) // 16_000 for heard in parts[1::2]]

@@ -1,4 +1,4 @@
-"""Half-duplex calls behind the `Engine` contract. Any sound passes for speech."""
+"""Half-duplex calls behind the `Engine` contract. Any audio passes for speech."""
 
 import asyncio
 from contextlib import aclosing
@@ -96,13 +96,13 @@ async def test_a_speculation_that_is_rolled_back_leaves_no_trace(model):
         caller = await Caller(model).dial(speculate=speculate, generate_audio=True, end_of_turn_ms=5000)
         await caller.send(say(1.5), silence(0.2))
         if speculate:
-            await caller.dialogue.composing  # a whole answer has been spoken, and is held back
+            await caller.dialogue.generating  # a whole answer has been spoken, and is held back
             assert caller.dialogue._reply.clauses
         await caller.send(say(1.2, 24_000))
         assert caller.said == ("", b"")
         await caller.hang_up()
         (end,) = (chunk for chunk in caller.of(ReplyChunk) if chunk.last)
-        results.append((caller.call.answering.picks, caller.said, end.usage, end.context_tokens))
+        results.append((caller.call.generator.picks, caller.said, end.usage, end.context_tokens))
     assert results[0] == results[1]
     assert all(results[0][1])
 
@@ -116,10 +116,10 @@ async def test_a_speculation_may_be_dropped_at_any_step(model, steps):
             await asyncio.sleep(0.001)
         await each.send(say(1, 24_000))
         await each.hang_up()
-    assert caller.call.answering.picks == plain.call.answering.picks
+    assert caller.call.generator.picks == plain.call.generator.picks
 
 
-async def test_an_aside_is_forgotten(model):
+async def test_a_backchannel_is_forgotten(model):
     plain, caller = await Caller(model).dial(), await Caller(model).dial()
     await caller.send(say(2.2, 30_000), silence(0.35), Backchannel(), silence(1))
     for each in (plain, caller):
@@ -134,10 +134,10 @@ async def test_the_context_keeps_only_what_was_heard(model):
         caller = await Caller(model).dial(generate_audio=True, decode_mode="greedy", tts_temperature=0)
         await caller.send(say(1.5), silence(10))
         await caller.until_replies(1)
-        answer_tokens = len(caller.call.answering.tokens)
+        answer_tokens = len(caller.call.generator.tokens)
         await caller.send(Interrupt(1, played_s), Text("Go on."), silence(0.1))
         await caller.hang_up()
-        lengths.append(caller.of(ReplyChunk)[-1].context_tokens - len(caller.call.answering.tokens))
+        lengths.append(caller.of(ReplyChunk)[-1].context_tokens - len(caller.call.generator.tokens))
     assert caller.of(Heard) == [Heard(1, "", 0.0)]
     assert lengths[0] - lengths[1] == answer_tokens > 0
 
@@ -188,7 +188,7 @@ async def test_text_past_the_limit_of_unread_parts_is_refused_and_not_dropped(cp
     assert end.usage.input_text_tokens - opening == 125 - len(caller.of(Notice)) < 125
 
 
-async def test_a_result_outlasts_an_aside_and_is_answered_when_that_is_asked_for(cpu_model):
+async def test_a_result_outlasts_a_backchannel_and_is_answered_when_that_is_asked_for(cpu_model):
     result = Note("tool", "sunny", ToolCall("1", "weather", "{}"))
     plain, caller = await Caller(cpu_model).dial(), await Caller(cpu_model).dial()
     await plain.send(result, Respond())

@@ -71,7 +71,7 @@ def words_in(samples):
 class LevelRecogniser:
     name, languages = "scripted", ("en", "zh")
 
-    def glimpse(self, samples, language):
+    def transcribe_partial(self, samples, language):
         words = words_of([(words_in(samples), 0.9)])
         return PartialTranscript(words, words[:1])
 

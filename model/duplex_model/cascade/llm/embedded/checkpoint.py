@@ -97,7 +97,7 @@ class Architecture:
         frequencies = float(rope["rope_theta"]) ** (-np.arange(0, self.head_size, 2) / self.head_size)
         if rope["rope_type"] == "linear":
             frequencies /= rope["factor"]
-        elif rope["rope_type"] == "llama3":  # slow waves are stretched, fast ones kept, and those between blended
+        elif rope["rope_type"] == "llama3":  # low frequencies are scaled, high ones kept, and the rest blended
             turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
             frequencies *= kept + (1 - kept) / rope["factor"]

@@ -12,7 +12,7 @@ from duplex_model.cascade.llm.embedded.checkpoint import Architecture
 GRAPH_FILE = "model.onnx"
 EMBEDDINGS_FILE = "embeddings.f16"
 SIZES_FILE = "sizes.json"
-MAX_WINDOW_TOKENS = 1024  # a longer past costs time on every token, and small models make little use of it
+MAX_WINDOW_TOKENS = 1024  # a longer context slows every token, and small models make little use of it
 SLICE_TOKENS = 24  # a run cannot be interrupted, and recognition and synthesis wait behind it
 
 
@@ -37,8 +37,8 @@ class Decoder:
         self.session = onnxruntime.InferenceSession(str(folder / GRAPH_FILE), options, ["CPUExecutionProvider"])
 
 
-class KeyCache:
-    """The keys and values of `tokens`. The graph writes them in place, so going back is just shortening the list."""
+class KVCache:
+    """The keys and values of `tokens`. The graph writes them in place, so rolling back only shortens the list."""
 
     def __init__(self, decoder: Decoder) -> None:
         sizes = decoder.sizes
@@ -66,7 +66,7 @@ class KeyCache:
         return common_length(self.tokens, tokens) == len(tokens)
 
     def advance(self, target: Sequence[int]) -> NDArray[np.float32] | None:
-        """Computes one slice on the way from whatever is held to `target`. The last slice gives the next logits."""
+        """Computes the next slice of `target` after the cached prefix. Returns the logits after the last slice."""
         start = min(common_length(self.tokens, target), len(target) - 1)
         end = min(start + SLICE_TOKENS, len(target))
         del self.tokens[start:]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from duplex_model import hub
 from duplex_model.cascade.llm import ChatError, Message
-from duplex_model.cascade.llm.embedded.decoder import Decoder, KeyCache
+from duplex_model.cascade.llm.embedded.decoder import Decoder, KVCache
 from duplex_model.cascade.llm.embedded.template import ChatTemplate, convert_template
 from duplex_model.engine import Tool
 from duplex_model.errors import StartupError
@@ -59,8 +59,8 @@ def _choose(logits: NDArray[np.float32], temperature: float, random: np.random.G
 
 
 def _warm_keys(decoder: Decoder, tokens: list[int], folder: Path) -> NDArray[np.float32]:
-    """The keys of `tokens`. They take seconds to compute, so the latest are kept beside the model."""
-    cache = KeyCache(decoder)
+    """The KV cache of `tokens`. It takes seconds to compute, so the latest is stored beside the model."""
+    cache = KVCache(decoder)
     path = folder / f"keys-{hashlib.sha256(repr(tokens).encode()).hexdigest()[:16]}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         cache.restore(tokens, np.load(path))
@@ -78,7 +78,7 @@ def _warm_keys(decoder: Decoder, tokens: list[int], folder: Path) -> NDArray[np.
     return keys
 
 
-class LocalChatModel:
+class EmbeddedChatModel:
     takes_tools = False  # a model this small calls them at random
 
     def __init__(
@@ -95,8 +95,8 @@ class LocalChatModel:
     @classmethod
     def load(
         cls, model: str, window_tokens: int, threads: int, worker: Executor, warm: Sequence[Message]
-    ) -> "LocalChatModel":
-        """Blocks, and leaves `worker` alone, which must have one thread. Every chat starts with the keys of `warm`."""
+    ) -> "EmbeddedChatModel":
+        """Blocks, without using `worker`, which must have one thread. Every chat starts with `warm` prefilled."""
         folder = hub.converted(model, _FILES, _RECIPE, _convert)
         try:
             return cls(model, folder, window_tokens, threads, worker, warm)
@@ -111,11 +111,11 @@ class LocalChatModel:
     def count_tokens(self, message: Message) -> int:
         return self.template.count(message)
 
-    def open(self) -> "LocalChat":
-        return LocalChat(self)
+    def open(self) -> "EmbeddedChat":
+        return EmbeddedChat(self)
 
-    def new_cache(self) -> KeyCache:
-        cache = KeyCache(self._decoder)
+    def new_cache(self) -> KVCache:
+        cache = KVCache(self._decoder)
         cache.restore(self._warm_tokens, self._warm_keys)
         return cache
 
@@ -123,18 +123,18 @@ class LocalChatModel:
         """The worker belongs to the engine, and the rest is memory."""
 
 
-class LocalChat:
-    """Each job states all the tokens that it wants, so it is right whichever jobs ran, or were dropped, before it."""
+class EmbeddedChat:
+    """Each job carries its full token list, so it is correct whichever earlier jobs ran or were cancelled."""
 
-    def __init__(self, model: LocalChatModel) -> None:
+    def __init__(self, model: EmbeddedChatModel) -> None:
         self._model = model
-        self._cache: KeyCache | None = None
-        self._closed = self.met_limit = False
-        self._turn = asyncio.Lock()  # two requests that took turns by the slice could undo each other for ever
+        self._cache: KVCache | None = None
+        self._closed = self.hit_limit = False
+        self._lock = asyncio.Lock()  # interleaved requests could undo each other's cache for ever
 
     async def prepare(self, messages: Sequence[Message]) -> None:
-        tokens = self._model.template.before_user(mended(messages))[: self._model.window_tokens]
-        async with self._turn:
+        tokens = self._model.template.before_user(without_unfinished(messages))[: self._model.window_tokens]
+        async with self._lock:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
 
@@ -149,16 +149,18 @@ class LocalChat:
         must_call: bool = False,
     ) -> AsyncGenerator[str]:
         template, window = self._model.template, self._model.window_tokens
-        request = template.request(mended(messages))
+        request = template.request(without_unfinished(messages))
         if len(request) >= window:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
         random = np.random.default_rng(seed % 2**64)
         answer: list[int] = []
-        sent, text, self.met_limit = 0, "", False
-        tempted = is_broken(next((each for each in reversed(messages) if each.role == "assistant"), messages[0]))
+        sent, text, self.hit_limit = 0, "", False
+        must_finish = is_unfinished(
+            next((each for each in reversed(messages) if each.role == "assistant"), messages[0])
+        )
         while len(answer) < min(max_tokens, window - len(request)) and not is_looping(answer):
             logits = await self._logits(request + answer)
-            if tempted and not is_whole(text):
+            if must_finish and not is_complete(text):
                 logits = logits.copy()
                 logits[list(template.stops)] = -np.inf
             token = _choose(logits, temperature, random)
@@ -169,26 +171,26 @@ class LocalChat:
             if piece := text[sent:]:
                 sent = len(text)
                 yield piece
-        self.met_limit = not is_looping(answer)
+        self.hit_limit = not is_looping(answer)
 
     def close(self) -> None:
         self._closed = True
         self._cache = None  # a job that is running has its own reference
 
     async def _logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        async with self._turn:
+        async with self._lock:
             while True:
-                logits = await asyncio.wrap_future(self._model.worker.submit(lambda: self._keys().advance(tokens)))
+                logits = await asyncio.wrap_future(self._model.worker.submit(lambda: self._kv_cache().advance(tokens)))
                 if logits is not None:
                     return logits
 
     def _prefill(self, tokens: list[int]) -> bool:
         if self._closed:
             return True
-        cache = self._keys()
+        cache = self._kv_cache()
         return cache.holds(tokens) or cache.advance(tokens) is not None
 
-    def _keys(self) -> KeyCache:
+    def _kv_cache(self) -> KVCache:
         if self._closed:
             raise ChatError("The chat is closed.")
         cache = self._cache = self._cache or self._model.new_cache()
@@ -199,22 +201,25 @@ def _sentences(text: str) -> str:
     return found[0] if (found := _SENTENCES.match(text)) else ""
 
 
-def is_whole(text: str) -> bool:
+def is_complete(text: str) -> bool:
     return bool(text.strip()) and _sentences(text).strip() == text.strip()
 
 
-def is_broken(message: Message) -> bool:
-    """A bare "4" is a whole answer. A longer one without an end has met the limit of tokens."""
+def is_unfinished(message: Message) -> bool:
+    """A bare "4" is a complete answer. A longer one without a sentence end has hit the token limit."""
     unfinished = message.cut_off or len(message.text.split()) > _BARE_WORDS
-    return message.role == "assistant" and unfinished and not is_whole(message.text)
+    return message.role == "assistant" and unfinished and not is_complete(message.text)
 
 
-def mended(messages: Sequence[Message]) -> list[Message]:
-    """Every answer but the last keeps its whole sentences. Where it has none, the questions around it are joined."""
+def without_unfinished(messages: Sequence[Message]) -> list[Message]:
+    """Hides interrupted answers from a small model, which would otherwise learn to break off its own.
+
+    Every answer but the last keeps only its complete sentences. If it has none, the questions around it are joined.
+    """
     last = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
     kept: list[Message] = []
     for index, message in enumerate(messages):
-        if index < last and is_broken(message):
+        if index < last and is_unfinished(message):
             kept += [Message("assistant", text) for text in [_sentences(message.text)] if text]
         elif message.role == "user" and kept and kept[-1].role == "user":
             kept[-1] = Message("user", f"{kept[-1].text}\n{message.text}")

@@ -1,4 +1,4 @@
-"""Converts a Llama-style checkpoint to an ONNX graph with 8-bit weights, for `chat_decoder` to run.
+"""Converts a Llama-style checkpoint to an ONNX graph with 8-bit weights, for `decoder` to run.
 
 onnxruntime-genai has a builder for such graphs, but it needs torch and transformers and loads the whole model.
 """
@@ -99,7 +99,7 @@ class _Builder:
         return self._op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=float(self._sizes.norm_epsilon))
 
     def _linear(self, x: str, columns: int, parts: dict[str, int]) -> str:
-        """One product with the matrices of `parts`, which gives the rows of each, stacked."""
+        """One matmul with the stacked matrices of `parts`, which maps each name to its number of rows."""
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset, rows, scales = self._file.tell(), sum(parts.values()), []
         for name, part_rows in parts.items():

@@ -27,8 +27,8 @@ def convert_template(source: Path, target: Path) -> None:
     if not template:
         raise unsupported("it has no chat template, so it is probably not an instruction-tuned model")
 
-    mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-    normalizers = [mend, tokenizer["normalizer"]] if tokenizer.get("normalizer") else [mend]
+    remove_break = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+    normalizers = [remove_break, tokenizer["normalizer"]] if tokenizer.get("normalizer") else [remove_break]
     tokenizer |= {"normalizer": {"type": "Sequence", "normalizers": normalizers}, "truncation": None, "padding": None}
     for token in tokenizer["added_tokens"]:
         token["normalized"] = False
@@ -79,7 +79,7 @@ class ChatTemplate:
         return share + len(self._encode(self._as_text(message.text)))
 
     def request(self, messages: Sequence[Message]) -> list[int]:
-        """The messages and the opening of the reply."""
+        """The tokens of the messages, followed by the start of the reply."""
         turns = [{"role": each.role, "content": self._as_text(each.text)} for each in messages]
         try:
             return self._encode(self._template.render(messages=turns, add_generation_prompt=True))
@@ -87,7 +87,7 @@ class ChatTemplate:
             raise ChatError(f"The chat model's template refused the conversation: {error}") from None
 
     def before_user(self, messages: Sequence[Message]) -> list[int]:
-        """The start that all requests share in which a user's message follows these."""
+        """The prefix shared by all requests in which a user message follows these."""
         first, second = (self.request([*messages, Message("user", text)]) for text in "A7")
         return first[: common_length(first, second)]
 

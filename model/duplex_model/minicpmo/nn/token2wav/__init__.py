@@ -1,1 +1,1 @@
-"""Speech codes to sound: flow encoder, DiT and HiFT (SPEC 8)."""
+"""Speech codes to audio: flow encoder, DiT and HiFT (SPEC 8)."""

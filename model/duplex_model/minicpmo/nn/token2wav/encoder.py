@@ -77,8 +77,8 @@ class _Block:
         cache[context.writes] = saturate(projected[:, :, 2:], cache.dtype)
         keys, values = cache[context.slots].to(x.dtype).permute(2, 0, 3, 1, 4)
         bias = (self._score_distances(projected[:, :, 1], keys.shape[2]) + mask).contiguous()
-        seen = functional.scaled_dot_product_attention(projected[:, :, 0].transpose(1, 2), keys, values, bias)
-        return self._out(seen.transpose(1, 2).reshape(batch, time, width))
+        attended = functional.scaled_dot_product_attention(projected[:, :, 0].transpose(1, 2), keys, values, bias)
+        return self._out(attended.transpose(1, 2).reshape(batch, time, width))
 
     def _score_distances(self, queries: Tensor, keys: int) -> Tensor:
         """[batch, time, heads, head size] -> [batch, heads, time, keys]."""

@@ -95,7 +95,7 @@ class Estimator:
         old: Carry,
         new: Carry,
     ) -> Tensor:
-        """Carries the fp32 `noise` [batch, time, mel bins] to a mel, in place.
+        """Integrates the fp32 `noise` [batch, time, mel bins] to a mel, in place.
 
         `conditions` holds mu, the speaker and the known mel side by side. `cache` is
         [steps * blocks, slots, 2, branches * heads, head size].

@@ -81,15 +81,15 @@ class Token2Wav:
         self._speaker = Linear.load(exact["spk_embed_affine_layer"], config.speaker_size, config.mel_bins)
 
         random = torch.Generator().manual_seed(0)
-        hiss = torch.randn(NOISE_STARTS + (OVERLAP_FRAMES + _MAX_CALL_FRAMES) * FRAME_SAMPLES, generator=random)
-        self._vocoder_noise = (hiss if vocoder_noise else hiss.zero_()).to(self.device)
+        gaussian = torch.randn(NOISE_STARTS + (OVERLAP_FRAMES + _MAX_CALL_FRAMES) * FRAME_SAMPLES, generator=random)
+        self._vocoder_noise = (gaussian if vocoder_noise else gaussian.zero_()).to(self.device)
         if noise is None:
             noise = torch.randn(config.mel_bins, MAX_CACHED_FRAMES + _MAX_CALL_FRAMES, generator=random)
         self._noise = noise.T.contiguous().to(self.device, torch.float32)
         self._fades = torch.hamming_window(2 * OVERLAP_SAMPLES, periodic=False).view(2, -1).to(self.device)
 
     def prime(self, chunk: Chunk, mel: Tensor, speaker: Tensor) -> Output:
-        """Runs a voice prompt, with its `mel` [batch, frames, mel bins] as the condition. Makes no sound."""
+        """Runs a voice prompt, with its `mel` [batch, frames, mel bins] as the condition. Makes no audio."""
         before = mel.new_zeros(len(mel), carry_size(self.config, self.steps))
         self._view(before).speaker.copy_(self._speaker(functional.normalize(speaker)))
         after = before.clone()
@@ -126,7 +126,7 @@ class Token2Wav:
         conditions = torch.cat([mu, old.speaker.to(mu.dtype)[:, None].expand_as(mu), known], dim=2)
         noise = _read_table(self._noise, chunk.cached_frames, mu.shape[1])
         mel = self.estimator.solve(noise, conditions, chunk.frames, chunk.cache, chunk.layout, old, new)
-        # Everything else that the flow model stores also feeds this call's mel, so the mel vouches for it.
+        # Everything else that the flow model stores also feeds this call's mel, so checking the mel covers it.
         return mu, mel, keys_finite & finite_rows(mel, chunk.frames)
 
     def _view(self, carry: Tensor) -> Carry:

@@ -74,7 +74,7 @@ class _ResidualBlock:
         ]
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
-        bias = residual = None  # still owed to x; the next activation adds them on its way
+        bias = residual = None  # not yet added to x; the next activation adds them
         for first_alpha, first, second_alpha, second in self._layers:
             inner = first(self._snake(x, bias, residual, first_alpha, lengths), biased=False)
             inner = second(self._snake(inner, first.bias, None, second_alpha, lengths), biased=False)
@@ -146,7 +146,7 @@ class Vocoder:
 
     def excite(self, f0: Tensor, noise: Tensor) -> Tensor:
         """The source signal. It has the shape of `noise` [batch, samples], which is standard Gaussian."""
-        rates = f0[..., None] * self._harmonics / SAMPLE_RATE % 1  # turns a sample: [batch, time, harmonic]
+        rates = f0[..., None] * self._harmonics / SAMPLE_RATE % 1  # cycles per sample: [batch, time, harmonic]
         at_centre = rates.cumsum(dim=1) * FRAME_SAMPLES % 1
         # The phase is linear between the centres of frames, and still before the first and after the last.
         between = functional.pad(rates[:, 1:], (0, 0, 1, 1))
