@@ -5,6 +5,7 @@ from enum import Enum, auto
 from duplex_model.engine import Notice
 
 RESTART_RETRY_S = 5  # the retry hint while the engine loads
+STOPPING = "The server is stopping."
 
 
 class Cause(Enum):
@@ -38,6 +39,9 @@ class EndOfCallError(Exception):
     def __init__(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
         super().__init__(message)
         self.cause, self.retry_after_s = cause, retry_after_s
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.cause, str(self), self.retry_after_s)
 
 
 class MalformedError(ValueError):

@@ -1,4 +1,4 @@
-"""What a protocol adapter and a call say to each other. No wire format appears here."""
+"""The requests and events that pass between a wire protocol and a session. No wire format appears here."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -32,10 +32,10 @@ class Start:
     flushes: bool = False  # the caller's player drops a reply when told to
     ducks: bool = False
     resumable: bool = False
-    marks_speech: bool = False  # the caller wants `Speech` events
+    speech_events: bool = False  # the caller wants `Speech` events
     voice_name: str | None = None  # a stored voice, which replaces that of `options`
     any_voice: bool = False  # if there is none of that name, the call goes on in the default voice
-    chats: bool = False  # `Ask` requests follow, and no sound
+    chats: bool = False  # `Ask` requests follow, and no audio
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
         return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
@@ -63,7 +63,7 @@ class Ask:
 
     messages: list[tuple[Role, list[Part | File]]]
     request: ChatRequest
-    refusal: str = ""  # why the adapter could not read it
+    refusal: str = ""  # why the protocol could not read it
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Truncate:
 
 @dataclass(frozen=True)
 class ProtocolOutput:
-    """Both a request and an event: the adapter has answers of its own, which leave with the next `encode`."""
+    """Both a request and an event: the protocol has messages of its own, which leave with the next `encode`."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Resume:
 Request = (
     Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | ProtocolOutput | Notice
 )
-"""A `Notice` here is the adapter's complaint about a message, for the call to pass back."""
+"""A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Speech:
     """The caller has begun or stopped speaking. Over a reply, speech begins only once it has cut that off."""
 
     started: bool
-    at_s: float  # in the caller's sound
+    at_s: float  # in the caller's audio
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Flush:
 
 @dataclass(frozen=True)
 class Acknowledge:
-    """Time to tell the caller which of their messages have come."""
+    """Reports which of the client's messages have arrived."""
 
 
 @dataclass(frozen=True)
@@ -264,11 +264,11 @@ class WireProtocol(Protocol):
 
 
 class Observer(Protocol):
-    """Sees all that passes through a call, on the event loop. It neither waits nor raises."""
+    """Sees all that passes through a session, on the event loop. It neither waits nor raises."""
 
-    def take(self, request: Request) -> None: ...
+    def on_request(self, request: Request) -> None: ...
 
-    def pass_on(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """The last is `Ended`."""
 
 

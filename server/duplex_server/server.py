@@ -1,26 +1,33 @@
-"""The server's life: bind the port, load the engine, serve, and say goodbye."""
+"""Starts, drains and stops a server: one engine, its coordinator and its front ends."""
 
 import asyncio
-import errno
 import logging
 import secrets
 import signal
 import socket
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
+from duplex_model.engine import Notice
 from duplex_model.errors import StartupError
-from duplex_server.app import create_app
 from duplex_server.auth.access import Access
-from duplex_server.auth.origins import is_loopback
-from duplex_server.auth.tls import Certificate, self_signed
-from duplex_server.coordinator.node import Node
-from duplex_server.engine.client import EngineFactory
-from duplex_server.engine.selection import EngineChoice
+from duplex_server.coordinator import recognisers
+from duplex_server.coordinator.coordinator import Coordinator
+from duplex_server.engine.client import EngineFactory, EngineProcess
+from duplex_server.engine.selection import EngineChoice, EngineName
+from duplex_server.errors import RESTART_RETRY_S, STOPPING, Cause, EndOfCallError
+from duplex_server.frontend.front_end import FrontEndConfig
+from duplex_server.frontend.pool import FrontEndPool, front_end_count
 from duplex_server.options import ServerOptions
-from duplex_server.transports.http_server import HttpServer
-from duplex_server.transports.share import invitation, reachable_addresses
+from duplex_server.transports.listener import accept_forever, certificate_and_banner, listen
 
 log = logging.getLogger(__name__)
+
+_RELOAD_S = 300.0
+_STEADY_S = 60.0
+_RESTART_DELAYS_S = (0, 2, 10, 30, 60)
 
 
 async def serve(
@@ -29,23 +36,138 @@ async def serve(
     """Returns after SIGINT or SIGTERM. Raises `StartupError`, also if an engine that has died cannot start again."""
     signals = Signals()
     key = secrets.token_urlsafe(16) if options.share else None
-    access, node = Access(options, key), Node(options, choice, factory_of)
+    access = Access(options, key)
     with listen(options.host, options.port, access) as listener:
-        certificate, greeting = introduce(listener, options, key)
-        http = HttpServer(create_app(node.sessions, access), certificate)
-        serving = asyncio.create_task(http.serve([listener]))
+        certificate, banner = certificate_and_banner(listener, options, key)
+        server = Server(FrontEndConfig(options, access, certificate), choice, factory_of)
         try:
             log.info("Loading the engine; port %d answers /readyz meanwhile", listener.getsockname()[1])
-            if await unless(signals.stop, node.start()):
-                print(greeting, flush=True)
-                await unless(signals.stop, node.keep_running())
-                if node.sessions.admission.calls and not signals.hurry.is_set():
+            if await unless(signals.stop, server.start(listener)):
+                print(banner, flush=True)
+                await unless(signals.stop, server.keep_running())
+                if server.coordinator.admission.calls and not signals.hurry.is_set():
                     log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-                    await unless(signals.hurry, node.drain())
+                    await unless(signals.hurry, server.drain())
         finally:
-            await node.close()
-            http.should_exit = True
-            await serving
+            await server.close()
+
+
+class Server:
+    """Call `start`, then `keep_running` while it should serve, perhaps `drain`, and always `close`."""
+
+    _reload_s: float
+
+    def __init__(
+        self,
+        config: FrontEndConfig,
+        choice: EngineChoice,
+        factory_of: Callable[[EngineChoice], EngineFactory],
+        coordinator: Coordinator | None = None,
+    ) -> None:
+        self.coordinator = coordinator or Coordinator(config.options.max_queue)
+        self.front_ends = FrontEndPool(config, self.coordinator)
+        self.engine: EngineProcess | None = None
+        self._options, self._choice, self._factory_of = config.options, choice, factory_of
+        self._parts = AsyncExitStack()
+
+    async def start(self, listener: socket.socket) -> None:
+        """Returns once calls are admitted. Raises `StartupError`."""
+        coordinator, front_ends, parts = self.coordinator, self.front_ends, self._parts
+        parts.push_async_callback(coordinator.media.close)
+        parts.push_async_callback(self._close_engine)
+        pools = await parts.enter_async_context(AsyncExitStack())
+        parts.push_async_callback(front_ends.close)
+        await front_ends.local.start()
+        parts.callback(asyncio.create_task(accept_forever(listener, front_ends.on_connection)).cancel)
+        began = time.monotonic()
+        engine = await self._load()
+        self._reload_s = max(_RELOAD_S, 2 * (time.monotonic() - began))
+        if engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
+            self._choice = replace(self._choice, name=EngineName(engine.info.name), reason="It ran before.")
+        models = front_ends.local.context.audio_models
+        for warning in models.warnings():
+            log.warning("%s", warning)
+        if models.new_detector and not self._options.no_recogniser:
+            pool = recognisers.open_pool(self._choice.asr_model, self._choice.asr_language, engine.info)
+            coordinator.recognisers = await pools.enter_async_context(pool)
+        await front_ends.start_children(self._options.front_ends or front_end_count(engine.info))
+        parts.callback(asyncio.create_task(coordinator.follow_load()).cancel)
+        await self._open(engine)
+
+    async def keep_running(self) -> None:
+        """Starts the engine again whenever it dies or hangs. Raises `StartupError` if that keeps failing."""
+        clock, delays = asyncio.get_running_loop().time, iter(_RESTART_DELAYS_S)
+        while True:
+            ready_at = clock()
+            await self._until_lost()
+            if clock() - ready_at > _STEADY_S:
+                delays = iter(_RESTART_DELAYS_S)
+            await self._open(await self._restart(delays))
+            log.info("The engine is ready again.")
+
+    async def drain(self) -> None:
+        """Admits no more calls, and returns when the last has ended or `--drain-seconds` are up."""
+        within_s = self._options.drain_seconds
+        watching = asyncio.create_task(self._until_lost())
+        self.coordinator.close(EndOfCallError(Cause.NOT_READY, STOPPING, RESTART_RETRY_S))
+        warning = Notice("server_stopping", f"{STOPPING} The call ends within {within_s:g} s.")
+        self.front_ends.broadcast("warn_all", warning)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.coordinator.admission.emptied(), within_s)
+        finally:
+            watching.cancel()
+
+    def end_calls(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
+        """Also admits no more."""
+        self.coordinator.close(EndOfCallError(cause, message or STOPPING, retry_after_s))
+        self.front_ends.broadcast("end_all", cause, message, retry_after_s)
+
+    async def close(self) -> None:
+        self.end_calls(Cause.SHUTDOWN)
+        await self._parts.aclose()
+
+    async def _load(self) -> EngineProcess:
+        self.engine = await EngineProcess.start(self._factory_of(self._choice), self._on_engine_vitals)
+        return self.engine
+
+    async def _open(self, engine: EngineProcess) -> None:
+        await self.front_ends.connect_engine(engine)
+        self.coordinator.open(engine.info)
+
+    def _on_engine_vitals(self, vitals: Mapping[str, float], batches: Mapping[str, Mapping[int, int]]) -> None:
+        self.coordinator.on_vitals("engine", vitals)
+        self.coordinator.metrics.on_batches(batches)
+
+    async def _until_lost(self) -> None:
+        if not (engine := self.engine):
+            return
+        log.error("%s", cause := await engine.lost())
+        self.coordinator.count("engine_restarts")
+        self.end_calls(Cause.ENGINE_LOST, cause, RESTART_RETRY_S)
+        self.front_ends.on_engine_lost(cause)
+        self.engine = None
+        await engine.kill()
+        self.coordinator.vitals.pop("engine", None)
+
+    async def _restart(self, delays_s: Iterator[int]) -> EngineProcess:
+        """An engine that dies soon after it has loaded goes on with the same delays, and then keeps to the longest."""
+        for attempt in range(1, len(_RESTART_DELAYS_S) + 1):
+            await asyncio.sleep(next(delays_s, _RESTART_DELAYS_S[-1]))
+            try:
+                async with asyncio.timeout(self._reload_s):
+                    return await self._load()
+            except TimeoutError:
+                error = StartupError(f"The engine did not load within {self._reload_s:.0f} s.", "Check the GPU.")
+            except StartupError as failure:
+                error = failure
+            if attempt < len(_RESTART_DELAYS_S):
+                log.error("%s", error)
+        raise error
+
+    async def _close_engine(self) -> None:
+        if self.engine:
+            await self.engine.close()
 
 
 class Signals:
@@ -54,9 +176,9 @@ class Signals:
     def __init__(self) -> None:
         self.stop, self.hurry = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._take, number)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
-    def _take(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT or self.stop.is_set():
             self.hurry.set()
         self.stop.set()
@@ -72,43 +194,3 @@ async def unless(stop: asyncio.Event, work: Awaitable[None]) -> bool:
     if not task.cancelled():
         task.result()
     return not task.cancelled()
-
-
-def introduce(listener: socket.socket, options: ServerOptions, key: str | None) -> tuple[Certificate | None, str]:
-    """The certificate to serve with, and what to print once ready."""
-    bound, port = listener.getsockname()[:2]
-    shared = reachable_addresses(bound) if key else []
-    certificate = Certificate(options.tls_cert, options.tls_key) if options.tls_cert else None
-    if key and not certificate:
-        certificate = self_signed(shared)
-        log.info("The certificate is self-signed, so each browser will ask once whether to trust it.")
-    if certificate:
-        certificate.check()
-    own, *others = (_url(address, port, certificate) for address in (bound, *shared))
-    return certificate, f"Duplex Server is ready at {own}" + (f"\n{invitation(others, key)}" if key else "")
-
-
-def listen(host: str, port: int, access: Access) -> socket.socket:
-    """Raises `StartupError`. An address that `access` must not serve is never bound."""
-    try:
-        # IPv4 first: `localhost` should answer at 127.0.0.1.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
-        access.check_exposure(host, loopback=is_loopback(str(address[0])))
-        return socket.create_server(address, family=family, backlog=1024)
-    except (OSError, UnicodeError) as error:
-        match getattr(error, "errno", None):
-            case errno.EADDRINUSE:
-                cause = f"Port {port} on {host} is already in use."
-                fix = "Stop the program that holds it, or choose another with --port."
-            case errno.EACCES:
-                cause = f"This user may not listen on port {port}."
-                fix = "Choose a port above 1023 with --port."
-            case _:
-                cause = f"Cannot listen on {host!r}: {error}."
-                fix = "Give --host an address of this machine, such as 127.0.0.1."
-        raise StartupError(cause, fix) from error
-
-
-def _url(host: str, port: int, certificate: Certificate | None) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"{'https' if certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

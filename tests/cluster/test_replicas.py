@@ -13,8 +13,8 @@ from duplex_model.cascade.options import CascadeOptions
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_server.cluster.ray_driver import _follow_rollout
-from duplex_server.cluster.replica import _TICKET, Replica, _Tickets
-from duplex_server.cluster.reports import Plan, address_of
+from duplex_server.cluster.replica import Replica, _TicketCoordinator, _TicketOwner
+from duplex_server.cluster.reports import ReplicaConfig, address_of
 from duplex_server.engine import client
 from duplex_server.engine.selection import EngineChoice, EngineName
 from duplex_server.options import ServerOptions
@@ -24,15 +24,14 @@ from tests.server.fakes import FakeEngine
 from tests.serving import ROOT, until
 
 
-async def test_a_free_slot_is_reported_before_its_caller_has_the_goodbye():
+async def test_a_free_slot_is_reported_before_its_call_is_closed():
     async def report():
         await tickets.changed.wait()
         reported.append((dict(tickets.held), tickets.ended))
 
-    tickets, reported = _Tickets(), []
-    tickets.open(FakeEngine())
-    _TICKET.set("first")
-    async with tickets.slot():
+    tickets, reported = _TicketCoordinator(), []
+    tickets.open(FakeEngine().info)
+    async with tickets.slot(_TicketOwner(ticket="first"), "a call"):
         tickets.changed.clear()
         reporting = asyncio.create_task(report())
         await asyncio.sleep(0)
@@ -45,17 +44,19 @@ async def test_a_draining_replica_ends_its_calls_if_its_engine_hangs(monkeypatch
     monkeypatch.setattr(sys, "path", [str(ROOT), *sys.path])
     options = ServerOptions(data_dir=tmp_path, no_recogniser=True, drain_seconds=1000)
     choice = EngineChoice(EngineName.CASCADE, "", ModelOptions(), CascadeOptions())
-    with socket.socket() as no_door:
-        no_door.bind(("127.0.0.1", 0))
-        replica = Replica(Plan(address_of(no_door), options, choice, factory_of), "a-long-enough-secret", "127.0.0.1")
+    with socket.socket() as no_gateway:
+        no_gateway.bind(("127.0.0.1", 0))
+        replica = Replica(
+            ReplicaConfig(address_of(no_gateway), options, choice, factory_of), "a-long-enough-secret", "127.0.0.1"
+        )
         await replica.start()
-        board = replica._node.sessions
-        phone = await dial(board)
+        server = replica._server
+        phone = await dial(server)
         await until(lambda: phone.of("session.created"))
         stopping = asyncio.create_task(replica.stop())
         await until(lambda: "server_stopping" in warnings(phone))
-        os.kill(board.engine.info.details["pid"], signal.SIGSTOP)
-        board.engine._silent_s = client._SILENT_S
+        os.kill(server.engine.info.details["pid"], signal.SIGSTOP)
+        server.engine._silent_s = client._SILENT_S
         await stopping
     assert error(phone)["code"] == "engine_restarting"
 

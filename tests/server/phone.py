@@ -1,4 +1,4 @@
-"""A caller with a microphone, a loudspeaker and a network, on a real `Call`, in simulated time."""
+"""A caller with a microphone, a loudspeaker and a network, on a real `Session`, in simulated time."""
 
 import asyncio
 import base64
@@ -6,63 +6,22 @@ import json
 import struct
 from collections import deque
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import soxr
 
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.resources import ASSETS
-from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.media import read_audio
-from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
-from duplex_server.turn_taking.ears import Ears
-from duplex_server.turn_taking.listener import Listener
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, stand_in_engine
+from tests.server.in_process import InProcess, audio_models
 
 CHUNK = 640
 STORY = "First we count a little, then we count some more, then we count again, and at last we rest."
 QUESTION = read_audio(ASSETS / "check_question.wav")[-24_500:]  # 1.3 s of speech without a pause
 VOICE = read_audio(ASSETS / "default_voice.wav", 24_000) / 2
-activity = cache(lambda: VoiceActivity.load().stream)
-
-
-class ScriptedRecogniser:
-    name, languages = "scripted", ("en", "zh")
-
-    def __init__(self, text):
-        self.text = text
-
-    def transcribe_partial(self, samples, language):
-        if self.text is None:
-            return None
-        words = words_of([(self.text, 0.9)])
-        return PartialTranscript(words, words[:1])
-
-    def transcribe(self, samples, language):
-        return self.text
-
-
-class SimulatedEars(Ears):
-    """The real detector and canceller, without processes or threads."""
-
-    def __init__(self, recogniser, delay_s=0.1):
-        self.listener = Listener(activity(), recogniser, cancels_echo=True)
-        self.recogniser, self.delay_s = recogniser, delay_s
-        super().__init__([self], self.listener.abilities())
-
-    def tell(self, method, *arguments):
-        return getattr(self.listener, method)(*arguments)
-
-    async def ask(self, method, *arguments):
-        if method == "hear":
-            return self.tell(method, *arguments)
-        await asyncio.sleep(self.delay_s)
-        return getattr(self.recogniser, method)(*arguments)
 
 
 def storyteller(voice=VOICE):
@@ -76,7 +35,10 @@ def storyteller(voice=VOICE):
         return voice.take(range(spoken - samples, spoken), mode="wrap")
 
     parts = replace(
-        engine._parts, activity=activity(), transcribe=lambda sound: "speech" * bool(sound.any()), speak=speak
+        engine._parts,
+        activity=audio_models().new_detector,
+        transcribe=lambda sound: "speech" * bool(sound.any()),
+        speak=speak,
     )
     return CascadeEngine(parts, 2, embedded=False, details={}), chat
 
@@ -122,9 +84,9 @@ class Wire:
 class Phone:
     """Sends its microphone every 40 ms. `echo` is a delay in seconds and a room's response."""
 
-    def __init__(self, engine, ears, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04):
-        self.sessions = SessionManager()
-        self.sessions.admission.engine, self.sessions.ears = engine, ears
+    def __init__(self, engine, models, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04):
+        self.server = InProcess(engine, models)
+        self.sessions = self.server.sessions
         self.echo, self.reports, self.latency_s, self.buffer_s = echo, reports, latency_s, buffer_s
         self.events, self.speech, self.said, self.tasks = [], [], [], []
         self.sent = self.last_seq = self.flushed = self.repeats = 0
@@ -137,7 +99,7 @@ class Phone:
 
     async def dial(self, extensions=None, **config):
         self.wire = Wire(self._on_message, self.latency_s)
-        self._run(self.sessions.connect(Call(self.wire, OpenBMBProtocol({"mode": "audio"}))))
+        self._run(self.sessions.connect(self.wire, OpenBMBProtocol({"mode": "audio"})))
         payload = {"system_prompt": "Be brief.", "config": config}
         self.send("session.init", payload=payload | ({} if extensions is None else {"extensions": extensions}))
         await asyncio.sleep(0.1 + 2 * self.latency_s)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 from functools import partial
 
@@ -14,13 +15,12 @@ import pytest
 from openbmb_realtime import RealtimeClient, SessionState
 
 from duplex_model.errors import StartupError
-from duplex_server.coordinator import node
+from duplex_server import server as server_module
+from duplex_server.auth.access import Access
 from duplex_server.engine import client
 from duplex_server.engine.selection import EngineChoice, EngineName
-from duplex_server.errors import Cause
+from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.options import ServerOptions
-from duplex_server.protocols.openbmb.protocol import _GOODBYES
-from duplex_server.session.manager import SessionManager
 from tests.server import fakes
 from tests.server.client import append, dial, second
 from tests.server.fakes import PROGRAM
@@ -96,35 +96,29 @@ async def test_a_killed_engine_is_reported_to_everyone_and_started_again_and_sig
 
 
 async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_the_server(monkeypatch):
-    monkeypatch.setattr(node, "_RESTART_DELAYS_S", (0, 0))
+    monkeypatch.setattr(server_module, "_RESTART_DELAYS_S", (0, 0))
     monkeypatch.setattr(sys, "path", [str(ROOT), *sys.path])
     models = iter(["", "refused", "", "crashing", "endless"])
     choice = EngineChoice(EngineName.AUTO, "", None, None)
-    running = node.Node(ServerOptions(no_recogniser=True), choice, lambda _: partial(fakes.load, next(models)))
-    admission = running.sessions.admission
-    try:
-        await running.start()
-        keeping, hung = asyncio.create_task(running.keep_running()), admission.engine
-        os.kill(hung.info.details["pid"], signal.SIGSTOP)
-        hung._silent_s = client._SILENT_S
-        await until(lambda: admission.engine is None)
-        assert "has hung" in await hung.lost()
-        await until(lambda: admission.engine)
-        with pytest.raises(ProcessLookupError):
-            os.kill(hung.info.details["pid"], 0)
-        running._reload_s = 1
-        os.kill(admission.engine.info.details["pid"], signal.SIGKILL)
-        with pytest.raises(StartupError, match="did not load within 1 s"):
-            await keeping
-    finally:
-        await running.close()
+    options = ServerOptions(no_recogniser=True)
+    config = FrontEndConfig(options, Access(options), None)
+    running = server_module.Server(config, choice, lambda _: partial(fakes.load, next(models)))
+    admission = running.coordinator.admission
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        try:
+            await running.start(listener)
+            keeping, hung = asyncio.create_task(running.keep_running()), running.engine
+            os.kill(hung.info.details["pid"], signal.SIGSTOP)
+            hung._silent_s = client._SILENT_S
+            await until(lambda: admission.engine is None)
+            assert "has hung" in await hung.lost()
+            await until(lambda: admission.engine)
+            with pytest.raises(ProcessLookupError):
+                os.kill(hung.info.details["pid"], 0)
 
-
-async def test_the_manual_lists_every_metric_and_every_cause():
-    manual = (ROOT / "docs/operations.md").read_text()
-    metrics = re.findall(r"# TYPE (duplex_\w+)", SessionManager().metrics.text().decode())
-    codes = [goodbye.error_code for goodbye in _GOODBYES.values() if goodbye.error_code]
-    assert [
-        name for name in (*metrics, *codes, *(cause.name.lower() for cause in Cause)) if f"`{name}" not in manual
-    ] == []
-    assert len(metrics) > 15
+            running._reload_s = 1
+            os.kill(admission.engine.details["pid"], signal.SIGKILL)
+            with pytest.raises(StartupError, match="did not load within 1 s"):
+                await keeping
+        finally:
+            await running.close()

@@ -25,7 +25,7 @@ from duplex_model.engine import (
     Usage,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
-from duplex_model.speech.turns import MARGIN_FRAMES, Cue, TurnDetector
+from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
 
 _WAITING_NOTES = 64
 
@@ -45,7 +45,7 @@ class Dialogue:
     ) -> None:
         self._responder, self._settings, self._clock = responder, settings, clock
         self._outputs = outputs
-        self._detector = TurnDetector(settings.end_of_turn_ms)
+        self._detector = TurnDetector(SilenceTimeout(settings.end_of_turn_ms))
         self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
         self._talking = False
         self._turn_over = asyncio.Event()
@@ -142,7 +142,8 @@ class Dialogue:
 
     def set_rules(self, rules: TurnRules) -> None:
         self._rules = rules
-        self._detector.end_ms = rules.end_ms or self._detector.end_ms
+        if rules.end_ms:
+            self._detector.end_of_turn = SilenceTimeout(rules.end_ms)
         self._set_request(self._request)
 
     def interrupt(self, number: int | None, played_s: float | None) -> None:

@@ -1,12 +1,17 @@
-"""When a caller's turn begins, may be over, and is over: a policy on voice-activity probabilities alone."""
+"""Finds the start, the pauses and the end of a caller's turn in voice activity probabilities.
+
+The server's `TurnTracker` and the turn-based engines each have a `TurnDetector`.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Protocol
 
 FRAME_MS = 32
 MARGIN_FRAMES = 320 // FRAME_MS  # kept on both sides of speech, since the detector is late and misses soft sounds
 LONG_FRAMES = 6_000 // FRAME_MS  # from here on, any pause ends a piece of speech that is to be recognised
 LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
+
 _ENTER, _LEAVE = 0.5, 0.35  # noises have been seen to reach 0.36
 _ONSET_MS = 64
 _PAUSE_MS = 96
@@ -18,28 +23,53 @@ class Cue(Enum):
     END = auto()
 
 
+class EndOfTurnPolicy(Protocol):
+    def is_over(self, silence_ms: int) -> bool:
+        """Whether the caller has finished. It is asked for each silent frame of a turn."""
+
+
+@dataclass(frozen=True)
+class SilenceTimeout:
+    """Ends a turn after a fixed silence."""
+
+    end_ms: int = 600
+
+    def is_over(self, silence_ms: int) -> bool:
+        return silence_ms >= self.end_ms
+
+
 @dataclass
 class TurnDetector:
-    end_ms: int
+    end_of_turn: EndOfTurnPolicy
     in_turn: bool = False
+    speaking: bool = False  # in a turn, and not in a pause
     speech_ms: int = 0  # in this turn
-    _speaking: bool = False
     _voiced_ms: int = 0  # without a break, up to now
-    _quiet_ms: int = 0  # since speech that counted
+    _silence_ms: int = 0  # since speech that counted
+
+    @property
+    def silence_ms(self) -> int:
+        """Since the latest speech. It is 0 during a sound that may yet turn out to be speech."""
+        return 0 if self._voiced_ms else self._silence_ms
 
     def step(self, probability: float) -> Cue | None:
         """Takes one frame. A turn is SPEECH, PAUSE, any number of further such pairs, and END."""
         voiced = probability >= (_LEAVE if self._voiced_ms else _ENTER)
         self._voiced_ms = self._voiced_ms + FRAME_MS if voiced else 0
-        if voiced and (self._speaking or self._voiced_ms >= _ONSET_MS):
-            began, self._speaking, self.in_turn, self._quiet_ms = not self._speaking, True, True, 0
+        if voiced and (self.speaking or self._voiced_ms >= _ONSET_MS):
+            began, self.speaking, self.in_turn, self._silence_ms = not self.speaking, True, True, 0
             self.speech_ms += self._voiced_ms if began else FRAME_MS
             return Cue.SPEECH if began else None
-        self._quiet_ms += FRAME_MS
-        if self._speaking and self._quiet_ms >= _PAUSE_MS:
-            self._speaking = False
+        self._silence_ms += FRAME_MS
+        if self.speaking and self._silence_ms >= _PAUSE_MS:
+            self.speaking = False
             return Cue.PAUSE
-        if self.in_turn and not voiced and self._quiet_ms >= self.end_ms:
+        if self.in_turn and not voiced and self.end_of_turn.is_over(self._silence_ms):
             self.in_turn, self.speech_ms = False, 0
             return Cue.END
         return None
+
+    def end_turn(self) -> None:
+        """Ends the turn without a cue. Further speech starts a new one."""
+        if self.in_turn:
+            self.in_turn, self.speaking, self.speech_ms, self._voiced_ms = False, False, 0, 0

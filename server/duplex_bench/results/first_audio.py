@@ -19,7 +19,7 @@ from duplex_bench.simulation.plan import Plan
 from duplex_model.engine import INPUT_RATE
 from duplex_model.errors import StartupError
 from duplex_model.speech.activity import FRAME_SAMPLES, VoiceActivity
-from duplex_model.speech.turns import Cue, TurnDetector
+from duplex_model.speech.turns import Cue, SilenceTimeout, TurnDetector
 
 # An echo canceller would change the samples, and barge-in would take some turns for asides.
 SETTINGS: dict[str, object] = {"end_of_turn_ms": 600, "barge_in": False, "echo_cancellation": False}
@@ -50,7 +50,7 @@ def turn_ends(source: EncodedClip, plan: Plan) -> list[int]:
     if not isinstance(end_ms, int):
         raise BenchError(f"end_of_turn_ms must be a whole number, not {end_ms!r}.")
     try:
-        activity, detector = VoiceActivity.load().stream(), TurnDetector(end_ms)
+        activity, detector = VoiceActivity.load().stream(), TurnDetector(SilenceTimeout(end_ms))
     except StartupError as error:
         raise BenchError(f"{error.cause} {error.fix}") from error
     frames = np.resize(source.one_pass, (plan.units * INPUT_RATE // FRAME_SAMPLES, FRAME_SAMPLES))

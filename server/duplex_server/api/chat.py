@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from duplex_model.engine import Calls, Engine, EngineInfo, Notice
+from duplex_model.engine import Calls, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
 from duplex_server.api.chat_messages import decode_messages, files_of
@@ -21,58 +21,60 @@ from duplex_server.api.chat_response import (
 )
 from duplex_server.api.endpoint import RequestContext
 from duplex_server.api.errors import ApiError, for_param, invalid
-from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.engine.client import EngineClient
+from duplex_server.errors import STOPPING, Cause, EndOfCallError
 from duplex_server.media.chat_files import ChatFiles
-from duplex_server.session.manager import SessionManager
+from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
 
 _QUICK_BODY_BYTES = 2**19  # a few milliseconds of parsing
 
 
-async def complete(sessions: SessionManager, context: RequestContext) -> None:
+async def complete(server: ServerContext, context: RequestContext) -> None:
     logs.CALL_ID.set(secrets.token_hex(8))
-    await context.while_connected(_complete(sessions, context, await context.read_body()))
+    await context.while_connected(_complete(server, context, await context.read_body()))
 
 
-async def _complete(sessions: SessionManager, context: RequestContext, body: bytes) -> None:
+async def _complete(server: ServerContext, context: RequestContext, body: bytes) -> None:
     parse = partial(parse_chat, body)
     if len(body) <= _QUICK_BODY_BYTES:
         chat = parse()
     else:
-        async with context.worker_lock():
-            chat = await sessions.media.run(parse, ApiError)
+        async with server.coordinator.upload_slot(context.owner.name):
+            chat = await server.media.run(parse, ApiError)
     try:
-        async with sessions.admission.slot(context.owner) as engine:
-            request = await _engine_request(sessions, context.owner.name, chat, engine.info)
+        async with server.slot(context.owner, logs.CALL_ID.get() or ""):
+            engine = server.engine
+            request = await _engine_request(server, context.owner.name, chat, engine.info)
             if chat.request.streamed:
                 await _stream(context, engine, chat, request)
             else:
-                completion = await _whole(sessions, engine, chat, request)
+                completion = await _whole(server, engine, chat, request)
     except EngineFaultError:
-        if sessions.closed:
-            raise EndOfCallError(Cause.SHUTDOWN, "The server is stopping.") from None
+        if server.stopping:
+            raise EndOfCallError(Cause.SHUTDOWN, STOPPING) from None
         raise
     await (context.end_events() if chat.request.streamed else context.send_json(completion))  # the slot is free by now
 
 
-async def _engine_request(sessions: SessionManager, owner: str, chat: ParsedChat, engine: EngineInfo) -> ChatRequest:
+async def _engine_request(server: ServerContext, owner: str, chat: ParsedChat, engine: EngineInfo) -> ChatRequest:
     if not engine.vision and (seen := [file for file in files_of(chat.messages) if file.kind != "sound"]):
         raise invalid(seen[0].param, f"cannot be used: the engine {engine.name} does not see.", "unsupported_parameter")
     with for_param("audio.voice"):
-        voice = await sessions.voices.read(owner, chat.voice) if chat.voice else None
-    return replace(chat.request, voice=voice, messages=await decode_messages(chat.messages, ChatFiles(sessions.media)))
+        voice = await server.voices.read(owner, chat.voice) if chat.voice else None
+    return replace(chat.request, voice=voice, messages=await decode_messages(chat.messages, ChatFiles(server.media)))
 
 
-async def _whole(sessions: SessionManager, engine: Engine, chat: ParsedChat, request: ChatRequest) -> Json:
+async def _whole(server: ServerContext, engine: EngineClient, chat: ParsedChat, request: ChatRequest) -> Json:
     response = WholeResponse(engine.info.name, chat.warnings, spoken=bool(chat.voice))
     pieces = [piece async for piece in _pieces(engine, chat, request, response)]
     audio = b""
     if chat.voice and len(speech := join_audio(pieces)):
-        audio = await sessions.media.speech(speech, chat.audio_format)
+        audio = await server.media.speech(speech, chat.audio_format)
     return response.body(pieces, audio)
 
 
-async def _stream(context: RequestContext, engine: Engine, chat: ParsedChat, request: ChatRequest) -> None:
+async def _stream(context: RequestContext, engine: EngineClient, chat: ParsedChat, request: ChatRequest) -> None:
     """Nothing is sent before the first piece, so an error until then has a status of its own."""
     response = StreamedResponse(engine.info.name, chat.warnings, spoken=bool(chat.voice))
     async with aclosing(_pieces(engine, chat, request, response)) as pieces:
@@ -84,7 +86,7 @@ async def _stream(context: RequestContext, engine: Engine, chat: ParsedChat, req
 
 
 async def _pieces(
-    engine: Engine, chat: ParsedChat, request: ChatRequest, response: ChatResponse
+    engine: EngineClient, chat: ParsedChat, request: ChatRequest, response: ChatResponse
 ) -> AsyncGenerator[Piece]:
     """Stores every other output in `response`. Usage comes last, so a request for it reads on past a stop sequence."""
     stops = StopSequences(chat.stops)

@@ -1,7 +1,7 @@
 """Runs an HTTP handler: authenticates the request, and bounds its body's size and the time that its client takes."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,13 +28,13 @@ class _DisconnectedError(Exception):
 class BodyBudget:
     """Counts the bytes of request bodies in memory. A body is read before admission, so a slow one holds no slot."""
 
-    def __init__(self) -> None:
+    def __init__(self, front_ends: int = 1) -> None:
+        self._front_ends = front_ends  # each has an equal share
         self.held_bytes: Counter[str] = Counter()  # by owner
-        self.worker_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def has_room(self, owner: str) -> bool:
         """One owner may use half of the budget."""
-        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES
+        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES / self._front_ends
 
 
 class RequestContext:
@@ -52,10 +52,6 @@ class RequestContext:
     @property
     def owner(self) -> Owner:
         return self.key.owner if self.key else ANYONE
-
-    def worker_lock(self) -> asyncio.Lock:
-        """Hold this to use a media worker without a slot, so that one owner cannot occupy them all."""
-        return self._budget.worker_locks[self.owner.name]
 
     async def read_body(self, max_bytes: int = limits.MESSAGE_BYTES) -> bytes:
         too_large = ApiError(413, "request_too_large", f"The body is over the limit of {max_bytes} bytes.")
@@ -167,14 +163,14 @@ class Endpoint:
 
     access: Access
     budget: BodyBudget
-    count: Callable[[int], None]  # called with each response's status
+    count: Callable[[str], None]  # called with each response's status
     handlers: Mapping[str, Handler]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(Request(scope, receive), send, self.budget)
         await context.run(self.access, self.handlers.get(scope["method"], self._refuse))
         if context.status:
-            self.count(context.status)
+            self.count(str(context.status))
         if logs.CALL_ID.get():
             logs.calls.info("Chat ended", extra=logs.fields(status=context.status or None, key=context.owner.name))
 

@@ -21,7 +21,7 @@ from duplex_server.auth.tokens import issue_token
 from duplex_server.media.voices import Voice, check_name
 from duplex_server.protocols.decoding import json_object
 from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
-from duplex_server.session.manager import SessionManager
+from duplex_server.session.context import ServerContext
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
 _NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine speaks only in its own.")
@@ -42,7 +42,7 @@ class TokenRequest(WireModel):
     session: Any = Field(default=None, description="Ignored with a warning, since a token carries no settings.")
 
 
-def api_routes(sessions: SessionManager, access: Access) -> list[Route]:
+def api_routes(server: ServerContext, access: Access) -> list[Route]:
     paths = {
         "/v1/chat/completions": {"POST": complete},
         "/v1/models": {"GET": _list_models},
@@ -54,33 +54,35 @@ def api_routes(sessions: SessionManager, access: Access) -> list[Route]:
         "/v1/{rest:path}": {},
     }
     endpoint = partial(
-        Endpoint, access, BodyBudget(), lambda status: sessions.metrics.http_requests.labels(status).inc()
+        Endpoint, access, BodyBudget(server.front_ends), partial(server.coordinator.count, "http_requests")
     )
     return [
-        Route(path, endpoint({method: partial(handler, sessions) for method, handler in handlers.items()}))
+        Route(path, endpoint({method: partial(handler, server) for method, handler in handlers.items()}))
         for path, handlers in paths.items()
     ]
 
 
-async def _show_metrics(sessions: SessionManager, context: RequestContext) -> None:
-    await context.send(sessions.metrics.text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+async def _show_metrics(server: ServerContext, context: RequestContext) -> None:
+    await context.send(
+        await server.coordinator.metrics_text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    )
 
 
-async def _list_models(sessions: SessionManager, context: RequestContext) -> None:
-    await context.send_json({"object": "list", "data": [_model(sessions.admission.ready_engine().info)]})
+async def _list_models(server: ServerContext, context: RequestContext) -> None:
+    await context.send_json({"object": "list", "data": [_model(await server.coordinator.ready_engine())]})
 
 
-async def _show_model(sessions: SessionManager, context: RequestContext) -> None:
+async def _show_model(server: ServerContext, context: RequestContext) -> None:
     """Every name means the one model, as it does in a chat."""
-    await context.send_json(_model(sessions.admission.ready_engine().info))
+    await context.send_json(_model(await server.coordinator.ready_engine()))
 
 
-async def _list_voices(sessions: SessionManager, context: RequestContext) -> None:
-    voices = await sessions.voices.all(context.owner.name)
+async def _list_voices(server: ServerContext, context: RequestContext) -> None:
+    voices = await server.voices.all(context.owner.name)
     await context.send_json({"object": "list", "data": [_voice(voice) for voice in voices]})
 
 
-async def _add_voice(sessions: SessionManager, context: RequestContext) -> None:
+async def _add_voice(server: ServerContext, context: RequestContext) -> None:
     request = context.request
     if request.headers.get("content-type", "").lower().startswith(("multipart/", "application/json")):
         raise ApiError(415, "unsupported_media_type", _HOW_TO_ADD)
@@ -89,24 +91,24 @@ async def _add_voice(sessions: SessionManager, context: RequestContext) -> None:
     name = check_name(request.query_params["name"])
 
     async def add(data: bytes) -> None:
-        async with context.worker_lock():
-            clip = await sessions.media.sound(data, MAX_VOICE_SECONDS + 1, cut=True)
-        voice = await sessions.voices.add(context.owner.name, name, clip)
+        async with server.coordinator.upload_slot(context.owner.name):
+            clip = await server.media.audio(data, MAX_VOICE_SECONDS + 1, cut=True)
+        voice = await server.voices.add(context.owner.name, name, clip)
         warnings = [VOICE_CUT] if is_cut(clip) else []
-        if (engine := sessions.admission.engine) and not engine.info.voice_cloning:
+        if (engine := (await server.coordinator.status()).engine) and not engine.voice_cloning:
             warnings.append(_NO_CLONING)
         await context.send_json(_voice(voice) | ({"warnings": warnings} if warnings else {}), 201)
 
     await context.while_connected(add(await context.read_body()))
 
 
-async def _delete_voice(sessions: SessionManager, context: RequestContext) -> None:
+async def _delete_voice(server: ServerContext, context: RequestContext) -> None:
     name = context.request.path_params["name"]
-    await sessions.voices.delete(context.owner.name, name)
+    await server.voices.delete(context.owner.name, name)
     await context.send_json({"id": name.lower(), "object": "voice", "deleted": True})
 
 
-async def _create_client_secret(sessions: SessionManager, context: RequestContext) -> None:
+async def _create_client_secret(server: ServerContext, context: RequestContext) -> None:
     text = (await context.read_body(limits.SMALL_BODY_BYTES)).decode(errors="replace")
     fields = json_object(text) if text.strip() else {}
     try:

@@ -25,7 +25,6 @@ from duplex_model.engine import (
     CallOptions,
     Conversation,
     EndOfInput,
-    Engine,
     EngineInfo,
     Notice,
     ReplyChunk,
@@ -150,7 +149,7 @@ def _origin(model: str) -> str:
     return f"{model} ({'local' if local else 'Hugging Face hub'})"
 
 
-async def _ask(engine: Engine, report: Report) -> _Answer:
+async def _ask(engine: EngineProcess, report: Report) -> _Answer:
     """Collects replies until a finished one has the expected word, since MiniCPM-o may begin with a greeting."""
     audio = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, _CALL_S * INPUT_RATE))[: _CALL_S * INPUT_RATE]
     report.add("Question", "What is the capital of France?")

@@ -105,12 +105,12 @@ def main() -> None:
 
 
 def _run(command: Coroutine[Any, Any, None], options: ServerOptions | None = None) -> None:
-    from duplex_server.ipc import runtime
+    from duplex_server.ipc import process
     from duplex_server.telemetry import logs
 
     logs.choose(options or ServerOptions())
     try:
-        runtime.run(command)
+        process.run(command)
     except StartupError as error:
         sys.exit(f"Cannot start: {error.cause}\nFix: {error.fix}")
     except (BadInputError, EngineFaultError) as error:

@@ -1,1 +1,1 @@
-"""Many replicas of the server behind one door. docs/cluster.md has the design."""
+"""Many replicas of the server behind one gateway."""

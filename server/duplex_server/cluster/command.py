@@ -1,4 +1,4 @@
-"""The life of `duplex-server cluster`: open the door, start the replicas, serve, and say goodbye."""
+"""`duplex-server cluster`: starts the gateway and its replicas, serves, drains and stops."""
 
 import asyncio
 import importlib.util
@@ -15,16 +15,17 @@ from duplex_server.auth.access import Access
 from duplex_server.cluster.gateway import Gateway
 from duplex_server.cluster.ray_driver import Driver
 from duplex_server.cluster.registry import ReplicaRegistry
-from duplex_server.cluster.reports import Plan, address_of, cluster_key, split_address
+from duplex_server.cluster.reports import ReplicaConfig, address_of, cluster_key, split_address
 from duplex_server.engine.client import EngineFactory
 from duplex_server.engine.selection import EngineChoice
 from duplex_server.options import ServerOptions
-from duplex_server.server import Signals, introduce, listen, unless
+from duplex_server.server import Signals, unless
 from duplex_server.transports.http_server import HttpServer
+from duplex_server.transports.listener import certificate_and_banner, listen
 
 log = logging.getLogger(__name__)
 
-_GOODBYES_S = 3  # for which the door outwaits a replica's drain
+_DRAIN_MARGIN_S = 3  # by which the gateway's drain outlasts a replica's
 
 
 async def run_cluster(
@@ -34,36 +35,36 @@ async def run_cluster(
     replicas: int | None,
     reports: str,
 ) -> None:
-    """Returns after SIGINT or SIGTERM. With 0 `replicas` it is only the door. Raises `StartupError`."""
+    """Returns after SIGINT or SIGTERM. With 0 `replicas` it is only the gateway. Raises `StartupError`."""
     if replicas != 0 and not importlib.util.find_spec("ray"):
         raise StartupError("Ray is not installed.", "In this project's folder, run: pip install '.[cluster]'")
     signals, driver = Signals(), None
     key = cluster_key() if replicas == 0 else secrets.token_hex(24)
     shared_key = secrets.token_urlsafe(16) if options.share else None
     access = Access(options, shared_key)
-    door = Gateway(options, access, key)
+    gateway = Gateway(options, access, key)
     async with AsyncExitStack() as parts:
         listener = parts.enter_context(listen(options.host, options.port, access))
         inner = parts.enter_context(_listen_for_reports(reports, key))
-        certificate, greeting = introduce(listener, options, shared_key)
-        await parts.enter_async_context(HttpServer(door.replicas_app(), None).serving(inner))
+        certificate, banner = certificate_and_banner(listener, options, shared_key)
+        await parts.enter_async_context(HttpServer(gateway.replicas_app(), None).serving(inner))
         if replicas != 0:
-            plan = Plan(address_of(inner), replace(options, api_key=None), choice, factory_of)
-            driver = await Driver.start(plan, replicas, key)
+            config = ReplicaConfig(address_of(inner), replace(options, api_key=None), choice, factory_of)
+            driver = await Driver.start(config, replicas, key)
             parts.push_async_callback(driver.close)
-        await parts.enter_async_context(HttpServer(door.callers_app(), certificate).serving(listener))
-        parts.push_async_callback(door.close, with_replicas=driver is not None)
-        parts.callback(asyncio.create_task(door.feel_pulse()).cancel)
+        await parts.enter_async_context(HttpServer(gateway.callers_app(), certificate).serving(listener))
+        parts.push_async_callback(gateway.close, with_replicas=driver is not None)
+        parts.callback(asyncio.create_task(gateway.report_vitals()).cancel)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _update, driver)
         ports = listener.getsockname()[1], inner.getsockname()[1]
         log.info("Waiting for replicas; port %d answers /readyz meanwhile, and port %d takes their reports", *ports)
-        await unless(signals.stop, _serve(door.fleet, driver, greeting))
+        await unless(signals.stop, _serve(gateway.registry, driver, banner))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
-        if driver and (door.fleet.ready or door.busy):
+        if driver and (gateway.registry.ready or gateway.busy):
             driver.drain()
-        if door.busy and not signals.hurry.is_set():
+        if gateway.busy and not signals.hurry.is_set():
             log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-            await unless(signals.hurry, door.drain(options.drain_seconds + (_GOODBYES_S if driver else 0)))
+            await unless(signals.hurry, gateway.drain(options.drain_seconds + (_DRAIN_MARGIN_S if driver else 0)))
 
 
 def _listen_for_reports(address: str, key: str) -> socket:
@@ -74,26 +75,26 @@ def _listen_for_reports(address: str, key: str) -> socket:
         raise StartupError(error.cause, "Give --reports a free port on an address of this machine.") from None
 
 
-async def _serve(fleet: ReplicaRegistry, driver: Driver | None, greeting: str) -> None:
+async def _serve(registry: ReplicaRegistry, driver: Driver | None, banner: str) -> None:
     """Ends only with a `StartupError`."""
-    loaded = asyncio.create_task(_until_ready(fleet, await driver.replicas() if driver else 0))
+    loaded = asyncio.create_task(_until_ready(registry, await driver.replicas() if driver else 0))
     failed = asyncio.ensure_future(driver.replicas() if driver else asyncio.Event().wait())
     try:
         await next(asyncio.as_completed([loaded, failed]))
-        print(greeting, flush=True)
+        print(banner, flush=True)
         await failed
     finally:
         loaded.cancel()
         failed.cancel()
 
 
-async def _until_ready(fleet: ReplicaRegistry, own_replicas: int) -> None:
-    while fleet.ready < max(1, own_replicas):
-        for member in fleet.members:
+async def _until_ready(registry: ReplicaRegistry, own_replicas: int) -> None:
+    while registry.ready < max(1, own_replicas):
+        for member in registry.members:
             if own_replicas and member.report.failure:
                 raise StartupError(*member.report.failure)
-        fleet.changed.clear()
-        await fleet.changed.wait()
+        registry.changed.clear()
+        await registry.changed.wait()
 
 
 def _update(driver: Driver | None) -> None:

@@ -11,25 +11,25 @@ from ray.serve._private import replica as ray_replica
 
 from duplex_model.errors import StartupError
 from duplex_server.cluster.replica import Replica
-from duplex_server.cluster.reports import Plan, cluster_key, split_address
+from duplex_server.cluster.reports import ReplicaConfig, cluster_key, split_address
 from duplex_server.engine.flags import with_engine_flags
 from duplex_server.engine.selection import EngineChoice, EngineName, engine_factory
 from duplex_server.options import ServerOptions
 from duplex_server.options.flags import with_server_flags
 from duplex_server.telemetry import logs
 
-_GOODBYES_S = 20  # after the drain, before Ray kills the replica
+_CLOSE_S = 20  # after the drain, before Ray kills the replica
 
 
-class Served:
+class ReplicaDeployment:
     """Ray places it, checks it and replaces it. No call passes through Ray."""
 
-    async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]
-        logs.choose(plan.options)
+    async def __init__(self, config: ReplicaConfig) -> None:  # type: ignore[misc]
+        logs.choose(config.options)
         logs.start()
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         _keep_rays_port_on(host)
-        self._replica = Replica(plan, cluster_key(), host)
+        self._replica = Replica(config, cluster_key(), host)
         try:
             await self._replica.start()
         except StartupError:
@@ -45,11 +45,13 @@ class Served:
             await replica.stop()
 
 
-def application(plan: Plan, replicas: int, gpu: bool, variables: Mapping[str, str] | None = None) -> Any:
+def application(config: ReplicaConfig, replicas: int, gpu: bool, variables: Mapping[str, str] | None = None) -> Any:
     """With `gpu`, a replica that cannot load MiniCPM-o fails, and does not quietly serve the CPU engine."""
-    if gpu and plan.choice.name is EngineName.AUTO:
-        plan = replace(plan, choice=replace(plan.choice, name=EngineName.MINICPMO, reason="The replica has a GPU."))
-    if gpu and plan.choice.minicpmo.device != "cuda":
+    if gpu and config.choice.name is EngineName.AUTO:
+        config = replace(
+            config, choice=replace(config.choice, name=EngineName.MINICPMO, reason="The replica has a GPU.")
+        )
+    if gpu and config.choice.minicpmo.device != "cuda":
         raise StartupError("Each replica is given a GPU.", "Leave --device out, and choose with CUDA_VISIBLE_DEVICES.")
     variables = {"GRPC_ENABLE_FORK_SUPPORT": "0", **(variables or {})}  # our children only exec
     return serve.deployment(
@@ -58,8 +60,8 @@ def application(plan: Plan, replicas: int, gpu: bool, variables: Mapping[str, st
         ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu), "runtime_env": {"env_vars": variables}},
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0,
-        graceful_shutdown_timeout_s=plan.options.drain_seconds + _GOODBYES_S,
-    )(Served).bind(plan)
+        graceful_shutdown_timeout_s=config.options.drain_seconds + _CLOSE_S,
+    )(ReplicaDeployment).bind(config)
 
 
 def wants_gpu(choice: EngineChoice) -> bool:
@@ -72,17 +74,17 @@ def build(args: Mapping[str, Any]) -> Any:
     if not (isinstance(door, str) and isinstance(flags, list) and args.keys() <= {"door", "flags"}):
         raise ValueError('args must have door: "HOST:PORT", and may have only a list of flags beside it.')
     split_address(door)
-    plans: list[Plan] = []
+    configs: list[ReplicaConfig] = []
     parser = typer.Typer(add_completion=False)
 
     @parser.command()
     @with_engine_flags()
     @with_server_flags
     def read(options: ServerOptions, choice: EngineChoice) -> None:
-        plans.append(Plan(door, replace(options, api_key=None), choice, engine_factory))
+        configs.append(ReplicaConfig(door, replace(options, api_key=None), choice, engine_factory))
 
     parser([str(flag) for flag in flags], standalone_mode=False)
-    return application(plans[0], 1, wants_gpu(plans[0].choice))
+    return application(configs[0], 1, wants_gpu(configs[0].choice))
 
 
 def _keep_rays_port_on(host: str) -> None:

@@ -17,9 +17,11 @@ from duplex_server.auth.access import Access
 from duplex_server.cluster.metrics import merge_metrics
 from duplex_server.cluster.registry import Member, Place, ReplicaRegistry, replica_lost, unless_lost
 from duplex_server.cluster.relay import Relay
-from duplex_server.cluster.reports import END_CALLS, REPORTS_PATH, Report, door_headers
-from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.cluster.reports import END_CALLS, REPORTS_PATH, Report, gateway_headers
+from duplex_server.coordinator.coordinator import Coordinator
+from duplex_server.errors import RESTART_RETRY_S, STOPPING, Cause, EndOfCallError
 from duplex_server.options import ServerOptions
+from duplex_server.session.context import ServerContext
 from duplex_server.session.manager import SessionManager
 from duplex_server.telemetry import logs
 
@@ -29,17 +31,18 @@ SILENT_S = 15  # without a report, a replica is lost
 _PROBE_EVERY_S = 2
 _CONNECT_TIMEOUT_S = 10
 _METRICS_TIMEOUT_S = 3
-_GOODBYES_TIMEOUT_S = 5
+_CLOSE_TIMEOUT_S = 5
 
 
 class Gateway:
-    """The page, voices, models and tokens need no engine, so the door serves them as a single server does."""
+    """The page, voices, models and tokens need no engine, so the gateway serves them as a single server does."""
 
     def __init__(self, options: ServerOptions, access: Access, key: str) -> None:
         self._access, self._key = access, key
         self._replicas_access = Access(ServerOptions(api_key=key))
-        self._board = SessionManager(options)
-        self.fleet = ReplicaRegistry(self._board.admission)
+        self._coordinator = Coordinator(options.max_queue)
+        self._context = ServerContext(options, self._coordinator)
+        self.registry = ReplicaRegistry(self._coordinator.admission)
         self._reporters: set[WebSocket] = set()
         self._relays: dict[Relay, asyncio.Future[None]] = {}
         self._http = httpx.AsyncClient(
@@ -50,54 +53,56 @@ class Gateway:
 
     @property
     def busy(self) -> bool:
-        """A call that was resumed from before this door's start holds none of its slots."""
-        return bool(self._board.admission.calls or self._relays)
+        """A call that was resumed from before this gateway's start holds none of its slots."""
+        return bool(self._coordinator.admission.calls or self._relays)
 
     def callers_app(self) -> FastAPI:
-        app, requests, bodies = create_app(self._board, self._access), self._board.metrics.http_requests, BodyBudget()
-        endpoint = partial(Endpoint, self._access, bodies, lambda status: requests.labels(status).inc())
+        app = create_app(SessionManager(self._context), self._access)
+        endpoint = partial(Endpoint, self._access, BodyBudget(), partial(self._coordinator.count, "http_requests"))
         app.router.routes[:0] = [
-            WebSocketRoute("/v1/realtime", self._take_call),
-            Route("/v1/chat/completions", endpoint({"POST": self._take_chat})),
+            WebSocketRoute("/v1/realtime", self._serve_call),
+            Route("/v1/chat/completions", endpoint({"POST": self._serve_chat})),
             Route("/metrics", endpoint({"GET": self._show_metrics})),
         ]
         return app
 
     def replicas_app(self) -> FastAPI:
-        return FastAPI(openapi_url=None, routes=[WebSocketRoute(REPORTS_PATH, self._take_reports)])
+        return FastAPI(openapi_url=None, routes=[WebSocketRoute(REPORTS_PATH, self._read_reports)])
 
-    async def feel_pulse(self) -> None:
+    async def report_vitals(self) -> None:
         while True:
-            self._board.vitals = {**await self._board.pulse.beat(), **self.fleet.vitals()}
+            self._coordinator.on_vitals("server", {**await self._context.monitor.measure(), **self.registry.vitals()})
 
     async def drain(self, within_s: float) -> None:
-        """Admits no more calls, and returns when the last has had its goodbye or the time is up."""
-        self.fleet.close()
+        """Admits no more calls, and returns when the last has been closed or the time is up."""
+        self.registry.close()
+        self._coordinator.close(EndOfCallError(Cause.NOT_READY, STOPPING, RESTART_RETRY_S))
         with suppress(TimeoutError):
             async with asyncio.timeout(within_s):
-                await self._board.drain(within_s)
-                await self._said_goodbye()
+                await self._coordinator.admission.emptied()
+                await self._all_closed()
 
     async def close(self, *, with_replicas: bool) -> None:
-        """A replica's own goodbye is the better one, since it has the call's usage."""
-        self.fleet.close()
-        self._board.end_all(Cause.SHUTDOWN)
+        """A replica closes its own calls if it can, since it knows their usage."""
+        self.registry.close()
+        self._context.stopping = True
+        self._coordinator.close(EndOfCallError(Cause.SHUTDOWN, STOPPING))
         if with_replicas:
             await asyncio.gather(*(each.send_text(END_CALLS) for each in self._reporters), return_exceptions=True)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._said_goodbye(), _GOODBYES_TIMEOUT_S)
+                await asyncio.wait_for(self._all_closed(), _CLOSE_TIMEOUT_S)
         for relay in self._relays:
             relay.end(EndOfCallError(Cause.SHUTDOWN))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._said_goodbye(), _GOODBYES_TIMEOUT_S)
+            await asyncio.wait_for(self._all_closed(), _CLOSE_TIMEOUT_S)
         await self._http.aclose()
-        await self._board.media.close()
+        await self._coordinator.media.close()
 
-    async def _said_goodbye(self) -> None:
+    async def _all_closed(self) -> None:
         if self._relays:
             await asyncio.wait(self._relays.values())
 
-    async def _take_reports(self, websocket: WebSocket) -> None:
+    async def _read_reports(self, websocket: WebSocket) -> None:
         try:
             self._replicas_access.key_of(websocket)
         except EndOfCallError:
@@ -114,11 +119,11 @@ class Gateway:
                 if bool(report.engine) != bool(member and member.report.engine):
                     state = "is ready" if report.engine else "takes no new calls"
                     log.info("A replica %s", state, extra=logs.fields(replica=report.name, address=report.address))
-                member = member or self.fleet.join(report)
+                member = member or self.registry.join(report)
                 probing = probing or asyncio.create_task(self._keep_probing(member))
-                self.fleet.update(member, report)
+                self.registry.update(member, report)
         except ValidationError:
-            log.error("A replica's report cannot be read. The door and its replicas must be of one version.")
+            log.error("A replica's report cannot be read. The gateway and its replicas must be of one version.")
         except (WebSocketDisconnect, TimeoutError):
             pass
         finally:
@@ -126,47 +131,46 @@ class Gateway:
             if member and probing:
                 probing.cancel()
                 log.info("A replica has gone", extra=logs.fields(replica=member.report.name, calls=len(member.tickets)))
-                self.fleet.lose(member)
+                self.registry.lose(member)
 
     async def _keep_probing(self, member: Member) -> None:
         """One that cannot be reached would always have the most room, and so be given every new call."""
         name, address, missed = member.report.name, member.report.address, False
         while not self._http.is_closed:
-            self.fleet.set_reached(member, await self._fetch(member, "/healthz", _CONNECT_TIMEOUT_S) is not None)
+            self.registry.set_reached(member, await self._fetch(member, "/healthz", _CONNECT_TIMEOUT_S) is not None)
             was_missed, missed = missed, bool(member.report.engine) and not member.reached
             if missed and not was_missed:
                 log.error("Replica %s cannot be reached at %s, and is given no calls until it can.", name, address)
             await asyncio.sleep(_PROBE_EVERY_S)
 
-    async def _take_call(self, websocket: WebSocket) -> None:
-        relay, ended = Relay(websocket, self.fleet, self._key), self._board.metrics.calls_ended
+    async def _serve_call(self, websocket: WebSocket) -> None:
+        relay = Relay(websocket, self.registry, self._key)
         self._relays[relay] = asyncio.get_running_loop().create_future()
         try:
-            await relay.run(self._access, lambda cause: ended.labels(cause.name.lower()).inc())
+            await relay.run(self._access, lambda cause: self._coordinator.count("calls_ended", cause.name.lower()))
         finally:
             self._relays.pop(relay).set_result(None)
-            self._board.pulse.has_garbage = True
 
-    async def _take_chat(self, context: RequestContext) -> None:
+    async def _serve_chat(self, request: RequestContext) -> None:
         async def chat(body: bytes) -> None:
-            async with self.fleet.place(context.owner) as place:
+            async with self.registry.place(request.owner) as place:
                 try:
-                    whole = await unless_lost(place.member, self._pass_chat(context, place, body))
+                    whole = await unless_lost(place.member, self._pass_chat(request, place, body))
                 except httpx.TransportError:
-                    stopping = EndOfCallError(Cause.SHUTDOWN, "The server is stopping.")
-                    raise (stopping if self._board.closed else replica_lost()) from None
+                    stopping = EndOfCallError(Cause.SHUTDOWN, STOPPING)
+                    raise (stopping if self._context.stopping else replica_lost()) from None
             if whole:  # only now, so that a slow reader holds no slot
                 kept = {name: whole.headers[name] for name in ("Content-Type", "Retry-After") if name in whole.headers}
-                await context.send(whole.content, whole.status_code, kept)
+                await request.send(whole.content, whole.status_code, kept)
             else:
-                await context.end_events()
+                await request.end_events()
 
-        await context.while_connected(chat(await context.read_body()))
+        await request.while_connected(chat(await request.read_body()))
 
-    async def _pass_chat(self, context: RequestContext, place: Place, body: bytes) -> httpx.Response | None:
+    async def _pass_chat(self, request: RequestContext, place: Place, body: bytes) -> httpx.Response | None:
         """Returns an answer that is no stream. Only whole events are passed on, so that an error can follow any."""
         url = f"http://{place.member.report.address}/v1/chat/completions"
-        headers = door_headers(self._key, context.owner, place.ticket)
+        headers = gateway_headers(self._key, request.owner, place.ticket)
         async with self._http.stream("POST", url, content=body, headers=headers) as answer:
             if answer.headers.get("content-type") != "text/event-stream":
                 await answer.aread()
@@ -176,19 +180,19 @@ class Gateway:
                 *events, rest = (rest + piece).split(b"\n\n")
                 for data in (event.removeprefix(b"data: ") for event in events):
                     if data != b"[DONE]":
-                        await context.send_event(orjson.Fragment(data))
+                        await request.send_event(orjson.Fragment(data))
         return None
 
-    async def _show_metrics(self, context: RequestContext) -> None:
-        members = list(self.fleet.members)
+    async def _show_metrics(self, request: RequestContext) -> None:
+        members = list(self.registry.members)
         texts = await asyncio.gather(*(self._fetch(member, "/metrics", _METRICS_TIMEOUT_S) for member in members))
         named = {member.report.name: text for member, text in zip(members, texts, strict=True)}
-        merged = await asyncio.to_thread(merge_metrics, self._board.metrics.text().decode(), named)
-        await context.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+        merged = await asyncio.to_thread(merge_metrics, (await self._coordinator.metrics_text()).decode(), named)
+        await request.send(merged, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _fetch(self, member: Member, path: str, timeout_s: float) -> str | None:
         with suppress(httpx.HTTPError):
             url = f"http://{member.report.address}{path}"
-            answer = await self._http.get(url, headers=door_headers(self._key), timeout=timeout_s)
+            answer = await self._http.get(url, headers=gateway_headers(self._key), timeout=timeout_s)
             return answer.raise_for_status().text
         return None

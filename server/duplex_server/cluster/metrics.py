@@ -1,26 +1,18 @@
 """One page of metrics for the whole cluster, on which a sum over `replica` counts nothing twice."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
-_OF_THE_DOOR = ("duplex_queue", "duplex_queue_wait_seconds", "duplex_http_requests")
-_OF_REPLICAS = ("duplex_calls", "duplex_slots")
+from duplex_server.telemetry.metrics import Families
 
-
-@dataclass
-class _Page(Collector):
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
+_OF_THE_GATEWAY = ("duplex_queue", "duplex_queue_wait_seconds", "duplex_http_requests")
+_OF_REPLICAS = ("duplex_calls", "duplex_slots", "duplex_call_limit", "duplex_overloaded")
 
 
-def merge_metrics(door: str, replicas: Mapping[str, str | None]) -> bytes:
+def merge_metrics(gateway: str, replicas: Mapping[str, str | None]) -> bytes:
     """None is a replica that did not answer."""
     up = GaugeMetricFamily("duplex_replica_up", "1 if the replica answered for its metrics", labels=["replica"])
     families: dict[str, Metric] = {up.name: up}
@@ -31,8 +23,8 @@ def merge_metrics(door: str, replicas: Mapping[str, str | None]) -> bytes:
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 merged.samples += [each._replace(labels={**each.labels, "replica": name}) for each in family.samples]
 
-    add("door", door, (*_OF_REPLICAS, "duplex_ready") if any(replicas.values()) else _OF_REPLICAS)
+    add("door", gateway, (*_OF_REPLICAS, "duplex_ready") if any(replicas.values()) else _OF_REPLICAS)
     for name, text in replicas.items():
         up.add_metric([name], text is not None)
-        add(name, text or "", _OF_THE_DOOR)
-    return generate_latest(_Page(families.values()))
+        add(name, text or "", _OF_THE_GATEWAY)
+    return generate_latest(Families(families.values()))

@@ -1,7 +1,7 @@
-"""A Ray of our own on this machine, in a process apart from the door's. Both ends of their pipe are here.
+"""A Ray of our own on this machine, in a process apart from the gateway's. Both ends of their pipe are here.
 
-Standard input brings the order, then a line for each update, and ends when the replicas should stop. Standard output
-takes back lines of JSON: the number of replicas, a line for the log, or a `StartupError`'s two sentences.
+Standard input brings the configuration, then a line for each update, and ends when the replicas should stop.
+Standard output has lines of JSON: the number of replicas, a line for the log, or a `StartupError`'s two sentences.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ from subprocess import PIPE
 from typing import Any, TextIO
 
 from duplex_model.errors import StartupError
-from duplex_server.cluster.reports import KEY_VARIABLE, Plan
+from duplex_server.cluster.reports import KEY_VARIABLE, ReplicaConfig
 
 log = logging.getLogger(__name__)
 
 _APP = "duplex"
-_LEAVING_S = 6
+_FINISH_S = 6
 _EXIT_TIMEOUT_S = 30
 _QUIET_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: loopback, and no look for the route to 8.8.8.8
@@ -47,10 +47,10 @@ class Driver:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin
         assert process.stdout
-        self._process, self._orders, self._news = process, process.stdin, process.stdout
+        self._process, self._commands, self._messages = process, process.stdin, process.stdout
 
     @classmethod
-    async def start(cls, plan: Plan, replicas: int | None, key: str) -> "Driver":
+    async def start(cls, config: ReplicaConfig, replicas: int | None, key: str) -> "Driver":
         variables = {
             KEY_VARIABLE: key,
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -64,12 +64,12 @@ class Driver:
             start_new_session=True,
         )
         self = cls(process)
-        self._orders.write(pickle.dumps((plan, replicas)).hex().encode() + b"\n")
+        self._commands.write(pickle.dumps((config, replicas)).hex().encode() + b"\n")
         return self
 
     async def replicas(self) -> int:
         """The first time, how many are being started. After that it only raises `StartupError`, if Ray fails."""
-        while line := await self._news.readline():
+        while line := await self._messages.readline():
             match json.loads(line):
                 case int(count):
                     return count
@@ -80,15 +80,15 @@ class Driver:
         raise StartupError("Ray has stopped.", "The log above has the cause.")
 
     def update(self) -> None:
-        self._orders.write(b"\n")
+        self._commands.write(b"\n")
 
     def drain(self) -> None:
-        self._orders.close()
+        self._commands.close()
 
     async def close(self) -> None:
         """After `drain`, replicas have a moment to finish their recordings. One that is loading is not waited for."""
-        if self._orders.is_closing():
-            await self._wait(_LEAVING_S)
+        if self._commands.is_closing():
+            await self._wait(_FINISH_S)
         with suppress(ProcessLookupError):
             self._process.send_signal(signal.SIGINT)
         await self._wait(_EXIT_TIMEOUT_S)
@@ -100,9 +100,9 @@ class Driver:
             await asyncio.wait_for(self._process.wait(), seconds)
 
 
-def _drive(folder: Path, news: TextIO) -> None:
-    orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
-    plan, replicas = pickle.loads(bytes.fromhex(orders.readline().decode()))
+def _drive(folder: Path, messages: TextIO) -> None:
+    commands = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
+    config, replicas = pickle.loads(bytes.fromhex(commands.readline().decode()))
     # Ray asks the clouds' metadata addresses where it runs, unless this file is in its home.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": os.path.expanduser("~")}  # noqa: PTH111 (never raises)
@@ -123,23 +123,23 @@ def _drive(folder: Path, news: TextIO) -> None:
             logging_level=logging.WARNING,
             _temp_dir=str(folder),
         )
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the door stops us, after the calls
-        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(plan.choice) else 0
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the gateway stops us, after the calls
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(config.choice) else 0
         replicas = replicas or gpus or 1
         if 0 < gpus < replicas:
             raise StartupError(f"{replicas} replicas need a GPU each, and there are {gpus}.", "Lower --replicas.")
         quiet = {"log_level": "WARNING"}
         serve.start(proxy_location="Disabled", logging_config=quiet)
-        target = serve.RunTarget(application(plan, replicas, gpus > 0, home), _APP, None, quiet)
-        print(replicas, file=news, flush=True)
+        target = serve.RunTarget(application(config, replicas, gpus > 0, home), _APP, None, quiet)
+        print(replicas, file=messages, flush=True)
         follow = partial(
-            _follow_rollout, lambda: serve.status().applications[_APP], lambda: select.select([orders], [], [], 1)[0]
+            _follow_rollout, lambda: serve.status().applications[_APP], lambda: select.select([commands], [], [], 1)[0]
         )
         serve.run_many([target], wait_for_applications_running=False)
         follow(None)
-        while orders.readline():
+        while commands.readline():
             serve.run_many([target], wait_for_applications_running=False)
-            follow(lambda trouble: print(json.dumps(trouble), file=news, flush=True))
+            follow(lambda trouble: print(json.dumps(trouble), file=messages, flush=True))
         serve.delete(_APP, _blocking=False)
         while _APP in serve.status().applications:
             time.sleep(0.2)
@@ -149,22 +149,22 @@ def _drive(folder: Path, news: TextIO) -> None:
 
 
 def _follow_rollout(
-    status: Callable[[], Any], await_order: Callable[[], object], warn: Callable[[str], None] | None
+    status: Callable[[], Any], await_command: Callable[[], object], warn: Callable[[str], None] | None
 ) -> None:
-    """Returns once it has succeeded, or at the next order. Without `warn` it is the first. Raises `StartupError`."""
+    """Returns once it has succeeded, or at the next command. Without `warn` it is the first. Raises `StartupError`."""
     warned = False
-    while not await_order() and (app := status()).status != "RUNNING":
+    while not await_command() and (app := status()).status != "RUNNING":
         if app.status != "DEPLOY_FAILED":
             continue
         if not (warn and any(each.replica_states for each in app.deployments.values())):
             raise StartupError("The replicas did not start.", "The log above has the cause.")
         if not warned:
-            warn("The update has failed. No replica is replaced, even if it dies, until you mend that and send SIGHUP.")
+            warn("The update has failed. No replica is replaced, even if it dies, until you fix that and send SIGHUP.")
         warned = True
 
 
 def _main() -> None:
-    news = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    messages = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with (
@@ -172,9 +172,9 @@ def _main() -> None:
         tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
     ):
         try:
-            _drive(Path(folder), news)
+            _drive(Path(folder), messages)
         except StartupError as error:
-            print(json.dumps([error.cause, error.fix]), file=news, flush=True)
+            print(json.dumps([error.cause, error.fix]), file=messages, flush=True)
 
 
 if __name__ == "__main__":

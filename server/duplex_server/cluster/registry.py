@@ -1,22 +1,21 @@
-"""The door's books: which replicas there are, and who holds each of their slots. It does no input or output."""
+"""The gateway's record of which replicas there are, and who holds each of their slots. It does no I/O."""
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from duplex_model.engine import Engine, EngineInfo
+from duplex_model.engine import EngineInfo
 from duplex_server.auth.keys import Owner
 from duplex_server.cluster.reports import Report
-from duplex_server.coordinator.admission import Admission
+from duplex_server.coordinator.admission import Admission, OnQueued
 from duplex_server.errors import RESTART_RETRY_S, Cause, EndOfCallError
-from duplex_server.events import Queued
 
 T = TypeVar("T")
 
-_LAST_WORDS_S = 2.0  # its goodbyes may still be on their way
+_LAST_EVENTS_S = 2.0  # the closing events of its calls may still be on their way
 
 
 @dataclass(eq=False)
@@ -24,9 +23,9 @@ class Member:
     """A replica, for as long as its reports come."""
 
     report: Report
-    tickets: dict[str, asyncio.Event] = field(default_factory=dict)  # that this door gave out; set at the call's end
+    tickets: dict[str, asyncio.Event] = field(default_factory=dict)  # that this gateway gave out; set at the call's end
     lost: asyncio.Event = field(default_factory=asyncio.Event)
-    reached: bool = False  # its reports show only that it reaches the door
+    reached: bool = False  # its reports show only that it reaches the gateway
 
     @property
     def engine(self) -> EngineInfo | None:
@@ -34,10 +33,19 @@ class Member:
         return self.report.engine if self.reached else None
 
     @property
+    def calls(self) -> int:
+        """A replica may also hold calls from before this gateway's start."""
+        return len(self.tickets.keys() | self.report.calls.keys())
+
+    @property
+    def free_slots(self) -> int:
+        return max(0, self.engine.max_calls - self.calls) if self.engine else 0
+
+    @property
     def room(self) -> int:
-        """A replica may also hold calls from before this door's start."""
-        engine = self.engine
-        return max(0, engine.max_calls - len(self.tickets.keys() | self.report.calls.keys())) if engine else 0
+        """The free slots that its load lets it use."""
+        limit = self.report.limit
+        return self.free_slots if limit is None else max(0, min(self.free_slots, limit - self.calls))
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ async def unless_lost(member: Member, work: Awaitable[T]) -> T:
     task, lost = asyncio.ensure_future(work), asyncio.create_task(member.lost.wait())
     try:
         await asyncio.wait([task, lost], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([task], timeout=_LAST_WORDS_S)
+        await asyncio.wait([task], timeout=_LAST_EVENTS_S)
     finally:
         lost.cancel()
         task.cancel()
@@ -67,7 +75,7 @@ async def unless_lost(member: Member, work: Awaitable[T]) -> T:
 
 
 class ReplicaRegistry:
-    """Stands in for an engine with every replica's slots, so that one `Admission` keeps the queue and keys' limits."""
+    """Gives one `Admission` the slots of all replicas, so that it keeps the queue and the keys' limits."""
 
     def __init__(self, admission: Admission) -> None:
         self.members: list[Member] = []
@@ -80,11 +88,6 @@ class ReplicaRegistry:
     @property
     def ready(self) -> int:
         return sum(member.engine is not None for member in self.members)
-
-    @property
-    def info(self) -> EngineInfo:
-        assert self._info
-        return replace(self._info, max_calls=self._placed + sum(member.room for member in self.members))
 
     def vitals(self) -> Mapping[str, float]:
         return {"replicas": len(self.members), "ready_replicas": self.ready}
@@ -119,11 +122,9 @@ class ReplicaRegistry:
         return next((member for member in self.members if call_id in member.report.calls.values()), None)
 
     @asynccontextmanager
-    async def place(
-        self, owner: Owner, tell: Callable[[Queued], Awaitable[None]] | None = None
-    ) -> AsyncIterator[Place]:
+    async def place(self, owner: Owner, on_queued: OnQueued | None = None) -> AsyncIterator[Place]:
         """A slot on the replica with the most room. Raises `EndOfCallError`."""
-        async with self._admission.slot(owner, tell):
+        async with self._admission.slot(owner, on_queued):
             member = max(self.members, key=lambda member: member.room, default=None)
             if not (member and member.room):  # it has left since the slot was handed out
                 raise EndOfCallError(Cause.NOT_READY, "The replica has just stopped. Try again.", 1)
@@ -135,12 +136,17 @@ class ReplicaRegistry:
             finally:
                 del member.tickets[ticket]
                 self._placed -= 1
+                self._refresh()
 
     def _refresh(self) -> None:
         self.changed.set()
         if self._closed:
             return
-        if self.ready:
-            self._admission.open(cast(Engine, self))  # of which it reads `info` alone
+        if ready := [member for member in self.members if member.engine]:
+            assert self._info
+            info = replace(self._info, max_calls=self._placed + sum(member.free_slots for member in ready))
+            overloaded = all(member.report.overloaded or not member.free_slots for member in ready)
+            limit = self._placed + sum(member.room for member in ready)
+            self._admission.open(info, limit, overloaded=overloaded and limit < info.max_calls)
         else:
             self._admission.close(EndOfCallError(Cause.NOT_READY, "No replica is ready.", RESTART_RETRY_S))

@@ -1,50 +1,53 @@
-"""One whole server that takes its callers from the door, and reports to it. It knows nothing of Ray."""
+"""One whole server that gets its calls from the gateway, and reports to it. It knows nothing of Ray."""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
-from starlette.types import ASGIApp, Receive, Scope, Send
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from duplex_model.engine import Engine
 from duplex_model.errors import StartupError
 from duplex_server import limits
-from duplex_server.app import create_app
 from duplex_server.auth.access import Access
-from duplex_server.auth.keys import ANYONE, Key, Owner
-from duplex_server.cluster.reports import END_CALLS, OWNER_HEADER, REPORTS_PATH, TICKET_HEADER, Plan, Report, address_of
-from duplex_server.coordinator.admission import Admission
-from duplex_server.coordinator.node import Node
+from duplex_server.auth.keys import Key, Owner
+from duplex_server.cluster.reports import (
+    END_CALLS,
+    OWNER_HEADER,
+    REPORTS_PATH,
+    TICKET_HEADER,
+    ReplicaConfig,
+    Report,
+    address_of,
+)
+from duplex_server.coordinator.admission import OnQueued
+from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Queued
+from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.options import ServerOptions
-from duplex_server.server import listen
-from duplex_server.telemetry import logs
-from duplex_server.transports.http_server import HttpServer
+from duplex_server.server import Server
+from duplex_server.transports.listener import listen
 
 log = logging.getLogger(__name__)
 
 _REPORT_S = 1.0
-_NOTICE_S = 0.5  # for a report to reach the door, and for the calls that it had sent by then to arrive
-_TICKET: ContextVar[str] = ContextVar("ticket", default="")
+_NOTICE_S = 0.5  # for a report to reach the gateway, and for the calls that it had sent by then to arrive
 
 
 class Replica:
     """Call `start`, and always `stop`."""
 
-    def __init__(self, plan: Plan, key: str, host: str) -> None:
+    def __init__(self, config: ReplicaConfig, key: str, host: str) -> None:
         self.name = secrets.token_hex(4)
-        self._plan, self._key, self._host = plan, key, host
-        self._node = Node(plan.options, plan.choice, plan.factory_of)
-        self._tickets = self._node.sessions.admission = _Tickets()
+        self._gateway, self._key, self._host = config.gateway, key, host
+        self._access, self._coordinator = _GatewayOnly(ServerOptions(api_key=key)), _TicketCoordinator()
+        front_ends = FrontEndConfig(config.options, self._access, None)
+        self._server = Server(front_ends, config.choice, config.factory_of, self._coordinator)
         self._parts = AsyncExitStack()
         self._running: asyncio.Task[None] | None = None
         self._failure: tuple[str, str] | None = None
@@ -52,19 +55,16 @@ class Replica:
 
     async def start(self) -> None:
         """Returns once calls are admitted. Raises `StartupError`."""
-        access, parts = _DoorOnly(ServerOptions(api_key=self._key)), self._parts
-        listener = parts.enter_context(listen(self._host, 0, access))
-        parts.callback(asyncio.create_task(self._keep_reporting(address_of(listener))).cancel)
-        http = HttpServer(self._tickets.around(create_app(self._node.sessions, access)), None)
-        await parts.enter_async_context(http.serving(listener))
-        parts.push_async_callback(self._node.close)
+        listener = self._parts.enter_context(listen(self._host, 0, self._access))
+        self._parts.callback(asyncio.create_task(self._keep_reporting(address_of(listener))).cancel)
+        self._parts.push_async_callback(self._server.close)
         try:
-            await self._node.start()
+            await self._server.start(listener)
         except StartupError as error:
             self._failure = error.cause, error.fix
             raise
-        self._running = asyncio.create_task(self._node.keep_running())
-        self._tickets.changed.set()
+        self._running = asyncio.create_task(self._server.keep_running())
+        self._coordinator.changed.set()
 
     def check(self) -> None:
         """Raises `StartupError` if the engine has died and cannot start again."""
@@ -74,58 +74,79 @@ class Replica:
     async def stop(self) -> None:
         """Lets calls finish first."""
         self._leaving = True
-        self._tickets.changed.set()
+        self._coordinator.changed.set()
         try:
             await asyncio.sleep(_NOTICE_S)
             if self._running:
                 self._running.cancel()
-                await self._node.drain()
+                await self._server.drain()
         finally:
             await self._parts.aclose()
 
     async def _keep_reporting(self, address: str) -> None:
-        url, headers = f"ws://{self._plan.door}{REPORTS_PATH}", {"Authorization": f"Bearer {self._key}"}
+        url, headers = f"ws://{self._gateway}{REPORTS_PATH}", {"Authorization": f"Bearer {self._key}"}
         warned = False
         while True:
             try:
-                async with connect(url, additional_headers=headers, proxy=None, close_timeout=1) as door:
+                async with connect(url, additional_headers=headers, proxy=None, close_timeout=1) as gateway:
                     warned = False
-                    obeying = asyncio.create_task(self._obey(door))
+                    listening = asyncio.create_task(self._await_end_command(gateway))
                     try:
-                        await self._report_to(door, address)
+                        await self._report_to(gateway, address)
                     finally:
-                        obeying.cancel()
+                        listening.cancel()
             except (OSError, WebSocketException) as error:
                 if not warned:
                     log.warning(
-                        "The door at %s takes no reports (%s). It is tried each second.", self._plan.door, error
+                        "The gateway at %s takes no reports (%s). It is tried each second.", self._gateway, error
                     )
                 warned = True
-            self._tickets.ended.clear()  # a door forgets a replica's tickets with its connection
+            self._coordinator.ended.clear()  # a gateway forgets a replica's tickets with its connection
             await asyncio.sleep(_REPORT_S)
 
-    async def _obey(self, door: ClientConnection) -> None:
+    async def _await_end_command(self, gateway: ClientConnection) -> None:
         with suppress(WebSocketException):
-            if await door.recv() == END_CALLS:
-                self._node.sessions.end_all(Cause.SHUTDOWN)
+            if await gateway.recv() == END_CALLS:
+                self._server.end_calls(Cause.SHUTDOWN)
 
-    async def _report_to(self, door: ClientConnection, address: str) -> None:
-        tickets, board = self._tickets, self._node.sessions
+    async def _report_to(self, gateway: ClientConnection, address: str) -> None:
+        coordinator, admission = self._coordinator, self._coordinator.admission
+        describe = self._server.front_ends.local.context.describe
         while True:
-            tickets.changed.clear()
-            ended, tickets.ended = tickets.ended, []
-            engine = board.ears.describe(tickets.engine.info) if tickets.engine and not self._leaving else None
+            coordinator.changed.clear()
+            ended, coordinator.ended = coordinator.ended, []
             report = Report(
-                name=self.name, address=address, engine=engine, calls=tickets.held, ended=ended, failure=self._failure
+                name=self.name,
+                address=address,
+                engine=describe(admission.engine) if admission.engine and not self._leaving else None,
+                limit=admission.limit,
+                overloaded=admission.overloaded,
+                calls=coordinator.held,
+                ended=ended,
+                failure=self._failure,
             )
-            await door.send(report.model_dump_json())
+            await gateway.send(report.model_dump_json())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
-                    await tickets.changed.wait()
+                    await coordinator.changed.wait()
 
 
-class _Tickets(Admission):
-    """Notes which of the door's tickets hold a slot. Its own queue only bridges a slot that is about to be freed."""
+@dataclass(frozen=True)
+class _TicketOwner(Owner):
+    ticket: str = ""
+
+
+class _GatewayOnly(Access):
+    """The gateway has checked the caller. It says whose key it was, and which ticket the call has."""
+
+    def key_of(self, connection: HTTPConnection) -> Key | None:
+        key, headers = super().key_of(connection), connection.headers
+        owner = _TicketOwner(unquote(headers.get(OWNER_HEADER, "")), ticket=headers.get(TICKET_HEADER, ""))
+        return key and replace(key, owner=owner)
+
+
+class _TicketCoordinator(Coordinator):
+    """Notes which of the gateway's tickets hold a slot. Its own queue only bridges a slot that is about to be freed."""
 
     def __init__(self) -> None:
         super().__init__(max_queue=limits.CONNECTIONS)
@@ -133,44 +154,22 @@ class _Tickets(Admission):
         self.ended: list[str] = []
         self.changed = asyncio.Event()
 
-    def around(self, app: ASGIApp) -> ASGIApp:
-        async def noted(scope: Scope, receive: Receive, send: Send) -> None:
-            _TICKET.set(HTTPConnection(scope).headers.get(TICKET_HEADER, ""))
-            try:
-                await app(scope, receive, send)
-            finally:
-                self._end()  # also for a call that never got a slot
-
-        return noted
-
     @asynccontextmanager
     async def slot(
-        self, owner: Owner = ANYONE, tell: Callable[[Queued], Awaitable[None]] | None = None
-    ) -> AsyncIterator[Engine]:
-        ticket = _TICKET.get()
+        self, owner: Owner, call_id: str, front_end: int = 0, on_queued: OnQueued | None = None
+    ) -> AsyncIterator[None]:
+        ticket = owner.ticket if isinstance(owner, _TicketOwner) else ""
         try:
-            async with super().slot(owner) as engine:
-                self.held[ticket] = logs.CALL_ID.get() or ""
+            async with super().slot(owner, call_id, front_end):
+                self.held[ticket] = call_id
                 self.changed.set()
-                yield engine
+                yield
         finally:
             self.held.pop(ticket, None)
-            self._end()
-            await asyncio.sleep(0)  # the report leaves before the goodbye, so a caller who redials at once finds room
+            self.ended.append(ticket)
+            self.changed.set()
+            await asyncio.sleep(0)  # the report leaves before the call closes, so a caller who redials finds room
 
     def close(self, refusal: EndOfCallError) -> None:
         super().close(refusal)
         self.changed.set()
-
-    def _end(self) -> None:
-        if ticket := _TICKET.get():
-            self.ended.append(ticket)
-            self.changed.set()
-
-
-class _DoorOnly(Access):
-    """The door has checked the caller, and says whose key it was."""
-
-    def key_of(self, connection: HTTPConnection) -> Key | None:
-        key = super().key_of(connection)
-        return key and replace(key, owner=Owner(unquote(connection.headers.get(OWNER_HEADER, ""))))

@@ -1,4 +1,4 @@
-"""What passes between the door and its replicas, apart from the calls themselves."""
+"""What passes between the gateway and its replicas, apart from the calls themselves."""
 
 import os
 import socket
@@ -18,9 +18,9 @@ from duplex_server.options import ServerOptions
 
 KEY_VARIABLE = "DUPLEX_CLUSTER_KEY"
 REPORTS_PATH = "/v1/reports"  # its number is the version of `Report` and of these headers
-END_CALLS = "end"  # the door's only order, for replicas that stop with it
+END_CALLS = "end"  # the gateway's only order, for replicas that stop with it
 OWNER_HEADER = "x-duplex-owner"
-TICKET_HEADER = "x-duplex-ticket"  # the door's name for a slot that it has given out
+TICKET_HEADER = "x-duplex-ticket"  # the gateway's name for a slot that it has given out
 
 
 class Report(BaseModel):
@@ -29,16 +29,18 @@ class Report(BaseModel):
     name: str
     address: str  # HOST:PORT of its own server
     engine: EngineInfo | None = None  # while it admits calls
+    limit: int | None = None  # the calls that its load allows, if that is known
+    overloaded: bool = False
     calls: dict[str, str] = {}  # each ticket's call id
     ended: list[str] = []  # tickets, since the last report
     failure: tuple[str, str] | None = None  # why it cannot start, and the fix
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All that a replica is told. It survives pickling."""
+class ReplicaConfig:
+    """All that a replica needs to start. It survives pickling."""
 
-    door: str  # HOST:PORT for reports
+    gateway: str  # HOST:PORT for reports
     options: ServerOptions
     choice: EngineChoice
     factory_of: Callable[[EngineChoice], EngineFactory]
@@ -48,12 +50,12 @@ def cluster_key() -> str:
     """Raises `StartupError`."""
     if not (key := os.environ.get(KEY_VARIABLE)):
         raise StartupError(
-            f"{KEY_VARIABLE} is not set.", "Give the door and every Ray node the same one: openssl rand -hex 24"
+            f"{KEY_VARIABLE} is not set.", "Give the gateway and every Ray node the same one: openssl rand -hex 24"
         )
     return Key.checked(key, ANYONE, KEY_VARIABLE).secret
 
 
-def door_headers(key: str, owner: Owner = ANYONE, ticket: str = "") -> dict[str, str]:
+def gateway_headers(key: str, owner: Owner = ANYONE, ticket: str = "") -> dict[str, str]:
     return {"Authorization": f"Bearer {key}", OWNER_HEADER: quote(owner.name), TICKET_HEADER: ticket}
 
 

@@ -1,4 +1,4 @@
-"""The program that `EngineProcess` starts: it loads an engine and serves it over the link."""
+"""The engine's process. It loads an engine, and serves it to the server's main process and to each front end."""
 
 import asyncio
 import gc
@@ -14,9 +14,9 @@ from duplex_model.engine import CallOptions, Conversation, Engine, Input, Output
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server.engine.client import EngineFactory
-from duplex_server.ipc import runtime
-from duplex_server.ipc.channel import Channel, Flow, Kind
-from duplex_server.ipc.process import live
+from duplex_server.engine.messages import Flow, Kind
+from duplex_server.ipc.channel import Channel, SocketChannel
+from duplex_server.ipc.process import SWITCH_INTERVAL_S, run_child
 from duplex_server.telemetry import logs
 from duplex_server.telemetry.loop_monitor import LoopMonitor
 
@@ -25,47 +25,28 @@ log = logging.getLogger("duplex_server.engine.host")
 _Flow = Flow[Output | ChatOutput, Input]
 
 
-class _Host:
-    _engine: Engine
+class _Client:
+    """One channel and its calls, which end with it."""
+
+    engine: Engine
 
     def __init__(self) -> None:
-        self._link = Channel(self._on_message)
-        self._factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
+        self.channel = Channel(self._on_message)
+        self.factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
         self._calls: dict[int, tuple[_Flow, asyncio.Event]] = {}
         self._tasks = asyncio.TaskGroup()
-        self._pulse = LoopMonitor("engine")
 
-    async def run(self, end: socket.socket) -> None:
-        await self._link.connect(end)
-        try:
-            self._engine = await _load(await self._factory)
-        except StartupError as error:
-            self._link.send(Kind.LOADED, payload=error)
-            await self._link.lost.wait()
-            return
-        sys.setswitchinterval(runtime.SWITCH_INTERVAL_S)
-        gc.collect()
-        gc.freeze()  # a full collection would otherwise walk the whole model in mid-call
+    async def serve(self, engine: Engine, end: socket.socket | None = None) -> None:
+        """Without `end`, the channel is connected already."""
+        self.engine = engine
         async with self._tasks:
-            self._link.send(Kind.LOADED, 0, self._engine.info)
-            pulse = self._tasks.create_task(self._send_vitals())
-            await self._link.lost.wait()
-            pulse.cancel()
+            if end:
+                await self.channel.connect(end)
+            await self.channel.lost.wait()
             for _, closing in self._calls.values():
                 closing.set()
-        await self._engine.close()
-        gc.unfreeze()  # or Triton's bindings report every frozen object as a leak on exit
 
-    async def _send_vitals(self) -> None:
-        while True:
-            own = await self._pulse.beat()
-            try:
-                self._link.send(Kind.VITALS, payload=({**own, **self._engine.vitals()}, self._engine.take_batches()))
-            except Exception:
-                log.exception("The engine is broken")
-                os._exit(1)  # an orderly exit could wait for the broken device
-
-    def _on_message(self, kind: Kind, number: int, payload: Any) -> None:
+    def _on_message(self, kind: Kind, number: int, payload: Any = None) -> None:
         if call := self._calls.get(number):
             flow, closing = call
             if kind is Kind.ITEM:
@@ -75,35 +56,67 @@ class _Host:
             elif kind is Kind.CLOSE:
                 closing.set()
         elif kind is Kind.OPEN:
-            self._calls[number] = Flow(self._link, number), asyncio.Event()
+            self._calls[number] = Flow(self.channel, number), asyncio.Event()
             self._tasks.create_task(self._serve_call(number, *payload))
         elif kind is Kind.LOAD:
-            self._factory.set_result(payload)
+            self.factory.set_result(payload)
 
-    async def _serve_call(self, number: int, call_id: str | None, asked: CallOptions | ChatRequest) -> None:
+    async def _serve_call(self, number: int, call_id: str | None, request: CallOptions | ChatRequest) -> None:
         logs.CALL_ID.set(call_id)
         flow, closing = self._calls[number]
         try:
-            if isinstance(asked, ChatRequest):
-                async with aclosing(self._engine.chat(asked)) as outputs:
+            if isinstance(request, ChatRequest):
+                async with aclosing(self.engine.chat(request)) as outputs:
                     await _until(closing, self._drain(number, flow, outputs))
             else:
-                conversation = await self._engine.open(asked)  # never cancelled, so it cannot leak a slot
+                conversation = await self.engine.open(request)  # never cancelled, so it cannot leak a slot
                 try:
-                    self._link.send(Kind.OPENED, number, conversation.prompt_usage)
+                    self.channel.send(Kind.OPENED, number, conversation.prompt_usage)
                     await _until(closing, _feed(flow, conversation), self._drain(number, flow, conversation.outputs()))
                 finally:
                     await conversation.close()
         except Exception as error:
-            self._link.send(Kind.END, number, _for_caller(error))
+            self.channel.send(Kind.END, number, _for_caller(error))
         del self._calls[number]
-        self._pulse.has_garbage = True
-        self._link.send(Kind.CLOSED, number)
+        self.channel.send(Kind.CLOSED, number)
 
     async def _drain(self, number: int, flow: _Flow, outputs: AsyncIterator[Output | ChatOutput]) -> None:
         async for output in outputs:
             await flow.put(output)
-        self._link.send(Kind.END, number)
+        self.channel.send(Kind.END, number)
+
+
+async def _serve(end: socket.socket, sockets: SocketChannel) -> None:
+    parent = _Client()
+    await parent.channel.connect(end)
+    try:
+        engine = await _load(await parent.factory)
+    except StartupError as error:
+        parent.channel.send(Kind.LOADED, 0, error)
+        await parent.channel.lost.wait()
+        return
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.collect()  # what loading left behind, once
+    gc.freeze()  # a full collection would otherwise walk the whole model in mid-call
+    async with asyncio.TaskGroup() as tasks:  # the front ends have exited before the parent's channel closes
+        sockets.listen(lambda passed, _: tasks.create_task(_Client().serve(engine, passed)))
+        parent.channel.send(Kind.LOADED, 0, engine.info)
+        reporting = tasks.create_task(_send_vitals(engine, parent.channel))
+        await parent.serve(engine)
+        reporting.cancel()
+    await engine.close()
+    gc.unfreeze()  # or Triton's bindings report every frozen object as a leak on exit
+
+
+async def _send_vitals(engine: Engine, channel: Channel) -> None:
+    monitor = LoopMonitor("engine")
+    while True:
+        own = await monitor.measure()
+        try:
+            channel.send(Kind.VITALS, 0, ({**own, **engine.vitals()}, engine.take_batches()))
+        except Exception:
+            log.exception("The engine is broken")
+            os._exit(1)  # an orderly exit could wait for the broken device
 
 
 async def _load(factory: EngineFactory) -> Engine:
@@ -147,4 +160,4 @@ def _for_caller(error: BaseException) -> Exception:
 
 
 if __name__ == "__main__":
-    live(lambda end: _Host().run(end))
+    run_child(_serve)

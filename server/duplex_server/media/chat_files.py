@@ -40,5 +40,5 @@ class ChatFiles:
         if file.kind == "video":
             return await self._media.video(file.data)
         if file.kind == "sound":
-            return [await self._media.sound(file.data)]
+            return [await self._media.audio(file.data)]
         return [Picture(await self._media.picture(file.data), file.max_slices)]

@@ -1,9 +1,9 @@
-"""Decodes callers' files and encodes speech in processes of their own, where a hostile file can harm no call."""
+"""Decodes callers' files and encodes speech in worker processes, where a hostile file can harm no call."""
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from duplex_model.engine import Samples
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
@@ -18,33 +18,20 @@ _WORKERS = 2  # so that one slow file keeps nobody waiting
 T = TypeVar("T")
 
 
-class MediaPool:
-    """Every method raises `BadInputError`, or `EngineFaultError` if the worker dies. Cancelling stops the work."""
+class MediaWorkers:
+    """Starts its processes when they are first needed."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Semaphore(_WORKERS)
+        self._places = asyncio.Semaphore(_WORKERS)
         self._idle: list[Worker] = []
 
-    async def sound(self, data: bytes, max_seconds: float = limits.MEDIA_SECONDS, *, cut: bool = False) -> Samples:
-        """A longer clip is refused, or with `cut` only read that far."""
-        return await self.run(partial(read_audio, data, max_seconds=max_seconds, cut=cut))
-
-    async def picture(self, data: bytes) -> bytes:
-        return await self.run(partial(files.read_picture, data))
-
-    async def video(self, data: bytes) -> list[Part]:
-        return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
-
-    async def speech(self, samples: Samples, format_name: codecs.FileFormat) -> bytes:
-        return await self.run(partial(codecs.encode_file, samples, format_name))
-
-    async def run(self, work: Callable[[], T], refusal: type[Exception] = BadInputError) -> T:
-        """`work` must survive pickling, and so must the `refusal` that it may raise."""
-        async with self._turn:
+    async def run(self, work: Callable[[], T], refusal: type[Exception]) -> T:
+        """`work` must survive pickling, and so must the `refusal` that it may raise. Cancelling stops the work."""
+        async with self._places:
             self._idle = [worker for worker in self._idle if worker.ready.is_set()]
             worker = self._idle.pop() if self._idle else Worker("The media worker", files.Runner)
             try:
-                result = await _ask(worker, work, refusal)
+                result = await _run_on(worker, work, refusal)
             except BaseException:
                 await worker.kill()
                 raise
@@ -58,11 +45,38 @@ class MediaPool:
             await self._idle.pop().kill()
 
 
-async def _ask(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:
+class _Run(Protocol):
+    async def __call__(self, work: Callable[[], T], refusal: type[Exception]) -> T: ...
+
+
+class MediaPool:
+    """The workers' jobs. Each raises `BadInputError`, or `EngineFaultError` if its worker dies."""
+
+    def __init__(self, run: _Run) -> None:
+        self._run = run
+
+    async def run(self, work: Callable[[], T], refusal: type[Exception] = BadInputError) -> T:
+        return await self._run(work, refusal)
+
+    async def audio(self, data: bytes, max_seconds: float = limits.MEDIA_SECONDS, *, cut: bool = False) -> Samples:
+        """A longer clip is refused, or with `cut` only read that far."""
+        return await self.run(partial(read_audio, data, max_seconds=max_seconds, cut=cut))
+
+    async def picture(self, data: bytes) -> bytes:
+        return await self.run(partial(files.read_picture, data))
+
+    async def video(self, data: bytes) -> list[Part]:
+        return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
+
+    async def speech(self, samples: Samples, format_name: codecs.FileFormat) -> bytes:
+        return await self.run(partial(codecs.encode_file, samples, format_name))
+
+
+async def _run_on(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:
     try:
         if not worker.ready.is_set():
             await worker.start()
-        return await asyncio.wait_for(worker.ask("run", work, refusal), limits.MEDIA_TIMEOUT_S)
+        return await asyncio.wait_for(worker.call("run", work, refusal), limits.MEDIA_TIMEOUT_S)
     except StartupError as error:
         raise EngineFaultError(error.cause) from None
     except TimeoutError:

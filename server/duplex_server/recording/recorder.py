@@ -35,7 +35,7 @@ class Backlog:
 class Recorder:
     """An `Observer` that records its call. If the disk falls behind, the recording stops and the call goes on."""
 
-    def __init__(self, call_id: str, writer: Writer, shared: Backlog, on_failure: Callable[[], None]) -> None:
+    def __init__(self, call_id: str, writer: Writer, shared: Backlog, on_failure: Callable[[], object]) -> None:
         self._call_id, self._writer, self._on_failure = call_id, writer, on_failure
         self._own, self._shared = Backlog(), shared
         self._clock = asyncio.get_running_loop().time
@@ -51,11 +51,11 @@ class Recorder:
     def has_work(self) -> bool:
         return bool(self._items)
 
-    def take(self, request: Request) -> None:
+    def on_request(self, request: Request) -> None:
         if type(request) not in _SKIPPED_REQUESTS:
             self.add(request)
 
-    def pass_on(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         self.add(event)
 
     def add(self, item: object) -> None:

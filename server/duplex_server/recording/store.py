@@ -33,7 +33,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 class Recordings:
     """Does nothing without `--record`. Its threads are daemons, so a hung disk cannot block the server's exit."""
 
-    def __init__(self, options: ServerOptions, on_failure: Callable[[], None]) -> None:
+    def __init__(self, options: ServerOptions, on_failure: Callable[[], object]) -> None:
         self.on = options.record
         self.root = Path(os.path.expanduser(options.data_dir or default_data_dir())) / "recordings"  # noqa: PTH111
         self._on_failure, self._max_bytes = on_failure, options.record_gib * 2**30
@@ -66,7 +66,7 @@ class Recordings:
         header = {
             "call": call_id,
             "began": began.isoformat(timespec="milliseconds"),
-            "protocol": "openai" if start.marks_speech else "openbmb",
+            "protocol": "openai" if start.speech_events else "openbmb",
             "key_name": key_name or None,
             "engine": public_facts(engine),
         }

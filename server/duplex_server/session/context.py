@@ -1,57 +1,60 @@
-"""What calls work with: the server's shared parts, and one call's view of them."""
+"""What a front end's calls and HTTP requests work with."""
 
-from asyncio import Semaphore, Task
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import asyncio
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import partial
 
-from duplex_model.engine import CallOptions, Engine, Notice
+from duplex_model.engine import CallOptions, EngineInfo, Notice
 from duplex_model.errors import BadInputError
-from duplex_server import limits
-from duplex_server.coordinator.admission import Admission
-from duplex_server.events import Event, Start
+from duplex_server.auth.keys import Owner
+from duplex_server.coordinator.admission import OnQueued
+from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
+from duplex_server.coordinator.recognisers import RecogniserInfo
+from duplex_server.engine.client import EngineClient
+from duplex_server.events import Start
 from duplex_server.media.pool import MediaPool
 from duplex_server.media.voices import Voices
 from duplex_server.options import ServerOptions
 from duplex_server.recording.store import Recordings
-from duplex_server.telemetry.metrics import Levels, Metrics
-from duplex_server.turn_taking.ears import Ears
+from duplex_server.telemetry.loop_monitor import LoopMonitor
+from duplex_server.turn_taking.audio_input import AudioModels
 
 
-class Facilities:
-    def __init__(self, options: ServerOptions | None = None) -> None:
-        self.options = options = options or ServerOptions()
-        self.metrics = Metrics(self.levels)
-        self.admission = Admission(options.max_queue, self.metrics.queue_wait.observe)
-        self.ears = Ears()  # replaced once the engine has loaded
-        self.engine: Engine | None = None  # also while the server drains
-        self.media = MediaPool()
-        self.tool_passes = Semaphore(limits.TOOL_PASSES)
+class ServerContext:
+    engine: EngineClient  # from before the first slot is given out
+
+    def __init__(
+        self, options: ServerOptions, coordinator: Coordinator | RemoteCoordinator, number: int = 0, count: int = 1
+    ) -> None:
+        """This is front end `number` of `count`. Number 0 is in the main process."""
+        self.options, self.coordinator, self.number = options, coordinator, number
+        self.name = f"frontend{number}" if number else "server"
+        self.front_ends = count  # each has an equal share of the limit on uploads
+        self.stopping = False
+        self.audio_models = AudioModels()
+        self.recogniser: RecogniserInfo | None = None
+        self.monitor = LoopMonitor(self.name)
+        self.media = MediaPool(coordinator.run_media)
         self.voices = Voices(options.data_dir)
-        self.recordings = Recordings(options, self.metrics.recording_failures.inc)
-        self.vitals: Mapping[str, float] = {}  # of this process
+        count_failure = partial(coordinator.count, "recording_failures")
+        self.recordings = Recordings(options, partial(asyncio.get_running_loop().call_soon_threadsafe, count_failure))
 
-    def levels(self) -> Levels:
-        admission, engine = self.admission, self.engine
-        slots, vitals = (engine.info.max_calls, engine.vitals()) if engine else (0, {})
-        return Levels(
-            admission.engine is not None, admission.calls, slots, admission.waiting, {**self.vitals, **vitals}
-        )
+    def slot(self, owner: Owner, call_id: str, on_queued: OnQueued | None = None) -> AbstractAsyncContextManager[None]:
+        """Raises `EndOfCallError`."""
+        return self.coordinator.slot(owner, call_id, self.number, on_queued)
 
+    def describe(self, engine: EngineInfo) -> EngineInfo:
+        """What a caller gets from that engine on this server."""
+        if not self.recogniser:
+            return engine
+        return replace(engine, transcripts=True, details={"recogniser": self.recogniser.name, **engine.details})
 
-@dataclass(frozen=True)
-class Services:
-    engine: Engine
-    shared: Facilities
-    owner: str
-    tell: Callable[[Event], Coroutine[Any, Any, None]]
-    spawn: Callable[[Coroutine[Any, Any, None]], Task[None]]  # the task ends with the call, and its error ends that
-
-    async def options_of(self, start: Start) -> tuple[CallOptions, list[Notice]]:
-        """With the stored voice that it names. Raises `BadInputError`."""
+    async def call_options(self, start: Start, owner: Owner) -> tuple[CallOptions, list[Notice]]:
+        """With the stored voice that `start` names. Raises `BadInputError`."""
         options = start.options_for(self.engine.info)
         try:
-            voice = None if start.voice_name is None else await self.shared.voices.read(self.owner, start.voice_name)
+            voice = None if start.voice_name is None else await self.voices.read(owner.name, start.voice_name)
         except BadInputError as error:
             if not start.any_voice:
                 raise

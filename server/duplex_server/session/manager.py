@@ -1,79 +1,87 @@
-"""Every open connection: new calls, and callers who come back to one."""
+"""The open sessions of one front end: new calls, and callers who resume one."""
 
 import asyncio
+from collections.abc import Callable
+from socket import socket as OsSocket
 
 from duplex_model.engine import Notice
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
-from duplex_server.errors import RESTART_RETRY_S, Cause, EndOfCallError
+from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Resume, Socket, WireProtocol
-from duplex_server.options import ServerOptions
-from duplex_server.session.context import Facilities
-from duplex_server.session.session import Call
-from duplex_server.telemetry.loop_monitor import LoopMonitor
+from duplex_server.session.context import ServerContext
+from duplex_server.session.session import Session
+from duplex_server.transports import forwarding
 
 NO_SUCH_CALL = "The call has ended, or the token is wrong or was used."
 _RESUME_BYTES = 4096
-_STOPPING = "The server is stopping."
 
 
-class SessionManager(Facilities):
-    def __init__(self, options: ServerOptions | None = None) -> None:
-        super().__init__(options)
-        self.pulse = LoopMonitor("server")
-        self.closed = False  # for good
-        self._calls: dict[str, Call] = {}
+class SessionManager:
+    def __init__(self, context: ServerContext, pass_to_call: Callable[[OsSocket, str], None] | None = None) -> None:
+        """`pass_to_call` hands a socket to whichever front end has the call of that id, or else closes it."""
+        self.context, self._pass_to_call = context, pass_to_call
+        self._sessions: dict[str, Session] = {}
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def connect(self, call: Call) -> None:
-        self._calls[call.id] = call
+    async def connect(
+        self, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE, refusal: EndOfCallError | None = None
+    ) -> None:
+        """Runs a new call to its end. With a `refusal`, that is all that the client gets."""
+        session = Session(self.context, socket, protocol, owner)
+        if refusal:
+            session.end(refusal.cause, str(refusal))
+        self._sessions[session.id] = session
         self._idle.clear()
         try:
-            await call.run(self)
+            await session.run()
         finally:
-            del self._calls[call.id]
-            self.pulse.has_garbage = True
-            if not self._calls:
+            del self._sessions[session.id]
+            if not self._sessions:
                 self._idle.set()
 
-    async def resume(self, socket: Socket, adapter: WireProtocol, owner: Owner = ANYONE) -> None:
+    async def resume(self, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
         """Returns when the call has done with this socket. Raises `EndOfCallError` if no call takes it."""
-        _, request = await request_to_resume(socket, adapter)
-        call = self._calls.get(request.call_id)
-        if not (call and call.owner.name == owner.name and await call.resume(socket, request)):
+        _, request = await read_resume_request(socket, protocol)
+        if request.call_id in self._sessions or not self._pass_to_call:
+            resumed = await self._resume_here(socket, request, owner)
+        else:
+            resumed = await forwarding.forward(socket, request.call_id, (request, owner), self._pass_to_call)
+        if not resumed:
             raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
 
-    async def drain(self, within_s: float) -> None:
-        """Admits no more calls, and returns when the last has ended or the time is up."""
-        self.admission.close(EndOfCallError(Cause.NOT_READY, _STOPPING, RESTART_RETRY_S))
-        for call in self._calls.values():
-            call.warn(Notice("server_stopping", f"{_STOPPING} The call ends within {within_s:g} s."))
-        emptied = asyncio.create_task(self.admission.emptied())
-        try:
-            await asyncio.wait([emptied], timeout=within_s)
-        finally:
-            emptied.cancel()
+    async def resume_forwarded(self, end: OsSocket) -> None:
+        """For a caller whose new connection has reached another front end."""
+        async with forwarding.accept(end) as (socket, header):
+            if header:
+                await self._resume_here(socket, *header)
+
+    def warn_all(self, notice: Notice) -> None:
+        for session in self._sessions.values():
+            session.warn(notice)
 
     def end_all(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
-        """Admits no more calls."""
-        self.closed |= cause is Cause.SHUTDOWN
-        self.admission.close(EndOfCallError(cause, message or _STOPPING, retry_after_s))
-        for call in self._calls.values():
-            call.end(cause, message, retry_after_s)
+        self.context.stopping |= cause is Cause.SHUTDOWN
+        for session in self._sessions.values():
+            session.end(cause, message, retry_after_s)
 
-    async def said_goodbye(self) -> None:
+    async def all_closed(self) -> None:
         await self._idle.wait()
 
+    async def _resume_here(self, socket: Socket, request: Resume, owner: Owner) -> bool:
+        session = self._sessions.get(request.call_id)
+        return session is not None and session.owner.name == owner.name and await session.resume(socket, request)
 
-async def request_to_resume(socket: Socket, adapter: WireProtocol) -> tuple[str | bytes, Resume]:
+
+async def read_resume_request(socket: Socket, protocol: WireProtocol) -> tuple[str | bytes, Resume]:
     """The first message, and what it asks. Raises `EndOfCallError`."""
     try:
         message = await asyncio.wait_for(socket.receive(), limits.RESUME_TIMEOUT_S)
     except TimeoutError:
         reason = f"No request to resume came within the limit of {limits.RESUME_TIMEOUT_S:g} s."
         raise EndOfCallError(Cause.RESUME_FAILED, reason) from None
-    request = next(iter(adapter.decode(message)), None) if len(message) <= _RESUME_BYTES else None
+    request = next(iter(protocol.decode(message)), None) if len(message) <= _RESUME_BYTES else None
     if not isinstance(request, Resume):
         raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
     return message, request

@@ -1,194 +1,385 @@
-"""One caller's call from the queue to the goodbye, whatever the protocol or the engine."""
+"""One call from the queue to its end, whatever the transport, the protocol or the engine."""
 
 import asyncio
-import logging
 import secrets
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
-from duplex_model.engine import INPUT_RATE, Audio, Notice, Usage
-from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
+from duplex_model.engine import (
+    INPUT_RATE,
+    Audio,
+    Conversation,
+    EngineInfo,
+    Frames,
+    Hold,
+    Instruct,
+    Interrupt,
+    Notice,
+    ReplyChunk,
+    Text,
+    Transcript,
+    UnitResult,
+    Usage,
+)
+from duplex_model.errors import BadInputError
+from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
-from duplex_server.errors import RESTART_RETRY_S, Cause, EndOfCallError
+from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import (
+    Acknowledge,
+    Acknowledged,
     Admitted,
+    Answer,
+    Ask,
+    Duck,
     Ended,
     Event,
+    Flush,
     HangUp,
     Observer,
+    Pause,
+    Played,
     ProtocolOutput,
     Queued,
     Request,
     Resume,
     Socket,
+    Speech,
     Start,
     Started,
     WireProtocol,
 )
-from duplex_server.session.chat_mode import Chats
-from duplex_server.session.context import Facilities, Services
-from duplex_server.session.presence import Presence
-from duplex_server.session.spoken_call import SpokenCall
+from duplex_server.session import timeouts, transcriber
+from duplex_server.session.chat_mode import ChatHandler
+from duplex_server.session.context import ServerContext
 from duplex_server.session.task_scope import TaskScope
-from duplex_server.session.timeouts import TimeLimits
+from duplex_server.session.tools import ToolPass
 from duplex_server.telemetry import logs
-from duplex_server.telemetry.metrics import CallMetrics
+from duplex_server.telemetry.latency import AudioClock, LatencyObserver
 from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.rate_limiter import RateLimiter
 from duplex_server.transports.resumable import ResumableConnection
+from duplex_server.turn_taking.controller import Action, TurnController, TurnSettings
+from duplex_server.turn_taking.tracker import Utterance, WordsRequest
 
-log = logging.getLogger(__name__)
+_NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
+_NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
+_ONLY_TYPED_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
+_SEED_BITS = 53  # what every reader of JSON keeps exactly
+_LEAST_AUDIO_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
+_LEAST_AUDIO_BYTES = 100
+_ACKNOWLEDGE_S = 1.0
+_AUDIO_STOPPED_S = 1.5  # without audio for this long, a client has stopped sending, as with push-to-talk
+_SILENT_FRAMES = 8
 
-_LEAST_SOUND_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
-_LEAST_SOUND_BYTES = 100
 
+class Session:
+    """One task reads the client and one reads the engine. The first error or `end` stops every task."""
 
-class Call:
-    """One task reads the line and one the engine. The first `end` stops every task."""
+    _engine: EngineInfo
+    _turns: TurnController  # once there is a conversation
 
-    def __init__(self, socket: Socket, adapter: WireProtocol, owner: Owner = ANYONE) -> None:
+    def __init__(self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
         self.id, self.owner = secrets.token_hex(8), owner
-        self._adapter = adapter
-        self._line = ResumableConnection(socket, adapter, lambda: self._presence.check() if self._presence else None)
-        self._life = TaskScope(self._end_of)
-        self._early = EarlyMessages(self._line.receive, adapter)
-        self._watchers: list[Observer] = []
-        self._body: SpokenCall | Chats | None = None
-        self._presence: Presence | None = None
+        self._context, self._protocol, self._clock = context, protocol, asyncio.get_running_loop().time
+        self._connection = ResumableConnection(socket, protocol)
+        self._early = EarlyMessages(self._connection.receive, protocol)
+        self._tasks = TaskScope(self.id)
+        self._observers: list[Observer] = []
+        self._usage = Usage()
+        self._started = False
+        self._chat: ChatHandler | None = None
+        self._conversation: Conversation | None = None
+        self._language: str | None = None
+        self._transcriber: transcriber.Transcriber | None = None
+        self._tool_pass: ToolPass | None = None
+        self._recorder: Observer | None = None
+        self._pause: asyncio.Task[None] | None = None
+        self._held = False  # the call is paused, or its client cannot be reached
+        self._audio_timer: asyncio.TimerHandle | None = None
 
-    async def run(self, facilities: Facilities) -> None:
+    async def run(self) -> None:
         logs.CALL_ID.set(self.id)
-        began = asyncio.get_running_loop().time()
+        began = self._clock()
         async with AsyncExitStack() as held:
-            self._life.spawn(self._serve(facilities, held))
+            self._tasks.spawn(self._serve(held))
             try:
-                await self._life.wait()
+                await self._tasks.wait()
             finally:
-                end = await self._life.close(EndOfCallError(Cause.SHUTDOWN))  # if this task was cancelled
-                if self._body:
-                    await self._body.close()
-                ended = Ended(end.cause, str(end), self._body.usage if self._body else Usage(), end.retry_after_s)
-                self._show(ended)
-        # The slot is free by now, so a caller who redials on hearing the goodbye gets it.
-        cause, seconds = end.cause.name.lower(), round(asyncio.get_running_loop().time() - began, 1)
-        facilities.metrics.calls_ended.labels(cause).inc()
+                end = await self._tasks.close() or EndOfCallError(Cause.SHUTDOWN)  # if this task was cancelled
+                self._expect_audio(None)
+                if self._conversation:
+                    await self._conversation.close()
+                usage = self._chat.usage if self._chat else self._usage
+                self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
+        # The slot is free by now, so a caller who redials at once gets it.
+        cause, seconds = end.cause.name.lower(), round(self._clock() - began, 1)
+        self._context.coordinator.count("calls_ended", cause)
         logs.calls.info("Call ended", extra=logs.fields(cause=cause, seconds=seconds, key=self.owner.name))
-        await self._line.close(ended, end.cause)
+        await self._connection.close(ended, end.cause)
 
     def end(self, cause: Cause, message: str = "", retry_after_s: int | None = None) -> None:
-        self._life.end(EndOfCallError(cause, message, retry_after_s))
+        self._tasks.end(EndOfCallError(cause, message, retry_after_s))
 
     def warn(self, notice: Notice) -> None:
-        """Without waiting for a caller who may not be reading."""
-        if self._watchers:  # it has a slot
-            self._life.spawn(self._tell(notice))
+        if self._observers:  # it has a slot
+            self._send_soon(notice)
 
     async def resume(self, socket: Socket, request: Resume) -> bool:
         """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
-        if self._life.over or not self._presence or not self._line.redeem(request.token):
+        if self._tasks.over or not self._conversation or not self._connection.redeem(request.token):
             return False
         logs.CALL_ID.set(self.id)
         logs.calls.info("Call resumed")
         try:
-            await self._line.take_over(socket, request.last_seq, self._presence.come_back)
+            await self._connection.take_over(socket, request.last_seq, self._turns.playback.repeat)
         except EndOfCallError as error:
             self.end(error.cause, str(error))
-        await self._line.done_with(socket)
+        await self._connection.done_with(socket)
         return True
 
-    def _end_of(self, error: BaseException) -> EndOfCallError:
-        """A new error, since the traceback of a raised one holds the call's frames."""
-        match error:
-            case EndOfCallError():
-                return EndOfCallError(error.cause, str(error), error.retry_after_s)
-            case BadInputError():
-                return EndOfCallError(Cause.BAD_REQUEST, str(error))
-            case EngineFullError():
-                return EndOfCallError(Cause.FULL, str(error), 1)
-            case EngineLostError():
-                return EndOfCallError(Cause.ENGINE_LOST, str(error), RESTART_RETRY_S)
-            case EngineFaultError():
-                return EndOfCallError(Cause.FAULT, str(error))
-        log.error("Call failed", exc_info=error, extra=logs.fields(call=self.id))
-        return EndOfCallError(Cause.FAULT, f"The server failed. Its log has the cause under call {self.id}.")
+    # From the client
 
-    def _show(self, event: Event) -> None:
-        for watcher in self._watchers:
-            watcher.pass_on(event)
-
-    async def _tell(self, event: Event) -> None:
-        self._show(event)
-        await self._line.send(event)
-
-    async def _serve(self, facilities: Facilities, held: AsyncExitStack) -> None:
-        engine = await held.enter_async_context(facilities.admission.slot(self.owner, self._tell_place))
+    async def _serve(self, held: AsyncExitStack) -> None:
+        context = self._context
+        await held.enter_async_context(context.slot(self.owner, self.id, self._on_queued))
         await self._early.stop()
-        time_limits = TimeLimits(facilities.options.idle_seconds, facilities.options.max_call_seconds)
-        self._watchers = [time_limits, CallMetrics(facilities.metrics)]
-        self._life.spawn(time_limits.watch_idleness(self.warn))
-        self._life.spawn(time_limits.watch_length(self.warn))
-        if self._adapter.starts_promptly:
-            self._life.spawn(self._expect_start())
-        await self._tell(Admitted(facilities.ears.describe(engine.info), facilities.recordings.on))
-        await self._read_caller(Services(engine, facilities, self.owner.name, self._tell, self._life.spawn))
+        time_limits = timeouts.TimeLimits(context.options.idle_seconds, context.options.max_call_seconds)
+        audio_clock = AudioClock(self._clock)
+        self._observers = [time_limits, LatencyObserver(self.id, audio_clock, context.coordinator.on_timing)]
+        self._tasks.spawn(time_limits.watch_idleness(self.warn))
+        self._tasks.spawn(time_limits.watch_length(self.warn))
+        if self._protocol.starts_promptly:
+            self._tasks.spawn(timeouts.limit_start(lambda: self._started))
+        await self._send(Admitted(context.describe(context.engine.info), context.recordings.on))
+        await self._read_client(audio_clock)
 
-    async def _tell_place(self, queued: Queued) -> None:
-        self._early.start(self._life.spawn)
-        await self._tell(queued)
+    def _on_queued(self, queued: Queued) -> None:
+        self._early.start(self._tasks.spawn)
+        self._send_soon(queued)
 
-    async def _expect_start(self) -> None:
-        await asyncio.sleep(limits.START_TIMEOUT_S)
-        if not self._body:
-            reason = f"The call was not started within the limit of {limits.START_TIMEOUT_S:g} s."
-            raise EndOfCallError(Cause.NEVER_STARTED, reason)
-
-    async def _read_caller(self, services: Services) -> None:
-        meter = RateLimiter()
+    async def _read_client(self, audio_clock: AudioClock) -> None:
+        limiter, monitor = RateLimiter(), self._context.monitor
         while True:
+            asked_at = self._clock()
             message = await self._early.receive()
-            if self._presence and self._presence.held:
-                await self._presence.hold_if_absent()
+            audio_clock.on_message(self._clock() - asked_at, monitor.stall_s)
+            if self._held:
+                await self._update_hold()
             requests = samples = 0
-            for request in self._adapter.decode(message):
+            for request in self._protocol.decode(message):
                 requests, samples = requests + 1, samples + (len(request.samples) if isinstance(request, Audio) else 0)
-                await self._take(services, request)
-            kept_sound = not requests and len(message) >= _LEAST_SOUND_BYTES  # by the adapter, for a later commit
-            await meter.take(len(message), is_sound=kept_sound or samples >= _LEAST_SOUND_SAMPLES)
+                await self._on_request(request)
+            buffered = not requests and len(message) >= _LEAST_AUDIO_BYTES  # by the protocol, for a later commit
+            await limiter.spend(len(message), is_audio=buffered or samples >= _LEAST_AUDIO_SAMPLES)
 
-    async def _take(self, services: Services, request: Request) -> None:
-        if self._presence and self._presence.ignores(request):
+    async def _on_request(self, request: Request) -> None:
+        if self._pause and isinstance(request, Audio | Frames | Interrupt | Played):
             return
-        for watcher in self._watchers:
-            watcher.take(request)
-        if isinstance(request, HangUp):
-            raise EndOfCallError(Cause.HUNG_UP, request.reason)
-        if isinstance(request, Start):
-            await self._start(services, request)
-        elif isinstance(request, Notice | ProtocolOutput):
-            await self._tell(request)
-        elif isinstance(request, Resume):
-            await self._tell(Notice("unknown_event", "A request to resume belongs on a connection opened for that."))
-        elif self._presence:
-            await self._presence.take(request)
-        elif isinstance(self._body, Chats):
-            await self._body.take(request)
+        for observer in self._observers:
+            observer.on_request(request)
+        match request:
+            case Audio() if self._conversation:
+                self._expect_audio(None)
+                await self._perform(self._turns.on_request(request))
+                self._expect_audio(_AUDIO_STOPPED_S)
+            case HangUp(reason):
+                raise EndOfCallError(Cause.HUNG_UP, reason)
+            case Start():
+                await self._start(request)
+            case Notice() | ProtocolOutput():
+                await self._send(request)
+            case Resume():
+                await self._send(
+                    Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
+                )
+            case _ if self._chat:
+                await self._chat.on_request(request, self._send, self._tasks)
+            case _ if not self._conversation:
+                await self._send(Notice("not_started", "Input before the call's start is ignored."))
+            case Acknowledged(seq):
+                self._connection.acknowledge(seq)
+            case Pause(paused):
+                await self._set_pause(paused)
+            case _:
+                assert not isinstance(request, Ask)
+                if self._tool_pass:
+                    self._tool_pass.on_request(request)
+                elif isinstance(request, Instruct):
+                    await self._send_all(self._offer_tools(request))
+                await self._perform(self._turns.on_request(request))
+                if self._pause and isinstance(request, Text):
+                    await self._set_pause(False)
+
+    # The start
+
+    async def _start(self, start: Start) -> None:
+        if self._started:
+            await self._send(Notice("already_started", "The call has started, and keeps its first options."))
+            return
+        self._started, context = True, self._context
+        self._engine = start.engine_for(context.engine.info)
+        options, notices = await context.call_options(start, self.owner)
+        if start.chats:
+            self._chat = ChatHandler(context, options)
         else:
-            await self._tell(Notice("not_started", "Input before the call's start is ignored."))
-
-    async def _start(self, services: Services, start: Start) -> None:
-        if self._body:
-            await self._tell(Notice("already_started", "The call has started, and keeps its first options."))
-            return
-        body = self._body = (Chats if start.chats else SpokenCall)(services, start)
-        notices = await body.open()
+            if context.recordings.on and options.settings.get("seed") is None:  # a replay needs to know it
+                options = replace(options, settings={**options.settings, "seed": secrets.randbits(_SEED_BITS)})
+            notices += await self._open_conversation(replace(start, options=options))
         logs.calls.info("Call started", extra=logs.fields(key=self.owner.name))
-        if isinstance(body, SpokenCall):
-            self._presence = Presence(services, self._line, body)
-            self._watchers += body.record(self.id)
-        await self._tell(Started(self.id, body.info, body.usage, self._line.keep() if start.resumable else None))
-        for notice in notices:
-            await self._tell(notice)
-        if isinstance(body, SpokenCall):
-            self._life.spawn(body.run())
-        if self._presence and start.resumable:
-            self._life.spawn(self._presence.keep_in_touch())
+        resume_token = self._connection.keep() if start.resumable else None
+        await self._send_all([Started(self.id, context.describe(self._engine), self._usage, resume_token), *notices])
+        if self._conversation:
+            self._tasks.spawn(self._read_engine(self._conversation))
+        if self._conversation and start.resumable:
+            self._tasks.spawn(self._watch_connection())
+            self._tasks.spawn(self._acknowledge_regularly())
+
+    async def _open_conversation(self, start: Start) -> list[Notice]:
+        """Raises `BadInputError`."""
+        context, options, engine = self._context, start.options, self._engine
+        settings, recogniser = TurnSettings.parse(options.settings), context.recogniser
+        if recogniser and (language := settings.language) not in (None, "auto", *recogniser.languages):
+            raise BadInputError(f"The recogniser has no language {str(language)[:16]!r}. Give a code such as en or zh.")
+        self._language = settings.language
+        self._turns = TurnController(
+            start, settings, engine, context.audio_models, self._clock, has_words=recogniser is not None
+        )
+        others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
+        self._conversation = await context.engine.open(replace(options, settings=others))
+        self._usage, notices = self._conversation.prompt_usage, []
+        if start.transcripts and not self._transcribe(awaited=True):
+            notices.append(_NO_TRANSCRIPTS)
+        notices += self._offer_tools(Instruct(options.system_prompt, options.tools))
+        if context.recordings.on:
+            self._recorder = context.recordings.begin(self.id, self.owner.name, context.describe(engine), start)
+            self._observers.append(self._recorder)
+            self._transcribe(awaited=False)
+        return notices
+
+    def _offer_tools(self, instruct: Instruct) -> list[Notice]:
+        if instruct.tools and not self._engine.tools:
+            return [_NO_TOOLS]
+        if not instruct.tools or self._engine.calls_tools_itself:
+            return []
+        self._tool_pass = ToolPass(self._context.engine, self._context.coordinator.tool_pass_slot, instruct)
+        self._tasks.spawn(self._tool_pass.run(self._send))
+        return [] if self._transcribe(awaited=True) else [_ONLY_TYPED_TOOLS]
+
+    def _transcribe(self, *, awaited: bool) -> bool:
+        """Returns whether the call has transcripts from now on."""
+        if self._engine.transcripts or not self._context.recogniser:
+            return self._engine.transcripts
+        if not self._transcriber:
+            self._transcriber = transcriber.Transcriber(self._context.coordinator, self._language)
+            self._turns.tracker.collects = True
+            self._tasks.spawn(self._transcriber.run(self._send_transcript))
+        self._transcriber.awaited |= awaited
+        return True
+
+    # Turn-taking
+
+    async def _perform(self, actions: Iterable[Action]) -> None:
+        assert self._conversation
+        pieces = 0
+        for action in actions:
+            match action:
+                case Duck() | Flush() | Speech():
+                    self._send_soon(action)
+                case WordsRequest():
+                    self._tasks.spawn(self._recognise_overlap(action))
+                case Utterance():
+                    assert self._transcriber
+                    self._transcriber.add(action)
+                case _:
+                    await self._conversation.send(action)
+                    pieces += isinstance(action, Audio)
+                    if pieces > 1:  # a long message must not keep the event loop from other calls
+                        await asyncio.sleep(0)
+
+    async def _recognise_overlap(self, request: WordsRequest) -> None:
+        partial = await self._context.coordinator.transcribe_partial(request.samples, self._language)
+        await self._perform(self._turns.on_words(request, partial))
+
+    def _expect_audio(self, within_s: float | None) -> None:
+        if self._audio_timer:
+            self._audio_timer.cancel()
+            self._audio_timer = None
+        if within_s and self._turns.tracker.awaits_audio:
+            loop = asyncio.get_running_loop()
+            self._audio_timer = loop.call_later(within_s, lambda: self._tasks.spawn(self._assume_silence()))
+
+    async def _assume_silence(self) -> None:
+        await self._perform(self._turns.on_silence(_SILENT_FRAMES))
+        self._expect_audio(_SILENT_FRAMES * FRAME_SAMPLES / INPUT_RATE)
+
+    # Pauses and lost connections
+
+    async def _set_pause(self, paused: bool) -> None:
+        if paused and not self._pause:
+            self._pause = self._tasks.spawn(timeouts.limit_pause(self.warn))
+        elif self._pause and not paused:
+            self._pause.cancel()
+            self._pause = None
+        self._turns.playback.hold(paused)
+        await self._send(Pause(paused))
+        await self._update_hold()
+
+    async def _update_hold(self) -> None:
+        """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
+        if (held := self._pause is not None or self._connection.away) != self._held:
+            self._held = held
+            await self._perform(self._turns.on_request(Hold(held)))
+
+    async def _watch_connection(self) -> None:
+        while True:
+            await self._update_hold()
+            await self._connection.changed()
+
+    async def _acknowledge_regularly(self) -> None:
+        sending = None  # in a task, since a send can be stuck for as long as the client is away
+        while self._connection.silent_s <= limits.RESUME_TIMEOUT_S:
+            await self._update_hold()
+            await asyncio.sleep(_ACKNOWLEDGE_S)
+            if sending is None or sending.done():
+                sending = self._tasks.spawn(self._send(Acknowledge()))
+        raise EndOfCallError(Cause.DISCONNECTED)
+
+    # To the client
+
+    async def _read_engine(self, conversation: Conversation) -> None:
+        async for output in conversation.outputs():
+            if isinstance(output, UnitResult | ReplyChunk):
+                self._usage += output.usage
+                await self._send(self._turns.on_answer(Answer(output, self._usage)))
+            else:
+                await self._send(output)
+        raise EndOfCallError(Cause.HUNG_UP)
+
+    async def _send_transcript(self, event: Transcript | Notice) -> None:
+        if self._transcriber and self._transcriber.awaited:
+            await self._send(event)
+        elif self._recorder:
+            self._recorder.on_event(event)
+
+    async def _send(self, event: Event) -> None:
+        self._observe(event)
+        await self._connection.send(event)
+
+    async def _send_all(self, events: Iterable[Event]) -> None:
+        for event in events:
+            await self._send(event)
+
+    def _send_soon(self, event: Event) -> None:
+        """A congested connection must hold up neither the caller's audio nor the engine."""
+        self._tasks.spawn(self._send(event))
+
+    def _observe(self, event: Event) -> None:
+        for observer in self._observers:
+            observer.on_event(event)
+        if self._tool_pass:
+            self._tool_pass.on_event(event)
+        if isinstance(event, Notice):
+            self._context.coordinator.count("warnings", event.code)

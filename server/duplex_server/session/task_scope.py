@@ -1,17 +1,23 @@
 """The tasks of one call, and the first reason for it to end."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any, Generic, TypeVar
+import logging
+from collections.abc import Coroutine
+from typing import Any
 
-End = TypeVar("End")
+from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
+from duplex_server.errors import RESTART_RETRY_S, Cause, EndOfCallError
+from duplex_server.telemetry import logs
+
+log = logging.getLogger(__name__)
 
 
-class TaskScope(Generic[End]):
-    def __init__(self, end_of: Callable[[BaseException], End]) -> None:
-        """`end_of` is given the error of every task that fails."""
-        self._end_of = end_of
-        self._ending: asyncio.Future[End] = asyncio.get_running_loop().create_future()
+class TaskScope:
+    """The call ends when a task raises an error, or at the first `end`."""
+
+    def __init__(self, call_id: str | None = None) -> None:
+        self._call_id = call_id
+        self._ending: asyncio.Future[EndOfCallError | None] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -20,28 +26,45 @@ class TaskScope(Generic[End]):
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        task.add_done_callback(self._end_on_error)
+        task.add_done_callback(self._on_done)
         self._tasks.add(task)
         if self.over:
             task.cancel()
         return task
 
-    def end(self, end: End) -> None:
+    def end(self, reason: EndOfCallError | None) -> None:
         if not self.over:
-            self._ending.set_result(end)
+            self._ending.set_result(reason)
 
     async def wait(self) -> None:
         await asyncio.shield(self._ending)
 
-    async def close(self, otherwise: End) -> End:
-        """Returns the first end, once every task has stopped."""
-        self.end(otherwise)
+    async def close(self) -> EndOfCallError | None:
+        """Stops every task, and returns the first reason."""
+        self.end(None)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         return self._ending.result()
 
-    def _end_on_error(self, task: asyncio.Task[None]) -> None:
+    def _on_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self.end(self._end_of(error))
+            self.end(self._reason_for(error))
+            error.__traceback__ = error.__context__ = None  # its frames may refer to the task, and hold the whole call
+
+    def _reason_for(self, error: BaseException) -> EndOfCallError:
+        match error:
+            case EndOfCallError():
+                return error
+            case BadInputError():
+                return EndOfCallError(Cause.BAD_REQUEST, str(error))
+            case EngineFullError():
+                return EndOfCallError(Cause.FULL, str(error), 1)
+            case EngineLostError():
+                return EndOfCallError(Cause.ENGINE_LOST, str(error), RESTART_RETRY_S)
+            case EngineFaultError():
+                return EndOfCallError(Cause.FAULT, str(error))
+        log.error("Call failed", exc_info=error, extra=logs.fields(call=self._call_id))
+        where = f" under call {self._call_id}" if self._call_id else ""
+        return EndOfCallError(Cause.FAULT, f"The server failed. Its log has the cause{where}.")

@@ -1,4 +1,4 @@
-"""Ends a call that has gone idle or lasted too long, after a warning."""
+"""Ends a call that never starts, or that is idle, paused or open for too long. The last three get a warning first."""
 
 import asyncio
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from duplex_model.engine import Audio, Frames, Note, Notice, Respond, Text
 from duplex_model.messages import Piece
+from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Answer, Ask, Event, Pause, Request
 
@@ -14,7 +15,7 @@ _QUIET_PEAK = 0.02  # -34 dB: above a quiet room, and below soft speech
 
 
 class TimeLimits:
-    """A `Observer`. A pause is not idle, and has a limit of its own."""
+    """An `Observer`. A pause is not idle, and has a limit of its own."""
 
     def __init__(self, idle_s: float, longest_s: float) -> None:
         """0 is no limit."""
@@ -23,12 +24,12 @@ class TimeLimits:
         self._active_at = self._clock()
         self._paused = False
 
-    def take(self, request: Request) -> None:
-        sounds = isinstance(request, Audio) and request.samples.max(initial=0) > _QUIET_PEAK
-        if sounds or isinstance(request, Frames | Text | Note | Respond | Ask | Pause):
+    def on_request(self, request: Request) -> None:
+        audible = isinstance(request, Audio) and request.samples.max(initial=0) > _QUIET_PEAK
+        if audible or isinstance(request, Frames | Text | Note | Respond | Ask | Pause):
             self._active_at = self._clock()
 
-    def pass_on(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, Pause):
             self._paused = event.paused
         if isinstance(event, Piece) or (isinstance(event, Answer) and event.reply is not None):
@@ -52,3 +53,17 @@ class TimeLimits:
                 await asyncio.sleep(notice_s)
                 if since == self._active_at:
                     raise EndOfCallError(Cause.IDLE, f"The call was idle for the limit of {self._idle_s:g} s.")
+
+
+async def limit_start(has_started: Callable[[], bool]) -> None:
+    await asyncio.sleep(limits.START_TIMEOUT_S)
+    if not has_started():
+        reason = f"The call was not started within the limit of {limits.START_TIMEOUT_S:g} s."
+        raise EndOfCallError(Cause.NEVER_STARTED, reason)
+
+
+async def limit_pause(warn: Callable[[Notice], object]) -> None:
+    await asyncio.sleep(limits.PAUSE_TIMEOUT_S - _WARNING_S)
+    warn(Notice("pause_ending", f"The call ends in {_WARNING_S:g} s unless it goes on."))
+    await asyncio.sleep(_WARNING_S)
+    raise EndOfCallError(Cause.PAUSED_TOO_LONG, f"The pause went over the limit of {limits.PAUSE_TIMEOUT_S:g} s.")

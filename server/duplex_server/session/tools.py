@@ -3,12 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 
-from duplex_model.engine import Calls, Engine, Instruct, Note, Notice, ReplyChunk, Respond, Text, Transcript
+from duplex_model.engine import Calls, Instruct, Note, Notice, ReplyChunk, Respond, Text, Transcript
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatRequest, Message
 from duplex_model.tools import NO_RESULT_YET
+from duplex_server.engine.client import EngineClient
 from duplex_server.events import Answer, Event, Request
 
 _TASK = (
@@ -22,23 +23,18 @@ _MESSAGE_CHARACTERS = 1500
 
 
 class ToolPass:
-    """Keeps the call's transcript, and after each of the caller's turns has the model read it. Sound never waits."""
+    """Keeps the call's transcript, and after each of the caller's turns has the model read it. Audio never waits."""
 
     def __init__(
-        self,
-        engine: Engine,
-        turn: asyncio.Semaphore,
-        instruct: Instruct,
-        tell: Callable[[Calls | Notice], Awaitable[None]],
+        self, engine: EngineClient, slot: Callable[[], AbstractAsyncContextManager[object]], instruct: Instruct
     ) -> None:
-        self._engine, self._instruct, self._tell = engine, instruct, tell
-        self._turn = turn  # of all calls' passes, whose pages no slot has reserved
+        self._engine, self._slot, self._instruct = engine, slot, instruct
         self._messages: deque[Message] = deque(maxlen=_MESSAGES)
         self._reply = 0
         self._unread = False  # the caller has said something since the last pass
         self._due = asyncio.Event()
 
-    def take(self, request: Request) -> None:
+    def on_request(self, request: Request) -> None:
         match request:
             case Instruct():
                 self._instruct = request
@@ -52,7 +48,7 @@ class ToolPass:
             case Respond():
                 self._due.set()
 
-    def pass_on(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event:
             case Transcript(text, last=last):
                 self._add(Message("user", text), joins=True)
@@ -62,21 +58,21 @@ class ToolPass:
                 self._add(Message("assistant", text), joins=reply == self._reply)
                 self._reply = reply
 
-    async def run(self) -> None:
+    async def run(self, send: Callable[[Calls | Notice], Awaitable[None]]) -> None:
         while True:
             await self._due.wait()
             self._due.clear()
             if self._unread and self._instruct.tools:
                 self._unread = False
                 try:
-                    async with self._turn:
-                        told = await self._read()
-                    for event in told:
-                        await self._tell(event)
+                    async with self._slot():
+                        events = await self._find_calls()
+                    for event in events:
+                        await send(event)
                 except (BadInputError, EngineFaultError) as error:
-                    await self._tell(Notice("tools_failed", f"The call's tools were not considered. {error}"))
+                    await send(Notice("tools_failed", f"The call's tools were not considered. {error}"))
 
-    async def _read(self) -> list[Calls | Notice]:
+    async def _find_calls(self) -> list[Calls | Notice]:
         prompt = (self._instruct.system_prompt or "")[:_CHARACTERS]
         messages = [Message("system", f"{_TASK}\n\nThe assistant was told:\n{prompt}" if prompt else _TASK)]
         last = max((place for place, each in enumerate(self._messages) if each.role == "user"), default=-1)

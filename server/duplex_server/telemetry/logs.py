@@ -1,4 +1,4 @@
-"""The log: a line for each event, with its call's id and named fields. Nothing that a caller says goes there."""
+"""The log: a line for each event, with its call's id and named fields. Nothing that a caller says is logged."""
 
 import json
 import logging

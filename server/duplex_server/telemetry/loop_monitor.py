@@ -1,7 +1,7 @@
-"""How a process is doing: above all, how long ready work waits for its event loop."""
+"""Measures a process: how long ready work waits for its event loop, and its CPU time, tasks and memory."""
 
 import asyncio
-import gc
+import math
 import sys
 import time
 
@@ -9,35 +9,31 @@ import psutil
 
 _TICK_S = 0.02
 _TICKS = 50
-_COLLECT_BEATS = 10
-
-
-async def _worst_lag_ms() -> float:
-    """Watches for about a second, and returns how late the latest of its timers was."""
-    worst_s = 0.0
-    for _ in range(_TICKS):
-        due_s = time.perf_counter() + _TICK_S
-        await asyncio.sleep(_TICK_S)
-        worst_s = max(worst_s, time.perf_counter() - due_s)
-    return round(1000 * worst_s, 2)
 
 
 class LoopMonitor:
-    """Also frees ended calls. Each is a cycle that holds up to a megabyte, and Python would let hundreds pile up."""
-
     def __init__(self, process: str) -> None:
         self._process = process
-        self._beats = 0
-        self.has_garbage = False
+        self._clock = asyncio.get_running_loop().time
+        self._due_s = math.inf
+        self._late_s = 0.0  # the latest tick
 
-    async def beat(self) -> dict[str, float]:
+    @property
+    def stall_s(self) -> float:
+        """For how long the event loop has just been unable to read, or 0 if it is not being measured."""
+        return self._late_s + max(0, self._clock() - self._due_s)
+
+    async def measure(self) -> dict[str, float]:
         """Takes about a second, and returns the process's vitals."""
-        self._beats += 1
-        if self._beats % _COLLECT_BEATS == 0 and self.has_garbage:
-            self.has_garbage = False
-            gc.collect()
+        began_s, cpu_s, worst_s = time.perf_counter(), time.process_time(), 0.0
+        for _ in range(_TICKS):
+            self._due_s, exactly_due_s = self._clock() + _TICK_S, time.perf_counter() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            self._late_s = max(0, time.perf_counter() - exactly_due_s)
+            worst_s = max(worst_s, self._late_s)
         vitals = {
-            "loop_lag_ms": await _worst_lag_ms(),
+            "loop_lag_ms": round(1000 * worst_s, 2),
+            "cpu_cores": round((time.process_time() - cpu_s) / (time.perf_counter() - began_s), 3),
             "tasks": len(asyncio.all_tasks()),
             "blocks": sys.getallocatedblocks(),
             "used_bytes": psutil.Process().memory_info().rss,

@@ -1,4 +1,4 @@
-"""What a caller sends while waiting for a slot."""
+"""Buffers what a client sends while it waits for a slot."""
 
 import asyncio
 from collections import deque
@@ -15,8 +15,8 @@ _LEAST_BYTES = 2 * limits.EARLY_BYTES // limits.EVENT_BURST  # so that what is k
 class EarlyMessages:
     """Only a socket that is read shows that its caller has left. So a queued one is, and its messages are kept."""
 
-    def __init__(self, receive: Callable[[], Awaitable[str | bytes]], adapter: WireProtocol) -> None:
-        self._receive, self._adapter = receive, adapter
+    def __init__(self, receive: Callable[[], Awaitable[str | bytes]], protocol: WireProtocol) -> None:
+        self._receive, self._protocol = receive, protocol
         self.kept: deque[str | bytes] = deque()
         self._reader: asyncio.Task[None] | None = None
 
@@ -38,5 +38,5 @@ class EarlyMessages:
         while room > 0:
             self.kept.append(message := await self._receive())
             room -= max(len(message), _LEAST_BYTES)
-            if self._adapter.hangs_up(message):
+            if self._protocol.hangs_up(message):
                 raise EndOfCallError(Cause.HUNG_UP)

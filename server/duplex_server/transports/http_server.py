@@ -6,6 +6,7 @@ import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import h11
@@ -17,6 +18,7 @@ from websockets.frames import Frame
 
 from duplex_server import limits
 from duplex_server.auth.tls import Certificate
+from duplex_server.transports.listener import accept_forever
 
 _GRACE_S = 5  # so that the application, which can name the cause, is first to give up on a reader
 _KEEP_ALIVE_S = 65  # longer than most proxies keep a connection, or they would now and then use one as it closes
@@ -43,11 +45,6 @@ class _Watched:
 
 class _Http(_Watched, H11Protocol):
     _waited_s = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if len(self.connections) > limits.CONNECTIONS:
-            transport.abort()
 
     def data_received(self, data: bytes) -> None:
         if data.count(b"\r\n") > _LINES_AT_ONCE:  # a body in tiny chunks, each of which takes time
@@ -99,23 +96,23 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
             super().keepalive_timeout()
 
     def handle_text(self, event: Frame) -> None:
-        if self._take(seen=not self.close_sent):
+        if self._count_frame(seen=not self.close_sent):
             super().handle_text(event)
 
     def handle_bytes(self, event: Frame) -> None:
-        if self._take(seen=not self.close_sent):
+        if self._count_frame(seen=not self.close_sent):
             super().handle_bytes(event)
 
     def handle_cont(self, event: Frame) -> None:
-        if self._take(seen=not self.close_sent and (event.fin or len(event.data) >= _SMALL_FRAME_BYTES)):
+        if self._count_frame(seen=not self.close_sent and (event.fin or len(event.data) >= _SMALL_FRAME_BYTES)):
             super().handle_cont(event)
 
     def handle_ping(self) -> None:
-        if self._take(seen=False):
+        if self._count_frame(seen=False):
             super().handle_ping()
 
     def handle_pong(self, event: Frame) -> None:
-        if self._take(seen=False):
+        if self._count_frame(seen=False):
             super().handle_pong(event)
 
     @property
@@ -138,7 +135,7 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
         if self._unparsed:
             self.loop.call_later(0.01, lambda: self._parse(self._unparsed))
 
-    def _take(self, *, seen: bool) -> bool:
+    def _count_frame(self, *, seen: bool) -> bool:
         self._parsed, self._unseen = self._parsed + 1, self._unseen + (not seen)
         if self._unseen == limits.EVENTS_PER_S and not seen:
             self._stop_reading() if self.close_sent else self.transport.abort()
@@ -146,7 +143,8 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, certificate: Certificate | None) -> None:
+    def __init__(self, app: ASGIApp, certificate: Certificate | None, servers: int = 1) -> None:
+        """`servers` is how many share the limit on connections."""
         logging.getLogger("uvicorn.error").addFilter(_is_ours)
         _allow_descriptors(2 * limits.CONNECTIONS)
         config = uvicorn.Config(
@@ -166,19 +164,52 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
+        self._servers = servers
+        self._handshakes: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """It binds no port. Its connections come through `adopt`."""
+        self.config.load()
+        self._serving = asyncio.create_task(self.serve([]))
+        await asyncio.sleep(0)
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        for task in self._handshakes:
+            task.cancel()
+        await self._serving
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        task = asyncio.create_task(self.serve([listener]))
+        await self.start()
+        accepting = asyncio.create_task(accept_forever(listener, self.adopt))
         try:
             yield
         finally:
-            self.should_exit = True
-            await task
+            accepting.cancel()
+            await self.stop()
+
+    def adopt(self, client: socket.socket) -> None:
+        """Serves a connection that has been accepted, and not yet read."""
+        if len(self.server_state.connections) + len(self._handshakes) >= limits.CONNECTIONS // self._servers:
+            client.close()
+        else:
+            self._handshakes.add(task := asyncio.create_task(self._handshake(client)))
+            task.add_done_callback(self._handshakes.discard)
+
+    async def _handshake(self, client: socket.socket) -> None:
+        tls = self.config.ssl
+        with suppress(OSError):  # a failed one has closed the socket
+            await asyncio.get_running_loop().connect_accepted_socket(
+                partial(_Http, self.config, self.server_state, {}),
+                client,
+                ssl=tls,
+                ssl_handshake_timeout=limits.REQUEST_TIMEOUT_S if tls else None,
+            )
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leaves signals to its owner, since uvicorn would cut the calls off without a goodbye."""
+        """Leaves signals to its owner, since uvicorn would drop the calls without their closing events."""
         yield
 
     async def on_tick(self, counter: int) -> bool:

@@ -6,7 +6,7 @@ from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 
 _MESSAGE_COST_BYTES = limits.BYTES_PER_S // 1000  # so that at most a thousand are read in a second
-_NAP_S = 0.01
+_LEAST_SLEEP_S = 0.01
 
 
 class _Bucket:
@@ -23,18 +23,18 @@ class _Bucket:
 
 
 class RateLimiter:
-    """Sound may be sent at any speed, and is only slowed down. Too many other events end the call."""
+    """Audio may be sent at any speed, and is only slowed down. Too many other events end the call."""
 
     def __init__(self) -> None:
         self._bytes = _Bucket(limits.BYTES_PER_S, limits.MESSAGE_BYTES)
         self._events = _Bucket(limits.EVENTS_PER_S, limits.EVENT_BURST)
-        self._unbroken = 0
+        self._messages = 0
 
-    async def take(self, size: int, *, is_sound: bool) -> None:
-        if not is_sound and self._events.spend(1):
+    async def spend(self, size: int, *, is_audio: bool) -> None:
+        if not is_audio and self._events.spend(1):
             raise EndOfCallError(
                 Cause.TOO_FAST, f"Events came faster than the limit of {limits.EVENTS_PER_S} a second, sound aside."
             )
-        self._unbroken += 1
-        if (wait_s := self._bytes.spend(max(size, _MESSAGE_COST_BYTES))) > _NAP_S or self._unbroken % 16 == 0:
+        self._messages += 1
+        if (wait_s := self._bytes.spend(max(size, _MESSAGE_COST_BYTES))) > _LEAST_SLEEP_S or self._messages % 16 == 0:
             await asyncio.sleep(wait_s)  # messages that have arrived are read without any wait, and so without end

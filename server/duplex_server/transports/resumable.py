@@ -1,4 +1,4 @@
-"""A call's way to its caller: one socket or, if the call can be resumed, one after another."""
+"""The client connection. It buffers sent events, so that a client can reconnect and resume."""
 
 import asyncio
 import secrets
@@ -49,9 +49,9 @@ class Backlog:
 class ResumableConnection:
     """Messages leave in the order of their numbers. Once `keep` is called, a lost socket no longer ends the call."""
 
-    def __init__(self, socket: Socket, adapter: WireProtocol, on_loss: Callable[[], object]) -> None:
+    def __init__(self, socket: Socket, protocol: WireProtocol) -> None:
         self._socket: Socket | None = socket
-        self._adapter, self._on_loss = adapter, on_loss
+        self._protocol = protocol
         self._sending = asyncio.Lock()
         self._waits: set[asyncio.Timeout] = set()  # on the present socket
         self._changed = asyncio.Event()  # replaced by a new one with each change of socket
@@ -111,8 +111,8 @@ class ResumableConnection:
         self._token = ""
         return True
 
-    async def take_over(self, socket: Socket, last_seq: int, on_back: Callable[[float], None]) -> None:
-        """`on_back` is called once the socket is the call's, with the seconds of speech that are sent again."""
+    async def take_over(self, socket: Socket, last_seq: int, on_resumed: Callable[[float], None]) -> None:
+        """`on_resumed` is called, once the socket is the call's, with the seconds of speech that are sent again."""
         assert self._backlog
         old = self._socket
         self._switch(None)  # which frees the lock of a send that is stuck
@@ -123,14 +123,18 @@ class ResumableConnection:
                 self._waiting_since = asyncio.get_running_loop().time()
             self._backlog.acknowledge(last_seq)
             missed = self._backlog.messages()
-            on_back(sum(message.speech_s for message in missed))
-            messages = [*self._adapter.encode(Resumed(self._token)), *missed]
+            on_resumed(sum(message.speech_s for message in missed))
+            messages = [*self._protocol.encode(Resumed(self._token)), *missed]
             if last_seq < self._backlog.lost_seq:
                 messages += self._numbered(Notice("events_lost", "Some events were too old to be repeated."))
             await self._write(messages)
         if old:
             with suppress(TimeoutError):
-                await asyncio.wait_for(old.close(self._adapter.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
+                await asyncio.wait_for(old.close(self._protocol.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
+
+    async def changed(self) -> None:
+        """Waits until the socket is lost or replaced."""
+        await self._changed.wait()
 
     async def done_with(self, socket: Socket) -> None:
         while self._socket is socket:
@@ -141,11 +145,11 @@ class ResumableConnection:
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self.send(last)
                 if self._socket:
-                    await self._socket.close(self._adapter.close_code(cause))
+                    await self._socket.close(self._protocol.close_code(cause))
         self._switch(None)
 
     def _numbered(self, event: Event) -> list[Message]:
-        messages = list(self._adapter.encode(event))
+        messages = list(self._protocol.encode(event))
         if self._backlog:
             for message in messages:
                 self._backlog.add(message)
@@ -176,7 +180,6 @@ class ResumableConnection:
                 raise
             if socket is self._socket:
                 self._switch(None)
-                self._on_loss()
 
     def _switch(self, socket: Socket | None) -> None:
         self._socket = socket

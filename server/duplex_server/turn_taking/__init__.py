@@ -1,1 +1,1 @@
-"""Who has the floor in a call, whatever the engine: interruptions, echo and the caller's words."""
+"""Whose turn it is in a call, whatever the engine: speech detection, interruptions, echo and playback."""

@@ -14,11 +14,11 @@ from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 DUCKED_GAIN = 0.2
 _FADE = INPUT_RATE // 50
 _GAIN_STEP = 16
-_LATE = 3 * INPUT_RATE  # sound that is no later than this was held up on its way; after more, some is missing
+_LATE = 3 * INPUT_RATE  # audio that is no later than this was held up on its way; after more, some is missing
 _BURST_S = 0.25  # after such a gap, in which a client sends what it had kept
-_ADRIFT = INPUT_RATE * 3 // 10  # a report this far from the schedule replaces it
+_MOST_DRIFT = INPUT_RATE * 3 // 10  # a report this far from the schedule replaces it
 _KEPT = 5 * INPUT_RATE  # of what has been played, for its echo and for a player that turns out to be behind
-_MOST_SOUND = 30 * INPUT_RATE
+_MOST_AUDIO = 30 * INPUT_RATE
 _PADDING = np.zeros(OUTPUT_RATE // 20, np.float32)  # brings a reply's last samples out of the resampler
 
 
@@ -36,13 +36,13 @@ class _Span:
 
 
 class Playback:
-    """Its time is the clock's, moved on whenever the microphone's sound runs ahead of that."""
+    """Its time is the clock's, moved on whenever the microphone's audio runs ahead of that."""
 
-    def __init__(self, buffer_ms: int, clock: Callable[[], float], *, keep_sound: bool) -> None:
+    def __init__(self, buffer_ms: int, clock: Callable[[], float], *, keep_audio: bool) -> None:
         self.reply = 0  # the latest
         self._buffer = buffer_ms * INPUT_RATE // 1000
         self._clock, self._skipped = clock, 0
-        self._heard_until = -_LATE
+        self._input_until = -_LATE
         self._burst_ends_s = 0.0
         self._open = False
         self._finished_reply = 0
@@ -53,11 +53,11 @@ class Playback:
         self._held_at: int | None = None
         self._gains: deque[tuple[int, float]] = deque(maxlen=32)
         self._resampler = None
-        if keep_sound:
+        if keep_audio:
             import soxr
 
             self._resampler = soxr.ResampleStream(OUTPUT_RATE, INPUT_RATE, 1, quality="MQ")
-        self._sound, self._sound_start = np.zeros(0, np.float32), 0
+        self._audio, self._audio_start = np.zeros(0, np.float32), 0
 
     @property
     def under_way(self) -> bool:
@@ -68,7 +68,7 @@ class Playback:
 
     @property
     def playing(self) -> bool:
-        """Whether a reply that is under way has begun to sound."""
+        """Whether a reply that is under way has begun to play."""
         unfinished = (start for reply, start in self._starts if reply > self._finished_reply)
         position = self._position()
         return self.under_way and position > next(unfinished) and position != self._starts[-1][1]
@@ -103,15 +103,15 @@ class Playback:
         start = dict(self._starts).get(reply)
         if start is None or reply <= self._finished_reply or self._held_at is not None:
             return
-        if _ADRIFT < self._now() - self._heard_until < _LATE:
-            return  # it may have been held up just as the sound is
+        if _MOST_DRIFT < self._now() - self._input_until < _LATE:
+            return  # it may have been held up just as the audio is
         position = start + round(played_s * INPUT_RATE)
         if reply == self.reply and not self._open and position >= self._sent - len(_PADDING):
             self._finished_reply = reply  # it was heard out
         if not start < position < self._sent - len(_PADDING):
             return
         due = [span.at + position - span.start for span in self._spans if span.start <= position < span.end]
-        if due and abs(behind := self._now() - due[-1]) < _ADRIFT:
+        if due and abs(behind := self._now() - due[-1]) < _MOST_DRIFT:
             self._behind = behind
         else:
             self._seek(position)
@@ -142,35 +142,35 @@ class Playback:
         if seconds and self._held_at is None and self.reply > self._finished_reply:
             self._seek(max(self._starts[-1][1], self._sent - round(seconds * INPUT_RATE)))
 
-    def hear(self, samples: int, echo_samples: int) -> int | None:
+    def place_input(self, samples: int, echo_samples: int) -> int | None:
         """Places the microphone's next `samples` in time. Gives their start, unless nothing played so shortly before.
 
         While anything plays, the microphone's pieces follow each other exactly, however unevenly they arrive.
         """
         now = self._now()
-        silent = not self._spans or self._spans[-1].ends_at < self._heard_until - echo_samples
-        if self._heard_until + samples < now - _LATE:
+        silent = not self._spans or self._spans[-1].ends_at < self._input_until - echo_samples
+        if self._input_until + samples < now - _LATE:
             self._burst_ends_s = self._clock() + _BURST_S
         if silent or self._clock() < self._burst_ends_s:
-            self._heard_until = now - samples
-        self._heard_until += samples
-        self._skipped += max(0, self._heard_until - now)
-        return None if silent else self._heard_until - samples
+            self._input_until = now - samples
+        self._input_until += samples
+        self._skipped += max(0, self._input_until - now)
+        return None if silent else self._input_until - samples
 
     def loudspeaker(self, begin: int, end: int) -> Samples:
-        sound = np.zeros(end - begin, np.float32)
+        audio = np.zeros(end - begin, np.float32)
         for span in reversed(self._spans):
             if span.ends_at <= begin:
                 break
-            shift = span.start - span.at - self._sound_start  # from a time to its place in `_sound`
-            first, stop = max(begin, span.at, -shift), min(end, span.ends_at, len(self._sound) - shift)
+            shift = span.start - span.at - self._audio_start  # from a time to its place in `_audio`
+            first, stop = max(begin, span.at, -shift), min(end, span.ends_at, len(self._audio) - shift)
             if first < stop:
-                sound[first - begin : stop - begin] = self._sound[first + shift : stop + shift]
+                audio[first - begin : stop - begin] = self._audio[first + shift : stop + shift]
         if self._gains and (self._gains[-1][0] > begin or self._gains[-1][1] != 1):
             times, gains = zip(*self._gains, strict=True)
             coarse = np.interp(np.arange(begin, end, _GAIN_STEP), times, gains).astype(np.float32)
-            sound *= coarse.repeat(_GAIN_STEP)[: len(sound)]
-        return sound
+            audio *= coarse.repeat(_GAIN_STEP)[: len(audio)]
+        return audio
 
     @property
     def _sent(self) -> int:
@@ -191,10 +191,10 @@ class Playback:
     def _extend(self, samples: Samples) -> None:
         self._output_samples += len(samples)
         if self._resampler:
-            dropped = max(self._position() - _KEPT, self._sent - _MOST_SOUND) - self._sound_start
-            dropped = min(max(0, dropped), len(self._sound))
-            self._sound = np.concatenate([self._sound[dropped:], self._resampler.resample_chunk(samples)])
-            self._sound_start += dropped
+            dropped = max(self._position() - _KEPT, self._sent - _MOST_AUDIO) - self._audio_start
+            dropped = min(max(0, dropped), len(self._audio))
+            self._audio = np.concatenate([self._audio[dropped:], self._resampler.resample_chunk(samples)])
+            self._audio_start += dropped
 
     def _schedule(self, start: int, earliest: int) -> None:
         if self._held_at is not None:

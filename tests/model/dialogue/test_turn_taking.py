@@ -24,7 +24,7 @@ from duplex_model.engine import (
     UnitResult,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
-from duplex_model.speech.turns import Cue, TurnDetector
+from duplex_model.speech.turns import Cue, SilenceTimeout, TurnDetector
 from tests.clock import simulate
 from tests.model.cascade.stand_ins import SPOKEN_WORD_S, say, silence, stand_in_engine
 from tests.model.dialogue.calls import LONG, call
@@ -201,7 +201,7 @@ def test_any_call_ends_with_its_replies_closed_and_every_second_answered(inputs,
 
 @given(st.lists(st.sampled_from([0.0, 0.4, 0.9]), max_size=200), st.sampled_from([200, 600]))
 def test_cues_come_in_the_order_of_a_turn(probabilities, end_ms):
-    detector = TurnDetector(end_ms)
+    detector = TurnDetector(SilenceTimeout(end_ms))
     cues = [cue for probability in probabilities + [0] * 20 if (cue := detector.step(probability))]
     allowed = {None: {Cue.SPEECH}, Cue.SPEECH: {Cue.PAUSE}, Cue.PAUSE: {Cue.SPEECH, Cue.END}, Cue.END: {Cue.SPEECH}}
     assert all(after in allowed[before] for before, after in zip([None, *cues], cues, strict=False))

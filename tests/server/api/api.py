@@ -16,13 +16,13 @@ from duplex_server.transports.http_server import HttpServer
 
 
 class Api:
-    def __init__(self, sessions, port, http):
-        self.sessions, self.port, self.http = sessions, port, http
+    def __init__(self, server, port, http):
+        self.server, self.port, self.http = server, port, http
         self.sdk = openai.AsyncOpenAI(**sdk_options(f"http://127.0.0.1:{port}", openai.DefaultAsyncHttpxClient))
 
     @property
     def engine(self):
-        return self.sessions.admission.engine
+        return self.server.context.engine
 
     async def post(self, content="one two", **fields):
         return await self.http.post("/v1/chat/completions", json=body(content, **fields))
@@ -56,20 +56,20 @@ class Api:
 
 
 @asynccontextmanager
-async def listening(sessions, key=None):
+async def listening(server, key=None):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        app = create_app(sessions, Access(replace(sessions.options, api_key=key)))
-        port, server = listener.getsockname()[1], HttpServer(app, None)
-        serving = asyncio.create_task(server.serve([listener]))
+        app = create_app(server.sessions, Access(replace(server.context.options, api_key=key)))
+        port = listener.getsockname()[1]
         try:
-            async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http:
-                api = Api(sessions, port, http)
+            async with (
+                HttpServer(app, None).serving(listener),
+                httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
+            ):
+                api = Api(server, port, http)
                 async with api.sdk:
                     yield api
         finally:
-            server.should_exit = True
-            await serving
-            await sessions.media.close()
+            await server.coordinator.media.close()
 
 
 def sdk_options(url, client):

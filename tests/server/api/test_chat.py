@@ -182,7 +182,7 @@ async def test_an_error_before_the_first_piece_has_its_status(api, stream, error
     api.engine.script = [Notice("odd", "Odd."), error]
     message = refusal(await api.post(stream=stream), status)["message"]
     assert message == ("The server failed. Its log has the cause." if isinstance(error, KeyError) else "No.")
-    assert api.sessions.admission.calls == 0
+    assert api.server.admission.calls == 0
 
 
 async def test_an_error_in_mid_stream_reaches_the_sdk(api):

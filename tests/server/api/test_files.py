@@ -133,7 +133,7 @@ async def test_unusable_files_are_refused_with_the_cause(api, tmp_path):
 
 
 async def test_a_worker_that_dies_sticks_or_is_not_waited_for_is_replaced(api, monkeypatch):
-    media = api.sessions.media
+    media = api.server.context.media
     with pytest.raises(EngineFaultError, match="media worker exited with code 3"):
         await media.run(partial(os._exit, 3))
 

@@ -9,10 +9,9 @@ import pytest
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import Piece
 from duplex_server import limits
-from duplex_server.options import ServerOptions
-from duplex_server.session.manager import SessionManager
 from tests.server.api.api import body, listening, refusal, spoken, until
 from tests.server.fakes import FakeEngine
+from tests.server.in_process import InProcess
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -20,9 +19,9 @@ CHAT = "/v1/chat/completions"
 
 
 async def test_every_route_needs_the_key(tmp_path):
-    sessions = SessionManager(ServerOptions(data_dir=tmp_path, max_queue=0))
-    sessions.admission.engine = FakeEngine()
-    async with listening(sessions, "secret") as api:
+    server = InProcess(data_dir=tmp_path, max_queue=0)
+    server.use_engine(FakeEngine())
+    async with listening(server, "secret") as api:
         routes = [("POST", CHAT), ("GET", "/v1/models"), ("GET", "/v1/models/a"), ("DELETE", "/v1/voices/a")]
         for method, path in [*routes, ("GET", "/v1/voices"), ("POST", "/v1/voices")]:
             for headers in ({}, {"Authorization": "Bearer wrong"}):
@@ -41,7 +40,7 @@ async def test_a_request_holds_a_slot_until_its_client_leaves(api, stream, begun
             await reader.readuntil(b"Hi")
         assert "limit of calls (1)" in refusal(response := await api.post(), 429)["message"]
         assert response.headers["retry-after"] == "15"
-    await until(lambda: not api.sessions.admission.calls)
+    await until(lambda: not api.server.admission.calls)
     assert api.engine.open_chats == 0
 
 
@@ -50,7 +49,7 @@ async def test_a_client_that_stops_reading_loses_its_slot(api, monkeypatch):
     api.engine.script = itertools.repeat(Piece("", np.zeros(24_000, np.float32)))
     async with api.raw(body("a", stream=True, **spoken())) as reader:
         await reader.readuntil(b"data:")
-        await until(lambda: not api.sessions.admission.calls)
+        await until(lambda: not api.server.admission.calls)
         assert api.engine.open_chats == 0
 
 
@@ -59,8 +58,8 @@ async def test_a_server_that_is_loading_or_stopping_says_so(api, monkeypatch):
     engine.script = [stopping := asyncio.Event(), EngineFaultError("The engine process exited with code 0.")]
     asking = asyncio.create_task(api.post())
     await until(lambda: engine.open_chats)
-    api.sessions.admission.engine = None
-    monkeypatch.setattr(api.sessions, "closed", True)
+    api.server.admission.engine = None
+    monkeypatch.setattr(api.server.context, "stopping", True)
     stopping.set()
     assert refusal(await asking, 503)["code"] == "shutting_down"
     for response in (await api.post(), await api.http.get("/v1/models")):
@@ -89,7 +88,7 @@ async def test_bodies_are_bounded_alone_and_together(api, monkeypatch):
     async with api.raw(body("a" * 800)):
         await until(lambda: api.engine.open_chats)
         assert "too many uploads" in refusal(await api.post("a" * 800), 429)["message"]
-    await until(lambda: not api.sessions.admission.calls)
+    await until(lambda: not api.server.admission.calls)
     api.engine.script = None
     assert (await api.post("a" * 800)).status_code == 200
 
@@ -116,10 +115,10 @@ async def test_a_large_body_means_the_same(api):
 
 
 async def test_a_chat_waits_in_the_queue_and_one_that_leaves_gives_up_its_place(tmp_path):
-    sessions = SessionManager(ServerOptions(data_dir=tmp_path, max_queue=1))
-    admission = sessions.admission
-    admission.engine = FakeEngine(1)
-    async with listening(sessions) as api:
+    server = InProcess(data_dir=tmp_path, max_queue=1)
+    admission = server.admission
+    server.use_engine(FakeEngine(1))
+    async with listening(server) as api:
         async with admission.slot():
             async with api.raw({"messages": [{"role": "user", "content": "Hi."}]}):
                 await until(lambda: admission.waiting)

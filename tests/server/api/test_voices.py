@@ -36,7 +36,7 @@ async def test_a_voice_is_added_used_and_deleted(api, tmp_path):
     assert await listed(api) == {"mine": added}
     assert refusal(await api.add_voice("mine", wav(-CLIP)), 409)["code"] == "voice_exists"
 
-    api.sessions.voices = Voices(tmp_path / "data")
+    api.server.context.voices = Voices(tmp_path / "data")
     for voice in ("MINE", {"id": "mine"}):
         await api.create(**spoken(voice=voice))
         assert np.abs(api.engine.chats[-1].voice - CLIP).max() <= 2**-15
@@ -48,6 +48,7 @@ async def test_a_voice_is_added_used_and_deleted(api, tmp_path):
 
 async def test_a_long_clip_is_cut_and_an_engine_that_cannot_clone_warns(api):
     api.engine.info = replace(api.engine.info, voice_cloning=False)
+    api.server.use_engine(api.engine)
     added = (await api.add_voice("long", wav(tone(400, 1000, 100), 1000))).json()
     assert added["seconds"] == 10
     assert [warning["code"] for warning in added["warnings"]] == ["voice_cut", "no_voice_cloning"]
@@ -102,7 +103,7 @@ async def test_format_1_opens_beside_files_that_do_not(api, tmp_path):
 
     voices = await listed(api)
     assert voices.pop("old") == {"id": "old", "object": "voice", "created": record["created"], "seconds": 1}
-    assert np.abs(await api.sessions.voices.read("", "old") - CLIP).max() <= 2**-16
+    assert np.abs(await api.server.context.voices.read("", "old") - CLIP).max() <= 2**-16
     assert voices.keys() == {*damaged, "newer"}
     for name, voice in voices.items():
         assert ("has format 2" if name == "newer" else "is damaged") in voice["problem"]

@@ -1,42 +1,32 @@
 """The queue, a call's time limits, its rate of events and draining, in simulated time."""
 
 import asyncio
-import gc
-import weakref
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.engine import Audio, UnitResult, Usage
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
 from duplex_server.coordinator.admission import Admission
-from duplex_server.coordinator.node import Node
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Answer
-from duplex_server.options import ServerOptions
 from duplex_server.protocols.selection import select_protocol
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
-from duplex_server.telemetry.metrics import CallMetrics
 from tests.clock import simulate, simulated
 from tests.server.client import b64, second
 from tests.server.fakes import FakeEngine
+from tests.server.in_process import InProcess
 from tests.server.phone import Phone, Wire
 
 
-def server(slots=1, **options):
-    board = SessionManager(ServerOptions(**options))
-    board.engine = board.admission.engine = FakeEngine(slots)
-    return board
+def serving(slots=1, **options):
+    return InProcess(FakeEngine(slots), **options)
 
 
-async def dial(board, owner=ANYONE, query=None, **payload):
+async def dial(server, owner=ANYONE, query=None, **payload):
     phone = Phone(None, None)
-    phone.sessions, phone.wire, phone.extensions = board, Wire(phone._on_message, 0), {}
-    phone._run(board.connect(Call(phone.wire, select_protocol(query or {}, ()).adapter, owner)))
+    phone.sessions, phone.wire, phone.extensions = server.front_ends.local.sessions, Wire(phone._on_message, 0), {}
+    phone._run(phone.sessions.connect(phone.wire, select_protocol(query or {}, ())[0], owner))
     if not query:
         phone.send("session.init", payload=payload)
     await asyncio.sleep(0.01)
@@ -56,21 +46,16 @@ def warnings(phone):
     return [event["code"] for event in phone.of("session.warning")]
 
 
-def metric(board, name):
-    lines = board.metrics.text().decode().splitlines()
-    return next(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"duplex_{name} "))
-
-
 @simulated
 async def test_callers_wait_in_order_see_their_place_and_past_the_queue_get_a_hint():
-    board = server(max_queue=3)
-    first, vanishing, leaving, last, refused = [await dial(board) for _ in range(5)]
+    server = serving(max_queue=3)
+    first, vanishing, leaving, last, refused = [await dial(server) for _ in range(5)]
     assert (error(refused)["code"], error(refused)["retry_after_s"], refused.wire.close_code) == (
         "queue_full",
         15,
         1013,
     )
-    assert (metric(board, "calls"), metric(board, "queue")) == (1, 3)
+    assert (await server.metric("calls"), await server.metric("queue")) == (1, 3)
     vanishing.wire.reset()
     await asyncio.sleep(10)
     await leaving.hang_up()
@@ -79,16 +64,16 @@ async def test_callers_wait_in_order_see_their_place_and_past_the_queue_get_a_hi
     assert (places(first), places(leaving), places(last)) == ([], [2, 1], [3, 2, 1])
     kinds = [event["type"].removeprefix("session.") for _, event in last.events]
     assert list(dict.fromkeys(kinds)) == ["queued", "queue_update", "queue_done", "created"]  # its early init counted
-    assert len(board.engine.conversations) == 2
+    assert len(server.context.engine.conversations) == 2
     await last.hang_up()
 
 
 @simulated
 async def test_an_openai_client_waits_too_and_nobody_waits_for_ever():
-    board = server()
-    first, patient = await dial(board), await dial(board, query={"model": "m"})
+    server = serving()
+    first, patient = await dial(server), await dial(server, query={"model": "m"})
     patient.send("session.update", session={"instructions": "Hum."})
-    unlucky = await dial(board)
+    unlucky = await dial(server)
     await first.hang_up()
     assert [event["type"] for _, event in patient.events] == ["session.queued", "session.created", "session.updated"]
     await asyncio.sleep(limits.QUEUE_TIMEOUT_S + 1)
@@ -98,14 +83,14 @@ async def test_an_openai_client_waits_too_and_nobody_waits_for_ever():
 
 @simulated
 async def test_a_key_at_its_limit_is_refused_at_once_and_cannot_resume_anothers_call():
-    board, ann, bob = server(2), Owner("ann", 1), Owner("bob")
-    anns = await dial(board, ann, extensions={"resume": True})
-    assert error(await dial(board, ann))["code"] == "key_limit"
-    assert (await dial(board, bob)).of("session.created")
+    server, ann, bob = serving(2), Owner("ann", 1), Owner("bob")
+    anns = await dial(server, ann, extensions={"resume": True})
+    assert error(await dial(server, ann))["code"] == "key_limit"
+    assert (await dial(server, bob)).of("session.created")
     anns.wire.reset()
-    resume = board.resume
+    resume = server.sessions.resume
     for owner, answer in ((bob, "refused"), (ann, "session.resumed")):
-        board.resume = lambda socket, adapter, owner=owner: resume(socket, adapter, owner)
+        server.sessions.resume = lambda socket, adapter, owner=owner: resume(socket, adapter, owner)
         assert (await anns.redial())[0]["type"] == answer
 
 
@@ -115,7 +100,7 @@ async def test_a_key_at_its_limit_is_refused_at_once_and_cannot_resume_anothers_
 def test_whatever_callers_do_no_slot_is_lost_or_given_twice_or_out_of_order(steps):
     async def run():
         admission, tasks, inside, admitted = Admission(3), [], [], []
-        engine = admission.engine = FakeEngine(2)
+        admission.open(engine := FakeEngine(2).info)
 
         async def call(number, owner):
             with suppress(EndOfCallError):
@@ -134,7 +119,7 @@ def test_whatever_callers_do_no_slot_is_lost_or_given_twice_or_out_of_order(step
                 tasks[number % len(tasks)].cancel()
             elif action == "restart":
                 admission.close(EndOfCallError(Cause.ENGINE_LOST))
-                admission.engine = engine
+                admission.open(engine)
             await asyncio.sleep(number * (action == "pass"))
             assert (len(inside) <= 2, inside.count("a") <= 1, admission.waiting <= 3) == (True, True, True)
             assert not admission.waiting or admission.calls == 2
@@ -153,7 +138,7 @@ async def stream(phone, seconds, level):
 
 @simulated
 async def test_a_quiet_call_is_warned_and_ended_but_sound_or_a_pause_keeps_it():
-    phone = await dial(server(idle_seconds=60))
+    phone = await dial(serving(idle_seconds=60))
     await stream(phone, 45, 0)
     assert warnings(phone) == ["idle_ending"]
     await stream(phone, 100, 0.03)
@@ -168,7 +153,7 @@ async def test_a_quiet_call_is_warned_and_ended_but_sound_or_a_pause_keeps_it():
 
 @simulated
 async def test_a_call_ends_at_its_longest_after_a_warning():
-    phone = await dial(server(max_call_seconds=100))
+    phone = await dial(serving(max_call_seconds=100))
     await stream(phone, 101, 0.5)
     assert (phone.times("session.warning"), phone.times("error")) == ([pytest.approx(70)], [pytest.approx(100)])
     assert error(phone)["code"] == "call_timeout"
@@ -176,8 +161,8 @@ async def test_a_call_ends_at_its_longest_after_a_warning():
 
 @simulated
 async def test_a_flood_of_events_is_refused_and_a_flood_of_sound_only_slowed():
-    board = server(3)
-    flooding, worklet, recording = [await dial(board) for _ in range(3)]
+    server = serving(3)
+    flooding, worklet, recording = [await dial(server) for _ in range(3)]
     for _ in range(limits.EVENT_BURST * 3):
         flooding.send("playback.ack", reply=0, played_ms=0)
         recording.send("input.append", input={"audio": b64(second(0)[:160])})
@@ -191,69 +176,14 @@ async def test_a_flood_of_events_is_refused_and_a_flood_of_sound_only_slowed():
 
 @simulated
 async def test_draining_admits_nobody_and_lasts_until_the_calls_or_the_time_have_ended():
-    board, clock = server(), asyncio.get_running_loop().time
-    talking, waiting = await dial(board), await dial(board)
-    await board.drain(20)
-    assert (clock(), error(waiting)["code"], error(await dial(board))["code"]) == (
+    server, clock = serving(drain_seconds=20), asyncio.get_running_loop().time
+    talking, waiting = await dial(server), await dial(server)
+    await server.drain()
+    assert (clock(), error(waiting)["code"], error(await dial(server))["code"]) == (
         pytest.approx(20.02),
         "not_ready",
         "not_ready",
     )
     assert (warnings(talking), error(talking)) == (["server_stopping"], {})
-    await asyncio.gather(board.drain(500), talking.hang_up())
+    await asyncio.gather(server.drain(), talking.hang_up())
     assert clock() < 21
-
-
-@simulated
-async def test_lag_counts_live_units_alone_and_a_late_one_is_a_miss():
-    board = server()
-    phone = await dial(board)
-    await stream(phone, 2, 0)
-    conversation = board.engine.conversations[0]
-    send = conversation.send
-
-    async def slowly(item):
-        await asyncio.sleep(1.2)
-        await send(item)
-
-    conversation.send = slowly
-    await stream(phone, 1, 0.5)
-    phone.send("input.append", input={"audio": b64(second(0.5).repeat(5))})
-    await asyncio.sleep(30)
-    counts = [metric(board, f'unit_lag_seconds_count{{kind="{kind}"}}') for kind in ("listen", "speak")]
-    assert (counts, metric(board, "missed_units_total")) == ([2, 1], 1)
-    assert metric(board, 'stage_seconds_count{stage="prefill"}') == 8
-
-
-@simulated
-async def test_an_ended_call_is_freed_without_waiting_for_pythons_own_collection():
-    node = Node(ServerOptions(), None, None)
-    board, pulse = node.sessions, asyncio.create_task(node._feel_pulse())
-    board.admission.engine = FakeEngine()
-    gc.disable()
-    try:
-        phone = await dial(board, extensions={"audio": {"output": "opus"}, "resume": True})
-        (call,) = map(weakref.ref, board._calls.values())
-        await phone.hang_up()
-        await asyncio.sleep(11)
-        assert call() is None
-    finally:
-        gc.enable()
-        pulse.cancel()
-
-
-@simulated
-async def test_lag_keeps_growing_while_a_live_callers_sound_is_held_back():
-    metrics = server().metrics
-    watcher, sound = CallMetrics(metrics), Audio(second(0))
-    for _ in range(4):  # read as it comes, until the engine's buffer is full
-        watcher.take(sound)
-        await asyncio.sleep(1)
-    for unit in range(12):  # and then in bursts, as an engine at half speed makes room
-        watcher.pass_on(Answer(UnitResult(unit, True, heard_s=unit + 1), Usage()))
-        for _ in range(2 * (unit % 2)):
-            watcher.take(sound)
-        await asyncio.sleep(2)
-    text = metrics.text().decode()
-    assert "duplex_missed_units_total 12.0" in text
-    assert f'duplex_unit_lag_seconds_sum{{kind="listen"}} {float(sum(range(4, 16)))}' in text

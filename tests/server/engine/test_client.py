@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from duplex_model.engine import Audio, CallOptions, EndOfInput, Interrupt
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
-from duplex_server.engine.client import EngineProcess
-from duplex_server.ipc.channel import WINDOW_BYTES, UnitGatherer
+from duplex_server.engine.client import EngineProcess, UnitJoiner
+from duplex_server.engine.messages import WINDOW_BYTES
 from tests.server import fakes
 from tests.server.client import second
 
@@ -155,7 +155,7 @@ _SOUNDS = st.tuples(st.sampled_from([1, 640, 8000, 16_000, 17_000]), st.sampled_
 
 
 @given(st.lists(_SOUNDS | st.just(Interrupt()), max_size=40))
-def test_gathered_sound_gives_the_same_units_just_as_soon(steps):
+def test_joined_audio_gives_the_same_units_just_as_soon(steps):
     def units(items):
         """Each whole unit's samples, id, and whether it listens."""
         done, samples, input_id, forced = [], [], None, False
@@ -170,8 +170,8 @@ def test_gathered_sound_gives_the_same_units_just_as_soon(steps):
                     samples, input_id, forced = [], None, False
         return done
 
-    gatherer, given_items, sent = UnitGatherer(), [], []
+    joiner, given_items, sent = UnitJoiner(), [], []
     for number, step in enumerate(steps):
         given_items.append(Audio(np.full(step[0], number, np.float32), step[1]) if isinstance(step, tuple) else step)
-        sent += gatherer.take(given_items[-1])
+        sent += joiner.add(given_items[-1])
     assert units(sent) == units(given_items)

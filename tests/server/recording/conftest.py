@@ -8,13 +8,11 @@ from websockets.exceptions import ConnectionClosed
 
 from duplex_server.auth.keys import ANYONE
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.options import ServerOptions
 from duplex_server.protocols.selection import select_protocol
 from duplex_server.recording import store
 from duplex_server.recording.reader import Recording
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
 from tests.server.fakes import FakeEngine
+from tests.server.in_process import InProcess
 from tests.serving import until
 
 
@@ -40,8 +38,8 @@ class Studio:
 
     async def open(self, engine=None, **options):
         self.engine = engine or FakeEngine()
-        self.board = SessionManager(ServerOptions(**{"data_dir": self._data_dir, "record": True} | options))
-        self.board.admission.engine, self.store = self.engine, self.board.recordings
+        self.in_process = InProcess(self.engine, **{"data_dir": self._data_dir, "record": True} | options)
+        self.store = self.in_process.context.recordings
         await self.store.start()
         self.server = await serve(self._connect, "127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
@@ -53,17 +51,17 @@ class Studio:
     async def _connect(self, connection):
         adapter = select_protocol(dict(parse_qsl(urlsplit(connection.request.path).query)), []).adapter
         adapter.check_url()
-        await self.board.connect(Call(_Socket(connection), adapter, self.owner))
+        await self.in_process.sessions.connect(_Socket(connection), adapter, self.owner)
 
     async def recordings(self):
         """Once every call has ended, oldest first."""
-        await self.board.said_goodbye()
+        await self.in_process.sessions.all_closed()
         await until(lambda: not self.store._recorders)
         return sorted(map(Recording, self.store.root.iterdir()), key=lambda each: each.header["began"])
 
     @property
     def failures(self):
-        return self.board.metrics.recording_failures._value.get()
+        return self.in_process.coordinator.metrics._counters["recording_failures"]._value.get()
 
 
 @pytest.fixture

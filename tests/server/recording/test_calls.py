@@ -32,7 +32,8 @@ from tests.model.cascade.stand_ins import StandInParts, stand_in_engine
 from tests.paths import TINY, VECTORS
 from tests.server.client import append, b64, dial, second
 from tests.server.fakes import FakeEngine
-from tests.server.phone import QUESTION, ScriptedRecogniser, SimulatedEars
+from tests.server.in_process import ScriptedRecogniser, SpeechModels
+from tests.server.phone import QUESTION
 from tests.server.recording.sample import CALL, ITEMS, write
 from tests.server.recording.test_retention import finished
 from tests.serving import until
@@ -229,7 +230,7 @@ async def test_a_replay_that_is_refused_or_broken_off_says_why(studio, tmp_path)
         await replay(studio, Recording(write(tmp_path / "refused", [(0, refused)])))
     running = asyncio.create_task(replay(studio, Recording(write(tmp_path / "long", [ITEMS[0], (600, ITEMS[-1][1])]))))
     await until(lambda: studio.store._recorders)
-    studio.board.end_all(Cause.ENGINE_LOST, "The engine died.")
+    studio.in_process.end_calls(Cause.ENGINE_LOST, "The engine died.")
     assert "The replay broke off. The engine died." in await running
 
 
@@ -237,8 +238,8 @@ async def test_a_replay_that_is_refused_or_broken_off_says_why(studio, tmp_path)
 async def test_the_caller_is_transcribed_and_told_only_if_they_asked(studio, asks, monkeypatch):
     engine, told, seen = FakeEngine(), [], []
     engine.info = replace(engine.info, transcripts=False)
-    (await studio.open(engine)).board.ears = SimulatedEars(ScriptedRecogniser("Hello"), delay_s=0)
-    for owner, name, into in ((recorder.Recorder, "pass_on", seen), (OpenBMBProtocol, "encode", told)):
+    (await studio.open(engine)).in_process.use_models(SpeechModels(ScriptedRecogniser("Hello"), delay_s=0))
+    for owner, name, into in ((recorder.Recorder, "on_event", seen), (OpenBMBProtocol, "encode", told)):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda self, event, r=real, i=into: i.append(type(event)) or r(self, event))
     async with dial(studio) as client:

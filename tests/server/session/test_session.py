@@ -10,11 +10,10 @@ from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
 from duplex_server.telemetry import logs
 from tests.server.client import Client, append, init, second
 from tests.server.fakes import FakeEngine
+from tests.server.in_process import InProcess
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -48,13 +47,12 @@ class CallerEnd:
 class Exchange:
     def __init__(self):
         self.engine = FakeEngine(max_calls=2)
-        self.sessions = SessionManager(ServerOptions(max_queue=0))
-        self.sessions.admission.engine = self.engine
+        self.server = InProcess(self.engine, max_queue=0)
         self.tasks = []
 
     def dial(self, **query):
         end = ServerEnd()
-        self.tasks.append(asyncio.create_task(self.sessions.connect(Call(end, OpenBMBProtocol(query)))))
+        self.tasks.append(asyncio.create_task(self.server.sessions.connect(end, OpenBMBProtocol(query))))
         return Client(CallerEnd(end))
 
 
@@ -63,9 +61,9 @@ async def exchange():
     """Whatever a test did to its calls, every slot and every task must come back."""
     exchange = Exchange()
     yield exchange
-    exchange.sessions.end_all(Cause.SHUTDOWN)
+    exchange.server.end_calls(Cause.SHUTDOWN)
     await asyncio.gather(*exchange.tasks)
-    assert exchange.sessions.admission.calls == 0
+    assert exchange.server.admission.calls == 0
     assert all(conversation.closed for conversation in exchange.engine.conversations)
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
@@ -158,7 +156,7 @@ async def test_a_vanished_caller_frees_the_slot(exchange):
     caller = await exchange.dial().start()
     await caller.send(None)
     await exchange.tasks[0]
-    assert (exchange.sessions.admission.calls, exchange.engine.free_calls) == (0, 2)
+    assert (exchange.server.admission.calls, exchange.engine.free_calls) == (0, 2)
 
 
 async def test_input_out_of_order_is_a_warning(exchange):
@@ -211,7 +209,7 @@ async def test_a_fault_is_logged_with_or_without_the_call_log(exchange, caplog, 
 async def test_only_a_call_that_never_starts_times_out(exchange, advance):
     silent, started = exchange.dial(), await exchange.dial().start()
     await advance(limits.START_TIMEOUT_S - 1)
-    assert exchange.sessions.admission.calls == 2
+    assert exchange.server.admission.calls == 2
     await advance(2)
     error, closed, _ = await silent.goodbye()
     assert (error["code"], closed["reason"]) == ("init_timeout", "timeout")
@@ -238,7 +236,7 @@ async def test_a_shutdown_reaches_calls_in_every_state(exchange):
     waiting, blocked = exchange.dial(), await exchange.dial().start(config={"stuck": True})
     await blocked.send(append(second(0)))
     await waiting.event()
-    exchange.sessions.end_all(Cause.SHUTDOWN)
+    exchange.server.end_calls(Cause.SHUTDOWN)
     for caller in (waiting, blocked):
         error, closed, code = await caller.goodbye()
         assert (error, closed["reason"], code) == (None, "server_shutdown", 1001)

@@ -13,21 +13,21 @@ from duplex_model.messages import Finished
 from duplex_server.events import File
 from duplex_server.media.chat_files import ChatFiles
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
-from duplex_server.session.session import Call
 from duplex_server.session.tools import ToolPass
 from tests.clock import simulated
 from tests.model.cascade.stand_ins import say, stand_in_engine
 from tests.server.client import b64
 from tests.server.fakes import FakeEngine
-from tests.server.phone import QUESTION, Phone, ScriptedRecogniser, SimulatedEars, Wire
+from tests.server.in_process import ScriptedRecogniser, SpeechModels
+from tests.server.phone import QUESTION, Phone, Wire
 
 TOOLS = [{"name": "count", "description": "Counts.", "parameters": {"type": "object"}}]
 
 
 async def dial(engine, mode="audio", words="", **payload):
-    phone = Phone(engine, SimulatedEars(ScriptedRecogniser(words)))
+    phone = Phone(engine, SpeechModels(ScriptedRecogniser(words)))
     phone.wire, phone.extensions = Wire(phone._on_message, 0), {}
-    phone._run(phone.sessions.connect(Call(phone.wire, OpenBMBProtocol({"mode": mode}))))
+    phone._run(phone.sessions.connect(phone.wire, OpenBMBProtocol({"mode": mode})))
     phone.send("session.init", payload=payload)
     await asyncio.sleep(0.1)
     return phone
@@ -157,7 +157,7 @@ async def test_every_chat_ends_with_done_even_if_it_is_refused_or_cancelled():
 
 async def test_the_files_of_one_chat_are_limited_together():
     class Decoder:
-        async def sound(self, data):
+        async def audio(self, data):
             return np.zeros(200 * 16_000, np.float32)
 
     files = ChatFiles(Decoder())
@@ -169,10 +169,10 @@ async def test_the_files_of_one_chat_are_limited_together():
 @simulated
 async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next():
     engine, told = ChatsBeside(), asyncio.Queue()
-    tool_pass = ToolPass(engine, asyncio.Semaphore(), Instruct(None, (Tool("count"),)), told.put)
-    running = asyncio.create_task(tool_pass.run())
+    tool_pass = ToolPass(engine, asyncio.Semaphore, Instruct(None, (Tool("count"),)))
+    running = asyncio.create_task(tool_pass.run(told.put))
     for turn, text in enumerate(("count sheep", "thanks")):
-        tool_pass.pass_on(Transcript(text, turn))
+        tool_pass.on_event(Transcript(text, turn))
         await asyncio.sleep(1)
     await asyncio.sleep(9)
     running.cancel()
@@ -182,10 +182,10 @@ async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next(
 @simulated
 async def test_a_pass_reads_the_start_of_a_long_result_and_the_end_of_long_speech():
     engine = ChatsBeside()
-    tool_pass = ToolPass(engine, asyncio.Semaphore(), Instruct(None, (Tool("count"),)), asyncio.Queue().put)
-    running = asyncio.create_task(tool_pass.run())
-    tool_pass.take(Note("tool", "first" + "." * 2000, ToolCall("c", "count", "{}")))
-    tool_pass.pass_on(Transcript("." * 2000 + "last", 1))
+    tool_pass = ToolPass(engine, asyncio.Semaphore, Instruct(None, (Tool("count"),)))
+    running = asyncio.create_task(tool_pass.run(asyncio.Queue().put))
+    tool_pass.on_request(Note("tool", "first" + "." * 2000, ToolCall("c", "count", "{}")))
+    tool_pass.on_event(Transcript("." * 2000 + "last", 1))
     await asyncio.sleep(1)
     running.cancel()
     assert [each.content for each in engine.requests[0].messages[1:]] == ["first" + "." * 1495, "." * 1496 + "last"]

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from duplex_server import limits
-from duplex_server.options import ServerOptions
-from duplex_server.session.manager import SessionManager
 from duplex_server.transports import http_server
 from tests.server.api.api import listening
 from tests.server.client import append, init, second
 from tests.server.fakes import FakeEngine
+from tests.server.in_process import InProcess
 from tests.server.troublemakers import dropped, frame, raw
 from tests.serving import until
 
@@ -31,10 +30,9 @@ def sockets(monkeypatch):
 
 @asynccontextmanager
 async def server(key=None):
-    board = SessionManager(ServerOptions(data_dir="unused"))
-    board.admission.engine = FakeEngine()
-    async with listening(board, key) as api:
-        yield SimpleNamespace(url=str(api.http.base_url), board=board, http=api.http)
+    engine = FakeEngine()
+    async with listening(InProcess(engine, data_dir="unused"), key) as api:
+        yield SimpleNamespace(url=str(api.http.base_url), engine=engine, http=api.http)
 
 
 async def test_a_refused_socket_is_neither_buffered_nor_parsed_for_long(sockets):
@@ -79,7 +77,7 @@ async def test_a_body_in_tiny_chunks_is_cut_and_a_bad_one_after_its_answer_logs_
 async def test_a_ping_is_not_overdue_while_the_server_holds_the_callers_input_back(sockets):
     async with server() as open_server, raw(open_server, "mode=audio") as (_, writer):
         writer.write(frame(init(config={"stuck": True})) + frame(append(second(0))) * 8)
-        await until(lambda: open_server.board.admission.engine.conversations and sockets[0].read_paused)
+        await until(lambda: open_server.engine.conversations and sockets[0].read_paused)
         sockets[0].keepalive_timeout()
         assert not sockets[0].transport.is_closing()
         sockets[0].read_paused = False

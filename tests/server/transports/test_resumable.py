@@ -12,7 +12,8 @@ from duplex_server.errors import Cause
 from duplex_server.events import Message
 from duplex_server.transports.resumable import Backlog
 from tests.clock import simulated
-from tests.server.phone import QUESTION, STORY, VOICE, Phone, SimulatedEars, storyteller
+from tests.server.in_process import SpeechModels
+from tests.server.phone import QUESTION, STORY, VOICE, Phone, storyteller
 
 EVERYTHING = {"audio": {}, "playback": True, "resume": True, "pause": True}
 WHOLE = VOICE[: 7200 * len(STORY.split())]
@@ -20,7 +21,7 @@ WHOLE = VOICE[: 7200 * len(STORY.split())]
 
 async def in_mid_story(extensions=EVERYTHING):
     engine, chat = storyteller()
-    caller = await Phone(engine, SimulatedEars(None), latency_s=0.02).dial(extensions)
+    caller = await Phone(engine, SpeechModels(None), latency_s=0.02).dial(extensions)
     caller.chat, caller.engine = chat, engine
     caller.type("go")
     await caller.stay(2)
@@ -117,8 +118,7 @@ async def test_a_caller_who_stays_away_loses_the_slot(noticed):
     await caller.wait(limits.RESUME_TIMEOUT_S - 1)
     assert caller.engine.free_calls == 1
     await caller.wait(2.1)
-    assert (caller.engine.free_calls, caller.sessions.admission.calls) == (2, 0)
-    assert not caller.sessions.ears.listener._streams
+    assert (caller.engine.free_calls, caller.server.admission.calls) == (2, 0)
     assert (await caller.redial())[0]["type"] == "refused"
     assert len(asyncio.all_tasks()) == 1
 
@@ -179,7 +179,7 @@ async def test_typed_text_ends_a_pause():
 @simulated
 async def test_text_typed_while_a_reply_waits_for_a_pause_to_end_joins_its_turn():
     engine, chat = storyteller()
-    caller = await Phone(engine, SimulatedEars(None)).dial(EVERYTHING)
+    caller = await Phone(engine, SpeechModels(None)).dial(EVERYTHING)
     await caller.stay(1.6, QUESTION)
     caller.send("session.pause")
     await caller.stay(4)

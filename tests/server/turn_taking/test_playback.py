@@ -11,7 +11,7 @@ SECOND = np.full(24_000, 0.5, np.float32)
 class Rig:
     def __init__(self):
         self.now = 100.0
-        self.playback = Playback(250, lambda: self.now, keep_sound=True)
+        self.playback = Playback(250, lambda: self.now, keep_audio=True)
 
     def after(self, seconds):
         self.now += seconds
@@ -79,7 +79,7 @@ def test_whatever_happens_the_position_is_within_the_reply_and_it_ends(steps):
             case "repeat":
                 playback.repeat(amount)
             case "hear":
-                if (start := playback.hear(int(amount * 1600), 300)) is not None:
+                if (start := playback.place_input(int(amount * 1600), 300)) is not None:
                     assert np.abs(playback.loudspeaker(start - 300, start + 5000)).max() < 0.7
             case "flush":
                 playback.flush()
@@ -88,7 +88,7 @@ def test_whatever_happens_the_position_is_within_the_reply_and_it_ends(steps):
                 getattr(playback, name)(switch)
         assert 0 <= playback.played_s <= playback.sent_s
         assert playback.under_way or not playback.playing
-        assert len(playback._sound) <= 31 * 16_000 + 400_000
+        assert len(playback._audio) <= 31 * 16_000 + 400_000
     playback.add(reply, None, last=True)
     playback.hold(False)
     assert not rig.after(600).under_way

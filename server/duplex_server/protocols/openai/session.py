@@ -58,7 +58,7 @@ class Session:
             CallOptions(self.instruct.system_prompt, settings=settings, tools=self.instruct.tools, runs_on=True),
             transcripts=self.transcription is not None,
             flushes=True,
-            marks_speech=True,
+            speech_events=True,
             voice_name=self.voice,
             any_voice=True,
         )

@@ -22,11 +22,9 @@ from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_server.app import create_app
 from duplex_server.auth.access import Access
 from duplex_server.errors import Cause
-from duplex_server.options import ServerOptions
-from duplex_server.session.manager import SessionManager
-from duplex_server.turn_taking.ears import Ears
-from duplex_server.turn_taking.listener import Listener
+from duplex_server.turn_taking.audio_input import AudioModels
 from tests.model.cascade.stand_ins import stand_in_engine
+from tests.server.in_process import InProcess, SpeechModels
 
 LEVELS = {"mm-hmm": 0.125, "hello there": 0.25, "wait stop": 0.375, "two": 0.5, "": 0.625}
 STORY = "You said {}, so we count a little, then some more, and rest."
@@ -40,23 +38,15 @@ _HEADER = struct.Struct("<BBHI")
 
 def start_server(engine, recogniser, options):
     """The harness's only contact with the server's internals. `engine` is None for a server that is still loading."""
-    listener = Listener(lambda: detect_voice, recogniser, cancels_echo=False)
+    models = SpeechModels(recogniser, RECOGNITION_S, AudioModels(lambda: detect_voice))
+    server = InProcess(engine, models, **options)
 
-    class InlineWorker:
-        def tell(self, method, *arguments):
-            return getattr(listener, method)(*arguments)
+    async def drain(within_s):
+        server._options = replace(server._options, drain_seconds=within_s)
+        await server.drain()
 
-        async def ask(self, method, *arguments):
-            if method == "hear":
-                return self.tell(method, *arguments)
-            await asyncio.sleep(RECOGNITION_S)
-            return getattr(recogniser, method)(*arguments)
-
-    options = ServerOptions(**options)
-    sessions = SessionManager(options)
-    sessions.admission.engine, sessions.ears = engine, Ears([InlineWorker()], listener.abilities())
-    app = create_app(sessions, Access(options))
-    return SimpleNamespace(app=app, drain=sessions.drain, stop=lambda: sessions.end_all(Cause.SHUTDOWN))
+    app = create_app(server.sessions, Access(server.context.options))
+    return SimpleNamespace(app=app, drain=drain, stop=lambda: server.end_calls(Cause.SHUTDOWN))
 
 
 def detect_voice(frame):
@@ -69,8 +59,6 @@ def words_in(samples):
 
 
 class LevelRecogniser:
-    name, languages = "scripted", ("en", "zh")
-
     def transcribe_partial(self, samples, language):
         words = words_of([(words_in(samples), 0.9)])
         return PartialTranscript(words, words[:1])

@@ -8,11 +8,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
+from duplex_server.turn_taking.audio_input import AudioModels
 from tests.clock import simulate
 from tests.model.cascade.stand_ins import stand_in_engine
-from tests.server.phone import ScriptedRecogniser, SimulatedEars
+from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels
 from tests.server.protocols.openai.record import heard, message
 from tests.server.protocols.openai.test_calls import Caller
 
@@ -58,15 +57,15 @@ async def act(caller, number, action, value):
 
 
 async def run(steps):
-    caller, sessions, unhandled = Caller(), SessionManager(), []
+    caller, unhandled = Caller(), []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
     engine, caller.chat, _ = stand_in_engine("One two three, four five six seven.")
     engine._parts = replace(
         engine._parts, activity=lambda: loud, transcribe=lambda sound: "one" * bool(sound.max() > 0.15)
     )
-    sessions.admission.engine, sessions.ears = engine, SimulatedEars(ScriptedRecogniser("Wait, stop that."))
-    sessions.ears.listener._new_detector = lambda: loud
-    serving = asyncio.create_task(sessions.connect(Call(caller.wire, OpenAIProtocol({"model": "any"}))))
+    models = SpeechModels(ScriptedRecogniser("Wait, stop that."), audio=AudioModels(lambda: loud, cancels_echo=True))
+    sessions = InProcess(engine, models).sessions
+    serving = asyncio.create_task(sessions.connect(caller.wire, OpenAIProtocol({"model": "any"})))
     caller.send("session.update", session={"tools": [{"type": "function", "name": "f"}]})
     for number, step in enumerate(steps):
         await act(caller, number, *step)

@@ -11,10 +11,9 @@ from duplex_model.speech.turns import FRAME_MS, MARGIN_FRAMES
 from duplex_server import limits
 from duplex_server.media.codecs import A_LAW, MU_LAW
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
-from duplex_server.session.manager import SessionManager
-from duplex_server.session.session import Call
 from tests.clock import simulated
-from tests.server.phone import QUESTION, STORY, ScriptedRecogniser, SimulatedEars, Wire, storyteller
+from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels
+from tests.server.phone import QUESTION, STORY, Wire, storyteller
 from tests.server.protocols.openai.record import Record, b64, heard, message, pcm, words_of
 
 STORY_S = 0.3 * len(STORY.split())
@@ -42,10 +41,10 @@ class Caller(Record):
 
 @asynccontextmanager
 async def call(session, overlap="Wait, stop that."):
-    caller, sessions = Caller(), SessionManager()
-    sessions.admission.engine, caller.chat = storyteller()
-    sessions.ears = SimulatedEars(ScriptedRecogniser(overlap))
-    serving = asyncio.create_task(sessions.connect(Call(caller.wire, OpenAIProtocol({"model": "any"}))))
+    caller = Caller()
+    engine, caller.chat = storyteller()
+    sessions = InProcess(engine, SpeechModels(ScriptedRecogniser(overlap))).sessions
+    serving = asyncio.create_task(sessions.connect(caller.wire, OpenAIProtocol({"model": "any"})))
     caller.send("session.update", session=session)
     yield caller
     caller.wire.reset()

@@ -2,10 +2,14 @@ import pytest
 
 from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_model.speech.spoken_text import SpokenText
-from duplex_server.turn_taking.words import interrupts
+from duplex_server.turn_taking.interruption import WordsOrLength
 
 
-def glimpse(text, chance=0.9, **others):
+def interrupts(words, sensitivity, *, finished):
+    return WordsOrLength(sensitivity).interrupts_by_words(words, finished=finished)
+
+
+def partial(text, chance=0.9, **others):
     words = words_of([(text, chance)])
     return PartialTranscript(words, (*words[:1], *others.items()))
 
@@ -15,7 +19,7 @@ def glimpse(text, chance=0.9, **others):
     ["Mm-hmm.", "Uh-huh", "yeah yeah", "I see.", "Oh, really?", "That\u2019s right", "No way!", "嗯嗯", "好的", ""],
 )
 def test_a_backchannel_does_not_interrupt(text):
-    assert not interrupts(glimpse(text), "high", finished=True)
+    assert not interrupts(partial(text), "high", finished=True)
 
 
 @pytest.mark.parametrize(
@@ -35,26 +39,26 @@ def test_a_backchannel_does_not_interrupt(text):
     ],
 )
 def test_a_command_or_a_question_interrupts_before_it_is_finished(text):
-    assert interrupts(glimpse(text), "normal", finished=False)
+    assert interrupts(partial(text), "normal", finished=False)
 
 
 def test_one_unknown_word_counts_only_when_it_is_whole_and_sure():
-    assert interrupts(glimpse("Louder"), "normal", finished=True)
-    assert not interrupts(glimpse("Louder"), "normal", finished=False)
-    assert not interrupts(glimpse("Louder", 0.2), "normal", finished=True)
-    assert not interrupts(glimpse("Yet", 0.6, yeah=0.3), "normal", finished=True)
+    assert interrupts(partial("Louder"), "normal", finished=True)
+    assert not interrupts(partial("Louder"), "normal", finished=False)
+    assert not interrupts(partial("Louder", 0.2), "normal", finished=True)
+    assert not interrupts(partial("Yet", 0.6, yeah=0.3), "normal", finished=True)
 
 
 def test_a_bare_no_is_waited_for():
-    assert [interrupts(glimpse("No. No."), "normal", finished=finished) for finished in (False, True)] == [False, True]
+    assert [interrupts(partial("No. No."), "normal", finished=finished) for finished in (False, True)] == [False, True]
 
 
 def test_doubts_are_weighed_by_the_sensitivity():
-    assert interrupts(glimpse("Tours", 0.3, pause=0.25, stop=0.1), "normal", finished=False)
-    assert not interrupts(glimpse("Stop", 0.5, yeah=0.4), "normal", finished=True)
-    assert interrupts(glimpse("Stop", 0.5, yeah=0.4), "high", finished=True)
-    assert not interrupts(glimpse("What"), "low", finished=False)
-    assert interrupts(glimpse("Stop"), "low", finished=False)
+    assert interrupts(partial("Tours", 0.3, pause=0.25, stop=0.1), "normal", finished=False)
+    assert not interrupts(partial("Stop", 0.5, yeah=0.4), "normal", finished=True)
+    assert interrupts(partial("Stop", 0.5, yeah=0.4), "high", finished=True)
+    assert not interrupts(partial("What"), "low", finished=False)
+    assert interrupts(partial("Stop"), "low", finished=False)
 
 
 def test_a_word_has_the_chance_of_its_first_token():

@@ -8,7 +8,8 @@ import pytest
 from duplex_model.engine import Audio, Interrupt
 from tests.clock import simulated
 from tests.server.fakes import FakeEngine
-from tests.server.phone import QUESTION, STORY, Phone, ScriptedRecogniser, SimulatedEars, storyteller
+from tests.server.in_process import ScriptedRecogniser, SpeechModels
+from tests.server.phone import QUESTION, STORY, Phone, storyteller
 
 PLAYBACK = {"playback": True}
 BRIEF = QUESTION[:8000]
@@ -19,8 +20,8 @@ MINUS_10_DB = 10 ** (-10 / 20)
 async def in_mid_story(words, extensions=PLAYBACK, *, delay_s=0.1, phone=None, **config):
     """`words` is what the recogniser makes of anything: None if it is overloaded, False if there is none."""
     engine, chat = storyteller()
-    ears = SimulatedEars(None if words is False else ScriptedRecogniser(words), delay_s)
-    caller = await Phone(engine, ears, **phone or {}).dial(extensions, **config)
+    models = SpeechModels(None if words is False else ScriptedRecogniser(words), delay_s)
+    caller = await Phone(engine, models, **phone or {}).dial(extensions, **config)
     caller.chat = chat
     caller.type("go")
     await caller.stay(2)
@@ -190,7 +191,7 @@ async def test_sound_that_is_held_up_on_its_way_keeps_its_place_beside_the_echo(
 
 @simulated
 async def test_a_cancel_stops_a_reply_that_is_not_yet_audible():
-    caller = await Phone(storyteller()[0], SimulatedEars(None)).dial(PLAYBACK)
+    caller = await Phone(storyteller()[0], SpeechModels(None)).dial(PLAYBACK)
     caller.type("go")
     caller.send("response.cancel")
     await caller.stay(2)
@@ -208,7 +209,7 @@ def unit_engine():
 @simulated
 async def test_a_model_that_works_in_units_is_kept_listening_while_the_caller_talks():
     engine = unit_engine()
-    caller = await Phone(engine, SimulatedEars(ScriptedRecogniser("wait")), buffer_s=0.25).dial(PLAYBACK)
+    caller = await Phone(engine, SpeechModels(ScriptedRecogniser("wait")), buffer_s=0.25).dial(PLAYBACK)
     await caller.stay(1.4, np.full(800, 0.05, np.float32))
     await caller.stay(3.6, np.tile(QUESTION[:20_000], 2))
     spoke = {delta["chunk_index"]: delta["kind"] != "listen" for _, delta in caller.events if "chunk_index" in delta}
@@ -222,7 +223,7 @@ async def test_a_model_that_works_in_units_is_kept_listening_while_the_caller_ta
 @simulated
 async def test_with_barge_in_off_the_model_hears_the_input_untouched():
     engine = unit_engine()
-    caller = await Phone(engine, SimulatedEars(ScriptedRecogniser("wait"))).dial(
+    caller = await Phone(engine, SpeechModels(ScriptedRecogniser("wait"))).dial(
         PLAYBACK | {"transcripts": True}, barge_in=False
     )
     await caller.stay(4, np.tile(QUESTION, 3))
@@ -237,8 +238,8 @@ async def test_with_barge_in_off_the_model_hears_the_input_untouched():
 )
 @simulated
 async def test_the_server_transcribes_for_an_engine_that_does_not(words, told, warnings):
-    ears = SimulatedEars(ScriptedRecogniser(words), delay_s=2)
-    caller = await Phone(unit_engine(), ears).dial({"transcripts": True}, barge_in=False)
+    models = SpeechModels(ScriptedRecogniser(words), delay_s=2)
+    caller = await Phone(unit_engine(), models).dial({"transcripts": True}, barge_in=False)
     assert caller.of("session.created")[0]["extensions"] == {"transcripts": True}
     await caller.stay(2.4, QUESTION)
     await caller.stay(4.6, QUESTION)
@@ -253,9 +254,7 @@ async def test_the_server_transcribes_for_an_engine_that_does_not(words, told, w
 
 @simulated
 async def test_a_question_whose_last_word_is_talked_over_keeps_its_transcript():
-    caller = await Phone(unit_engine(), SimulatedEars(ScriptedRecogniser("yeah"))).dial(
-        PLAYBACK | {"transcripts": True}
-    )
+    caller = await Phone(unit_engine(), SpeechModels(ScriptedRecogniser("yeah"))).dial(PLAYBACK | {"transcripts": True})
     await caller.stay(0.28)
     await caller.stay(3, QUESTION)
     assert (caller.steering, len(caller.of("input.transcript"))) == (["duck", "unduck"], 1)
@@ -268,7 +267,7 @@ async def test_a_question_whose_last_word_is_talked_over_keeps_its_transcript():
 )
 @simulated
 async def test_a_bad_setting_is_refused_by_name(config, cause):
-    caller = await Phone(unit_engine(), SimulatedEars(ScriptedRecogniser(""))).dial(**config)
+    caller = await Phone(unit_engine(), SpeechModels(ScriptedRecogniser(""))).dial(**config)
     (refusal,) = caller.of("error")
     assert refusal["error"]["code"] == "invalid_request"
     assert cause in refusal["error"]["message"]

@@ -7,14 +7,15 @@ from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.synthetic.script import Scripted
 from tests.clock import simulated
 from tests.model.minicpmo.folders import write_small_checkpoint
-from tests.server.phone import QUESTION, Phone, ScriptedRecogniser, SimulatedEars
+from tests.server.in_process import ScriptedRecogniser, SpeechModels
+from tests.server.phone import QUESTION, Phone
 
 
 @simulated
 async def test_lasting_speech_cuts_a_reply_makes_the_model_listen_and_is_transcribed(tmp_path):
     options = ModelOptions(str(write_small_checkpoint(tmp_path)), "cpu", max_calls=1, random_weights=True)
     engine = await MiniCPMOEngine.load(options, Scripted())
-    caller = Phone(engine, SimulatedEars(ScriptedRecogniser("yeah")), buffer_s=engine.info.playback_buffer_ms / 1000)
+    caller = Phone(engine, SpeechModels(ScriptedRecogniser("yeah")), buffer_s=engine.info.playback_buffer_ms / 1000)
     extensions = {"playback": True, "transcripts": True}
     await caller.dial(extensions, seed=0, force_listen_count=0)
     await caller.stay(2)

@@ -1,0 +1,164 @@
+"""The one place for what calls share, whichever front end carries them.
+
+The main process has the `Coordinator`. A front end in another process reaches it through a `RemoteCoordinator`, which
+has the same methods.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TypeVar, cast
+
+from duplex_model.engine import EngineInfo, Samples
+from duplex_model.speech.partial_transcript import PartialTranscript
+from duplex_server import limits
+from duplex_server.auth.keys import Owner
+from duplex_server.coordinator.admission import Admission, OnQueued
+from duplex_server.coordinator.overload import OverloadControl
+from duplex_server.coordinator.recognisers import RecogniserPool
+from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.ipc.rpc import Peer
+from duplex_server.media.pool import MediaWorkers
+from duplex_server.telemetry.latency import Timing
+from duplex_server.telemetry.metrics import CounterName, Metrics, Status
+
+T = TypeVar("T")
+
+
+class Coordinator:
+    def __init__(self, max_queue: int) -> None:
+        self.metrics = Metrics()
+        self.admission = Admission(max_queue, self.metrics.queue_wait.observe)
+        self.recognisers = RecogniserPool()  # replaced once the engine has loaded
+        self.media = MediaWorkers()
+        self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
+        self.vitals: dict[str, Mapping[str, float]] = {}  # by process
+        self._overload: OverloadControl | None = None
+        self._slots = 0
+        self._tool_passes = asyncio.Semaphore(limits.TOOL_PASSES)
+        self._uploads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def open(self, engine: EngineInfo) -> None:
+        self._overload, self._slots = OverloadControl(engine), engine.max_calls
+        self.admission.open(engine, self._overload.limit)
+
+    def close(self, refusal: EndOfCallError) -> None:
+        self._overload, self._slots = None, 0 if refusal.cause is Cause.ENGINE_LOST else self._slots
+        self.admission.close(refusal)
+
+    async def follow_load(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if (control := self._overload) and (engine := self.admission.engine):
+                control.update(self.admission.calls, self._all_vitals(), self.recognisers.wait_s)
+                self.admission.open(engine, control.limit, overloaded=control.overloaded)
+
+    # What follows is for front ends.
+
+    @asynccontextmanager
+    async def slot(
+        self, owner: Owner, call_id: str, front_end: int = 0, on_queued: OnQueued | None = None
+    ) -> AsyncIterator[None]:
+        """Raises `EndOfCallError`."""
+        self.front_end_of[call_id] = front_end
+        try:
+            async with self.admission.slot(owner, on_queued):
+                yield
+        finally:
+            del self.front_end_of[call_id]
+
+    def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
+        """A tool pass uses pages of the engine that no call has reserved, so only a few run at once."""
+        return self._tool_passes
+
+    def upload_slot(self, owner_name: str) -> AbstractAsyncContextManager[object]:
+        """For a media worker's time outside a call's slot. One owner's requests take turns."""
+        return self._uploads[owner_name]
+
+    async def run_media(self, work: Callable[[], T], refusal: type[Exception]) -> T:
+        return await self.media.run(work, refusal)
+
+    async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
+        return await self.recognisers.transcribe_partial(samples, language)
+
+    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
+        return await self.recognisers.transcribe(samples, language, awaited)
+
+    async def ready_engine(self) -> EngineInfo:
+        """Raises `EndOfCallError` while no calls are admitted."""
+        return self.admission.ready_engine()
+
+    async def status(self) -> Status:
+        admission = self.admission
+        return Status(
+            engine=admission.engine,
+            why_closed=admission.why_closed,
+            calls=admission.calls,
+            slots=self._slots,
+            limit=admission.limit,
+            waiting=admission.waiting,
+            overloaded=admission.overloaded,
+            load_ratios=self._overload.ratios if self._overload else {},
+            vitals=self._all_vitals(),
+        )
+
+    async def metrics_text(self) -> bytes:
+        return self.metrics.text(await self.status())
+
+    def count(self, name: CounterName, *labels: str) -> None:
+        self.metrics.count(name, *labels)
+
+    def on_timing(self, timing: Timing) -> None:
+        self.metrics.on_timing(timing)
+        if self._overload:
+            self._overload.on_timing(timing)
+
+    def on_vitals(self, process: str, vitals: Mapping[str, float]) -> None:
+        self.vitals[process] = vitals
+
+    def _all_vitals(self) -> dict[str, float]:
+        return {name: value for each in self.vitals.values() for name, value in each.items()}
+
+
+class RemoteCoordinator:
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    def slot(
+        self, owner: Owner, call_id: str, front_end: int, on_queued: OnQueued | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        return self._peer.enter("slot", owner, call_id, front_end, on_progress=on_queued)
+
+    def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
+        return self._peer.enter("tool_pass_slot")
+
+    def upload_slot(self, owner_name: str) -> AbstractAsyncContextManager[object]:
+        return self._peer.enter("upload_slot", owner_name)
+
+    async def run_media(self, work: Callable[[], T], refusal: type[Exception]) -> T:
+        return cast(T, await self._peer.call("run_media", work, refusal))
+
+    async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
+        return cast(PartialTranscript | None, await self._peer.call("transcribe_partial", samples, language))
+
+    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
+        return cast(str | None, await self._peer.call("transcribe", samples, language, awaited))
+
+    async def ready_engine(self) -> EngineInfo:
+        return cast(EngineInfo, await self._peer.call("ready_engine"))
+
+    async def status(self) -> Status:
+        return cast(Status, await self._peer.call("status"))
+
+    async def metrics_text(self) -> bytes:
+        return cast(bytes, await self._peer.call("metrics_text"))
+
+    def count(self, name: CounterName, *labels: str) -> None:
+        self._peer.notify("count", name, *labels)
+
+    def on_timing(self, timing: Timing) -> None:
+        self._peer.notify("on_timing", timing)
+
+    def on_vitals(self, process: str, vitals: Mapping[str, float]) -> None:
+        self._peer.notify("on_vitals", process, vitals)

@@ -1,0 +1,79 @@
+"""Sets how many calls may be live from the measured load, so that admission stops before those calls suffer.
+
+Memory decides the engine's slots. Whether the machine can also compute that many calls shows only once they run. So the
+limit follows the calls that have been carried for a whole window: well above them under a light load, and below them
+when a signal passes its ceiling. It reads no clock, and is updated once a second.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from statistics import fmean
+
+from duplex_model.engine import EngineInfo
+from duplex_server.telemetry.latency import Timing
+
+UNIT_LAG_S = 0.7  # a miss begins at 1 s
+REPLY_WAIT_S = 2.0  # beyond the quickest recent reply, since a remote chat model may be slow under any load
+TRANSCRIPT_WAIT_S = 3.0
+BUSY_RATIO = 0.8  # of a front end's core, or of the CPU engine's model thread
+
+_UNITS_WINDOW_S = 3
+_TURNS_WINDOW_S = 15  # a new caller costs a turn-based engine nothing until they have asked something
+_MOST_GROWTH = 1.5
+_LEAST_CALLS = 2  # so that one caller's own trouble keeps nobody out
+_LIGHT = 0.6
+
+
+class OverloadControl:
+    def __init__(self, engine: EngineInfo) -> None:
+        self._slots = engine.max_calls
+        self._initial = self.limit = min(engine.initial_calls or self._slots, self._slots)
+        self.overloaded = False
+        self.ratios: dict[str, float] = {}  # each signal against its ceiling
+        window_s = _TURNS_WINDOW_S if engine.turn_based else _UNITS_WINDOW_S
+        self._calls: deque[int] = deque([0], maxlen=window_s + 1)
+        self._seconds: deque[dict[str, dict[str, float]]] = deque(maxlen=window_s)
+        self._worst: defaultdict[str, dict[str, float]] = defaultdict(dict)  # in this second, by signal and call
+        self._busy: deque[tuple[float, float]] = deque(maxlen=window_s)
+        self._reply_lags_s: deque[float] = deque(maxlen=100)
+
+    def on_timing(self, timing: Timing) -> None:
+        if timing.lag_s is None:
+            return
+        if timing.kind == "reply":
+            self._reply_lags_s.append(timing.lag_s)
+            self._note("reply_delay", timing.call_id, (timing.lag_s - min(self._reply_lags_s)) / REPLY_WAIT_S)
+        else:
+            self._note("unit_lag", timing.call_id, timing.lag_s / UNIT_LAG_S)
+
+    def update(self, calls: int, vitals: Mapping[str, float], transcript_wait_s: float) -> None:
+        self._calls.append(calls)
+        self._seconds.append(self._worst)
+        self._worst = defaultdict(dict)
+        cores = [value for name, value in vitals.items() if name.startswith("frontend") and name.endswith("_cpu_cores")]
+        self._busy.append((fmean(cores or [vitals.get("server_cpu_cores", 0)]), vitals.get("models_busy_ratio", 0)))
+        front_ends, models = (fmean(each) / BUSY_RATIO for each in zip(*self._busy, strict=True))
+        felt = {
+            "unit_lag": self._of_most_calls("unit_lag"),
+            "reply_delay": self._of_most_calls("reply_delay"),
+            "transcript_wait": transcript_wait_s / TRANSCRIPT_WAIT_S,
+            "models": models,
+        }
+        self.ratios = {**felt, "front_ends": front_ends}
+        load, carried = max(self.ratios.values()), min(self._calls)
+        # Lag rises faster than the calls near the end, so only the root of the headroom is used.
+        limit = int(carried * min(_MOST_GROWTH, load**-0.5 if load else _MOST_GROWTH))
+        least = self._initial if max(felt.values()) < _LIGHT else min(_LEAST_CALLS, self._initial)
+        self.limit = min(max(limit, least), self._slots)
+        self.overloaded = max(felt.values()) >= 1 or self.limit <= carried < self._slots
+
+    def _note(self, signal: str, call_id: str, ratio: float) -> None:
+        self._worst[signal][call_id] = max(ratio, self._worst[signal].get(call_id, 0))
+
+    def _of_most_calls(self, signal: str) -> float:
+        """The worst that a quarter of the calls have seen. A few that are late by their own doing do not count."""
+        worst: dict[str, float] = {}
+        for second in self._seconds:
+            for call_id, ratio in second.get(signal, {}).items():
+                worst[call_id] = max(ratio, worst.get(call_id, 0))
+        return sorted(worst.values())[3 * (len(worst) - 1) // 4] if worst else 0

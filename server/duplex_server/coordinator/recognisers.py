@@ -1,0 +1,151 @@
+"""The pool of speech recognisers that all calls share. Each runs in a worker process."""
+
+import asyncio
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from duplex_model.cascade.options import CascadeOptions
+from duplex_model.engine import EngineInfo, Samples
+from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.resources import usable_cores
+from duplex_model.speech.partial_transcript import PartialTranscript
+from duplex_model.speech.recognition import Recogniser
+from duplex_server.ipc.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_CALLS_PER_WORKER = 16
+_MOST_WORKERS = 8
+_PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
+_WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
+_STUCK_S = 120.0
+_NICENESS = 10
+_LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
+
+
+@dataclass(frozen=True)
+class RecogniserInfo:
+    name: str
+    languages: frozenset[str]
+
+
+class RecogniserPool:
+    """Both methods give None if the worker has failed, or if the job was dropped under load."""
+
+    def __init__(self, workers: Sequence[Worker] = (), info: RecogniserInfo | None = None) -> None:
+        self.info, self._workers = info, workers
+        self._jobs: Counter[tuple[str, Worker]] = Counter()
+        self._transcribing = asyncio.Semaphore(len(workers))
+        self._waiting_since: list[float] = []
+
+    @property
+    def wait_s(self) -> float:
+        """Of the transcript that has waited longest."""
+        return asyncio.get_running_loop().time() - self._waiting_since[0] if self._waiting_since else 0
+
+    async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
+        worker = self._least_busy("transcribe_partial")
+        if self._jobs["transcribe_partial", worker] >= _PARTIALS_PER_WORKER:
+            return None
+        partial: PartialTranscript | None = await asyncio.shield(
+            self._start("transcribe_partial", worker, samples, language)
+        )
+        return partial
+
+    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
+        """One that is `awaited`, by a client or by tools, is never dropped. A call asks for one at a time."""
+        if not awaited and len(self._waiting_since) >= _WAITING_PER_WORKER * len(self._workers):
+            return None
+        self._waiting_since.append(since := asyncio.get_running_loop().time())
+        try:
+            await self._transcribing.acquire()
+        finally:
+            self._waiting_since.remove(since)
+        job = self._start("transcribe", self._least_busy("transcribe"), samples, language)
+        job.add_done_callback(lambda _: self._transcribing.release())
+        text: str | None = await asyncio.shield(job)
+        return text
+
+    def _least_busy(self, method: str) -> Worker:
+        return min(self._workers, key=lambda worker: (not worker.ready.is_set(), self._jobs[method, worker]))
+
+    def _start(self, method: str, worker: Worker, *arguments: object) -> asyncio.Task[Any]:
+        """The worker is busy until the job is done, even if its call has ended."""
+
+        async def run() -> Any:
+            try:
+                async with asyncio.timeout(_STUCK_S):
+                    return await worker.call(method, *arguments)
+            except TimeoutError:
+                await worker.kill()
+            except EngineFaultError:
+                pass
+            finally:
+                self._jobs[method, worker] -= 1
+            return None
+
+        self._jobs[method, worker] += 1
+        return asyncio.create_task(run())
+
+
+@asynccontextmanager
+async def open_pool(model: str | None, language: str | None, engine: EngineInfo) -> AsyncIterator[RecogniserPool]:
+    """Raises `StartupError` if the operator named a model or a language. Otherwise it does without a recogniser."""
+    if not find_spec("ctranslate2"):
+        log.warning("The package ctranslate2 is not installed, so %s.", _LOSS)
+        yield RecogniserPool()
+        return
+    count = max(1, min(math.ceil(engine.max_calls / _CALLS_PER_WORKER), usable_cores() // 2, _MOST_WORKERS))
+    make = partial(_RecogniserWorker, model, language, engine, shares_cores=count > 1)
+    workers = [Worker("A recogniser process", make) for _ in range(count)]
+    async with AsyncExitStack() as stack:
+        for worker in workers:
+            stack.push_async_callback(worker.kill)
+        outcomes = await asyncio.gather(*(worker.start() for worker in workers), return_exceptions=True)
+        if error := next(filter(None, outcomes), None):
+            if model or language or not isinstance(error, StartupError):
+                raise error
+            log.warning("%s Until then, %s.", error, _LOSS)
+            await stack.aclose()
+            yield RecogniserPool()
+            return
+        for worker in workers:
+            stack.callback(asyncio.create_task(worker.keep_alive()).cancel)
+        yield RecogniserPool(workers, await workers[0].call("info"))
+
+
+class _RecogniserWorker:
+    """Each kind of job has a thread, so that an interruption never waits for a transcript."""
+
+    def __init__(self, model: str | None, language: str | None, engine: EngineInfo, *, shares_cores: bool) -> None:
+        if shares_cores:  # a pool can fill the machine, and audio must not wait for words
+            os.nice(_NICENESS)
+        threads = 1 if engine.transcripts else 2
+        self._recogniser: Recogniser
+        if engine.scripted and model is None:
+            from duplex_model.synthetic.recogniser import RandomRecogniser
+
+            self._recogniser = RandomRecogniser.make(threads)
+        else:
+            language = language or (CascadeOptions.asr_language if engine.transcripts else "auto")
+            self._recogniser = Recogniser.load(model or CascadeOptions.asr_model, language, 1, threads)
+            self._recogniser.warm_up()
+        self._partials, self._transcripts = ThreadPoolExecutor(1, "partials"), ThreadPoolExecutor(1, "transcripts")
+
+    def info(self) -> RecogniserInfo:
+        return RecogniserInfo(self._recogniser.name, frozenset(self._recogniser.languages))
+
+    async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript:
+        return await asyncio.wrap_future(self._partials.submit(self._recogniser.transcribe_partial, samples, language))
+
+    async def transcribe(self, samples: Samples, language: str | None) -> str:
+        return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.transcribe, samples, language))

@@ -1,0 +1,1 @@
+"""Front ends: the processes that hold client connections and run whole calls."""

@@ -1,0 +1,106 @@
+"""One front end: an HTTP server, its sessions and a channel to the engine.
+
+The main process has one, and starts more in processes of their own if it needs them.
+"""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from duplex_model.engine import EngineInfo, Notice
+from duplex_server.app import create_app
+from duplex_server.auth.access import Access
+from duplex_server.auth.tls import Certificate
+from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
+from duplex_server.coordinator.recognisers import RecogniserInfo
+from duplex_server.engine.client import EngineClient
+from duplex_server.errors import STOPPING, Cause
+from duplex_server.options import ServerOptions
+from duplex_server.session.context import ServerContext
+from duplex_server.session.manager import SessionManager
+from duplex_server.transports.http_server import HttpServer
+from duplex_server.turn_taking.audio_input import AudioModels
+
+CLOSE_TIMEOUT_S = 10.0
+
+SocketKind = Literal["client", "resume", "engine"]
+
+
+@dataclass(frozen=True)
+class FrontEndConfig:
+    options: ServerOptions
+    access: Access
+    certificate: Certificate | None
+
+
+class FrontEnd:
+    def __init__(
+        self,
+        config: FrontEndConfig,
+        coordinator: Coordinator | RemoteCoordinator,
+        pass_to_call: Callable[[socket.socket, str], None],
+        number: int = 0,
+        count: int = 1,
+    ) -> None:
+        self.context = ServerContext(config.options, coordinator, number, count)
+        self.sessions = SessionManager(self.context, pass_to_call)
+        self._http = HttpServer(create_app(self.sessions, config.access), config.certificate, count)
+        self._engine_sockets: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._engine: EngineClient | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Raises `StartupError`."""
+        await self._http.start()
+        self._spawn(self._report_vitals())
+        await self.context.recordings.start()
+        self.context.audio_models = AudioModels.load()
+        gc.freeze()  # a full collection would otherwise walk every imported module in mid-call
+
+    async def close(self) -> None:
+        """For after `end_all`."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.sessions.all_closed(), CLOSE_TIMEOUT_S)
+        self.on_engine_lost(STOPPING)  # which ends the HTTP chats
+        await asyncio.gather(self._http.stop(), self.context.recordings.close())
+        for task in self._tasks:
+            task.cancel()
+
+    def on_socket(self, passed: socket.socket, kind: SocketKind) -> None:
+        if kind == "engine":
+            self._engine_sockets.put_nowait(passed)
+        elif kind == "resume":
+            self._spawn(self.sessions.resume_forwarded(passed))
+        else:
+            self._http.adopt(passed)
+
+    async def connect_engine(self, info: EngineInfo, recogniser: RecogniserInfo | None) -> None:
+        """Its socket comes through `on_socket`."""
+        engine = EngineClient()
+        await engine.channel.connect(await self._engine_sockets.get())
+        engine.info, self.context.recogniser = info, recogniser
+        self._engine = self.context.engine = engine
+
+    def on_engine_lost(self, cause: str) -> None:
+        if self._engine:
+            self._engine.fail(cause)
+            self._engine.channel.close()
+
+    def warn_all(self, notice: Notice) -> None:
+        self.sessions.warn_all(notice)
+
+    def end_all(self, cause: Cause, message: str, retry_after_s: int | None) -> None:
+        self.sessions.end_all(cause, message, retry_after_s)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _report_vitals(self) -> None:
+        context = self.context
+        while True:
+            context.coordinator.on_vitals(context.name, await context.monitor.measure())

@@ -1,0 +1,42 @@
+"""Transcribes the caller's turns, in order, for an engine that gives no transcripts itself."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from duplex_model.engine import Notice, Transcript
+from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
+from duplex_server.turn_taking.tracker import Utterance
+
+LOST = Notice("transcript_lost", "The recogniser is overloaded, and leaves words out.")
+_WAITING_UTTERANCES = 8
+
+
+class Transcriber:
+    def __init__(self, coordinator: Coordinator | RemoteCoordinator, language: str | None) -> None:
+        self.awaited = False  # by the client or by tools; otherwise the transcripts are only recorded
+        self._coordinator, self._language = coordinator, language
+        self._utterances: asyncio.Queue[Utterance] = asyncio.Queue(_WAITING_UTTERANCES)
+        self._lost_words = False
+
+    def add(self, utterance: Utterance) -> None:
+        if self._utterances.full():
+            self._lost_words = True
+        else:
+            self._utterances.put_nowait(utterance)
+
+    async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:
+        turns, warned, unfinished = 0, False, False
+        while True:
+            utterance = await self._utterances.get()
+            text: str | None = ""
+            if utterance.frames:
+                samples = np.concatenate(utterance.frames)
+                text = await self._coordinator.transcribe(samples, self._language, self.awaited)
+            if text or (utterance.last and unfinished):  # the end of a long turn is sent even if it has no words
+                turns, unfinished = turns + 1, not utterance.last
+                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last))
+            if (text is None or self._lost_words) and not warned:
+                warned = True
+                await send(LOST)

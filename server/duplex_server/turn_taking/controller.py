@@ -1,0 +1,219 @@
+"""Turns a caller's input into actions: what the engine gets, and when the player ducks or a reply is cut.
+
+It joins the audio input, the `TurnTracker` and the `Playback` of one call. It does no I/O: the session performs each
+action before it asks for the next.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from duplex_model.engine import (
+    INPUT_RATE,
+    Audio,
+    Backchannel,
+    EndOfTurn,
+    EngineInfo,
+    Hold,
+    Input,
+    Interrupt,
+    Samples,
+    Text,
+    TurnRules,
+)
+from duplex_model.settings import Settings
+from duplex_model.speech.activity import FRAME_SAMPLES
+from duplex_model.speech.partial_transcript import PartialTranscript
+from duplex_model.speech.turns import SilenceTimeout
+from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, Start, Truncate
+from duplex_server.turn_taking.audio_input import AudioInput, AudioModels
+from duplex_server.turn_taking.interruption import Sensitivity, WordsOrLength
+from duplex_server.turn_taking.playback import Playback
+from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Utterance, WordsRequest
+
+_PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
+_LIVE_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
+
+Action = Input | Duck | Flush | Speech | Utterance | WordsRequest
+"""An `Input` is for the engine, the next three are for the client, and the last two are for the recogniser."""
+
+
+class TurnSettings(Settings):
+    """The call settings that the server applies itself, whatever the engine."""
+
+    barge_in: bool = True
+    barge_in_sensitivity: Sensitivity = "normal"
+    echo_cancellation: bool | None = None
+    language: str | None = None
+
+
+class TurnController:
+    def __init__(
+        self,
+        start: Start,
+        settings: TurnSettings,
+        engine: EngineInfo,
+        models: AudioModels,
+        clock: Callable[[], float],
+        *,
+        has_words: bool,
+    ) -> None:
+        self._start, self._barge_in, self._has_detector = start, settings.barge_in, models.new_detector is not None
+        wants_canceller = settings.barge_in if settings.echo_cancellation is None else settings.echo_cancellation
+        self._cancels_echo = wants_canceller and models.cancels_echo
+        # In half duplex the engine is sent the probabilities, so that its one event loop runs no detector.
+        self._detects_for_engine = self._has_detector and start.options.half_duplex
+        self.playback = Playback(engine.playback_buffer_ms, clock, keep_audio=self._cancels_echo)
+        self.tracker = TurnTracker(SilenceTimeout(), WordsOrLength(settings.barge_in_sensitivity), has_words=has_words)
+        self.tracker.announces = start.speech_events and self._has_detector
+        self._input = AudioInput(models, self.playback, skips_quiet=not self._detects_for_engine)
+        self._rules = TurnRules()
+        self._samples = 0
+        self._live = True
+        self._ducked = False
+        self._cut_reply = 0
+
+    def on_request(self, request: Input | Played | Cancel | Truncate) -> Iterator[Action]:
+        playback = self.playback
+        match request:
+            case Audio():
+                yield from self._on_audio(request)
+            case Played(reply, played_s):
+                playback.report(reply, played_s)
+            case Cancel(None) if not playback.under_way:  # the engine may be preparing the reply
+                yield Interrupt()
+            case Cancel(reply, played_s):
+                if playback.under_way and reply in (None, playback.reply):
+                    yield from self._cut(played_s, flushed=True)
+                if reply is None and self._start.speech_events:  # the next one may have been requested already
+                    yield Interrupt()
+            case Truncate(reply, played_s) if reply == playback.reply:
+                if playback.under_way and reply > self._cut_reply:
+                    yield from self._cut(played_s, flushed=True)
+                else:
+                    yield Interrupt(reply, min(played_s, playback.sent_s))
+            case Truncate():
+                pass  # the engine corrects only its latest reply
+            case TurnRules(detects=detects, end_ms=end_ms):
+                self._rules, self.tracker.ends_turns = request, detects
+                if end_ms:
+                    self.tracker.detector.end_of_turn = SilenceTimeout(end_ms)
+                yield request
+            case EndOfTurn() | Backchannel():
+                yield from self._act(
+                    self.tracker.commit() if isinstance(request, EndOfTurn) else self.tracker.discard()
+                )
+                yield request
+            case Interrupt() if playback.under_way and self._live:  # the caller has dropped what their player held
+                played_s = playback.played_s
+                playback.flush()
+                yield Interrupt(played_s=played_s)
+            case Text() if self._can_cut and self._barge_in:
+                yield from self._cut(flushed=self._start.flushes)
+                yield request
+            case Hold(True):
+                yield request
+                yield from self._act(self.tracker.flush())
+                yield from self._duck(False)
+            case _:
+                yield request
+
+    def on_answer(self, answer: Answer) -> Answer:
+        """Notes what is about to be sent. Of a reply that has been cut, what was still on its way is emptied."""
+        if not (chunk := answer.chunk):
+            return answer
+        if chunk.reply <= self._cut_reply:
+            answer = answer.with_chunk(chunk := replace(chunk, text="", audio=None))
+        if chunk.reply > self.playback.reply:
+            self._live, self.tracker.interrupting = True, False
+        self._live &= self._samples / INPUT_RATE - answer.output.heard_s < _LIVE_S
+        self.playback.add(chunk.reply, chunk.audio, last=chunk.last)
+        return answer
+
+    def on_words(self, request: WordsRequest, partial: PartialTranscript | None) -> Iterator[Action]:
+        yield from self._act(self.tracker.on_words(request, partial))
+        if partial is not None:
+            yield from self._request_words()
+
+    def on_silence(self, frames: int) -> Iterator[Action]:
+        """Stands in for a microphone that has stopped, so that a turn or an overlap can end."""
+        for _ in range(frames):
+            yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0)
+        yield from self._request_words()
+
+    @property
+    def _can_cut(self) -> bool:
+        return self._live and self.playback.reply > self._cut_reply and self.playback.under_way
+
+    @property
+    def _interruptible(self) -> bool:
+        """Whether speech may cut the reply."""
+        return self._barge_in and self._rules.interrupts and self._has_detector and self._can_cut
+
+    def _on_audio(self, audio: Audio) -> Iterator[Action]:
+        samples, tracker = audio.samples, self.tracker
+        while len(samples):
+            interruptible = self._interruptible
+            tracked = tracker.collects or (tracker.announces and self._rules.detects)
+            detect = self._detects_for_engine or tracked or interruptible or tracker.in_overlap or tracker.interrupting
+            cancel_echo = self._cancels_echo and self._live and self._rules.detects and self.playback.reply > 0
+            size = _PIECE_SAMPLES if detect or cancel_echo else len(samples)
+            piece, frames, speech = self._input.process(samples[:size], cancel_echo=cancel_echo, detect=detect)
+            samples = samples[size:]
+            if not detect:
+                tracker.flush()
+            for frame, probability in zip(frames, speech, strict=True):
+                yield from self._on_frame(frame, probability)
+            yield from self._request_words()
+            ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
+            if ends_unit and tracker.interrupting:  # or the model might start to speak again at once
+                yield Interrupt(self._cut_reply)
+            elif ends_unit and interruptible and tracker.silent and self.playback.playing:
+                yield Backchannel()  # the engine may have taken a blip for a turn
+            self._samples += len(piece)
+            yield Audio(piece, audio.input_id, tuple(speech) if self._detects_for_engine else None)
+
+    def _on_frame(self, frame: Samples, probability: float) -> Iterator[Action]:
+        over_reply = self._interruptible and self.playback.playing
+        return self._act(self.tracker.on_frame(frame, probability, self._samples / INPUT_RATE, over_reply=over_reply))
+
+    def _request_words(self) -> Iterator[Action]:
+        if request := self.tracker.words_request():
+            yield request
+
+    def _act(self, decisions: Iterable[Decision]) -> Iterator[Action]:
+        for decision in decisions:
+            match decision:
+                case Overlap.INTERRUPTION if self._can_cut:
+                    yield from self._cut(flushed=self._start.flushes)
+                case Overlap():
+                    yield from self._duck(decision is Overlap.STARTED)
+                    if decision is Overlap.BACKCHANNEL:
+                        yield Backchannel()
+                case Speech(started=False):
+                    yield from (decision, EndOfTurn())
+                case _:
+                    yield decision
+
+    def _duck(self, ducked: bool) -> Iterator[Action]:
+        if self._start.ducks and ducked != self._ducked:
+            self._ducked = ducked
+            self.playback.duck(ducked)
+            yield Duck(self.playback.reply, ducked)
+
+    def _cut(self, played_s: float | None = None, *, flushed: bool) -> Iterator[Action]:
+        """A player that is not `flushed` plays out all that it was sent."""
+        playback = self.playback
+        if playback.reply == self._cut_reply:
+            return
+        self._cut_reply = reply = playback.reply
+        if played_s is None:
+            played_s = playback.played_s if flushed else playback.sent_s
+        played_s = min(played_s, playback.sent_s)
+        if flushed:
+            playback.flush()
+        if self._ducked:  # a flush ends it
+            self._ducked = False
+            playback.duck(False)
+        yield from (Flush(reply), Interrupt(reply, played_s))

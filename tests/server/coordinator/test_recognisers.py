@@ -1,0 +1,84 @@
+import asyncio
+import signal
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soxr
+
+from duplex_model.cascade.tts.synthesis import Synthesiser
+from duplex_model.engine import EngineInfo
+from duplex_model.errors import StartupError
+from duplex_server.coordinator import recognisers
+from duplex_server.coordinator.recognisers import RecogniserPool, open_pool
+from duplex_server.turn_taking.audio_input import AudioModels
+from duplex_server.turn_taking.interruption import WordsOrLength
+from tests.clock import simulated
+from tests.server.in_process import ScriptedRecogniser, SpeechModels
+
+ENGINE = EngineInfo("any", 1, vision=False, speech=True, voice_cloning=False)
+SILENCE = np.zeros(8000, np.float32)
+
+
+async def test_the_real_recogniser_tells_commands_from_backchannels():
+    cut, voice = [], Synthesiser.load("en_US-john-medium", 1)
+    async with open_pool(None, None, ENGINE) as pool:
+        assert pool.info.name == "whisper-base"
+        for text in ["Stop.", "Yeah.", "Wait.", "I see.", "Can you say that again?", "Okay."]:
+            audio = np.pad(soxr.resample(voice.speak(text), 24_000, 16_000), (3200, 0))[:11_200]
+            words = await pool.transcribe_partial(audio, None)
+            cut += [text] * WordsOrLength().interrupts_by_words(words, finished=False)
+    assert cut == ["Stop.", "Wait.", "Can you say that again?"]
+
+
+async def test_a_worker_that_fails_dies_or_is_stuck_costs_no_call_and_comes_back(monkeypatch):
+    async with open_pool(None, None, replace(ENGINE, transcripts=True)) as pool:
+        (worker,) = pool._workers
+        assert await pool.transcribe(None, None, True) is None
+        for fault in (signal.SIGKILL, signal.SIGSTOP):
+            assert await pool.transcribe(SILENCE, None, True) == ""
+            worker._process._process.send_signal(fault)
+            with monkeypatch.context() as patch:
+                patch.setattr(recognisers, "_STUCK_S", 0.1)
+                assert [await pool.transcribe(SILENCE, None, True) for _ in range(2)] == [None, None]
+            await worker.ready.wait()
+        assert await pool.transcribe(SILENCE, None, True) == ""
+
+
+async def test_a_recogniser_that_cannot_be_had_stops_the_start_only_if_it_was_asked_for(tmp_path, monkeypatch, caplog):
+    with pytest.raises(StartupError, match="cannot be used to recognise"):
+        async with open_pool(str(tmp_path), None, ENGINE):
+            pass
+    for name, value in {"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": tmp_path, "DUPLEX_CACHE": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    async with open_pool(None, None, ENGINE) as pool:
+        assert pool.info is None
+    assert "length alone" in caplog.text
+
+
+@simulated
+async def test_under_load_only_partials_and_transcripts_that_nobody_waits_for_are_dropped():
+    pool = RecogniserPool([SpeechModels(ScriptedRecogniser("words"), delay_s=1) for _ in range(2)])
+    partials = asyncio.gather(*(pool.transcribe_partial(SILENCE, None) for _ in range(20)))
+    recorded = asyncio.gather(*(pool.transcribe(SILENCE, None, False) for _ in range(20)))
+    awaited = asyncio.gather(*(pool.transcribe(SILENCE, None, True) for _ in range(20)))
+    await asyncio.sleep(5.5)
+    assert pool.wait_s == pytest.approx(5.5)
+    assert [each is not None for each in await partials] == [True] * 4 + [False] * 16
+    assert (await recorded, await awaited) == (["words"] * 10 + [None] * 10, ["words"] * 20)
+    assert (pool.wait_s, bool(await pool.transcribe_partial(SILENCE, None))) == (0, True)
+
+
+@pytest.mark.parametrize(("missing", "has"), [("pywebrtc_audio", (False, True)), ("silero_vad", (True, False))])
+def test_an_audio_library_that_is_not_installed_is_done_without_and_named(missing, has, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    models = AudioModels.load()
+    assert (models.cancels_echo, models.new_detector is not None) == has
+    assert [missing.replace("_", "-") in warning for warning in models.warnings()] == [True]
+
+
+async def test_without_the_recognisers_library_there_is_no_pool(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    async with open_pool(None, None, ENGINE) as pool:
+        assert (pool.info, "ctranslate2" in caplog.text) == (None, True)
