@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
-import numpy as np
-
 from duplex_bench.client.connection import Traffic
 from duplex_bench.client.events import Audio, Event
 from duplex_bench.client.opus import PACKET_MS, PACKET_SAMPLES, MicrophoneEncoder
@@ -28,6 +26,7 @@ BROWSER_EXTENSIONS = {
     "pause": True,
     "resume": True,
 }
+_MOST_PACKETS_AHEAD = 5  # more would hold up the other calls' sends
 
 Clock = Callable[[], float]
 
@@ -132,14 +131,19 @@ class BrowserCaller(Caller):
     frame: bytes | None = None  # a JPEG to send with each unit
     # Encoding is most of the load generator's work. A lower complexity nearly halves it, at the same bit rate.
     _encoder: MicrophoneEncoder = field(default_factory=partial(MicrophoneEncoder, complexity=1))
+    _packets: list[bytes] = field(default_factory=list)
     _frames_sent: int = 0
 
     def _message(self, first: int, from_s: float) -> bytes:
-        samples = self.source.read(first, PACKET_SAMPLES)
-        if room := self.log.player.room:
-            samples += room.echo(from_s, PACKET_SAMPLES)
-        (packet,) = self._encoder.encode(np.clip(samples, -1, 1))
-        return packet
+        """The echo is known as far ahead as its delay, and packets cost less when several are encoded together."""
+        if not self._packets:
+            room = self.log.player.room
+            assert room
+            count = PACKET_SAMPLES * min(max(1, room.delay_ms // PACKET_MS), _MOST_PACKETS_AHEAD)
+            self._packets = self._encoder.encode(
+                (self.source.read(first, count) + room.echo(from_s, count)).clip(-1, 1)
+            )
+        return self._packets.pop(0)
 
     async def _write(self, message: bytes, at_s: float) -> None:
         await self.connection.send_frame(OPUS, message)

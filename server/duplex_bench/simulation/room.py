@@ -21,7 +21,7 @@ class Room:
     """Gives back what is played, `delay_ms` later and 10 dB down. Times are seconds on any one clock."""
 
     def __init__(self, delay_ms: int) -> None:
-        self._delay_s = delay_ms / 1000
+        self.delay_ms = delay_ms
         self._pieces: deque[tuple[int, Samples]] = deque()  # each with its first sample's place on that clock
         self._gains = deque([(0.0, 1.0)], maxlen=64)  # corners of the volume's curve
 
@@ -42,7 +42,7 @@ class Room:
 
     def echo(self, from_s: float, count: int) -> Samples:
         """What the microphone gets of it, at `INPUT_RATE`. Ask in order, and for an even `count`."""
-        first = round((from_s - self._delay_s) * OUTPUT_RATE) - _MARGIN
+        first = round((from_s - self.delay_ms / 1000) * OUTPUT_RATE) - _MARGIN
         played = np.zeros(count * OUTPUT_RATE // INPUT_RATE + 2 * _MARGIN)
         while self._pieces and self._pieces[0][0] + len(self._pieces[0][1]) <= first:
             self._pieces.popleft()
