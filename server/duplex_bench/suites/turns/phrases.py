@@ -5,7 +5,7 @@ INTERRUPTIONS = (
     "Can you make it shorter?",
     "That's not what I asked.",
     "How do you know that?",
-    "Actually, progress me about dogs.",
+    "Actually, tell me about dogs.",
     "Sorry, who are we talking about?",
     "I don't think that's true.",
     "What time is it in London?",
