@@ -38,6 +38,11 @@ class Channel(Generic[T]):
             self._readable.set()
             self._writable.set()
 
+    def close(self) -> None:
+        """Ends the channel, and drops an error that nobody has read."""
+        self.end()
+        self._error = None
+
     async def __aiter__(self) -> AsyncIterator[T]:
         while self._items or not self._ended:
             if self._items:
@@ -46,5 +51,8 @@ class Channel(Generic[T]):
             else:
                 self._readable.clear()
                 await self._readable.wait()
-        if self._error:
-            raise self._error
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            self._error = None  # its traceback refers to the channel's owner, which would be a reference cycle

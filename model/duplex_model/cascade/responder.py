@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -50,14 +50,11 @@ class Utterance:
         typed.set_result(text)
         self._end_piece(typed)
 
-    def words(self) -> "asyncio.Future[list[str]]":
-        """The text of the pieces so far. Cancelling the result does not cancel their recognition."""
+    def pieces(self) -> "deque[asyncio.Future[str]]":
+        """The text of each piece so far, in a new deque."""
         if self._frames and not self._tentative:
             self._tentative = self._recognise()
-        pieces = [*self._pieces, *filter(None, [self._tentative])]
-        words = asyncio.gather(*map(asyncio.shield, pieces))
-        words.add_done_callback(lambda done: done.cancelled() or done.exception())  # a dropped draft never awaits it
-        return words
+        return deque([*self._pieces, *filter(None, [self._tentative])])
 
     def clear(self) -> None:
         for piece in [*self._pieces, *filter(None, [self._tentative])]:
@@ -111,14 +108,14 @@ class CascadeResponder:
         self._context = context
 
     async def add_images(self, frames: Frames) -> Notice | None:
-        told, self._frames_refused = self._frames_refused, True
-        return None if told else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
+        warned, self._frames_refused = self._frames_refused, True
+        return None if warned else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
 
     async def wait_for_backlog(self) -> None:
         """Recognition starts only when a piece of the turn is whole, and drafting waits for it."""
 
     def draft(self, asked: Respond | None) -> Reply:
-        return Reply(partial(self._generate, self._utterance.words(), asked, _stopwatch()), MAX_REPLY_TOKENS)
+        return Reply(partial(self._generate, self._utterance.pieces(), asked, _stopwatch()), MAX_REPLY_TOKENS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
         self._utterance.clear()
@@ -146,7 +143,7 @@ class CascadeResponder:
         )
 
     async def _generate(
-        self, words: Awaitable[list[str]], asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
+        self, texts: "deque[asyncio.Future[str]]", asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
     ) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
@@ -157,7 +154,9 @@ class CascadeResponder:
             await reply.add(text, audio)
 
         settings, clauses = self._settings, ClauseSplitter()
-        reply.set_transcript(" ".join(filter(None, await words)))
+        # Recognition outlives a cancelled draft. Popping keeps a failed future out of its own error's traceback.
+        words = [await asyncio.shield(texts.popleft()) for _ in range(len(texts))]
+        reply.set_transcript(" ".join(filter(None, words)))
         reply.timings_ms["recognition"] = lap_ms()
         context, calls = self._context, []
         instructions = self._start_of(asked.instructions) if asked else ""

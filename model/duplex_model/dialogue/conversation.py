@@ -119,7 +119,7 @@ class DialogueConversation:
         if self._open:
             self._open = False
             self._watch_for_stop(False)
-            self._outputs.end()
+            self._outputs.close()
             self._on_close(self)
             await self._dialogue.close()
 

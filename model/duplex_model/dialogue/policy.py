@@ -64,7 +64,7 @@ class Dialogue:
         self._unreported = Usage()  # of replies that were interrupted before their first chunk
         self._latest: Reply | None = None  # the latest reply of which a chunk was sent
         self._tasks: list[asyncio.Task[None]] = []
-        self._ending: list[asyncio.Task[None]] = []  # cancelled, but possibly still waiting for the model
+        self._unfinished: set[asyncio.Task[None]] = set()  # also those that were cancelled and have yet to stop
         self.generating: asyncio.Task[None] | None = None
         self.speaking = False
         self.heard_s = 0.0
@@ -173,7 +173,8 @@ class Dialogue:
                 self._end_turn()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._cancel(), *self._ending, return_exceptions=True)
+        self._cancel()
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
         await self._responder.close()
 
     def _reopen_turn(self) -> None:
@@ -284,19 +285,19 @@ class Dialogue:
         self._cancel()
         self._spawn(self._responder.run_idle())
 
-    def _cancel(self) -> list[asyncio.Task[None]]:
+    def _cancel(self) -> None:
         tasks, self._tasks, self._reply, self.generating = self._tasks, [], None, None
         for task in tasks:
             task.cancel()
-        self._ending = [task for task in (*self._ending, *tasks) if not task.done()]
-        return tasks
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.append(task := asyncio.create_task(work))
-        task.add_done_callback(self._report_failure)
+        self._unfinished.add(task)
+        task.add_done_callback(self._on_done)
         return task
 
-    def _report_failure(self, task: asyncio.Task[None]) -> None:
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._unfinished.remove(task)  # a cancelled task keeps a traceback, which refers back to self
         if not task.cancelled() and (error := task.exception()):
             self._cancel()
             self.speaking = False

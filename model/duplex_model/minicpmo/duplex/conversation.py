@@ -126,7 +126,7 @@ class DuplexConversation:
         self._thinking_units = 0
         self._audio_at = self._played_out_at = -_STOPPED_S
         self._silence: asyncio.TimerHandle | None = None
-        self._worker = asyncio.create_task(self._answer_units())
+        self._worker: asyncio.Task[None] | None = asyncio.create_task(self._answer_units())
 
     async def send(self, item: Input) -> None:
         splitter = self._splitter
@@ -172,12 +172,14 @@ class DuplexConversation:
     async def close(self) -> None:
         self._held = True
         self._schedule_silence()
-        self._worker.cancel()
-        self._units.end()
-        self._outputs.end()
-        self._call.close()
-        self._on_close(self)
-        await asyncio.wait([self._worker])
+        worker, self._worker = self._worker, None  # a cancelled task keeps a traceback, which refers back to self
+        if worker:
+            worker.cancel()
+            self._units.end()
+            self._outputs.close()
+            self._call.close()
+            self._on_close(self)
+            await asyncio.wait([worker])
 
     async def _add_frames(self, item: Frames) -> None:
         try:

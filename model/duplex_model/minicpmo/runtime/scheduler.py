@@ -79,7 +79,10 @@ class Scheduler:
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
         self._waiting[stage].append(_Queued(deadline, next(self._arrivals), request, result))
-        return await result
+        try:
+            return await result
+        finally:
+            del result  # a failed future and the traceback of its error would be a reference cycle
 
     async def idle(self) -> None:
         """Returns once no batch is running."""
@@ -119,12 +122,17 @@ class Scheduler:
                 await stage.thread.run(move)
             results = await stage.thread.run(work)
         except Exception as error:  # only the calls of this batch fail, and the stage goes on
-            for queued in batch:
-                if not queued.result.cancelled():
-                    queued.result.set_exception(error)
+            _fail(batch, error)
         else:
             for queued, result in zip(batch, results, strict=True):
                 if not queued.result.cancelled():
                     queued.result.set_result(result)
         finally:
             del self._running[stage.thread]
+
+
+def _fail(batch: list[_Queued[Request, Result]], error: Exception) -> None:
+    """Empties `batch`, which the error's traceback refers to."""
+    while batch:
+        if not (result := batch.pop(0).result).cancelled():
+            result.set_exception(error)
