@@ -9,11 +9,9 @@ from functools import partial
 from duplex_model.engine import Calls, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
-from duplex_server.api.chat_messages import decode_messages, files_of
-from duplex_server.api.chat_request import ParsedChat, parse_chat
+from duplex_server.api.chat_request import ParsedChat, decode_messages, files_of, parse_chat
 from duplex_server.api.chat_response import (
     ChatResponse,
-    Json,
     StopSequences,
     StreamedResponse,
     WholeResponse,
@@ -24,6 +22,7 @@ from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.engine.client import EngineClient
 from duplex_server.errors import STOPPING, Cause, EndOfCallError
 from duplex_server.media.chat_files import ChatFiles
+from duplex_server.protocols.decoding import Json
 from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
 

@@ -1,18 +1,23 @@
 """The response to a chat completion in OpenAI's format: one object, or a stream of chunks."""
 
-import base64
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 
 import numpy as np
 
 from duplex_model.engine import Notice, Samples, ToolCall, Usage
 from duplex_model.messages import Piece
 from duplex_server.media.codecs import encode_pcm16
+from duplex_server.protocols.decoding import Json
+from duplex_server.protocols.encoding import base64_text, usage_object
 
-Json = dict[str, object]
+_USAGE_NAMES = {
+    "input_tokens": "prompt_tokens",
+    "output_tokens": "completion_tokens",
+    "input_token_details": "prompt_tokens_details",
+    "output_token_details": "completion_tokens_details",
+}
 
 
 class ChatResponse:
@@ -42,21 +47,7 @@ class ChatResponse:
         ]
 
     def _usage(self) -> Json:
-        usage, counts = self.usage, asdict(self.usage)
-        return {
-            "prompt_tokens": sum(count for name, count in counts.items() if name.startswith("input")),
-            "completion_tokens": usage.output_text_tokens + usage.output_audio_tokens,
-            "total_tokens": sum(counts.values()),
-            "prompt_tokens_details": {
-                "text_tokens": usage.input_text_tokens,
-                "audio_tokens": usage.input_audio_tokens,
-                "image_tokens": usage.input_vision_tokens,
-            },
-            "completion_tokens_details": {
-                "text_tokens": usage.output_text_tokens,
-                "audio_tokens": usage.output_audio_tokens,
-            },
-        }
+        return {_USAGE_NAMES.get(name, name): value for name, value in usage_object(self.usage, "image_tokens").items()}
 
 
 class WholeResponse(ChatResponse):
@@ -64,7 +55,7 @@ class WholeResponse(ChatResponse):
         text, thought = "".join(piece.text for piece in pieces), "".join(piece.thought for piece in pieces)
         message: Json = {"role": "assistant", "content": text or (None if self.calls else ""), "refusal": None}
         if self._spoken and (text or audio or not self.calls):
-            fields = {"id": self._audio_id, "data": _base64(audio), "expires_at": self._head["created"]}
+            fields = {"id": self._audio_id, "data": base64_text(audio), "expires_at": self._head["created"]}
             message |= {"content": None, "audio": fields | {"transcript": text}}
         if thought:
             message["reasoning_content"] = thought
@@ -113,7 +104,7 @@ class StreamedResponse(ChatResponse):
         if transcript or data:
             first = {} if self._audio_begun else {"id": self._audio_id}
             self._audio_begun = True
-            yield self._chunk({"audio": first | {"transcript": transcript, "data": _base64(data)}})
+            yield self._chunk({"audio": first | {"transcript": transcript, "data": base64_text(data)}})
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
@@ -122,10 +113,6 @@ class StreamedResponse(ChatResponse):
 
 def join_audio(pieces: list[Piece]) -> Samples:
     return np.concatenate([np.zeros(0, np.float32), *(piece.audio for piece in pieces if piece.audio is not None)])
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
 
 
 class StopSequences:

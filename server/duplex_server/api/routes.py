@@ -12,14 +12,13 @@ from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
 from duplex_server import limits
 from duplex_server.api.chat import complete
-from duplex_server.api.chat_response import Json
 from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.api.errors import ApiError
 from duplex_server.auth.access import Access
 from duplex_server.auth.keys import Key
 from duplex_server.auth.tokens import issue_token
 from duplex_server.media.voices import Voice, check_name
-from duplex_server.protocols.decoding import json_object
+from duplex_server.protocols.decoding import Json, json_object
 from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
 from duplex_server.session.context import ServerContext
 

@@ -3,10 +3,11 @@
 import importlib.util
 import io
 import math
-from typing import Literal, Protocol
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
@@ -23,34 +24,29 @@ _CONTAINERS_AND_CODECS = {
     "pcm16": ("s16le", "pcm_s16le"),
 }
 _FULL_SCALE = 2**15
+_STEP = np.float32(1 / _FULL_SCALE)
 _OPUS_BIT_RATE = 32_000
-_OPUS_DELAY_SAMPLES = OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
-
-# FFmpeg decodes Opus at 48 kHz, whatever is asked. A library's resampler holds samples back, so that each second would
-# be complete only with the next packet, and costs more than the decoder. This filter only delays them, by 0.5 ms.
-_DECIMATION = 48_000 // INPUT_RATE
-_LOW_PASS = np.sinc((np.arange(48) - 23.5) * 2 * 7200 / 48_000) * np.kaiser(48, 6)
-_LOW_PASS = (_LOW_PASS / _LOW_PASS.sum() / _FULL_SCALE).astype(np.float32)
+_OPUS_DELAY_BYTES = 2 * OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
 
 
 def has_opus() -> bool:
     return importlib.util.find_spec("av") is not None
 
 
-class Encoder(Protocol):
-    def encode(self, samples: Samples, *, last: bool) -> list[bytes]:
-        """Takes sound at `OUTPUT_RATE`. It may hold a little back, until more comes or a turn's `last` has."""
-
-
 def decode_pcm16(data: bytes) -> Samples:
     if len(data) % 2:
         raise MalformedError("bad_audio", f"PCM16 has two bytes a sample, and a frame of {len(data)} was ignored.")
-    samples: Samples = np.frombuffer(data, "<i2").astype(np.float32) / np.float32(_FULL_SCALE)
+    samples: Samples = np.frombuffer(data, "<i2") * _STEP
     return samples
 
 
 def encode_pcm16(samples: Samples) -> bytes:
-    return np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2").tobytes()
+    return np.rint(_clip(samples * _FULL_SCALE, -_FULL_SCALE, _FULL_SCALE - 1)).astype("<i2").tobytes()
+
+
+def _clip(samples: Samples, low: int, high: int) -> Samples:
+    """In place. On one packet this takes half the time of `ndarray.clip`."""
+    return np.maximum(np.minimum(samples, high, out=samples), low, out=samples)
 
 
 class Pcm16Encoder:
@@ -85,58 +81,83 @@ def _laws() -> tuple[G711, G711]:
 MU_LAW, A_LAW = _laws()
 
 
-class Resampler:
-    """Delays sound by 24 samples of the lower rate, and holds none back: a second in is a second out."""
+class Format(NamedTuple):
+    """A stream of raw audio."""
 
-    def __init__(self, from_rate: int, to_rate: int) -> None:
+    name: str
+    rate: int
+    sample_bytes: int
+    decode: Callable[[bytes], Samples]
+    encode: Callable[[Samples], bytes]
+
+    @property
+    def bytes_per_s(self) -> int:
+        return self.rate * self.sample_bytes
+
+
+PCM = Format("audio/pcm", 24_000, 2, decode_pcm16, encode_pcm16)
+_PCMU = Format("audio/pcmu", 8000, 1, MU_LAW.decode, MU_LAW.encode)
+_PCMA = Format("audio/pcma", 8000, 1, A_LAW.decode, A_LAW.encode)
+FORMATS = {each.name: each for each in (PCM, _PCMU, _PCMA)}
+
+
+class Resampler:
+    """A streaming resampler that delays audio by `width / 2` samples of the lower rate.
+
+    A library's resampler holds samples back, so each second of input would be complete only with the next packet.
+    This one returns a second for a second.
+    """
+
+    def __init__(self, from_rate: int, to_rate: int, width: int = 48, kaiser_beta: float = 7) -> None:
         common = math.gcd(from_rate, to_rate)
         self._up, self._down = to_rate // common, from_rate // common
-        wider = max(self._up, self._down)
-        taps = 48 * wider
-        low_pass = np.sinc((np.arange(taps) - (taps - 1) / 2) * 0.9 / wider) * np.kaiser(taps, 7)
-        low_pass *= self._up / low_pass.sum()
-        self._phases = [low_pass[phase :: self._up][::-1].astype(np.float32) for phase in range(self._up)]
-        self._past: Samples = np.zeros(taps // self._up - 1, np.float32)
-        self._next = 0  # the next output's place after `_past`, in steps of 1 / `_up` of a sample
+        self._previous, self._current = _block_filter(self._up, self._down, width, kaiser_beta)
+        self._past: Samples = np.zeros(len(self._current), np.float32)  # one block, and under `_down` more samples
 
     def feed(self, samples: Samples) -> Samples:
-        up, down = self._up, self._down
+        up, down, block = self._up, self._down, len(self._current)
         if up == down or not len(samples):
             return samples
-        sound = np.concatenate([self._past, samples])
-        windows = sliding_window_view(sound, len(self._past) + 1)
-        places = range(self._next, len(samples) * up, down)
-        result = np.empty(len(places), np.float32)
-        for index, place in enumerate(places[:up]):
-            result[index::up] = np.einsum("ij,j", windows[place // up :: down], self._phases[place % up])
-        self._past, self._next = sound[len(samples) :], self._next + len(places) * down - len(samples) * up
-        return result.clip(-1, 1)
+        done = len(self._past) - block
+        total = done + len(samples)
+        audio = np.concatenate([self._past, samples, np.zeros(-total % block, np.float32)], dtype=np.float32)
+        self._past = audio[total - total % down : total + block].copy()
+        blocks = audio.reshape(-1, 1, block)  # one small product for each, so that BLAS starts no threads
+        result = (blocks[:-1] @ self._previous + blocks[1:] @ self._current).ravel()
+        return _clip(result[math.ceil(done * up / down) : math.ceil(total * up / down)], -1, 1)
+
+
+@cache
+def _block_filter(up: int, down: int, width: int, kaiser_beta: float) -> list[Samples]:
+    """A low-pass filter as two matrices, which map the previous and the current block of input to a block of output."""
+    taps = width * max(up, down)
+    low_pass = np.sinc((np.arange(taps) - (taps - 1) / 2) * 0.9 / max(up, down)) * np.kaiser(taps, kaiser_beta)
+    block = math.ceil(taps / up / down) * down
+    lags = np.arange(block * up // down) * down - np.arange(-block, block)[:, None] * up
+    matrix = np.where((lags >= 0) & (lags < taps), low_pass[lags % taps] * up / low_pass.sum(), 0)
+    return np.split(matrix.astype(np.float32), 2)
 
 
 class OpusDecoder:
-    """Takes packets of any rate, length and number of channels, and gives mono at `INPUT_RATE`."""
+    """Decodes packets of any rate, length and number of channels to mono at `INPUT_RATE`."""
 
     def __init__(self) -> None:
         import av
 
         self._codec = av.AudioCodecContext.create("libopus", "r")
         self._codec.layout = "mono"
-        self._unfiltered: Samples = np.zeros(len(_LOW_PASS) - _DECIMATION, np.float32)
+        self._resampler = Resampler(48_000, INPUT_RATE, width=16, kaiser_beta=6)  # FFmpeg always decodes to 48 kHz
 
     def decode(self, packet: bytes) -> Samples:
         import av
 
-        if not packet:  # FFmpeg would take it for the stream's end
+        if not packet:  # FFmpeg would read it as the stream's end
             raise MalformedError("bad_audio", "An empty Opus packet was ignored.")
         try:
             frames = self._codec.decode(av.Packet(packet))
         except av.FFmpegError:
             raise MalformedError("bad_audio", "A frame that is not one raw Opus packet was ignored.") from None
-        decoded = (np.frombuffer(memoryview(frame.planes[0]), np.int16, frame.samples) for frame in frames)
-        sound = np.concatenate([self._unfiltered, *decoded], dtype=np.float32)
-        self._unfiltered = sound[len(sound) - len(self._unfiltered) :]
-        samples: Samples = np.correlate(sound, _LOW_PASS)[::_DECIMATION].clip(-1, 1)
-        return samples if frames else samples[:0]
+        return self._resampler.feed(decode_pcm16(b"".join(bytes(f.planes[0])[: 2 * f.samples] for f in frames)))
 
 
 class OpusEncoder:
@@ -148,23 +169,24 @@ class OpusEncoder:
         self._codec.bit_rate = _OPUS_BIT_RATE
         # This runs on the event loop, so it gives up a little quality for speed.
         self._codec.options = {"frame_duration": str(frame_ms), "vbr": "constrained", "compression_level": "3"}
-        self._frame_samples = OUTPUT_RATE * frame_ms // 1000
-        self._held: Samples = np.zeros(0, np.float32)
-        self._in_turn = False
+        self._frame_bytes = 2 * OUTPUT_RATE * frame_ms // 1000
+        self._buffer = b""
+        self._in_reply = False
 
     def encode(self, samples: Samples, *, last: bool) -> list[bytes]:
+        """Buffers less than one packet of audio, until more comes or the reply's `last` chunk does."""
         import av
 
-        sound = np.concatenate([self._held, samples])
-        self._in_turn |= len(samples) > 0
-        if last and self._in_turn:
-            sound = np.pad(sound, (0, _OPUS_DELAY_SAMPLES + -(len(sound) + _OPUS_DELAY_SAMPLES) % self._frame_samples))
-            self._in_turn = False
-        *whole, self._held = np.split(sound, range(self._frame_samples, len(sound) + 1, self._frame_samples))
+        pcm, size = self._buffer + encode_pcm16(samples), self._frame_bytes
+        self._in_reply |= len(samples) > 0
+        if last and self._in_reply:
+            pcm, self._in_reply = pcm + bytes(_OPUS_DELAY_BYTES + -(len(pcm) + _OPUS_DELAY_BYTES) % size), False
+        whole = len(pcm) - len(pcm) % size
+        self._buffer = pcm[whole:]
         packets: list[bytes] = []
-        for piece in whole:
-            frame = av.AudioFrame("s16", "mono", len(piece))
-            frame.planes[0].update(encode_pcm16(piece))
+        for start in range(0, whole, size):
+            frame = av.AudioFrame("s16", "mono", size // 2)
+            frame.planes[0].update(pcm[start : start + size])
             frame.sample_rate = OUTPUT_RATE
             packets += map(bytes, self._codec.encode(frame))
         return packets

@@ -1,1 +1,1 @@
-"""One adapter for each wire format. Adapters translate and hold no policy."""
+"""The wire protocols. Each maps its messages to the types in `events.py`, and does no I/O."""

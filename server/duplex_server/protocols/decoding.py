@@ -1,4 +1,4 @@
-"""JSON, base64 and samples from callers who cannot be trusted, for any wire format."""
+"""Decodes JSON, base64 and float32 samples from untrusted clients, within limits, for any wire format."""
 
 import binascii
 import re
@@ -14,6 +14,8 @@ from duplex_server.errors import Cause, EndOfCallError, MalformedError
 # The closing quote is optional, so that an unfinished string is scanned once and not from each quote in it.
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{},]', re.DOTALL)
 
+Json = dict[str, Any]
+
 NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were replaced by silence.")
 
 
@@ -24,7 +26,7 @@ def check_size(size: int) -> None:
         )
 
 
-def json_object(message: str | bytes) -> dict[str, Any]:
+def json_object(message: str | bytes) -> Json:
     check_size(len(message) if message.isascii() or isinstance(message, bytes) else len(message.encode()))
     if isinstance(message, bytes):
         raise MalformedError("invalid_json", "Send JSON in text frames. A binary frame was ignored.")
@@ -40,7 +42,8 @@ def json_object(message: str | bytes) -> dict[str, Any]:
 
 def _check_structure(text: str) -> None:
     """Runs before parsing, since a few megabytes of `[],` would stall every call while they are built."""
-    if text.count("[") + text.count("{") <= limits.JSON_DEPTH and text.count(",") <= limits.JSON_TOKENS // 4:
+    depth, commas = limits.JSON_DEPTH, limits.JSON_TOKENS // 4
+    if _count(text, "[", depth) + _count(text, "{", depth) <= depth and _count(text, ",", commas) <= commas:
         return
     if text.count("\\") > limits.JSON_ESCAPES:
         raise MalformedError("invalid_json", f"JSON is over the limit of {limits.JSON_ESCAPES} backslashes.")
@@ -57,6 +60,14 @@ def _check_structure(text: str) -> None:
             )
 
 
+def _count(text: str, character: str, limit: int) -> int:
+    """Stops just past `limit`. `find` skips base64 many times faster than `count` does."""
+    count = at = 0
+    while count <= limit and (at := text.find(character, at) + 1):
+        count += 1
+    return count
+
+
 def base64_bytes(value: object, field: str) -> bytes:
     if not isinstance(value, str):
         raise MalformedError("invalid_field", f"{field} must be a base64 string.")
@@ -69,7 +80,7 @@ def base64_bytes(value: object, field: str) -> bytes:
 
 
 class Float32Stream:
-    """Turns little-endian float32 bytes, cut anywhere, into samples that an engine may rely on."""
+    """Turns little-endian float32 bytes, cut anywhere, into finite samples from -1 to 1."""
 
     def __init__(self) -> None:
         self._rest = b""

@@ -1,4 +1,4 @@
-"""Tells from the upgrade request which protocol a client speaks. The clients of both wait for the server."""
+"""Picks the protocol from the upgrade request, since the clients of both wait for the server's first message."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from duplex_server.protocols.openbmb import protocol as openbmb
 
 
 class Selection(NamedTuple):
-    adapter: WireProtocol
+    protocol: WireProtocol
     subprotocol: str | None  # to echo
     resuming: bool = False
 

@@ -1,8 +1,8 @@
 """The base of every client message's model, and the translation of pydantic's errors into ours."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails, PydanticUseDefault
@@ -65,6 +65,10 @@ def between(low: int, high: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def by_type(models: Iterable[type[Model]]) -> dict[str, type[Model]]:
+    return {get_args(model.model_fields["type"].annotation)[0]: model for model in models}
+
+
 class Parser:
     """Validates JSON values, and reports the first problem in one wire format's words.
 
@@ -89,7 +93,7 @@ class Parser:
         paths = [_path(error, root) for error in errors[:4]]
         path = max((path for path in paths if path[: len(paths[0])] == paths[0]), key=len)
         error = errors[paths.index(path)]
-        context = error.get("ctx", {})
+        context = {"max_length": limits.NAME_CHARACTERS, **error.get("ctx", {})}
         if isinstance(cause := context.get("error"), MalformedError):
             return RefusedError(cause.notice.code, str(cause))
         kind, value = _classify(error)
@@ -126,4 +130,6 @@ def _classify(error: ErrorDetails) -> tuple[str, object]:
         return "missing", None
     if kind == "literal_error" and not isinstance(value, str):
         return "string_type", value
+    if kind == "literal_error" and len(value) > limits.NAME_CHARACTERS:
+        return "string_too_long", value
     return "dict_type" if kind.startswith("model_") else kind, value

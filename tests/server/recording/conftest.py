@@ -49,9 +49,9 @@ class Studio:
         return f"{self.url}/v1/realtime?{query}"
 
     async def _connect(self, connection):
-        adapter = select_protocol(dict(parse_qsl(urlsplit(connection.request.path).query)), []).adapter
-        adapter.check_url()
-        await self.in_process.sessions.connect(_Socket(connection), adapter, self.owner)
+        protocol = select_protocol(dict(parse_qsl(urlsplit(connection.request.path).query)), []).protocol
+        protocol.check_url()
+        await self.in_process.sessions.connect(_Socket(connection), protocol, self.owner)
 
     async def recordings(self):
         """Once every call has ended, oldest first."""

@@ -1,1 +1,1 @@
-"""The OpenAI Realtime protocol, as docs/openai-realtime.md describes it."""
+"""OpenAI's Realtime protocol."""

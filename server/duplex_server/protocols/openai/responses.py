@@ -1,85 +1,172 @@
-"""Which response each of the engine's replies and function calls belongs to. One is active at a time."""
+"""Maps the engine's replies and tool calls to responses, and sends each response's events."""
 
 from dataclasses import astuple, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from duplex_model.engine import Calls, Heard, Respond, Usage
-from duplex_server import limits
+from duplex_model.engine import OUTPUT_RATE, Calls, Heard, ReplyChunk, Respond, ToolCall, Usage
 from duplex_server.events import Answer, Cancel, Truncate
-from duplex_server.protocols.openai.items import Items
-from duplex_server.protocols.openai.response import CutReason, Response
-from duplex_server.protocols.openai.session import Session, read_spoken
-from duplex_server.protocols.openai.wire import Fields, Json, Outbox, RefusedError
+from duplex_server.media.codecs import Resampler
+from duplex_server.protocols.decoding import Json
+from duplex_server.protocols.encoding import base64_text, usage_object
+from duplex_server.protocols.openai.items import Item, Items, new_item
+from duplex_server.protocols.openai.messages import ItemTruncate, ResponseOptions
+from duplex_server.protocols.openai.outbox import Outbox, new_id
+from duplex_server.protocols.openai.session import SessionConfig, extra_fields, modalities
+from duplex_server.protocols.validation import RefusedError
 
-_METADATA_PAIRS = 16
-_METADATA_CHARACTERS = 512
-_LONGEST_MS = 2**31
+CancelReason = Literal["turn_detected", "client_cancelled"]
 
 
-class _Asked(NamedTuple):
+class Response:
+    """The events of one response, from `response.created` to `response.done`."""
+
+    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig, metadata: Json | None = None) -> None:
+        self.id = new_id("resp")
+        self._outbox, self._items, self._session, self._metadata = outbox, items, session, metadata
+        self._resampler = Resampler(OUTPUT_RATE, session.output_format.rate)
+        self._output: list[Item] = []
+        self._message: Item | None = None
+        self._location: Json = {}  # the fields that locate the message's one part
+        self._text = self.failure = ""
+        self._text_event = "output_audio_transcript" if session.spoken else "output_text"
+        self._text_field = "transcript" if session.spoken else "text"
+        outbox.add("response.created", response=self._describe("in_progress"))
+
+    @property
+    def reply(self) -> int | None:
+        return self._message.reply if self._message else None
+
+    def add_chunk(self, chunk: ReplyChunk) -> None:
+        if not self._message:
+            self._message = new_item("message", status="in_progress", role="assistant", content=[])
+            self._message.reply = chunk.reply
+            self._location = self._add(self._message) | {"content_index": 0}
+            self._outbox.add("response.content_part.added", **self._location, part=self._part())
+        if chunk.text:
+            self._text += chunk.text
+            self._outbox.add(f"response.{self._text_event}.delta", **self._location, delta=chunk.text)
+        if self._session.spoken and chunk.audio is not None:
+            data = self._session.output_format.encode(self._resampler.feed(chunk.audio))
+            if data:
+                self._outbox.add("response.output_audio.delta", **self._location, delta=base64_text(data))
+
+    def add_call(self, call: ToolCall) -> None:
+        item = new_item("function_call", status="in_progress", call_id=call.id, name=call.name, arguments="")
+        location = self._add(item) | {"call_id": call.id}
+        self._items.add_call(call)
+        self._outbox.add("response.function_call_arguments.delta", **location, delta=call.arguments)
+        self._outbox.add("response.function_call_arguments.done", **location, name=call.name, arguments=call.arguments)
+        self._close(item, status="completed", arguments=call.arguments)
+
+    def finish(self, usage: Usage, cut: CancelReason | None) -> None:
+        if self._message:
+            if self._session.spoken:
+                self._outbox.add("response.output_audio.done", **self._location)
+            self._outbox.add(f"response.{self._text_event}.done", **self._location, **{self._text_field: self._text})
+            part = self._part()
+            self._outbox.add("response.content_part.done", **self._location, part=part)
+            content = [part | {"type": f"output_{part['type']}"}]
+            self._close(self._message, status="incomplete" if cut else "completed", content=content)
+        response = self._describe("cancelled" if cut else "completed")
+        response["usage"] = usage_object(usage, "image_tokens", cached_tokens=0)
+        if cut:
+            response["status_details"] = {"type": "cancelled", "reason": cut}
+        elif self.failure:
+            error = {"type": "server_error", "code": "chat_failed", "message": self.failure}
+            response |= {"status": "failed", "status_details": {"type": "failed", "error": error}}
+        self._outbox.add("response.done", response=response)
+
+    def _part(self) -> Json:
+        return {"type": modalities(self._session.spoken)[0], self._text_field: self._text}
+
+    def _add(self, item: Item) -> Json:
+        location = {"response_id": self.id, "output_index": len(self._output)}
+        self._output.append(item)
+        self._outbox.add("response.output_item.added", **location, item=item.body)
+        self._items.add(item)
+        return location | {"item_id": item.id}
+
+    def _close(self, item: Item, **fields: object) -> None:
+        item.body |= fields
+        self._items.send_event("done", item)
+        index = self._output.index(item)
+        self._outbox.add("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
+
+    def _describe(self, status: str) -> Json:
+        session = self._session
+        return {
+            "object": "realtime.response",
+            "id": self.id,
+            "status": status,
+            "status_details": None,
+            "output": [item.body for item in self._output],
+            "output_modalities": modalities(session.spoken),
+            "max_output_tokens": session.max_tokens or "inf",
+            "audio": {"output": session.describe_output()},
+            "usage": None,
+            "metadata": self._metadata,
+        }
+
+
+class _Requested(NamedTuple):
     spoken: bool
     metadata: Json | None
     number: int
-    void: bool = False  # the engine has no reply of its own for it
+    empty: bool = False  # the engine will send no reply for it
 
 
 class Responses:
-    def __init__(self, outbox: Outbox, items: Items, session: Session) -> None:
+    """A call's responses. One is active at a time, and one more may wait behind it after a tool result."""
+
+    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig) -> None:
         self._outbox, self._items, self.session = outbox, items, session
         self.can_speak = True
         self._active: Response | None = None
-        self._next: _Asked | None = None
+        self._next: _Requested | None = None
         self._has_result = False  # since the active response began
         self._closed_reply = 0
-        self._requests = self._withdrawn = 0  # how many there have been, and had been at the latest cancel
+        self._requests = self._cancelled_requests = 0  # counts of `response.create`: now, and at the latest cancel
         self._active_request = 0
         self._usage = self._reported = Usage()
 
-    def note_result(self) -> None:
+    def on_tool_result(self) -> None:
         self._has_result = True
 
-    def create(self, event: Fields) -> Respond:
-        fields = event.child("response")
-        if fields.values.get("conversation") not in (None, "auto") or fields.values.get("input"):
+    def create(self, options: ResponseOptions) -> Respond:
+        if options.conversation not in (None, "auto") or getattr(options, "input", None):
             problem = "Out-of-band responses are not supported: leave out response.conversation and response.input."
             raise RefusedError("unsupported_out_of_band_response", problem, "response.conversation")
-        instructions = fields.text("instructions", limits.PROMPT_CHARACTERS) or ""
-        spoken = read_spoken(fields)
+        spoken = None if options.output_modalities is None else "audio" in options.output_modalities
         is_spoken = self.session.spoken if spoken is None else spoken and self.can_speak
-        asked = _Asked(is_spoken, _metadata(fields), self._requests + 1)
+        requested = _Requested(is_spoken, options.metadata or None, self._requests + 1)
         if self._active and (self._next or not self._has_result):
             problem = f"The response {self._active.id} is still active. Wait for response.done, or cancel it."
             raise RefusedError("conversation_already_has_active_response", problem)
         if spoken and not self.can_speak:
             self._outbox.warn("already_started", "The call started without speech, so the response is text.")
-        known = ["conversation", "instructions", "output_modalities", "metadata"]
-        if fields.values.get("tool_choice") == self.session.tool_choice:
-            known.append("tool_choice")
-        self._outbox.warn_of_fields(fields.others(*known))
+        self._outbox.warn_of_fields(extra_fields(options, "response", tool_choice=self.session.tool_choice))
         if self._active:
-            self._next = asked
+            self._next = requested
         else:
-            self._open(asked)
-        self._requests = asked.number
-        return Respond(instructions, asked.number)
+            self._open(requested)
+        self._requests = requested.number
+        return Respond(options.instructions, requested.number)
 
-    def cancel(self, event: Fields) -> Cancel:
-        if not self._active or event.text("response_id") not in (None, self._active.id):
+    def cancel(self, response_id: str | None) -> Cancel:
+        if not self._active or response_id not in (None, self._active.id):
             # LiveKit knows this error by its first words.
             raise RefusedError("response_cancel_not_active", "Cancellation failed: no such response is active.")
-        self._withdrawn = self._requests
+        self._cancelled_requests = self._requests
         while self._active:  # the engine also drops a request that was waiting
             self._finish("client_cancelled")
         return Cancel()
 
-    def truncate(self, event: Fields, reason: CutReason) -> Truncate:
-        item = self._items.named(event, "item_truncate_invalid_item_id")
-        index = event.number("content_index", 0, 0) or 0
-        end_ms = event.need("audio_end_ms", event.number("audio_end_ms", 0, _LONGEST_MS))
+    def truncate(self, event: ItemTruncate, reason: CancelReason) -> Truncate:
+        item, end_ms = self._items.require(event.item_id, "item_truncate_invalid_item_id"), event.audio_end_ms
         if item.reply is None:
             raise RefusedError("unsupported_content_type", "Only the assistant's own speech can be cut.", "item_id")
         self.cut(item.reply, reason)
-        self._outbox.add("conversation.item.truncated", item_id=item.id, content_index=index, audio_end_ms=end_ms)
+        self._outbox.add("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms)
         return Truncate(item.reply, end_ms / 1000)
 
     def begins_reply(self, answer: Answer) -> bool:
@@ -89,25 +176,25 @@ class Responses:
         self._usage, chunk = answer.usage, answer.chunk
         if not chunk or not self._is_live(answer):
             return
-        if 0 < chunk.answers <= self._withdrawn:  # it was on its way at the cancel
+        if 0 < chunk.answers <= self._cancelled_requests:  # it was in flight at the cancel
             self._closed_reply = chunk.reply
             return
         if self._active and self._active.reply not in (None, answer.reply):
             self._finish()
-        (self._active or self._open()).speak(chunk)
+        (self._active or self._open()).add_chunk(chunk)
         if chunk.last:
             self._finish("turn_detected" if chunk.interrupted else None)
 
     def on_calls(self, calls: Calls) -> None:
         response = self._active or self._open()
         for call in calls.calls:
-            response.call(call)
+            response.add_call(call)
         if response.reply is None:
             self._finish()
 
     def on_no_reply(self, number: int) -> None:
         if self._next and self._next.number == number:
-            self._next = self._next._replace(void=True)
+            self._next = self._next._replace(empty=True)
         elif self._active and self._active_request == number and self._active.reply is None:
             self._finish()
 
@@ -121,35 +208,27 @@ class Responses:
             part = item.body["content"][0]
             part["transcript" if "transcript" in part else "text"] = heard.text
 
-    def cut(self, reply: int, reason: CutReason) -> None:
+    def cut(self, reply: int, reason: CancelReason) -> None:
         if self._active and self._active.reply == reply:
             self._finish(reason)
 
     def _is_live(self, answer: Answer) -> bool:
         return answer.chunk is not None and answer.chunk.reply > self._closed_reply
 
-    def _open(self, asked: _Asked | None = None) -> Response:
-        session = replace(self.session, spoken=asked.spoken) if asked else self.session
-        self._active = Response(self._outbox, self._items, session, asked.metadata if asked else None)
-        self._has_result, self._active_request = False, asked.number if asked else 0
+    def _open(self, requested: _Requested | None = None) -> Response:
+        session = replace(self.session, spoken=requested.spoken) if requested else self.session
+        self._active = Response(self._outbox, self._items, session, requested.metadata if requested else None)
+        self._has_result, self._active_request = False, requested.number if requested else 0
         return self._active
 
-    def _finish(self, cut: CutReason | None = None) -> None:
+    def _finish(self, cut: CancelReason | None = None) -> None:
         assert self._active
         usage = Usage(*(now - then for now, then in zip(astuple(self._usage), astuple(self._reported), strict=True)))
         self._active.finish(usage, cut)
         self._closed_reply = self._active.reply or self._closed_reply
         self._active, self._reported = None, self._usage
-        if asked := self._next:
+        if requested := self._next:
             self._next = None
-            self._open(asked)
-            if asked.void:
+            self._open(requested)
+            if requested.empty:
                 self._finish(cut if cut == "client_cancelled" else None)
-
-
-def _metadata(response: Fields) -> Json | None:
-    fields = response.child("metadata")
-    if len(fields.values) > _METADATA_PAIRS or any(len(name) > limits.NAME_CHARACTERS for name in fields.values):
-        limit = f"{_METADATA_PAIRS} pairs with names of {limits.NAME_CHARACTERS} characters"
-        raise response.invalid("metadata", f"is over the limit of {limit}")
-    return {name: fields.needed_text(name, _METADATA_CHARACTERS) for name in fields.values} or None

@@ -1,30 +1,22 @@
-"""What `session.update` sets, and what that means for the call."""
+"""The configuration that `session.update` sets, and the call options that follow from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from duplex_model.engine import CallOptions, Instruct, Tool, TurnRules
-from duplex_server import limits
 from duplex_server.events import Start
-from duplex_server.protocols.openai.formats import PCM, Format, read_format
-from duplex_server.protocols.openai.wire import Fields, Json
-from duplex_server.protocols.tools import read_tools
+from duplex_server.media.codecs import FORMATS, PCM, Format
+from duplex_server.protocols.decoding import Json
+from duplex_server.protocols.openai.messages import SessionChanges, Transcription
+from duplex_server.protocols.settings import CustomVoice
+from duplex_server.protocols.validation import WireModel
 
 _MANUAL = TurnRules(detects=False, answers=False, interrupts=False)
-_LONGEST_SILENCE_MS = 10_000
-_MOST_TOKENS = 2**20
-_SESSION_FIELDS = ("type", "object", "id", "model", "instructions", "output_modalities", "max_output_tokens", "audio")
+_READ_ONLY = ("session.object", "session.id", "session.model")  # clients echo these from `session.created`
 
 
 @dataclass(frozen=True)
-class Transcription:
-    model: str | None
-    language: str | None
-
-
-@dataclass(frozen=True)
-class Session:
+class SessionConfig:
     instructions: str | None = None
     tools: tuple[Tool, ...] = ()
     tool_choice: str = "auto"
@@ -63,57 +55,46 @@ class Session:
             any_voice=True,
         )
 
-    def updated(self, fields: Fields) -> tuple["Session", list[str]]:
-        """Also returns the fields that were ignored."""
-        if fields.values.get("type") is not None:
-            fields.choice("type", ["realtime"])
-        audio = fields.child("audio")
-        heard, said = audio.child("input"), audio.child("output")
-        ignored = fields.others(*_SESSION_FIELDS, "tools", "tool_choice") + audio.others("input", "output")
-        ignored += heard.others("format", "transcription", "turn_detection")
-        ignored += said.others("format", "voice", *["speed"] * (said.values.get("speed") == 1))
-        changes: dict[str, Any] = {
-            "instructions": fields.text("instructions", limits.PROMPT_CHARACTERS),
-            "spoken": read_spoken(fields),
-            "input_format": read_format(heard),
-            "output_format": read_format(said),
-            "voice": _voice(said),
+    def updated(self, update: SessionChanges) -> "SessionConfig":
+        audio_in, audio_out = update.audio.input, update.audio.output
+        changes: Json = {
+            "instructions": update.instructions,
+            "spoken": update.output_modalities and "audio" in update.output_modalities,
+            "input_format": FORMATS[audio_in.format.type] if audio_in.format.model_fields_set else None,
+            "output_format": FORMATS[audio_out.format.type] if audio_out.format.model_fields_set else None,
+            "voice": audio_out.voice.id if isinstance(audio_out.voice, CustomVoice) else audio_out.voice,
+            "tools": update.tools,
         }
         changes = {name: value for name, value in changes.items() if value is not None}
-        if fields.values.get("tools") is not None:
-            changes["tools"] = read_tools(fields.values["tools"])
-        if (choice := fields.values.get("tool_choice")) is not None:
-            changes["tool_choice"] = "none" if choice == "none" else "auto"
-            ignored += ["session.tool_choice"] * (choice not in ("auto", "none"))
-        if (tokens := fields.values.get("max_output_tokens")) is not None:
-            changes["max_tokens"] = None if tokens == "inf" else fields.number("max_output_tokens", 1, _MOST_TOKENS)
-        if "transcription" in heard:
-            asked = heard.child("transcription")
-            wanted = heard.values["transcription"] is not None
-            changes["transcription"] = Transcription(asked.text("model"), asked.text("language")) if wanted else None
-        if "turn_detection" in heard and heard.values["turn_detection"] is None:
+        if update.tool_choice is not None:
+            changes["tool_choice"] = "none" if update.tool_choice == "none" else "auto"
+        if update.max_output_tokens is not None:
+            changes["max_tokens"] = None if update.max_output_tokens == "inf" else update.max_output_tokens
+        if "transcription" in audio_in.model_fields_set:
+            changes["transcription"] = audio_in.transcription
+        if vad := audio_in.turn_detection:
+            changes["detector"] = vad.type if "type" in vad.model_fields_set else self.detector
+            changes["rules"] = TurnRules(
+                answers=vad.create_response, interrupts=vad.interrupt_response, end_ms=vad.silence_duration_ms
+            )
+        elif "turn_detection" in audio_in.model_fields_set:
             changes["rules"] = _MANUAL
-        elif "turn_detection" in heard:
-            detection = heard.child("turn_detection")
-            changes["rules"] = _rules(detection)
-            if "type" in detection:
-                changes["detector"] = detection.choice("type", ["server_vad", "semantic_vad"])
-            if detection.values.get("idle_timeout_ms") is not None:
-                ignored.append("session.audio.input.turn_detection.idle_timeout_ms")
-        return replace(self, **changes), ignored
+        return replace(self, **changes)
 
-    def held_to(self, first: "Session") -> tuple["Session", list[str]]:
-        """Takes back, and names, what cannot change in a call that started as `first`."""
-        held = replace(self, voice=first.voice, max_tokens=first.max_tokens, spoken=self.spoken and first.spoken)
+    def revert_fixed(self, first: "SessionConfig") -> tuple["SessionConfig", list[str]]:
+        """Reverts the changes that a call which started as `first` cannot make, and names them."""
+        reverted = replace(self, voice=first.voice, max_tokens=first.max_tokens, spoken=self.spoken and first.spoken)
         if self.transcription and self.language != first.language:
-            held = replace(held, transcription=replace(self.transcription, language=first.language))
+            reverted = replace(
+                reverted, transcription=self.transcription.model_copy(update={"language": first.language})
+            )
         names = {
-            "voice": self.voice != held.voice,
-            "max_output_tokens": self.max_tokens != held.max_tokens,
-            "output_modalities": self.spoken != held.spoken,
-            "the transcription's language": self.language != held.language,
+            "voice": self.voice != reverted.voice,
+            "max_output_tokens": self.max_tokens != reverted.max_tokens,
+            "output_modalities": self.spoken != reverted.spoken,
+            "the transcription's language": self.language != reverted.language,
         }
-        return held, [name for name, differs in names.items() if differs]
+        return reverted, [name for name, differs in names.items() if differs]
 
     def describe(self, session_id: str, model: str) -> Json:
         transcription = None
@@ -128,8 +109,11 @@ class Session:
             }
             if self.detector == "server_vad" and self.rules.end_ms is not None:
                 detection["silence_duration_ms"] = self.rules.end_ms
-        heard = {"format": self.input_format.describe(), "transcription": transcription, "turn_detection": detection}
-        said = {"format": self.output_format.describe(), "voice": self.voice or "default"}
+        audio_in = {
+            "format": _describe_format(self.input_format),
+            "transcription": transcription,
+            "turn_detection": detection,
+        }
         return {
             "type": "realtime",
             "object": "realtime.session",
@@ -143,29 +127,35 @@ class Session:
                 for tool in self.tools
             ],
             "tool_choice": self.tool_choice,
-            "audio": {"input": heard, "output": said},
+            "audio": {"input": audio_in, "output": self.describe_output()},
         }
+
+    def describe_output(self) -> Json:
+        return {"format": _describe_format(self.output_format), "voice": self.voice or "default"}
+
+
+def _describe_format(audio: Format) -> Json:
+    return {"type": audio.name, "rate": audio.rate} if audio is PCM else {"type": audio.name}
 
 
 def modalities(spoken: bool) -> list[str]:
     return ["audio" if spoken else "text"]
 
 
-def read_spoken(fields: Fields) -> bool | None:
-    asked = fields.get("output_modalities", list)
-    if asked is not None and not (asked and all(each in ("audio", "text") for each in asked)):
-        raise fields.invalid("output_modalities", 'must be ["audio"] or ["text"]')
-    return None if asked is None else "audio" in asked
+def ignored_fields(update: SessionChanges) -> list[str]:
+    """The paths of the fields that ask for something that the server does not do."""
+    audio, vad = update.audio, update.audio.input.turn_detection
+    ignored = [path for path in extra_fields(update, "session") if path not in _READ_ONLY]
+    ignored += extra_fields(audio, "session.audio") + extra_fields(audio.input, "session.audio.input")
+    ignored += extra_fields(audio.output, "session.audio.output", speed=1)
+    if update.tool_choice not in (None, "auto", "none"):
+        ignored.append("session.tool_choice")
+    if vad and getattr(vad, "idle_timeout_ms", None) is not None:
+        ignored.append("session.audio.input.turn_detection.idle_timeout_ms")
+    return ignored
 
 
-def _voice(output: Fields) -> str | None:
-    custom = isinstance(output.values.get("voice"), dict)
-    return output.child("voice").needed_text("id") if custom else output.text("voice")
-
-
-def _rules(detection: Fields) -> TurnRules:
-    return TurnRules(
-        answers=detection.get("create_response", bool) is not False,
-        interrupts=detection.get("interrupt_response", bool) is not False,
-        end_ms=detection.number("silence_duration_ms", 0, _LONGEST_SILENCE_MS),
-    )
+def extra_fields(model: WireModel, path: str, **harmless: object) -> list[str]:
+    """Leaves out the fields that are null or have their `harmless` value."""
+    extra = model.model_extra or {}
+    return [f"{path}.{name}" for name, value in extra.items() if value not in (None, harmless.get(name))]

@@ -1,23 +1,20 @@
 """The OpenBMB protocol's `mode=chat`: a list of messages in, and one answer out."""
 
-import binascii
 import time
-from typing import Any, get_args
 
 import numpy as np
 
 from duplex_model.engine import NoReply, Notice, Samples, Usage
-from duplex_model.messages import ChatRequest, Finished, Part, Piece, Preset, Role
-from duplex_server.errors import MalformedError, quoted
+from duplex_model.messages import ChatRequest, Finished, Part, Piece
+from duplex_server.errors import MalformedError
 from duplex_server.events import Ask, File, Request
-from duplex_server.protocols.decoding import base64_bytes
-from duplex_server.protocols.openbmb.deltas import Json, usage_object
-from duplex_server.protocols.openbmb.options import object_at, read_clip, unknown_fields
-from duplex_server.protocols.settings import read_settings, switch
+from duplex_server.protocols.decoding import Json, base64_bytes
+from duplex_server.protocols.encoding import usage_object
+from duplex_server.protocols.openbmb.media import decode_clip, encode_samples, unknown_fields
+from duplex_server.protocols.openbmb.messages import PARSER, ChatAppend, ChatInput, MediaPart, TextPart
+from duplex_server.protocols.settings import translate_settings
 
-# The last two are the official server's. Here the messages themselves decide what they would.
-_FIELDS = {"messages", "streaming", "generation", "tts", "image", "enable_thinking", "omni_mode", "use_tts_template"}
-_FILE_STARTS = (b"RIFF", b"ID3", b"OggS", b"fLaC", b"\x1aE\xdf\xa3")
+_FILE_SIGNATURES = (b"RIFF", b"ID3", b"OggS", b"fLaC", b"\x1aE\xdf\xa3")
 
 
 class ChatMode:
@@ -29,9 +26,10 @@ class ChatMode:
         self._audio: list[Samples] = []
 
     def decode(self, fields: object) -> list[Request]:
-        notices: list[Notice] = []
+        names = fields if isinstance(fields, dict) else ()
+        notices = unknown_fields("input", (name for name in names if name not in ChatInput.model_fields))
         try:
-            ask = _ask(object_at(fields, "input"), notices)
+            ask = _ask(PARSER.parse(ChatAppend, {"type": "input.append", "input": fields}).input, notices)
         except MalformedError as error:
             ask = Ask([], ChatRequest(()), refusal=str(error))
         if not self._open:
@@ -53,7 +51,7 @@ class ChatMode:
             events.append({"type": "response.output.delta", "kind": "text", "text": piece.text})
         if piece.audio is not None and len(piece.audio):
             if self._streams:
-                events.append({"type": "response.output.delta", "kind": "audio", "audio": _encoded(piece.audio)})
+                events.append({"type": "response.output.delta", "kind": "audio", "audio": encode_samples(piece.audio)})
             else:
                 self._audio.append(piece.audio)
         return events
@@ -63,59 +61,34 @@ class ChatMode:
         usage = usage_object(Usage() if isinstance(end, NoReply) else end.usage)
         done = {"type": "response.done", "text": "".join(self._text), "reason": reason, "response": {"usage": usage}}
         if self._audio:
-            done["audio"] = _encoded(np.concatenate(self._audio))
+            done["audio"] = encode_samples(np.concatenate(self._audio))
         self._answers, self._open, self._text, self._audio = self._answers + 1, False, [], []
         return done
 
 
-def _ask(fields: dict[str, Any], notices: list[Notice]) -> Ask:
-    if unknown := [name for name in fields if name not in _FIELDS]:
-        notices.append(unknown_fields("input", unknown))
-    if not (isinstance(messages := fields.get("messages"), list) and messages):
-        raise _invalid("input.messages must be a list of at least one message.")
-    tts, generation = object_at(fields.get("tts"), "input.tts"), object_at(fields.get("generation"), "input.generation")
-    settings = read_settings(generation)
+def _ask(chat: ChatInput, notices: list[Notice]) -> Ask:
     given = {
-        "generate_audio": tts.get("enabled"),
-        "enable_thinking": fields.get("enable_thinking") or None,
-        "max_slice_nums": object_at(fields.get("image"), "input.image").get("max_slice_nums"),
+        "generate_audio": chat.tts.enabled,
+        "enable_thinking": chat.enable_thinking or None,
+        "max_slice_nums": chat.image.max_slice_nums,
     }
-    settings |= read_settings({name: value for name, value in given.items() if value is not None})
-    if (preset := tts.get("preset", "assistant")) not in get_args(Preset):
-        raise _invalid(f"input.tts.preset is one of {', '.join(get_args(Preset))}, not {quoted(preset)}.")
-    voice = read_clip(tts.get("ref_audio_data"), "input.tts.ref_audio_data", notices)
-    request = ChatRequest((), settings, switch(fields.get("streaming", True), "input.streaming"), voice, preset)
-    return Ask([_message(object_at(each, "A message"), notices) for each in messages], request)
+    settings = chat.generation | translate_settings({name: value for name, value in given.items() if value is not None})
+    voice = decode_clip(chat.tts.ref_audio_data, "input.tts.ref_audio_data", notices)
+    messages = [
+        (each.role, [each.content] if isinstance(each.content, str) else [_part(p, notices) for p in each.content])
+        for each in chat.messages
+    ]
+    return Ask(messages, ChatRequest((), settings, chat.streaming, voice, chat.tts.preset))
 
 
-def _message(fields: dict[str, Any], notices: list[Notice]) -> tuple[Role, list[Part | File]]:
-    role, content = fields.get("role"), fields.get("content")
-    if role not in ("system", "user", "assistant"):
-        raise _invalid(f"A message's role is system, user or assistant, not {quoted(role)}.")
-    if not isinstance(content, str | list):
-        raise _invalid("A message's content is a string or a list of parts.")
-    return role, [content] if isinstance(content, str) else [_part(object_at(p, "A part"), notices) for p in content]
-
-
-def _part(fields: dict[str, Any], notices: list[Notice]) -> Part | File:
-    match fields:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "image" | "video" | "audio" as kind, "data": str(encoded)} if encoded:
-            data = base64_bytes(encoded, f"The data of a part of type {kind}")
-            if kind != "audio" or fields.get("format") or data.startswith(_FILE_STARTS) or data[4:8] == b"ftyp":
-                return File("sound" if kind == "audio" else "picture" if kind == "image" else "video", data)
-            if fields.get("sample_rate") not in (None, 16_000):
-                raise _invalid("Bare samples must be at 16 kHz. Send a file for any other rate.")
-            samples = read_clip(encoded, "The data of a part of type audio", notices)
-            assert samples is not None
-            return samples
-    raise _invalid('A part is {"type": "text", "text": ...}, or has the type image, audio or video and base64 data.')
-
-
-def _encoded(samples: Samples) -> str:
-    return binascii.b2a_base64(samples.astype("<f4", copy=False).tobytes(), newline=False).decode()
-
-
-def _invalid(message: str) -> MalformedError:
-    return MalformedError("invalid_field", message)
+def _part(part: TextPart | MediaPart, notices: list[Notice]) -> Part | File:
+    if isinstance(part, TextPart):
+        return part.text
+    data = base64_bytes(part.data, field := f"The data of a part of type {part.type}")
+    if part.type != "audio" or part.format or data.startswith(_FILE_SIGNATURES) or data[4:8] == b"ftyp":
+        return File("sound" if part.type == "audio" else "picture" if part.type == "image" else "video", data)
+    if part.sample_rate not in (None, 16_000):
+        raise MalformedError("invalid_field", "Bare samples must be at 16 kHz. Send a file for any other rate.")
+    samples = decode_clip(part.data, field, notices)
+    assert samples is not None
+    return samples

@@ -1,88 +1,36 @@
-"""The OpenBMB Realtime protocol, as docs/protocol.md describes it."""
+"""Maps the OpenBMB Realtime protocol's messages to a session's requests and events."""
 
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import orjson
 
-from duplex_model.engine import OUTPUT_RATE, CallOptions, Calls, Heard, NoReply, Notice, Transcript
+from duplex_model import engine
+from duplex_model.engine import CallOptions, Notice
 from duplex_model.messages import Finished, Piece
-from duplex_server import limits
+from duplex_server import events, limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
-from duplex_server.events import (
-    Acknowledge,
-    Admitted,
-    Answer,
-    Duck,
-    Ended,
-    Event,
-    Flush,
-    HangUp,
-    Message,
-    Pause,
-    Queued,
-    Request,
-    Resumed,
-    Start,
-    Started,
-    public_facts,
-    queue_fields,
-)
-from duplex_server.protocols.decoding import json_object
-from duplex_server.protocols.openbmb.binary import BinaryMedia
+from duplex_server.events import Message, Request, public_facts, queue_fields
+from duplex_server.protocols.close_codes import OPENBMB
+from duplex_server.protocols.decoding import Json, json_object
+from duplex_server.protocols.encoding import usage_object
+from duplex_server.protocols.openbmb import messages
 from duplex_server.protocols.openbmb.chat import ChatMode
-from duplex_server.protocols.openbmb.control import (
-    REPLY_NUMBERS,
-    UNNUMBERED,
-    decode_control,
-    encode_pause,
-    encode_playback,
-)
-from duplex_server.protocols.openbmb.deltas import Json, deltas_of, usage_object
-from duplex_server.protocols.openbmb.input import JsonMedia, read_text
-from duplex_server.protocols.openbmb.options import Extensions, read_extensions, read_options, read_voice_name
-from duplex_server.protocols.openbmb.tools import ToolEvents
-from duplex_server.protocols.settings import switch
+from duplex_server.protocols.openbmb.media import BinaryMedia, JsonMedia, decode_clip, encode_deltas, unknown_fields
+from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS
+from duplex_server.protocols.settings import parse_switch, translate_settings
+from duplex_server.protocols.validation import by_type
 
 SUBPROTOCOL = "map.realtime"
 
 _MODES = ("audio", "video", "half_duplex", "chat")
 _CLOSE_CHARACTERS = 1024
-_ADAPTER_PARAMETERS = ("mode", "model", "transcripts", "resume")
-
-
-class _Goodbye(NamedTuple):
-    reason: str
-    close_code: int
-    error_code: str | None = None
-    error_type: str = "invalid_request_error"
-
-
-_GOODBYES = {
-    Cause.HUNG_UP: _Goodbye("user_stop", 1000),
-    Cause.DISCONNECTED: _Goodbye("client_closed", 1000),
-    Cause.SHUTDOWN: _Goodbye("server_shutdown", 1001),
-    Cause.UNAUTHORISED: _Goodbye("backend_error", 1008, "unauthorized"),
-    Cause.FORBIDDEN: _Goodbye("backend_error", 1008, "forbidden"),
-    Cause.KEY_LIMIT: _Goodbye("backend_error", 1013, "key_limit"),
-    Cause.TOO_FAST: _Goodbye("backend_error", 1008, "too_many_events"),
-    Cause.IDLE: _Goodbye("timeout", 1008, "idle_timeout"),
-    Cause.TOO_LONG: _Goodbye("timeout", 1008, "call_timeout"),
-    Cause.ENGINE_LOST: _Goodbye("backend_error", 1012, "engine_restarting", "server_error"),
-    Cause.NOT_READY: _Goodbye("backend_error", 1013, "not_ready", "server_error"),
-    Cause.FULL: _Goodbye("backend_error", 1013, "queue_full", "server_error"),
-    Cause.UNSUPPORTED_MODE: _Goodbye("backend_error", 1008, "unsupported_mode"),
-    Cause.BAD_REQUEST: _Goodbye("backend_error", 1008, "invalid_request"),
-    Cause.TOO_LARGE: _Goodbye("backend_error", 1009, "message_too_large"),
-    Cause.NEVER_STARTED: _Goodbye("timeout", 1008, "init_timeout"),
-    Cause.STALLED: _Goodbye("timeout", 1008, "slow_reader"),
-    Cause.PAUSED_TOO_LONG: _Goodbye("timeout", 1008, "pause_timeout"),
-    Cause.RESUME_FAILED: _Goodbye("backend_error", 1008, "resume_failed"),
-    Cause.FAULT: _Goodbye("backend_error", 1011, "session_failed", "server_error"),
-}
+_PROTOCOL_PARAMETERS = ("mode", "model", "transcripts", "resume")  # any other URL parameter is a setting
+_MODELS = by_type(messages.CLIENT_MESSAGES)
+_NO_EXTENSIONS = messages.Extensions()  # of a client that sent no `extensions`
+_UNNUMBERED = ("session.ack", "session.resume")
 
 
 class OpenBMBProtocol:
@@ -90,12 +38,13 @@ class OpenBMBProtocol:
 
     def __init__(self, query: Mapping[str, str]) -> None:
         self._mode = query.get("mode", "video")
-        self._url_settings = {name: value for name, value in query.items() if name not in _ADAPTER_PARAMETERS}
+        self._url_settings = {name: value for name, value in query.items() if name not in _PROTOCOL_PARAMETERS}
         self._url_transcripts = query.get("transcripts")
         self._sdk_transcripts = False
-        self._extensions: Extensions | None = None
+        self._extensions = _NO_EXTENSIONS
         self._binary: BinaryMedia | None = None  # from the call's start, if it was asked for
-        self._chat, self._tools = ChatMode(), ToolEvents()
+        self._open_calls: dict[str, engine.ToolCall] = {}  # that still accept a result
+        self._chat = ChatMode()
         self._input = self._chat if self._mode == "chat" else JsonMedia()
         self._sent = self._received = self._latest_reply = 0
         self._session_id: str | None = None
@@ -110,7 +59,7 @@ class OpenBMBProtocol:
             )
 
     def close_code(self, cause: Cause) -> int:
-        return _GOODBYES[cause].close_code
+        return OPENBMB[cause].close_code
 
     def hangs_up(self, message: str | bytes) -> bool:
         with suppress(MalformedError):
@@ -123,89 +72,117 @@ class OpenBMBProtocol:
                 yield from self._binary.decode(message, self._is_new)
                 return
             event = json_object(message)
-            if event.get("type") not in UNNUMBERED and not self._is_new(event.get("seq")):
+            kind = event.get("type")
+            if kind not in _UNNUMBERED and not self._is_new(event.get("seq")):
                 return
-            match event.get("type"):
-                case "input.append":
-                    yield from self._input.decode(event.get("input"))
-                case "input.standalone":
-                    yield read_text(event.get("contents"))
-                case "input.tool_result":
-                    yield from self._tools.decode(event)
-                case "session.init":
-                    yield from self._init(event.get("payload"))
-                case "session.close":
-                    reason = event.get("reason")
-                    yield HangUp(reason[: limits.NAME_CHARACTERS] if isinstance(reason, str) else "")
-                case other:
-                    control = decode_control(event, self._latest_reply)
-                    yield control or Notice("unknown_event", f"An event of type {quoted(other)} was ignored.")
+            if kind == "input.append":
+                yield from self._input.decode(event.get("input"))
+            elif kind == "session.init":
+                yield from self._init(event)
+            elif isinstance(kind, str) and kind in _MODELS:
+                yield from self._control(PARSER.parse(_MODELS[kind], event))
+            else:
+                yield Notice("unknown_event", f"An event of type {quoted(kind)} was ignored.")
         except MalformedError as error:
             yield error.notice
 
-    def encode(self, event: Event) -> list[Message]:
+    def encode(self, event: events.Event) -> list[Message]:
         match event:
-            case Answer():
+            case events.Answer():
                 return self._answer(event)
-            case Acknowledge():
+            case events.Acknowledge():
                 return [Message(_text({"type": "session.ack", "seq": self._received}))]
-            case Resumed(token):
+            case events.Resumed(token):
                 return [Message(_text({"type": "session.resumed", "last_seq": self._received, "resume_token": token}))]
-            case Transcript():
-                events = self._transcripts(event)
-            case Duck() | Flush() | Heard():
-                events = [encode_playback(event, self._session_id)] if self._has("playback") else []
-            case Calls():
-                events = self._tools.encode(event)
-            case Piece() | Finished() | NoReply() if self._mode == "chat":
-                events = self._chat.encode(event, self._session_id)
-            case Pause():
-                events = [encode_pause(event)]
+            case engine.Transcript():
+                outgoing = self._transcripts(event)
+            case events.Duck() | events.Flush() | engine.Heard():
+                outgoing = [self._playback(event)] if self._extensions.playback else []
+            case engine.Calls():
+                outgoing = self._tool_calls(event)
+            case Piece() | Finished() | engine.NoReply() if self._mode == "chat":
+                outgoing = self._chat.encode(event, self._session_id)
+            case events.Pause(paused=True):
+                outgoing = [{"type": "session.paused", "timeout_s": limits.PAUSE_TIMEOUT_S}]
+            case events.Pause():
+                outgoing = [{"type": "session.unpaused"}]
             case Notice(code, message):
-                events = [{"type": "session.warning", "code": code, "message": message}]
-            case Queued():
+                outgoing = [{"type": "session.warning", "code": code, "message": message}]
+            case events.Queued():
                 kind, self._ticket = "queue_update" if self._ticket else "queued", self._ticket or secrets.token_hex(8)
-                events = [{"type": f"session.{kind}", **queue_fields(event), "ticket_id": self._ticket}]
-            case Admitted():
+                outgoing = [{"type": f"session.{kind}", **queue_fields(event), "ticket_id": self._ticket}]
+            case events.Admitted():
                 self._recording = event.recording and self._mode != "chat"
-                events = [{"type": "session.queue_done"}]
-            case Started():
-                events = [self._created(event)]
-            case Ended():
-                events = self._goodbye(event)
+                outgoing = [{"type": "session.queue_done"}]
+            case events.Started():
+                outgoing = [self._created(event)]
+            case events.Ended():
+                outgoing = self._closing_events(event)
             case _:
-                events = []
-        return [self._numbered(each) for each in events]
+                outgoing = []
+        return [self._numbered(each) for each in outgoing]
 
-    def _has(self, extension: str) -> bool:
-        return self._extensions is not None and self._extensions.switches.get(extension, False)
+    def _control(self, message: messages.ClientMessage) -> list[Request]:
+        match message:
+            case messages.PlaybackAck():
+                return [events.Played(self._reply_id(message.reply), message.played_ms / 1000)]
+            case messages.SessionAck():
+                return [events.Acknowledged(int(message.seq))]
+            case messages.ResponseCancel(reply=reply, played_ms=played_ms):
+                return [events.Cancel(None if reply is None else self._reply_id(reply), played_ms and played_ms / 1000)]
+            case messages.InputStandalone():
+                return [engine.Text(message.contents)]
+            case messages.InputToolResult(tool_call_id=call_id):
+                if call_id not in self._open_calls:
+                    return [Notice("unknown_tool_call", messages.UNKNOWN_TOOL_CALL.format(value=quoted(call_id)))]
+                return [engine.Note("tool", message.contents, self._open_calls.pop(call_id)), engine.Respond()]
+            case messages.SessionPause() | messages.SessionUnpause():
+                return [events.Pause(message.type == "session.pause")]
+            case messages.SessionResume():
+                return [events.Resume(message.session_id, message.resume_token, int(message.last_seq))]
+            case messages.SessionClose(reason=reason):
+                return [events.HangUp(reason[: limits.NAME_CHARACTERS] if isinstance(reason, str) else "")]
+        raise NotImplementedError(type(message))
+
+    def _reply_id(self, number: float) -> int:
+        """The latest reply that has this number on the wire."""
+        return self._latest_reply - (self._latest_reply - int(number)) % REPLY_NUMBERS
 
     def _is_new(self, seq: object) -> bool:
-        if not self._has("resume") or type(seq) is not int or not seq:
+        if not self._extensions.resume or type(seq) is not int or not seq:
             return True
         new, self._received = seq > self._received, max(seq, self._received)
         return new
 
     def _numbered(self, event: Json, speech_s: float = 0) -> Message:
         self._sent += 1
-        return Message(_text(event | {"seq": self._sent} if self._has("resume") else event), self._sent, speech_s)
+        return Message(_text(event | {"seq": self._sent} if self._extensions.resume else event), self._sent, speech_s)
 
-    def _init(self, payload: object) -> list[Request]:
+    def _init(self, event: Json) -> list[Request]:
         if self._session_id is not None:
-            return [Start(CallOptions())]  # a call keeps its first options, whatever these are
+            return [events.Start(CallOptions())]  # a call keeps its first options, whatever these are
         try:
-            options, notices = read_options(payload, self._url_settings)
-            self._extensions = None if self._mode == "chat" else read_extensions(payload)
-            self._sdk_transcripts = switch(self._url_transcripts, "transcripts")
+            payload = PARSER.parse(messages.SessionInit, event).payload
+            options, notices = _call_options(payload, self._url_settings)
+            self._sdk_transcripts = parse_switch(self._url_transcripts, "transcripts")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
-        transcripts = self._sdk_transcripts or self._has("transcripts")
-        options = replace(options, half_duplex=self._mode == "half_duplex")
-        steered = self._has("playback")
-        start = Start(options, self._mode == "video", transcripts, steered, steered, self._has("resume"))
-        return [replace(start, voice_name=read_voice_name(payload), chats=self._mode == "chat"), *notices]
+        extensions = self._extensions = (
+            payload.extensions if payload.extensions and self._mode != "chat" else _NO_EXTENSIONS
+        )
+        start = events.Start(
+            replace(options, half_duplex=self._mode == "half_duplex"),
+            video=self._mode == "video",
+            transcripts=self._sdk_transcripts or extensions.transcripts,
+            flushes=extensions.playback,
+            ducks=extensions.playback,
+            resumable=extensions.resume,
+            voice_name=payload.voice if isinstance(payload.voice, str) else None,
+            chats=self._mode == "chat",
+        )
+        return [start, *notices]
 
-    def _created(self, started: Started) -> Json:
+    def _created(self, started: events.Started) -> Json:
         self._session_id = started.call_id
         created: Json = {
             "type": "session.created",
@@ -215,19 +192,19 @@ class OpenBMBProtocol:
             "usage": usage_object(started.usage),
             "engine": public_facts(started.engine),
         }
-        if asked := self._extensions:
-            transcripts = self._has("transcripts") and started.engine.transcripts
-            created["extensions"] = {**asked.switches, "transcripts": transcripts}
+        if (asked := self._extensions) is not _NO_EXTENSIONS:
+            granted = asked.model_dump(include={"playback", "pause", "resume"}, exclude_unset=True)
+            created["extensions"] = granted | {"transcripts": asked.transcripts and started.engine.transcripts}
             if asked.audio:
-                created["extensions"]["audio"] = asdict(asked.audio)
-                self._binary = BinaryMedia(asked.audio)
+                formats = messages.AudioFormats() if asked.audio is True else asked.audio
+                created["extensions"]["audio"], self._binary = formats.model_dump(), BinaryMedia(formats)
         if self._recording:
             created["recording"] = True
         if started.resume_token:
             created["resume_token"] = started.resume_token
         return created
 
-    def _answer(self, answer: Answer) -> list[Message]:
+    def _answer(self, answer: events.Answer) -> list[Message]:
         chunk, frames = answer.chunk, []
         self._latest_reply = answer.reply or self._latest_reply
         if self._binary and chunk:
@@ -235,36 +212,76 @@ class OpenBMBProtocol:
             self._sent += len(frames)
             answer = answer.with_chunk(chunk := replace(chunk, audio=None))
         if chunk and chunk.audio is None and not (answer.unit or chunk.text or chunk.last):
-            return frames  # deltas for such small pieces would take as much of the line as their sound
-        deltas = deltas_of(answer, self._session_id, numbered=bool(self._binary) or self._has("playback"))
-        speech_s = 0 if chunk is None or chunk.audio is None else len(chunk.audio) / OUTPUT_RATE
+            return frames  # a delta for each small chunk would use as much bandwidth as its audio
+        deltas = encode_deltas(answer, self._session_id, numbered=bool(self._binary) or self._extensions.playback)
+        speech_s = 0 if chunk is None or chunk.audio is None else len(chunk.audio) / engine.OUTPUT_RATE
         return frames + [self._numbered(delta, speech_s if delta["kind"] == "audio" else 0) for delta in deltas]
 
-    def _transcripts(self, transcript: Transcript) -> list[Json]:
-        item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
-        events: list[Json] = []
-        if not transcript.text:
-            return events
-        if self._has("transcripts"):
-            events.append({"type": "input.transcript", **item, "final": True})
-        if self._sdk_transcripts:
-            events.append({"type": "user.transcript", **item})
-        return events
+    def _playback(self, event: events.Duck | events.Flush | engine.Heard) -> Json:
+        reply = event.reply % REPLY_NUMBERS
+        if isinstance(event, events.Duck):
+            return {"type": "playback.duck" if event.ducked else "playback.unduck", "reply": reply}
+        if isinstance(event, events.Flush):
+            return {"type": "playback.flush", "reply": reply}
+        heard = {"text": event.text, "played_ms": round(1000 * event.played_s)}
+        return {
+            "type": "response.truncated",
+            "reply": reply,
+            "response_id": f"{self._session_id}-{event.reply}",
+            **heard,
+        }
 
-    def _goodbye(self, ended: Ended) -> list[Json]:
-        goodbye = _GOODBYES[ended.cause]
+    def _tool_calls(self, event: engine.Calls) -> list[Json]:
+        calls = [*self._open_calls.values(), *event.calls]
+        self._open_calls = {call.id: call for call in calls[-limits.OPEN_TOOL_CALLS :]}
+        return [
+            {"type": "response.tool_call", "tool_call_id": call.id, "name": call.name, "arguments": call.arguments}
+            for call in event.calls
+        ]
+
+    def _transcripts(self, transcript: engine.Transcript) -> list[Json]:
+        item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
+        outgoing: list[Json] = []
+        if not transcript.text:
+            return outgoing
+        if self._extensions.transcripts:
+            outgoing.append({"type": "input.transcript", **item, "final": True})
+        if self._sdk_transcripts:
+            outgoing.append({"type": "user.transcript", **item})
+        return outgoing
+
+    def _closing_events(self, ended: events.Ended) -> list[Json]:
+        codes = OPENBMB[ended.cause]
         closed = {
             "type": "session.closed",
             "session_id": self._session_id,
-            "reason": ended.message if ended.cause is Cause.HUNG_UP and ended.message else goodbye.reason,
+            "reason": ended.message if ended.cause is Cause.HUNG_UP and ended.message else codes.reason,
             "usage": usage_object(ended.usage),
         }
-        if goodbye.error_code is None:
+        if codes.error_code is None:
             return [closed]
-        error: Json = {"code": goodbye.error_code, "message": ended.message, "type": goodbye.error_type}
+        error: Json = {"code": codes.error_code, "message": ended.message, "type": codes.error_type}
         if ended.retry_after_s:
             error["retry_after_s"] = ended.retry_after_s
         return [{"type": "error", "error": error}, closed]
+
+
+def _call_options(payload: messages.InitPayload, url_settings: Mapping[str, str]) -> tuple[CallOptions, list[Notice]]:
+    clips = payload.voice if isinstance(payload.voice, messages.VoiceClips) else messages.VoiceClips()
+    parts = {"": payload, "voice.": clips, "extensions.": payload.extensions or _NO_EXTENSIONS}
+    notices = unknown_fields(
+        "payload", (path + name for path, part in parts.items() for name in part.model_extra or ())
+    )
+    voice, speech_voice = (
+        decode_clip(getattr(clips, name) or getattr(payload, name), name, notices)
+        for name in messages.VoiceClips.model_fields
+    )
+    settings = translate_settings(url_settings) | payload.config
+    if payload.max_slice_nums is not None:
+        settings |= translate_settings({"max_slice_nums": payload.max_slice_nums})
+    prompt = payload.instructions if payload.system_prompt is None else payload.system_prompt
+    options = CallOptions(prompt, voice, speech_voice, settings, tools=payload.tools)
+    return replace(options, voice="default") if voice is None and payload.voice is not None else options, notices
 
 
 def _text(event: Json) -> str:

@@ -1,4 +1,4 @@
-"""The adapter alone: events in, requests and events out."""
+"""The protocol alone: events in, requests and events out."""
 
 import json
 
@@ -30,9 +30,9 @@ from duplex_model.engine import (
 )
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Admitted, Answer, Cancel, Ended, Flush, ProtocolOutput, Speech, Start, Truncate
+from duplex_server.protocols.openai.input_audio import BUFFER_S
 from duplex_server.protocols.openai.items import KEPT_CALLS, KEPT_ITEMS
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
-from duplex_server.protocols.openai.user_turns import BUFFER_S
 from duplex_server.protocols.selection import select_protocol
 from tests.server.protocols.openai.record import Record, b64, heard, message, words_of
 
@@ -46,21 +46,21 @@ class Peer(Record):
 
     def __init__(self, session=None, **query):
         super().__init__()
-        self.adapter = OpenAIProtocol({"model": "any"} | query)
-        self.adapter.check_url()
+        self.protocol = OpenAIProtocol({"model": "any"} | query)
+        self.protocol.check_url()
         self.tell(Admitted(EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False)))
         if session is not None:
             self.send("session.update", session=session)
 
     def tell(self, *events):
         for event in events:
-            for each in self.adapter.encode(event):
+            for each in self.protocol.encode(event):
                 self.add(each.data)
 
     def send_raw(self, text):
-        requests = list(self.adapter.decode(text))
+        requests = list(self.protocol.decode(text))
         self.tell(*(request for request in requests if isinstance(request, ProtocolOutput)))
-        assert not self.adapter.encode(ProtocolOutput())
+        assert not self.protocol.encode(ProtocolOutput())
         return [request for request in requests if not isinstance(request, ProtocolOutput)]
 
     def send(self, kind, **fields):
@@ -94,8 +94,8 @@ def samples_in(requests):
     ],
 )
 def test_the_upgrade_request_chooses_the_protocol(query, offered, is_openai, echoed):
-    dialect = select_protocol(query, offered)
-    assert (isinstance(dialect.adapter, OpenAIProtocol), dialect.subprotocol) == (is_openai, echoed)
+    selection = select_protocol(query, offered)
+    assert (isinstance(selection.protocol, OpenAIProtocol), selection.subprotocol) == (is_openai, echoed)
 
 
 def test_partial_updates_add_up_to_the_start_which_waits_for_input():
@@ -306,7 +306,7 @@ def test_every_failure_is_told_before_the_close(cause):
     peer.tell(Ended(cause, "Why."))
     orderly = cause in (Cause.HUNG_UP, Cause.DISCONNECTED)
     assert [event["error"]["message"] for event in peer.of("error")] == ([] if orderly else ["Why."])
-    assert (peer.adapter.close_code(cause) == 1000) == orderly
+    assert (peer.protocol.close_code(cause) == 1000) == orderly
 
 
 def test_an_oversized_message_or_url_setting_ends_the_call():

@@ -17,7 +17,7 @@ from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Admitted, Answer, Started
-from duplex_server.protocols.openbmb import binary as binary_module
+from duplex_server.protocols.openbmb import messages as client_messages
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import dial, init
 from tests.server.fakes import FakeEngine, unit_with
@@ -33,12 +33,12 @@ def frame(kind, body, flags=0):
 
 
 def started(**asked):
-    """An adapter that has sent two messages, and what it granted."""
-    adapter = OpenBMBProtocol({})
-    list(adapter.encode(Admitted(FakeEngine().info)))
-    list(adapter.decode(init(extensions={"audio": asked})))
-    (created,) = adapter.encode(Started("call", EngineInfo("fake", 1, True, True, True), Usage()))
-    return adapter, json.loads(created.data)["extensions"]["audio"]
+    """An protocol that has sent two messages, and what it granted."""
+    protocol = OpenBMBProtocol({})
+    list(protocol.encode(Admitted(FakeEngine().info)))
+    list(protocol.decode(init(extensions={"audio": asked})))
+    (created,) = protocol.encode(Started("call", EngineInfo("fake", 1, True, True, True), Usage()))
+    return protocol, json.loads(created.data)["extensions"]["audio"]
 
 
 def opus_packets(samples, rate, frame_ms=40, layout="mono"):
@@ -62,31 +62,31 @@ def likeness(heard, said):
     return correlate(heard, said).max() / np.linalg.norm(heard) / np.linalg.norm(said)
 
 
-def spoken(adapter, *outputs):
-    return [message.data for output in outputs for message in adapter.encode(Answer(output, Usage()))]
+def spoken(protocol, *outputs):
+    return [message.data for output in outputs for message in protocol.encode(Answer(output, Usage()))]
 
 
 def test_what_cannot_be_had_is_granted_as_pcm16(monkeypatch):
     assert started(input="opus", output="opus", frame_ms=20)[1] == {"input": "opus", "output": "opus", "frame_ms": 20}
     assert started(input="flac", frame_ms=[7])[1] == {"input": "pcm16", "output": "pcm16", "frame_ms": 40}
-    monkeypatch.setattr(binary_module, "has_opus", lambda: False)
+    monkeypatch.setattr(client_messages, "has_opus", lambda: False)
     assert started(input="opus", output="opus")[1] == {"input": "pcm16", "output": "pcm16", "frame_ms": 40}
 
 
 def test_pcm16_an_image_and_the_flag_to_listen_reach_the_engine():
-    adapter, _ = started()
-    interrupt, audio = adapter.decode(frame(PCM16, struct.pack("<3h", -32768, 16384, 0), flags=1))
+    protocol, _ = started()
+    interrupt, audio = protocol.decode(frame(PCM16, struct.pack("<3h", -32768, 16384, 0), flags=1))
     assert (interrupt, audio.samples.tolist(), audio.samples.dtype) == (Interrupt(), [-1, 0.5, 0], np.float32)
-    assert list(adapter.decode(frame(IMAGE, b"jpeg"))) == [Frames((b"jpeg",))]
+    assert list(protocol.decode(frame(IMAGE, b"jpeg"))) == [Frames((b"jpeg",))]
 
 
 @pytest.mark.parametrize(
     ("rate", "frame_ms", "layout"), [(16_000, 40, "mono"), (48_000, 20, "stereo"), (8000, 60, "mono")]
 )
 def test_opus_of_any_kind_becomes_the_engines_sound(rate, frame_ms, layout):
-    adapter, _ = started(input="opus")
+    protocol, _ = started(input="opus")
     packets = opus_packets(read_audio(ASSETS / "default_voice.wav", rate), rate, frame_ms, layout)
-    heard = np.concatenate([audio.samples for packet in packets for audio in adapter.decode(frame(OPUS, packet))])
+    heard = np.concatenate([audio.samples for packet in packets for audio in protocol.decode(frame(OPUS, packet))])
     assert len(heard) == len(packets) * frame_ms * 16  # or a unit would wait for the next packet
     assert likeness(heard, read_audio(ASSETS / "default_voice.wav")) > 0.85
 
@@ -103,10 +103,10 @@ def test_opus_of_any_kind_becomes_the_engines_sound(rate, frame_ms, layout):
     ],
 )
 def test_a_bad_frame_gets_a_warning_and_the_next_is_heard(asked, message, code):
-    adapter, _ = started(input=asked)
-    assert [notice.code for notice in adapter.decode(message)] == [code]
+    protocol, _ = started(input=asked)
+    assert [notice.code for notice in protocol.decode(message)] == [code]
     good = frame(OPUS, opus_packets(SPEECH[:960], 24_000)[0]) if asked == "opus" else frame(PCM16, b"ab")
-    assert [type(each) for each in adapter.decode(good)] == [Audio]
+    assert [type(each) for each in protocol.decode(good)] == [Audio]
 
 
 def test_a_frame_over_the_limit_ends_the_call():
@@ -119,8 +119,8 @@ def test_a_frame_over_the_limit_ends_the_call():
     st.lists(st.binary(max_size=12) | st.builds(frame, st.integers(0, 4), st.binary(max_size=200), st.integers(0, 3)))
 )
 def test_any_bytes_give_usable_input_or_a_warning(frames):
-    adapter, _ = started(input="opus")
-    for request in (request for each in frames for request in adapter.decode(each)):
+    protocol, _ = started(input="opus")
+    for request in (request for each in frames for request in protocol.decode(each)):
         assert isinstance(request, Audio | Frames | Interrupt | Notice)
         if isinstance(request, Audio):
             assert request.samples.dtype == np.float32
@@ -128,9 +128,9 @@ def test_any_bytes_give_usable_input_or_a_warning(frames):
 
 
 def test_a_units_sound_comes_before_its_deltas_and_every_message_is_counted():
-    adapter, _ = started()
+    protocol, _ = started()
     first, text, second, _, closing = spoken(
-        adapter,
+        protocol,
         unit_with(0, ReplyChunk(2**16 + 7, "Hi", np.float32([1, -1, 0.5]))),
         unit_with(1, ReplyChunk(2**16 + 7, "", np.float32([0]), last=True)),
     )
@@ -142,25 +142,25 @@ def test_a_units_sound_comes_before_its_deltas_and_every_message_is_counted():
 
 @given(st.lists(st.integers(0, 24_000), max_size=5).map(sorted), st.sampled_from([20, 40, 60]))
 def test_a_turn_in_opus_is_whole_however_it_is_cut(cuts, frame_ms):
-    adapter, _ = started(output="opus", frame_ms=frame_ms)
+    protocol, _ = started(output="opus", frame_ms=frame_ms)
     tone = np.sin(np.arange(24_000) * 0.1).astype(np.float32) / 2
     chunks = [ReplyChunk(1, "", tone[a:b]) for a, b in pairwise([0, *cuts, len(tone)])]
     for _ in range(2):
-        sent = spoken(adapter, *chunks, ReplyChunk(1, last=True, interrupted=True))
+        sent = spoken(protocol, *chunks, ReplyChunk(1, last=True, interrupted=True))
         heard = opus_sound([message[8:] for message in sent if isinstance(message, bytes)])
         assert 156 <= len(heard) - len(tone) < 156 + 24 * frame_ms
         assert heard[len(tone) + 100 : len(tone) + 150].std() > 0.2  # its last samples, 6.5 ms late
 
 
 def test_nonstop_speech_in_opus_takes_under_80_kbit_each_way():
-    adapter, _ = started(input="opus", output="opus")
+    protocol, _ = started(input="opus", output="opus")
     down = []
     for second in range(6):  # as the CPU engine sends it: five pieces, a clause's text and the unit's own delta
         pieces = np.split(SPEECH[second * 24_000 :][:24_000], 5)
         timings = dict.fromkeys(["recognition", "chat", "synthesis"], 123.45)
         chunks = [ReplyChunk(1, "some words" * (i == 0), piece, timings_ms=timings) for i, piece in enumerate(pieces)]
-        down += spoken(adapter, *chunks)
-        down += spoken(adapter, UnitResult(second, False, 1))
+        down += spoken(protocol, *chunks)
+        down += spoken(protocol, UnitResult(second, False, 1))
     up = [frame(OPUS, packet) for packet in opus_packets(SPEECH[: 6 * 24_000], 24_000)]
     assert likeness(opus_sound([each[8:] for each in down if isinstance(each, bytes)]), SPEECH[: 6 * 24_000]) > 0.9
     for messages in (up, down):

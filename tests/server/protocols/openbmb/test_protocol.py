@@ -169,9 +169,9 @@ def test_typed_text_is_joined_and_bounded():
 
 
 def test_a_sample_may_span_messages():
-    adapter = OpenBMBProtocol({})
+    protocol = OpenBMBProtocol({})
     data = np.array([0.5, np.nan], "<f4").tobytes()
-    got = [list(adapter.decode(append(data[at : at + 1]))) for at in range(8)]
+    got = [list(protocol.decode(append(data[at : at + 1]))) for at in range(8)]
     assert [[type(request) for request in output] for output in got if output] == [[Audio], [Notice, Audio]]
     assert [got[3][0].samples.tolist(), got[7][1].samples.tolist()] == [[0.5], [0]]
 
@@ -248,12 +248,12 @@ def test_any_control_event_gives_one_request_or_one_warning(kind, fields):
 
 
 def test_reply_numbers_wrap_on_the_wire_and_not_inside():
-    adapter = OpenBMBProtocol({})
-    list(adapter.decode(init(extensions={"playback": True})))
-    (delta,) = adapter.encode(Answer(unit_with(0, ReplyChunk(2**16 + 1, "a")), Usage()))
+    protocol = OpenBMBProtocol({})
+    list(protocol.decode(init(extensions={"playback": True})))
+    (delta,) = protocol.encode(Answer(unit_with(0, ReplyChunk(2**16 + 1, "a")), Usage()))
     assert json.loads(delta.data)["reply"] == 1
     reports = (json.dumps({"type": "playback.ack", "reply": reply, "played_ms": 250}) for reply in (1, 65_535))
-    assert [next(adapter.decode(report)) for report in reports] == [Played(65_537, 0.25), Played(65_535, 0.25)]
+    assert [next(protocol.decode(report)) for report in reports] == [Played(65_537, 0.25), Played(65_535, 0.25)]
 
 
 SOUND = np.array([0.5, -0.25], np.float32)

@@ -8,11 +8,11 @@ from itertools import chain
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_server import limits
 from duplex_server.events import Speech
-from duplex_server.media.codecs import Resampler
-from duplex_server.protocols.openai.formats import Format
+from duplex_server.media.codecs import Format, Resampler
 from duplex_server.protocols.openai.items import Item, Items, new_item
-from duplex_server.protocols.openai.session import Session
-from duplex_server.protocols.openai.wire import Outbox, RefusedError
+from duplex_server.protocols.openai.outbox import Outbox
+from duplex_server.protocols.openai.session import SessionConfig
+from duplex_server.protocols.validation import RefusedError
 
 BUFFER_S = 300
 
@@ -29,29 +29,29 @@ class _Turn:
     transcribed: bool = False
 
 
-class UserTurns:
-    def __init__(self, outbox: Outbox, items: Items, session: Session) -> None:
+class InputAudio:
+    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig) -> None:
         self._outbox, self._items, self._session = outbox, items, session
         self._resampler = Resampler(session.input_format.rate, INPUT_RATE)
-        self._waiting = bytearray()  # as it came, since its format may be named later
+        self._buffer = bytearray()  # undecoded, since a later `session.update` may name its format
         self._sent_s = 0.0
         self._committed_s = 0.0  # the end of the latest turn
-        self._settled_s = 0.0  # the client has committed or cleared the sound up to here
+        self._settled_s = 0.0  # the client has committed or cleared the audio up to here
         self._turns: deque[_Turn] = deque(maxlen=_KEPT_TURNS)
         self._open: _Turn | None = None
         self._latest = Transcript("", 0)
         self._unanswered = False  # a turn has been committed since the latest reply began
 
     @property
-    def waiting_s(self) -> float:
-        return len(self._waiting) / self._session.input_format.bytes_per_s
+    def buffered_s(self) -> float:
+        return len(self._buffer) / self._session.input_format.bytes_per_s
 
     @property
     def interrupting(self) -> bool:
-        """Whether the client has been told of speech for which it should stop its player."""
+        """Whether the client has had a `speech_started` for which it should stop its player."""
         return self._open is not None and self._session.rules.interrupts
 
-    def follow(self, session: Session) -> None:
+    def configure(self, session: SessionConfig) -> None:
         if session.input_format.rate != self._session.input_format.rate:
             self._resampler = Resampler(session.input_format.rate, INPUT_RATE)
         self._session = session
@@ -60,44 +60,44 @@ class UserTurns:
 
     def append(self, data: bytes) -> None:
         added_s = len(data) / self._session.input_format.bytes_per_s
-        if not self._session.rules.detects and self.waiting_s + added_s > BUFFER_S:
+        if not self._session.rules.detects and self.buffered_s + added_s > BUFFER_S:
             problem = f"The audio would take the buffer over the limit of {BUFFER_S} s. Commit or clear it first."
             raise RefusedError("input_audio_buffer_full", problem, "audio")
-        self._waiting += data
+        self._buffer += data
 
-    def flow(self) -> Iterable[Input]:
-        """The sound that need not wait for a commit."""
-        return self._take_waiting() if self._session.rules.detects else ()
+    def release(self) -> Iterable[Input]:
+        """Returns the buffered audio, unless it has to wait for a commit."""
+        return self._drain_buffer() if self._session.rules.detects else ()
 
     def commit(self) -> Iterable[Input]:
-        if not self._waiting and not self._open and self._sent_s <= self._committed_s:
+        if not self._buffer and not self._open and self._sent_s <= self._committed_s:
             raise RefusedError("input_audio_buffer_commit_empty", "There is no audio to commit.")
-        sound = self._take_waiting()
+        audio = self._drain_buffer()
         if self._open:
             self.close_turn()
         else:
-            self._announce(self._new_turn(self._committed_s), self._sent_s)
+            self._commit_turn(self._new_turn(self._committed_s), self._sent_s)
         self._settled_s = self._sent_s
-        return chain(sound, [EndOfTurn()])
+        return chain(audio, [EndOfTurn()])
 
     def clear(self) -> list[Input]:
-        self._waiting.clear()
+        self._buffer.clear()
         may_forget = self._open or not self._unanswered  # the engine would forget a committed turn too
         if turn := self._open:
             self._stop(turn, self._sent_s)
             self._turns.remove(turn)
         self._outbox.add("input_audio_buffer.cleared")
-        flowed = self._sent_s > self._committed_s
+        released = self._sent_s > self._committed_s
         self._settled_s = self._committed_s = self._sent_s
-        return [Backchannel()] if flowed and may_forget else []
+        return [Backchannel()] if released and may_forget else []
 
-    def say(self, item: Item, data: bytes) -> Iterable[Input]:
-        """An item that brings its own sound."""
+    def add_item(self, item: Item, data: bytes) -> Iterable[Input]:
+        """Makes a whole turn of an item that has its own audio."""
         self.close_turn()
         self._turns.append(turn := _Turn(item, self._sent_s))
-        sound, self._unanswered = self._convert(data), True
+        audio, self._unanswered = self._convert(data), True
         turn.ended_s = self._settled_s = self._committed_s = self._sent_s
-        return chain(sound, [EndOfTurn()])
+        return chain(audio, [EndOfTurn()])
 
     def on_speech(self, speech: Speech) -> None:
         if not speech.started:
@@ -115,7 +115,7 @@ class UserTurns:
         if turn := self._open:
             at_s = max(turn.began_s, self._sent_s if at_s is None else at_s)
             self._stop(turn, at_s)
-            self._announce(turn, at_s)
+            self._commit_turn(turn, at_s)
 
     def on_transcript(self, transcript: Transcript) -> None:
         earlier, self._latest = self._latest, transcript
@@ -125,7 +125,7 @@ class UserTurns:
             if not words:
                 return
             turn = _Turn(_spoken_item(), turn.began_s if turn else 0)
-            self._announce(turn, transcript.heard_s)
+            self._commit_turn(turn, transcript.heard_s)
         if turn is self._open and transcript.last:
             self.close_turn(transcript.heard_s)
         piece = f" {words}" if turn.words and words else words
@@ -142,7 +142,7 @@ class UserTurns:
             self._outbox.add(f"{_TRANSCRIPTION}.completed", **where, transcript=turn.words, usage=usage)
 
     def _is_settled(self, at_s: float) -> bool:
-        """Whether this is news of sound that the client has dealt with, and none has followed."""
+        """Whether the client has committed or cleared the audio at this time, and has sent none since."""
         return at_s < self._settled_s == self._sent_s
 
     def _new_turn(self, began_s: float) -> _Turn:
@@ -153,30 +153,30 @@ class UserTurns:
         self._open = None
         self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.item.id)
 
-    def _announce(self, turn: _Turn, ended_s: float) -> None:
+    def _commit_turn(self, turn: _Turn, ended_s: float) -> None:
         turn.ended_s, self._committed_s, self._unanswered = ended_s, max(ended_s, self._committed_s), True
         self._outbox.add("input_audio_buffer.committed", previous_item_id=self._items.last_id, item_id=turn.item.id)
         self._items.add(turn.item)
-        self._items.announce("done", turn.item)
+        self._items.send_event("done", turn.item)
 
-    def _take_waiting(self) -> Iterator[Audio]:
-        whole = len(self._waiting) - len(self._waiting) % self._session.input_format.sample_bytes
-        data, self._waiting = self._waiting, self._waiting[whole:]
+    def _drain_buffer(self) -> Iterator[Audio]:
+        whole = len(self._buffer) - len(self._buffer) % self._session.input_format.sample_bytes
+        data, self._buffer = self._buffer, self._buffer[whole:]
         return self._convert(memoryview(data)[:whole])
 
     def _convert(self, data: bytes | memoryview) -> Iterator[Audio]:
         audio_format = self._session.input_format
         count = len(data) // audio_format.sample_bytes
         self._sent_s += count / audio_format.rate
-        return _seconds(memoryview(data)[: count * audio_format.sample_bytes], audio_format, self._resampler)
+        return _decode_by_second(memoryview(data)[: count * audio_format.sample_bytes], audio_format, self._resampler)
 
 
 def _spoken_item() -> Item:
     return new_item("message", role="user", content=[{"type": "input_audio", "transcript": None}])
 
 
-def _seconds(data: memoryview, audio_format: Format, resampler: Resampler) -> Iterator[Audio]:
-    """One at a time, as the call asks for them, so that a long recording does not stall the event loop."""
+def _decode_by_second(data: memoryview, audio_format: Format, resampler: Resampler) -> Iterator[Audio]:
+    """Decodes lazily, a second at a time, so that a long recording does not stall the event loop."""
     for start in range(0, len(data), audio_format.bytes_per_s):
         samples = resampler.feed(audio_format.decode(bytes(data[start : start + audio_format.bytes_per_s])))
         if len(samples):
