@@ -77,14 +77,14 @@ class RefusalPart(WireModel):
 ContentPart = Annotated[TextPart | AudioPart | ImagePart | VideoPart | RefusalPart, Field(discriminator="type")]
 
 
-class FunctionCall(WireModel):
+class Function(WireModel):
     name: str
     arguments: str | None = None
 
 
 class MessageToolCall(WireModel):
     id: str
-    function: FunctionCall
+    function: Function
 
 
 class PreviousAudio(WireModel):
@@ -105,13 +105,9 @@ class AudioOptions(WireModel):
     preset: OrDefault[Preset] = Field(default="assistant", description="MiniCPM-o's speaking style.")
 
 
-class FunctionName(WireModel):
-    name: str
-
-
 class NamedToolChoice(WireModel):
     type: OrDefault[Literal["function"]] = "function"
-    function: FunctionName
+    function: Function
 
 
 class StreamOptions(WireModel):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
@@ -54,9 +55,9 @@ class RequestContext:
         return self.key.owner if self.key else ANYONE
 
     async def read_body(self, max_bytes: int = limits.MESSAGE_BYTES) -> bytes:
-        too_large = ApiError(413, "request_too_large", f"The body is over the limit of {max_bytes} bytes.")
+        too_large = partial(ApiError, 413, "request_too_large", f"The body is over the limit of {max_bytes} bytes.")
         if int(self.request.headers.get("content-length", 0)) > max_bytes:
-            raise too_large
+            raise too_large()
         body, more = bytearray(), True
         try:
             async with asyncio.timeout(limits.BODY_TIMEOUT_S):
@@ -67,7 +68,7 @@ class RequestContext:
                     self._held_bytes += len(piece)
                     self._budget.held_bytes[self.owner.name] += len(piece)
                     if len(body) > max_bytes:
-                        raise too_large
+                        raise too_large()
                     if len(body) > limits.SMALL_BODY_BYTES and not self._budget.has_room(self.owner.name):
                         raise ApiError(429, "server_full", "The server holds too many uploads. Try again shortly.")
         except TimeoutError:

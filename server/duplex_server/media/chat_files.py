@@ -1,4 +1,4 @@
-"""Decodes the files of one chat, within limits on all of them together."""
+"""Decodes the files of one chat, and bounds their total number, size and decoding time."""
 
 import asyncio
 

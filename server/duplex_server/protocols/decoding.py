@@ -54,10 +54,8 @@ def _check_structure(text: str) -> None:
         if depth > limits.JSON_DEPTH:
             raise MalformedError("invalid_json", f"JSON is nested past the limit of {limits.JSON_DEPTH} levels.")
         if count > limits.JSON_TOKENS:
-            raise MalformedError(
-                "invalid_json",
-                f"JSON is over the limit of {limits.JSON_TOKENS} strings, brackets and commas.",
-            )
+            problem = f"JSON is over the limit of {limits.JSON_TOKENS} strings, brackets and commas."
+            raise MalformedError("invalid_json", problem)
 
 
 def _count(text: str, character: str, limit: int) -> int:

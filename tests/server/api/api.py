@@ -97,7 +97,7 @@ def spoken(name="pcm16", voice="alloy", **more):
     return {"modalities": ["text", "audio"], "audio": {"voice": voice, "format": name, **more}}
 
 
-def sound_part(data):
+def audio_part(data):
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "wav"}}
 
 

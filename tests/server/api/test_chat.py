@@ -85,7 +85,7 @@ async def test_the_limit_of_tokens_and_a_stop_sequence_end_an_answer(api):
     assert (await api.streamed(stop=".")).choices[0].message.content == "a"
 
 
-async def test_streamed_sound_adds_up_to_the_whole(api):
+async def test_streamed_audio_adds_up_to_the_whole(api):
     sound = tone(1, 24_000)[:20_000]
     api.engine.script = [Piece("Hi", None), *(Piece(".", part) for part in np.split(sound, [1, 1001, 5000])), END]
     for answer in await both_ways(api, **spoken()):

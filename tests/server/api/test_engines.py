@@ -12,11 +12,11 @@ from tests.model.cascade.llm.test_remote import DONE, Server, delta
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.paths import DATA, VECTORS
 from tests.server.api import prompted
-from tests.server.api.api import body, file_part, sdk_options, sound_part, spoken
+from tests.server.api.api import audio_part, body, file_part, sdk_options, spoken
 from tests.server.api.recordings import wav
 from tests.serving import serve
 
-QUESTION = sound_part((DATA / "questions/italy.flac").read_bytes())
+QUESTION = audio_part((DATA / "questions/italy.flac").read_bytes())
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CITY = '{"city": "Oslo"}'
 RAW = {"headers": {"Content-Type": "audio/wav"}}
@@ -47,7 +47,7 @@ def test_the_cpu_engine_hears_and_speaks():
         for answer in both_ways(sdk, [QUESTION], **spoken()):
             assert "Rome" in answer.choices[0].message.audio.transcript
             assert len(speech(answer)) > 12_000
-        echo = sound_part(wav(speech(answer), 24_000))
+        echo = audio_part(wav(speech(answer), 24_000))
         ask = {"type": "text", "text": "Which city was just named?"}
         assert "Rome" in sdk.chat.completions.create(**body([echo, ask])).choices[0].message.content
         with pytest.raises(openai.BadRequestError, match="--llm-url"):

@@ -1,4 +1,4 @@
-"""Sound, pictures and video as people have them, and files that are meant to hurt."""
+"""Audio, image and video files in common formats, and malicious ones."""
 
 import asyncio
 import io
@@ -20,7 +20,7 @@ from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.cli import talk
 from tests.paths import DATA
-from tests.server.api.api import file_part, refusal, sound_part, spoken, until
+from tests.server.api.api import audio_part, file_part, refusal, spoken, until
 from tests.server.api.recordings import recordings, wav
 from tests.server.clips import grey, tone, write_clip
 from tests.server.fakes import FakeEngine
@@ -58,7 +58,7 @@ async def test_every_format_reaches_the_engine_as_the_clean_file_does(api, tmp_p
 
     monkeypatch.setattr(talk.EngineProcess, "start", start)
     for path in recordings(clean, tmp_path):
-        (in_chat,) = await parts_for(api, sound_part(path.read_bytes()))
+        (in_chat,) = await parts_for(api, audio_part(path.read_bytes()))
         assert (await api.add_voice(path.stem, path.read_bytes())).status_code == 201
         await api.create(**spoken(voice=path.stem))
         await talk.talk(
@@ -91,7 +91,7 @@ async def test_other_pictures_look_as_they_do_on_a_screen(api):
     assert (await seen(api, saved(Image.new("RGB", (4096, 64)), "JPEG"))).shape == (32, 2048, 3)
 
 
-async def test_a_video_gives_each_second_a_frame_and_its_sound(api, tmp_path):
+async def test_a_video_gives_each_second_a_frame_and_its_audio(api, tmp_path):
     pictures = [grey(0)] * 8
     clip = write_clip(tmp_path / "a", "mov", codec="pcm_s16le", samples=tone(2, 48_000), pictures=pictures)
     parts = await parts_for(api, file_part(clip.read_bytes(), "video_url"))
@@ -117,9 +117,9 @@ async def test_unusable_files_are_refused_with_the_cause(api, tmp_path):
         ([file_part(png[:-60])], "damaged"),
         ([file_part(claiming(9000))], "64 million pixels"),
         ([file_part(claiming(90_000))], "64 million pixels"),
-        ([sound_part(b"just some words " * 50)], "cannot be read as audio"),
-        ([sound_part(wav(np.zeros(10**5), rate=1))], "limit of 300 s"),
-        ([sound_part(wav(np.zeros(16_000), rate=100))] * 2, "300 s in all"),
+        ([audio_part(b"just some words " * 50)], "cannot be read as audio"),
+        ([audio_part(wav(np.zeros(10**5), rate=1))], "limit of 300 s"),
+        ([audio_part(wav(np.zeros(16_000), rate=100))] * 2, "300 s in all"),
         ([file_part(wav(np.zeros(100)), "video_url")], "no video track"),
         ([file_part(long_video, "video_url")], "limit of 300 s"),
     ]:

@@ -1,4 +1,4 @@
-"""Keys, slots, and clients who are slow, rude or gone."""
+"""Keys, slots, and clients that are slow, misbehave or disconnect."""
 
 import asyncio
 import itertools

@@ -49,7 +49,7 @@ def test_a_tone_above_the_new_band_is_removed(to_rate):
 
 
 @given(st.sampled_from(RATES), st.lists(st.integers(0, 600)))
-def test_resampling_does_not_depend_on_where_the_sound_is_cut(rates, cuts):
+def test_resampling_does_not_depend_on_where_the_audio_is_cut(rates, cuts):
     sound, resampler = np.random.default_rng(0).uniform(-1, 1, 600).astype(np.float32), Resampler(*rates)
     pieces = np.concatenate([resampler.feed(piece) for piece in np.split(sound, sorted(cuts))])
     np.testing.assert_allclose(pieces, Resampler(*rates).feed(sound), atol=1e-6)

@@ -65,7 +65,7 @@ def test_size_is_counted_in_bytes(monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["AAA", "AA-_", "AAAA\nAAAA", "data:image/png;base64,AAAA", "天天天天"])
-def test_only_standard_base64_is_taken(text):
+def test_only_standard_base64_is_accepted(text):
     with pytest.raises(MalformedError) as error:
         base64_bytes(text, "audio")
     assert error.value.notice.code == "invalid_base64"

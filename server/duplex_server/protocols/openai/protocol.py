@@ -96,10 +96,10 @@ class OpenAIProtocol:
                 if code == "chat_failed":
                     self._responses.on_failure(message)
             case events.Ended(cause, message, retry_after_s=retry_s):
-                _, code, kind, _ = OPENAI[cause]
+                _, error_code, kind, _ = OPENAI[cause]
                 hint = f" Try again in {retry_s} s." if retry_s else ""
-                if code:
-                    self._outbox.error(kind, code, (message or "The server has ended the call.") + hint)
+                if error_code:
+                    self._outbox.error(kind, error_code, (message or "The server has ended the call.") + hint)
         return self._outbox.drain()
 
     def _append(self, audio: bytes) -> Iterable[Request]:

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from duplex_model.engine import NoReply, Notice, Samples, Usage
-from duplex_model.messages import ChatRequest, Finished, Part, Piece
+from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import MalformedError
 from duplex_server.events import Ask, File, Request
 from duplex_server.protocols.decoding import Json, base64_bytes
@@ -74,7 +74,7 @@ def _ask(chat: ChatInput, notices: list[Notice]) -> Ask:
     }
     settings = chat.generation | translate_settings({name: value for name, value in given.items() if value is not None})
     voice = decode_clip(chat.tts.ref_audio_data, "input.tts.ref_audio_data", notices)
-    messages = [
+    messages: list[tuple[Role, list[Part | File]]] = [
         (each.role, [each.content] if isinstance(each.content, str) else [_part(p, notices) for p in each.content])
         for each in chat.messages
     ]

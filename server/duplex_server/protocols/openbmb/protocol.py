@@ -53,10 +53,8 @@ class OpenBMBProtocol:
 
     def check_url(self) -> None:
         if self._mode not in _MODES:
-            raise EndOfCallError(
-                Cause.UNSUPPORTED_MODE,
-                f"Mode {quoted(self._mode)} is not supported. Use one of {', '.join(_MODES)}.",
-            )
+            problem = f"Mode {quoted(self._mode)} is not supported. Use one of {', '.join(_MODES)}."
+            raise EndOfCallError(Cause.UNSUPPORTED_MODE, problem)
 
     def close_code(self, cause: Cause) -> int:
         return OPENBMB[cause].close_code
@@ -79,10 +77,8 @@ class OpenBMBProtocol:
                 yield from self._input.decode(event.get("input"))
             elif kind == "session.init":
                 yield from self._init(event)
-            elif isinstance(kind, str) and kind in _MODELS:
-                yield from self._control(PARSER.parse(_MODELS[kind], event))
             else:
-                yield Notice("unknown_event", f"An event of type {quoted(kind)} was ignored.")
+                yield from self._control(event)
         except MalformedError as error:
             yield error.notice
 
@@ -95,7 +91,7 @@ class OpenBMBProtocol:
             case events.Resumed(token):
                 return [Message(_text({"type": "session.resumed", "last_seq": self._received, "resume_token": token}))]
             case engine.Transcript():
-                outgoing = self._transcripts(event)
+                outgoing = self._transcripts(event) if event.text else []
             case events.Duck() | events.Flush() | engine.Heard():
                 outgoing = [self._playback(event)] if self._extensions.playback else []
             case engine.Calls():
@@ -122,8 +118,9 @@ class OpenBMBProtocol:
                 outgoing = []
         return [self._numbered(each) for each in outgoing]
 
-    def _control(self, message: messages.ClientMessage) -> list[Request]:
-        match message:
+    def _control(self, event: Json) -> list[Request]:
+        model = _MODELS.get(kind) if isinstance(kind := event.get("type"), str) else None
+        match message := model and PARSER.parse(model, event):
             case messages.PlaybackAck():
                 return [events.Played(self._reply_id(message.reply), message.played_ms / 1000)]
             case messages.SessionAck():
@@ -142,7 +139,7 @@ class OpenBMBProtocol:
                 return [events.Resume(message.session_id, message.resume_token, int(message.last_seq))]
             case messages.SessionClose(reason=reason):
                 return [events.HangUp(reason[: limits.NAME_CHARACTERS] if isinstance(reason, str) else "")]
-        raise NotImplementedError(type(message))
+        return [Notice("unknown_event", f"An event of type {quoted(kind)} was ignored.")]
 
     def _reply_id(self, number: float) -> int:
         """The latest reply that has this number on the wire."""
@@ -167,16 +164,15 @@ class OpenBMBProtocol:
             self._sdk_transcripts = parse_switch(self._url_transcripts, "transcripts")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
-        extensions = self._extensions = (
-            payload.extensions if payload.extensions and self._mode != "chat" else _NO_EXTENSIONS
-        )
+        if payload.extensions and self._mode != "chat":
+            self._extensions = payload.extensions
         start = events.Start(
             replace(options, half_duplex=self._mode == "half_duplex"),
             video=self._mode == "video",
-            transcripts=self._sdk_transcripts or extensions.transcripts,
-            flushes=extensions.playback,
-            ducks=extensions.playback,
-            resumable=extensions.resume,
+            transcripts=self._sdk_transcripts or self._extensions.transcripts,
+            flushes=self._extensions.playback,
+            ducks=self._extensions.playback,
+            resumable=self._extensions.resume,
             voice_name=payload.voice if isinstance(payload.voice, str) else None,
             chats=self._mode == "chat",
         )
@@ -192,11 +188,11 @@ class OpenBMBProtocol:
             "usage": usage_object(started.usage),
             "engine": public_facts(started.engine),
         }
-        if (asked := self._extensions) is not _NO_EXTENSIONS:
-            granted = asked.model_dump(include={"playback", "pause", "resume"}, exclude_unset=True)
-            created["extensions"] = granted | {"transcripts": asked.transcripts and started.engine.transcripts}
-            if asked.audio:
-                formats = messages.AudioFormats() if asked.audio is True else asked.audio
+        if (requested := self._extensions) is not _NO_EXTENSIONS:
+            granted = requested.model_dump(include={"playback", "pause", "resume"}, exclude_unset=True)
+            created["extensions"] = granted | {"transcripts": requested.transcripts and started.engine.transcripts}
+            if requested.audio:
+                formats = messages.AudioFormats() if requested.audio is True else requested.audio
                 created["extensions"]["audio"], self._binary = formats.model_dump(), BinaryMedia(formats)
         if self._recording:
             created["recording"] = True
@@ -223,13 +219,8 @@ class OpenBMBProtocol:
             return {"type": "playback.duck" if event.ducked else "playback.unduck", "reply": reply}
         if isinstance(event, events.Flush):
             return {"type": "playback.flush", "reply": reply}
-        heard = {"text": event.text, "played_ms": round(1000 * event.played_s)}
-        return {
-            "type": "response.truncated",
-            "reply": reply,
-            "response_id": f"{self._session_id}-{event.reply}",
-            **heard,
-        }
+        ids = {"reply": reply, "response_id": f"{self._session_id}-{event.reply}"}
+        return {"type": "response.truncated", **ids, "text": event.text, "played_ms": round(1000 * event.played_s)}
 
     def _tool_calls(self, event: engine.Calls) -> list[Json]:
         calls = [*self._open_calls.values(), *event.calls]
@@ -241,14 +232,8 @@ class OpenBMBProtocol:
 
     def _transcripts(self, transcript: engine.Transcript) -> list[Json]:
         item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
-        outgoing: list[Json] = []
-        if not transcript.text:
-            return outgoing
-        if self._extensions.transcripts:
-            outgoing.append({"type": "input.transcript", **item, "final": True})
-        if self._sdk_transcripts:
-            outgoing.append({"type": "user.transcript", **item})
-        return outgoing
+        native = [{"type": "input.transcript", **item, "final": True}] if self._extensions.transcripts else []
+        return native + ([{"type": "user.transcript", **item}] if self._sdk_transcripts else [])
 
     def _closing_events(self, ended: events.Ended) -> list[Json]:
         codes = OPENBMB[ended.cause]
@@ -269,9 +254,8 @@ class OpenBMBProtocol:
 def _call_options(payload: messages.InitPayload, url_settings: Mapping[str, str]) -> tuple[CallOptions, list[Notice]]:
     clips = payload.voice if isinstance(payload.voice, messages.VoiceClips) else messages.VoiceClips()
     parts = {"": payload, "voice.": clips, "extensions.": payload.extensions or _NO_EXTENSIONS}
-    notices = unknown_fields(
-        "payload", (path + name for path, part in parts.items() for name in part.model_extra or ())
-    )
+    unknown = [path + name for path, part in parts.items() for name in part.model_extra or ()]
+    notices = unknown_fields("payload", unknown)
     voice, speech_voice = (
         decode_clip(getattr(clips, name) or getattr(payload, name), name, notices)
         for name in messages.VoiceClips.model_fields

@@ -23,7 +23,7 @@ def message(text, role="user", **fields):
     return {"type": "message", "role": role, "content": [part], **fields}
 
 
-def heard(**fields):
+def audio_input(**fields):
     return {"audio": {"input": fields}}
 
 

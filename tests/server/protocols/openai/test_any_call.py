@@ -12,7 +12,7 @@ from duplex_server.turn_taking.audio_input import AudioModels
 from tests.clock import simulate
 from tests.model.cascade.stand_ins import stand_in_engine
 from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels
-from tests.server.protocols.openai.record import heard, message
+from tests.server.protocols.openai.record import audio_input, message
 from tests.server.protocols.openai.test_calls import Caller
 
 CREATE, RESULT = ("create", ""), ("result", None)
@@ -49,7 +49,7 @@ async def act(caller, number, action, value):
                     "conversation.item.create", item={"type": f"function_{kind}", "call_id": str(number), **fields}
                 )
         case "rules":
-            caller.send("session.update", session=heard(turn_detection=value))
+            caller.send("session.update", session=audio_input(turn_detection=value))
         case "truncate" if spoken:
             caller.send("conversation.item.truncate", item_id=spoken[-1], content_index=0, audio_end_ms=value)
         case "send":

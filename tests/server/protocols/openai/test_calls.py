@@ -14,7 +14,7 @@ from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from tests.clock import simulated
 from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels
 from tests.server.phone import QUESTION, STORY, Wire, storyteller
-from tests.server.protocols.openai.record import Record, b64, heard, message, pcm, words_of
+from tests.server.protocols.openai.record import Record, audio_input, b64, message, pcm, words_of
 
 STORY_S = 0.3 * len(STORY.split())
 
@@ -53,8 +53,8 @@ async def call(session, overlap="Wait, stop that."):
 
 
 @simulated
-async def test_a_telephone_call_takes_one_law_in_and_gives_the_other_out():
-    session = heard(format={"type": "audio/pcmu"}, transcription={})
+async def test_a_telephone_call_receives_one_law_and_sends_the_other():
+    session = audio_input(format={"type": "audio/pcmu"}, transcription={})
     session["audio"]["output"] = {"format": {"type": "audio/pcma"}}
     async with call(session) as caller:
         await caller.stay(4, np.pad(QUESTION, (16_000, 0)), 8000, MU_LAW.encode)
@@ -70,7 +70,7 @@ async def test_a_telephone_call_takes_one_law_in_and_gives_the_other_out():
 
 
 @simulated
-async def test_speech_over_a_reply_is_told_first_and_the_model_remembers_what_the_client_says_was_heard():
+async def test_speech_over_a_reply_is_reported_first_and_the_model_remembers_what_the_client_says_was_heard():
     async with call({}) as caller:
         await caller.ask("Tell a story.", 0.1)
         await caller.stay(3)
@@ -109,7 +109,7 @@ async def test_a_truncation_for_speech_that_began_with_the_reply_is_put_down_to_
 
 
 @simulated
-async def test_an_aside_is_not_reported_as_speech_and_the_reply_goes_on():
+async def test_a_backchannel_is_not_reported_as_speech_and_the_reply_goes_on():
     async with call({}, overlap="Mm-hm.") as caller:
         await caller.ask("Tell a story.", 0.1)
         await caller.stay(2)
@@ -121,7 +121,7 @@ async def test_an_aside_is_not_reported_as_speech_and_the_reply_goes_on():
 
 @simulated
 async def test_speech_does_not_interrupt_when_the_session_says_so():
-    async with call(heard(turn_detection={"type": "server_vad", "interrupt_response": False})) as caller:
+    async with call(audio_input(turn_detection={"type": "server_vad", "interrupt_response": False})) as caller:
         await caller.ask("Tell a story.", 0.1)
         await caller.stay(2)
         await caller.stay(3, QUESTION)
@@ -131,7 +131,7 @@ async def test_speech_does_not_interrupt_when_the_session_says_so():
 
 @simulated
 async def test_manual_turns_are_transcribed_at_a_commit_and_answered_only_when_asked():
-    async with call(heard(turn_detection=None, transcription={})) as caller:
+    async with call(audio_input(turn_detection=None, transcription={})) as caller:
         await caller.stay(4, QUESTION)
         assert caller.kinds == ["session.created", "session.updated"]
         caller.send("input_audio_buffer.commit")
@@ -145,7 +145,7 @@ async def test_manual_turns_are_transcribed_at_a_commit_and_answered_only_when_a
 
 @simulated
 async def test_a_detected_turn_waits_for_a_request_when_the_session_says_so():
-    async with call(heard(turn_detection={"type": "semantic_vad", "create_response": False})) as caller:
+    async with call(audio_input(turn_detection={"type": "semantic_vad", "create_response": False})) as caller:
         await caller.stay(5, QUESTION)
         assert (len(caller.of("input_audio_buffer.committed")), caller.of("response.created")) == (1, [])
         caller.send("response.create")
@@ -156,7 +156,7 @@ async def test_a_detected_turn_waits_for_a_request_when_the_session_says_so():
 
 @simulated
 async def test_a_recording_sent_at_once_with_a_commit_and_a_request_gets_one_item_and_one_response():
-    async with call(heard(transcription={})) as caller:
+    async with call(audio_input(transcription={})) as caller:
         caller.send("input_audio_buffer.append", audio=b64(pcm(soxr.resample(QUESTION, 16_000, 24_000).clip(-1, 1))))
         caller.send("input_audio_buffer.commit")
         caller.send("response.create")
@@ -177,7 +177,7 @@ async def test_a_request_straight_after_a_cancel_is_answered_whenever_the_cancel
 
 
 @simulated
-async def test_a_text_session_may_idle_before_its_first_input_and_takes_new_instructions():
+async def test_a_text_session_may_idle_before_its_first_input_and_accepts_new_instructions():
     async with call({"output_modalities": ["text"], "instructions": "Be brief."}) as caller:
         await asyncio.sleep(2 * limits.START_TIMEOUT_S)
         await caller.ask("One.", 2)

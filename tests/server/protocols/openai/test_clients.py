@@ -17,7 +17,7 @@ from openai import AsyncOpenAI
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser
 from tests.paths import DATA, VECTORS
-from tests.server.protocols.openai.record import Record, b64, heard, message, pcm, words_of
+from tests.server.protocols.openai.record import Record, audio_input, b64, message, pcm, words_of
 from tests.serving import ROOT, TINY_FLAGS, environment, serve
 
 WEATHER = {
@@ -101,7 +101,7 @@ def transcribe():
 
 
 async def test_the_sdk_interrupts_a_story_with_a_question_and_hears_the_answer(server, transcribe):
-    session = {"instructions": "Do as you are asked.", "max_output_tokens": 20} | heard(transcription={})
+    session = {"instructions": "Do as you are asked.", "max_output_tokens": 20} | audio_input(transcription={})
     async with connect(server, session, seed="0") as client:
         speaking = asyncio.create_task(client.microphone())
         await client.sdk.conversation.item.create(item=message("Tell me a long story about the moon."))
@@ -171,7 +171,7 @@ def chat_server():
 async def test_the_sdk_runs_a_function_for_a_spoken_question_and_hears_its_result(chat_server, transcribe):
     url, requests = chat_server
     with serve("--engine", "cascade", "--llm-url", url) as server:
-        async with connect(server, {"tools": [WEATHER]} | heard(turn_detection=None)) as client:
+        async with connect(server, {"tools": [WEATHER]} | audio_input(turn_detection=None)) as client:
             await client.sdk.input_audio_buffer.append(audio=b64(question("italy")))
             await client.sdk.input_audio_buffer.commit()
             await client.sdk.response.create()
@@ -191,14 +191,16 @@ async def test_the_sdk_runs_a_function_for_a_spoken_question_and_hears_its_resul
 async def test_the_sdk_holds_manual_and_detected_turns_with_minicpmo():
     picture = b64((VECTORS / "inputs/small.png").read_bytes())
     with serve(*TINY_FLAGS, "--random-weights", "--max-calls", 1) as server:
-        async with connect(server, heard(turn_detection=None), seed="0", force_listen_count="0") as client:
+        async with connect(server, audio_input(turn_detection=None), seed="0", force_listen_count="0") as client:
             image = {"type": "input_image", "image_url": f"data:image/png;base64,{picture}"}
             await client.sdk.conversation.item.create(item=message("") | {"content": [image]})
             await client.sdk.input_audio_buffer.append(audio=b64(question("italy")))
             await client.sdk.input_audio_buffer.commit()
             await client.sdk.response.create()
             asked = (await client.until("response.done")).response
-            await client.sdk.session.update(session={"type": "realtime"} | heard(turn_detection={"type": "server_vad"}))
+            await client.sdk.session.update(
+                session={"type": "realtime"} | audio_input(turn_detection={"type": "server_vad"})
+            )
             speaking = asyncio.create_task(client.microphone())
             await client.until("response.output_audio_transcript.delta")
             await client.sdk.response.cancel()

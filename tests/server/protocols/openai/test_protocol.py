@@ -34,7 +34,7 @@ from duplex_server.protocols.openai.input_audio import BUFFER_S
 from duplex_server.protocols.openai.items import KEPT_CALLS, KEPT_ITEMS
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from duplex_server.protocols.selection import select_protocol
-from tests.server.protocols.openai.record import Record, b64, heard, message, words_of
+from tests.server.protocols.openai.record import Record, audio_input, b64, message, words_of
 
 CALL = ToolCall("call_1", "weather", '{"city": "Oslo"}')
 RESULT = {"type": "function_call_output", "call_id": "call_1", "output": "Rain."}
@@ -48,18 +48,18 @@ class Peer(Record):
         super().__init__()
         self.protocol = OpenAIProtocol({"model": "any"} | query)
         self.protocol.check_url()
-        self.tell(Admitted(EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False)))
+        self.emit(Admitted(EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False)))
         if session is not None:
             self.send("session.update", session=session)
 
-    def tell(self, *events):
+    def emit(self, *events):
         for event in events:
             for each in self.protocol.encode(event):
                 self.add(each.data)
 
     def send_raw(self, text):
         requests = list(self.protocol.decode(text))
-        self.tell(*(request for request in requests if isinstance(request, ProtocolOutput)))
+        self.emit(*(request for request in requests if isinstance(request, ProtocolOutput)))
         assert not self.protocol.encode(ProtocolOutput())
         return [request for request in requests if not isinstance(request, ProtocolOutput)]
 
@@ -111,10 +111,10 @@ def test_partial_updates_add_up_to_the_start_which_waits_for_input():
     assert peer.warnings == []
 
 
-def test_early_sound_waits_half_a_second_for_its_format_and_instructions():
+def test_early_audio_waits_half_a_second_for_its_format_and_instructions():
     peer = Peer()
     assert peer.send("input_audio_buffer.append", audio=b64(bytes(800))) == []
-    peer.send("session.update", session={"instructions": "Late."} | heard(format=PCMU))
+    peer.send("session.update", session={"instructions": "Late."} | audio_input(format=PCMU))
     start, *sound = peer.send("input_audio_buffer.append", audio=b64(bytes(800)))
     assert (start.options.system_prompt, samples_in(sound)) == ("Late.", 3200)
     peer = Peer()
@@ -125,7 +125,7 @@ def test_after_the_start_some_things_change_and_the_rest_get_a_warning():
     peer = Peer({"tools": [{"name": "f"}]})
     peer.append(0.1)
     detection = {"type": "server_vad", "silence_duration_ms": 900, "interrupt_response": False}
-    changes = {"instructions": "New.", "tool_choice": "none"} | heard(turn_detection=detection)
+    changes = {"instructions": "New.", "tool_choice": "none"} | audio_input(turn_detection=detection)
     assert peer.send("session.update", session=changes) == [Instruct("New."), TurnRules(interrupts=False, end_ms=900)]
     assert peer.send("session.update", session=changes) == peer.warnings == []
     assert peer.send("session.update", session={"audio": {"output": {"voice": "ash", "speed": 1.5}}}) == []
@@ -133,8 +133,8 @@ def test_after_the_start_some_things_change_and_the_rest_get_a_warning():
     assert peer.of("session.updated")[-1]["session"]["audio"]["output"]["voice"] == "default"
 
 
-def test_manual_turns_hold_the_sound_until_a_commit_within_a_limit():
-    peer = Peer(heard(turn_detection=None, format=PCMU))
+def test_manual_turns_hold_the_audio_until_a_commit_within_a_limit():
+    peer = Peer(audio_input(turn_detection=None, format=PCMU))
     assert samples_in(peer.send("input_audio_buffer.append", audio=b64(bytes(8000 * BUFFER_S)))) == 0
     peer.send("input_audio_buffer.append", audio=b64(bytes(1)))
     assert f"{BUFFER_S} s" in peer.events[-1]["error"]["message"]
@@ -157,21 +157,21 @@ def test_with_a_detector_the_client_may_still_commit_and_clear():
     peer = Peer({})
     peer.append(1)
     assert peer.send("input_audio_buffer.commit") == [EndOfTurn()]
-    peer.tell(Speech(True, 0.1), Speech(False, 1))  # late news of the same sound
+    peer.emit(Speech(True, 0.1), Speech(False, 1))  # late news of the same sound
     peer.append(1)
-    peer.tell(Speech(True, 1.2))
+    peer.emit(Speech(True, 1.2))
     assert peer.send("input_audio_buffer.clear") == [Backchannel()]
     kinds = [kind.partition(".")[2] for kind in peer.kinds if kind.startswith("input_audio_buffer")]
     assert kinds == ["committed", "speech_started", "speech_stopped", "cleared"]
 
 
 def test_transcripts_find_their_items_whether_early_late_repeated_or_in_pieces():
-    peer = Peer(heard(transcription={}))
+    peer = Peer(audio_input(transcription={}))
     peer.append(9)
-    peer.tell(Speech(True, 0), Transcript("What is", 1, 1), Speech(False, 1))
-    peer.tell(Speech(True, 2), Speech(False, 3), Speech(True, 4), Transcript("What is the time?", 1, 3))
-    peer.tell(Transcript("A long", 2, 5, last=False), Transcript("speech.", 3, 6, last=False), Speech(False, 7))
-    peer.tell(Transcript("", 4, 7), Transcript("Unannounced.", 5, 8))
+    peer.emit(Speech(True, 0), Transcript("What is", 1, 1), Speech(False, 1))
+    peer.emit(Speech(True, 2), Speech(False, 3), Speech(True, 4), Transcript("What is the time?", 1, 3))
+    peer.emit(Transcript("A long", 2, 5, last=False), Transcript("speech.", 3, 6, last=False), Speech(False, 7))
+    peer.emit(Transcript("", 4, 7), Transcript("Unannounced.", 5, 8))
     assert peer.transcripts == ["What is", "the time?", "A long speech.", "Unannounced."]
     transcribed = [event["item_id"] for event in peer.of("conversation.item.input_audio_transcription.completed")]
     assert transcribed == [event["item_id"] for event in peer.of("input_audio_buffer.committed")]
@@ -181,32 +181,32 @@ def test_transcripts_find_their_items_whether_early_late_repeated_or_in_pieces()
 def test_a_reply_closes_the_users_turn_and_has_the_protocols_events_and_its_own_usage():
     peer = Peer({})
     peer.append(1)
-    peer.tell(Speech(True, 0), Transcript("Not asked for.", 1, 1, last=False))
-    peer.tell(says("Hello.", last=True, tokens=3), Speech(False, 1))
+    peer.emit(Speech(True, 0), Transcript("Not asked for.", 1, 1, last=False))
+    peer.emit(says("Hello.", last=True, tokens=3), Speech(False, 1))
     assert [kind.partition(".")[2] for kind in peer.kinds[2:]] == [
         *("speech_started", "speech_stopped", "committed", "item.added", "item.done"),
         *("created", "output_item.added", "item.added", "content_part.added"),
         *("output_audio_transcript.delta", "output_audio.delta", "output_audio.done", "output_audio_transcript.done"),
         *("content_part.done", "item.done", "output_item.done", "done"),
     ]
-    peer.tell(Answer(UnitResult(0, False, 2), Usage()), says("Again.", 2, last=True, tokens=8))
+    peer.emit(Answer(UnitResult(0, False, 2), Usage()), says("Again.", 2, last=True, tokens=8))
     assert [response["usage"]["output_tokens"] for response in peer.responses] == [3, 5]
     assert peer.sound(peer.responses[0]) == b"\x00\x40" * 2400
 
 
 def test_a_cancelled_reply_is_dropped_and_its_item_keeps_what_was_heard():
     peer = Peer({})
-    peer.tell(says("One two three."))
+    peer.emit(says("One two three."))
     assert peer.send("response.cancel") == [Cancel()]
     peer.send("response.create", response={"output_modalities": ["text"]})
-    peer.tell(says(" Four."), Flush(1), says("", cut=True), says("Next.", 2, last=True))
+    peer.emit(says(" Four."), Flush(1), says("", cut=True), says("Next.", 2, last=True))
     first, second = peer.responses
     assert (first["status_details"]["reason"], words_of(first)) == ("client_cancelled", "One two three.")
     assert second["output"][0]["content"] == [{"type": "output_text", "text": "Next."}]
     assert peer.sound(second) == b""
     item = {"item_id": first["output"][0]["id"]}
     assert peer.send("conversation.item.truncate", **item, content_index=0, audio_end_ms=50) == [Truncate(1, 0.05)]
-    peer.tell(Heard(1, "One", 0.05))
+    peer.emit(Heard(1, "One", 0.05))
     peer.send("conversation.item.retrieve", **item)
     assert peer.events[-1]["item"]["content"][0]["transcript"] == "One"
     assert peer.send("conversation.item.delete", **item) == [Truncate(1, 0)]
@@ -214,12 +214,12 @@ def test_a_cancelled_reply_is_dropped_and_its_item_keeps_what_was_heard():
 
 def test_a_result_during_a_reply_earns_the_next_response_and_a_repeated_one_does_nothing():
     peer = Peer({})
-    peer.tell(says("Let me look."), Calls((CALL,)))
+    peer.emit(says("Let me look."), Calls((CALL,)))
     assert peer.send("response.create") == []
     assert peer.create(RESULT) == [Note("tool", "Rain.", CALL)]
     assert peer.send("response.create", response={"metadata": {"mine": "yes"}}) == [Respond(number=1)]
     assert peer.create(RESULT) == []
-    peer.tell(says("", last=True), says("Rain.", 2, last=True))
+    peer.emit(says("", last=True), says("Rain.", 2, last=True))
     first, second = peer.responses
     assert [item["type"] for item in first["output"]] == ["message", "function_call"]
     assert (second["metadata"], words_of(second)) == ({"mine": "yes"}, "Rain.")
@@ -228,7 +228,7 @@ def test_a_result_during_a_reply_earns_the_next_response_and_a_repeated_one_does
 
 def test_a_cancel_also_closes_the_response_that_was_waiting():
     peer = Peer({})
-    peer.tell(says("Let me look."), Calls((CALL,)))
+    peer.emit(says("Let me look."), Calls((CALL,)))
     peer.create(RESULT)
     peer.send("response.create")
     peer.send("response.cancel")
@@ -237,13 +237,13 @@ def test_a_cancel_also_closes_the_response_that_was_waiting():
 
 def test_a_response_may_hold_only_calls_or_nothing():
     peer = Peer({})
-    peer.tell(Calls((CALL,)), NoReply())
+    peer.emit(Calls((CALL,)), NoReply())
     peer.send("response.create")
-    peer.tell(NoReply(1))
+    peer.emit(NoReply(1))
     assert [[item["arguments"] for item in each["output"]] for each in peer.responses] == [[CALL.arguments], []]
 
 
-def test_items_of_every_kind_reach_the_engine_and_take_their_places():
+def test_items_of_every_kind_reach_the_engine_and_keep_their_order():
     peer = Peer({})
     assert peer.create(message("Hello.", "assistant", id="a")) == [Note("assistant", "Hello.")]
     assert peer.create(message("Be brief.", "system", id="s"), previous_item_id="root") == [Note("system", "Be brief.")]
@@ -262,7 +262,7 @@ def test_items_of_every_kind_reach_the_engine_and_take_their_places():
 
 def test_items_and_calls_that_were_forgotten_cause_no_error():
     peer = Peer({})
-    peer.tell(Calls(tuple(ToolCall(f"call_{number}", "f", "{}") for number in range(1, KEPT_CALLS + 2))))
+    peer.emit(Calls(tuple(ToolCall(f"call_{number}", "f", "{}") for number in range(1, KEPT_CALLS + 2))))
     for number in range(KEPT_ITEMS + 1):
         peer.create(message("Hello.", id=str(number)))
     assert peer.create(RESULT, previous_item_id="0") == peer.send("conversation.item.delete", item_id="0") == []
@@ -275,7 +275,7 @@ def test_items_and_calls_that_were_forgotten_cause_no_error():
     ("kind", "fields", "told"),
     [
         ("session.update", {"session": {"instructions": "x" * 65_537}}, "65536 characters"),
-        ("session.update", {"session": heard(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
+        ("session.update", {"session": audio_input(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
         ("session.update", {"session": {"type": "transcription"}}, "session.type must be realtime"),
         ("session.update", {"session": {"tools": [{"type": "mcp"}]}}, "Only functions"),
         ("input_audio_buffer.append", {"audio": "not base64"}, "base64"),
@@ -292,18 +292,18 @@ def test_items_and_calls_that_were_forgotten_cause_no_error():
         ("output_audio_buffer.clear", {}, "not supported"),
     ],
 )
-def test_a_mistake_gets_one_error_that_names_it_and_changes_nothing(kind, fields, told):
+def test_a_mistake_gets_one_error_that_names_it_and_changes_nothing(kind, fields, reported):
     peer = Peer()
     assert peer.send(kind, event_id="mine", **fields) == []
     (_, event) = peer.events
     assert event["error"]["event_id"] == "mine"
-    assert told in event["error"]["message"]
+    assert reported in event["error"]["message"]
 
 
 @pytest.mark.parametrize("cause", Cause)
-def test_every_failure_is_told_before_the_close(cause):
+def test_every_failure_is_sent_before_the_close(cause):
     peer = Peer()
-    peer.tell(Ended(cause, "Why."))
+    peer.emit(Ended(cause, "Why."))
     orderly = cause in (Cause.HUNG_UP, Cause.DISCONNECTED)
     assert [event["error"]["message"] for event in peer.of("error")] == ([] if orderly else ["Why."])
     assert (peer.protocol.close_code(cause) == 1000) == orderly
@@ -325,8 +325,14 @@ DETECTION = {"type": "server_vad", "silence_duration_ms": 300, "create_response"
 OUTPUT = {"audio": {"output": {"format": PCMU, "voice": {"id": "v"}}}}
 SOUND = [{"type": "input_audio", "audio": b64(bytes(99))}, {"type": "input_image", "image_url": "data:;base64,AAAA"}]
 CLIENT_EVENTS = [
-    {"type": "session.update", "session": heard(turn_detection=None, transcription={"language": "en"}, format=PCMU)},
-    {"type": "session.update", "session": heard(turn_detection=DETECTION, transcription={}) | {"tool_choice": "none"}},
+    {
+        "type": "session.update",
+        "session": audio_input(turn_detection=None, transcription={"language": "en"}, format=PCMU),
+    },
+    {
+        "type": "session.update",
+        "session": audio_input(turn_detection=DETECTION, transcription={}) | {"tool_choice": "none"},
+    },
     {"type": "session.update", "session": OUTPUT | {"tools": [{"name": "f"}], "max_output_tokens": 5}},
     {"type": "input_audio_buffer.append", "audio": b64(bytes(30_001)), "event_id": "e"},
     {"type": "input_audio_buffer.commit"},
@@ -376,6 +382,6 @@ def test_any_events_in_any_order_give_valid_events_in_a_valid_order_and_one_star
         if isinstance(step, str | bytes):
             requests += peer.send_raw(step)
         else:
-            peer.tell(step)
+            peer.emit(step)
     kinds = [type(request) for request in requests if not isinstance(request, Cancel | Truncate | Backchannel)]
     assert [index for index, kind in enumerate(kinds) if kind is Start] == ([0] if kinds else [])

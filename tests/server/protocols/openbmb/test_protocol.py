@@ -84,7 +84,7 @@ def test_a_voice_is_the_default_a_clip_or_none():
     assert options(ref_audio_base64=b64([0.5])).voice.tolist() == [0.5]
 
 
-def test_a_path_on_the_server_is_never_taken():
+def test_a_path_on_the_server_is_never_read():
     start, notice = decode(init(voice={"ref_audio_path": "voice.wav"}))
     assert start.options.voice == "default"
     assert notice.code == "unknown_field"
@@ -296,7 +296,7 @@ def test_a_piece_of_a_reply_belongs_to_no_unit(output, expected):
     assert not any({"chunk_index", "unit_done"} & delta.keys() for delta in deltas)
 
 
-def test_deltas_carry_sound_timings_and_usage():
+def test_deltas_carry_audio_timings_and_usage():
     timings = {"queue": 1.0, "prefill": np.float32(2), "token2wav": 4.0, "total": 7.0}
     output = UnitResult(0, False, 1, ReplyChunk(1, "Hi", SOUND), Usage(1, 2, 0, 3, 4), timings, 53, input_id="i")
     text, audio = encode(Answer(output, Usage(10, 20, 30, 40, 50)))

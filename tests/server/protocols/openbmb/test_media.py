@@ -51,7 +51,7 @@ def opus_packets(samples, rate, frame_ms=40, layout="mono"):
     return [bytes(packet) for each in (sound, None) for packet in codec.encode(each)]
 
 
-def opus_sound(packets):
+def opus_audio(packets):
     """At 24 kHz."""
     codec = av.CodecContext.create("opus", "r")  # FFmpeg's own, which is not the library that encoded them
     codec.layout = "mono"
@@ -83,7 +83,7 @@ def test_pcm16_an_image_and_the_flag_to_listen_reach_the_engine():
 @pytest.mark.parametrize(
     ("rate", "frame_ms", "layout"), [(16_000, 40, "mono"), (48_000, 20, "stereo"), (8000, 60, "mono")]
 )
-def test_opus_of_any_kind_becomes_the_engines_sound(rate, frame_ms, layout):
+def test_opus_of_any_kind_becomes_the_engines_audio(rate, frame_ms, layout):
     protocol, _ = started(input="opus")
     packets = opus_packets(read_audio(ASSETS / "default_voice.wav", rate), rate, frame_ms, layout)
     heard = np.concatenate([audio.samples for packet in packets for audio in protocol.decode(frame(OPUS, packet))])
@@ -102,7 +102,7 @@ def test_opus_of_any_kind_becomes_the_engines_sound(rate, frame_ms, layout):
         ("opus", frame(OPUS, b"\xff" * 3), "bad_audio"),
     ],
 )
-def test_a_bad_frame_gets_a_warning_and_the_next_is_heard(asked, message, code):
+def test_a_bad_frame_gets_a_warning_and_the_next_is_decoded(asked, message, code):
     protocol, _ = started(input=asked)
     assert [notice.code for notice in protocol.decode(message)] == [code]
     good = frame(OPUS, opus_packets(SPEECH[:960], 24_000)[0]) if asked == "opus" else frame(PCM16, b"ab")
@@ -127,7 +127,7 @@ def test_any_bytes_give_usable_input_or_a_warning(frames):
             assert np.abs(request.samples).max() <= 1
 
 
-def test_a_units_sound_comes_before_its_deltas_and_every_message_is_counted():
+def test_a_units_audio_comes_before_its_deltas_and_every_message_is_counted():
     protocol, _ = started()
     first, text, second, _, closing = spoken(
         protocol,
@@ -147,7 +147,7 @@ def test_a_turn_in_opus_is_whole_however_it_is_cut(cuts, frame_ms):
     chunks = [ReplyChunk(1, "", tone[a:b]) for a, b in pairwise([0, *cuts, len(tone)])]
     for _ in range(2):
         sent = spoken(protocol, *chunks, ReplyChunk(1, last=True, interrupted=True))
-        heard = opus_sound([message[8:] for message in sent if isinstance(message, bytes)])
+        heard = opus_audio([message[8:] for message in sent if isinstance(message, bytes)])
         assert 156 <= len(heard) - len(tone) < 156 + 24 * frame_ms
         assert heard[len(tone) + 100 : len(tone) + 150].std() > 0.2  # its last samples, 6.5 ms late
 
@@ -162,7 +162,7 @@ def test_nonstop_speech_in_opus_takes_under_80_kbit_each_way():
         down += spoken(protocol, *chunks)
         down += spoken(protocol, UnitResult(second, False, 1))
     up = [frame(OPUS, packet) for packet in opus_packets(SPEECH[: 6 * 24_000], 24_000)]
-    assert likeness(opus_sound([each[8:] for each in down if isinstance(each, bytes)]), SPEECH[: 6 * 24_000]) > 0.9
+    assert likeness(opus_audio([each[8:] for each in down if isinstance(each, bytes)]), SPEECH[: 6 * 24_000]) > 0.9
     for messages in (up, down):
         assert 8 * sum(len(message) + PACKET_BYTES for message in messages) / 6 < 80_000
 
@@ -181,4 +181,4 @@ async def test_a_question_in_opus_is_answered_in_opus_by_the_cpu_engine():
                 else:
                     text += (delta := json.loads(message)).get("text", "")
     assert "Paris" in text
-    assert opus_sound(packets).std() > 0.03
+    assert opus_audio(packets).std() > 0.03

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from duplex_server.api.chat_request import parse_chat
 from duplex_server.api.chat_response import StopSequences
 from duplex_server.api.errors import ApiError
-from tests.server.api.api import file_part, sound_part, spoken
+from tests.server.api.api import audio_part, file_part, spoken
 
 CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
 FULL = {
     "model": "any",
     "messages": [
-        {"role": "user", "content": [{"type": "text", "text": "a"}, sound_part(b"a"), file_part(b"a")]},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, audio_part(b"a"), file_part(b"a")]},
         {"role": "assistant", "audio": {"transcript": "a"}, "tool_calls": [CALL]},
         {"role": "tool", "tool_call_id": "a", "content": "a"},
     ],
