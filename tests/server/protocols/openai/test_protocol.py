@@ -272,7 +272,7 @@ def test_items_and_calls_that_were_forgotten_cause_no_error():
 
 
 @pytest.mark.parametrize(
-    ("kind", "fields", "told"),
+    ("kind", "fields", "reported"),
     [
         ("session.update", {"session": {"instructions": "x" * 65_537}}, "65536 characters"),
         ("session.update", {"session": audio_input(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
