@@ -10,13 +10,7 @@ from duplex_model.engine import Calls, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
 from duplex_server.api.chat_request import ParsedChat, decode_messages, files_of, parse_chat
-from duplex_server.api.chat_response import (
-    ChatResponse,
-    StopSequences,
-    StreamedResponse,
-    WholeResponse,
-    join_audio,
-)
+from duplex_server.api.chat_response import ChatResponse, StopSequences, StreamedResponse, WholeResponse, join_audio
 from duplex_server.api.endpoint import RequestContext
 from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.engine.client import EngineClient

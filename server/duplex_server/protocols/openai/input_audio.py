@@ -29,7 +29,7 @@ class _Turn:
     transcribed: bool = False
 
 
-class InputAudio:
+class InputAudioBuffer:
     def __init__(self, outbox: Outbox, items: Items, session: SessionConfig) -> None:
         self._outbox, self._items, self._session = outbox, items, session
         self._resampler = Resampler(session.input_format.rate, INPUT_RATE)

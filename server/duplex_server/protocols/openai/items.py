@@ -95,9 +95,8 @@ class Items:
             raise RefusedError("item_create_duplicate_item_id", f"There is an item {quoted(item.id)}.", "item.id")
         if isinstance(item, messages.FunctionCall):
             self.add_call(call := ToolCall(item.call_id or new_id("call"), item.name, item.arguments))
-            created = ClientItem(
-                new_item(item.type, item.id, call_id=call.id, name=call.name, arguments=call.arguments)
-            )
+            stored = new_item(item.type, item.id, call_id=call.id, name=call.name, arguments=call.arguments)
+            created = ClientItem(stored)
         else:
             created = self._result(item) if isinstance(item, messages.FunctionCallOutput) else _message(item)
         self.add(created.item, index)

@@ -10,7 +10,7 @@ from duplex_server.events import Message, Request, queue_fields
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.decoding import Json, base64_bytes, json_object
 from duplex_server.protocols.openai import messages
-from duplex_server.protocols.openai.input_audio import InputAudio
+from duplex_server.protocols.openai.input_audio import InputAudioBuffer
 from duplex_server.protocols.openai.items import Items
 from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.openai.responses import CancelReason, Responses
@@ -36,7 +36,7 @@ class OpenAIProtocol:
         self._initial: SessionConfig | None = None  # as it was at the call's start
         self._outbox = Outbox()
         self._items = Items(self._outbox)
-        self._audio = InputAudio(self._outbox, self._items, self._session)
+        self._audio = InputAudioBuffer(self._outbox, self._items, self._session)
         self._responses = Responses(self._outbox, self._items, self._session)
 
     def check_url(self) -> None:

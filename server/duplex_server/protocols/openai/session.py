@@ -85,9 +85,8 @@ class SessionConfig:
         """Reverts the changes that a call which started as `first` cannot make, and names them."""
         reverted = replace(self, voice=first.voice, max_tokens=first.max_tokens, spoken=self.spoken and first.spoken)
         if self.transcription and self.language != first.language:
-            reverted = replace(
-                reverted, transcription=self.transcription.model_copy(update={"language": first.language})
-            )
+            transcription = self.transcription.model_copy(update={"language": first.language})
+            reverted = replace(reverted, transcription=transcription)
         names = {
             "voice": self.voice != reverted.voice,
             "max_output_tokens": self.max_tokens != reverted.max_tokens,

@@ -101,7 +101,7 @@ class SessionInit(ClientMessage):
     """Starts the call. The server answers with `session.created`."""
 
     type: Literal["session.init"]
-    payload: OrDefault[InitPayload] = InitPayload()
+    payload: OrDefault[InitPayload] = Field(default_factory=InitPayload)
 
 
 class VideoFrames(WireModel):
