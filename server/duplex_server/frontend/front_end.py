@@ -9,6 +9,8 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from duplex_model.engine import EngineInfo, Notice
@@ -26,6 +28,7 @@ from duplex_server.transports.http_server import HttpServer
 from duplex_server.turn_taking.audio_input import AudioModels
 
 CLOSE_TIMEOUT_S = 10.0
+_CALL_LIBRARIES = ("av", "pywebrtc_audio", "soxr")  # a first import in a call would stall all the others
 
 SocketKind = Literal["client", "resume", "engine"]
 
@@ -59,6 +62,8 @@ class FrontEnd:
         self._spawn(self._report_vitals())
         await self.context.recordings.start()
         self.context.audio_models = AudioModels.load()
+        for name in filter(find_spec, _CALL_LIBRARIES):
+            import_module(name)
         gc.freeze()  # a full collection would otherwise walk every imported module in mid-call
 
     async def close(self) -> None:

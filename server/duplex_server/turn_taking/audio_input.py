@@ -28,9 +28,7 @@ class AudioModels:
     @classmethod
     def load(cls) -> "AudioModels":
         new_detector = VoiceActivity.load().stream if find_spec("silero_vad") else None
-        if cancels_echo := find_spec("pywebrtc_audio") is not None:
-            echo.EchoCanceller()  # so that no call waits for the import
-        return cls(new_detector, cancels_echo)
+        return cls(new_detector, find_spec("pywebrtc_audio") is not None)
 
     def warnings(self) -> list[str]:
         missing = {
