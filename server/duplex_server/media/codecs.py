@@ -41,12 +41,7 @@ def decode_pcm16(data: bytes) -> Samples:
 
 
 def encode_pcm16(samples: Samples) -> bytes:
-    return np.rint(_clip(samples * _FULL_SCALE, -_FULL_SCALE, _FULL_SCALE - 1)).astype("<i2").tobytes()
-
-
-def _clip(samples: Samples, low: int, high: int) -> Samples:
-    """In place. On one packet this takes half the time of `ndarray.clip`."""
-    return np.maximum(np.minimum(samples, high, out=samples), low, out=samples)
+    return np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2").tobytes()
 
 
 class Pcm16Encoder:
@@ -123,8 +118,8 @@ class Resampler:
         audio = np.concatenate([self._past, samples, np.zeros(-total % block, np.float32)], dtype=np.float32)
         self._past = audio[total - total % down : total + block].copy()
         blocks = audio.reshape(-1, 1, block)  # one small product for each, so that BLAS starts no threads
-        result = (blocks[:-1] @ self._previous + blocks[1:] @ self._current).ravel()
-        return _clip(result[math.ceil(done * up / down) : math.ceil(total * up / down)], -1, 1)
+        result: Samples = (blocks[:-1] @ self._previous + blocks[1:] @ self._current).ravel()
+        return result[math.ceil(done * up / down) : math.ceil(total * up / down)].clip(-1, 1)
 
 
 @cache
