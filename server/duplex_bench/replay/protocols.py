@@ -116,7 +116,7 @@ class OpenAI:
         import soxr
 
         self._recording, self._settings = recording, start["settings"]
-        sound = np.concatenate([np.zeros(0, np.float32), *map(recording.sound, recording.of("audio"))])
+        sound = np.concatenate([np.zeros(0, np.float32), *map(recording.samples, recording.of("audio"))])
         sound = np.pad(sound, (0, _RESAMPLER_DELAY_SAMPLES))[_RESAMPLER_DELAY_SAMPLES:]
         self._sound = soxr.resample(sound, INPUT_RATE, OUTPUT_RATE)  # whole, or a commit would miss its last samples
         self._items: list[str] = []  # of the replies

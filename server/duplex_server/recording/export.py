@@ -35,7 +35,7 @@ class Reply:
 
 def pieces_of(recording: Recording, entry: Entry) -> list[Piece]:
     times, counts = zip(*entry["pieces"], strict=True)
-    return list(map(Piece, times, np.split(recording.sound(entry), np.cumsum(counts)[:-1])))
+    return list(map(Piece, times, np.split(recording.samples(entry), np.cumsum(counts)[:-1])))
 
 
 def replies_of(entries: list[Entry]) -> dict[int, Reply]:
@@ -118,7 +118,7 @@ class Timeline:
                 continue
             reply, first = self.replies[number], number not in played
             due_s = max(entry["t"], self._call_time(entry["heard_s"])) + buffer_s * (not played.get(number))
-            at, samples = max(free_at, round(due_s * OUTPUT_RATE)), self._recording.sound(entry)
+            at, samples = max(free_at, round(due_s * OUTPUT_RATE)), self._recording.samples(entry)
             if first:
                 reply.at_s, played[number] = at / OUTPUT_RATE, 0
             if reply.heard:

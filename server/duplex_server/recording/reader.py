@@ -41,7 +41,7 @@ class Recording:
     def of(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry["type"] == kind]
 
-    def sound(self, entry: Entry) -> Samples:
+    def samples(self, entry: Entry) -> Samples:
         """The samples of an `audio` or `answer` entry. Missing bytes become silence, and damaged ones are kept."""
         offset, size, _ = entry["sound"] or (0, 0, 0)
         data = self._media[CALLER if entry["type"] == "audio" else ASSISTANT][offset : offset + size]

@@ -18,7 +18,7 @@ def talk(*arguments):
 
 @pytest.fixture
 def recording(tmp_path):
-    """Sound in seconds 1, 2 and 6, at a level that tells them apart."""
+    """Audio in seconds 1, 2 and 6, at a level that tells them apart."""
     levels = [0, 0.4, 0.8, 0, 0, 0, 1.2]
     soundfile.write(tmp_path / "ask.wav", np.concatenate([x * tone(1, 16_000) for x in levels]), 16_000)
     return tmp_path / "ask.wav"
@@ -30,14 +30,14 @@ def test_replies_are_placed_after_their_input_and_never_overlap(recording, tmp_p
     assert result.stdout == "[00:02.0] unit 1 unit 2\n[00:07.0] unit 6\n"
     assert (tmp_path / "ask-call.txt").read_text() == result.stdout
 
-    sound, rate = soundfile.read(tmp_path / "ask-call.wav")
-    caller, assistant = np.abs(sound).reshape(-1, rate // 2, 2)[:, 200:-200].max(axis=1).T.round(1).tolist()
+    audio, rate = soundfile.read(tmp_path / "ask-call.wav")
+    caller, assistant = np.abs(audio).reshape(-1, rate // 2, 2)[:, 200:-200].max(axis=1).T.round(1).tolist()
     assert rate == 24_000
     assert caller == [0, 0, 0.2, 0.2, 0.4, 0.4, 0, 0, 0, 0, 0, 0, 0.6, 0.6, 0, 0, 0]
     assert assistant == [0, 0, 0, 0, 0.2, 0.2, 0.2, 0.4, 0.4, 0.4, 0, 0, 0, 0, 0.6, 0.6, 0.6]
 
 
-def test_a_self_paced_reply_is_placed_where_the_engine_began_it(recording, tmp_path):
+def test_a_turn_based_reply_is_placed_where_the_engine_began_it(recording, tmp_path):
     result = talk(recording, "--out", tmp_path, "--tail", 1, "--set", "paced=1")
     assert result.stdout == "[00:01.5] unit 1\n[00:02.5] unit 2\n[00:06.5] unit 6\n"
     assert result.stderr.count("Heard: sound") == 3

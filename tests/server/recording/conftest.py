@@ -30,7 +30,7 @@ class _Socket:
             await self._connection.send(message)
 
 
-class Studio:
+class RecordingServer:
     """Real calls on loopback in this process, and a real store."""
 
     def __init__(self, data_dir):
@@ -41,8 +41,8 @@ class Studio:
         self.in_process = InProcess(self.engine, **{"data_dir": self._data_dir, "record": True} | options)
         self.store = self.in_process.context.recordings
         await self.store.start()
-        self.server = await serve(self._connect, "127.0.0.1", 0)
-        self.url = f"ws://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
+        self.listener = await serve(self._connect, "127.0.0.1", 0)
+        self.url = f"ws://127.0.0.1:{self.listener.sockets[0].getsockname()[1]}"
         return self
 
     def realtime_url(self, query):
@@ -65,9 +65,9 @@ class Studio:
 
 
 @pytest.fixture
-async def studio(tmp_path, monkeypatch):
+async def server(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "WRITE_EVERY_S", 0.01)
-    studio = Studio(tmp_path)
-    yield studio
-    studio.server.close()
-    await asyncio.gather(studio.server.wait_closed(), studio.store.close())
+    server = RecordingServer(tmp_path)
+    yield server
+    server.listener.close()
+    await asyncio.gather(server.listener.wait_closed(), server.store.close())

@@ -52,9 +52,9 @@ async def events_until(client, kind, /, **fields):
     return events
 
 
-async def replay(studio, recording):
+async def replay(server, recording):
     again, console = replaying.Replay(recording), Console(record=True, width=200, markup=False)
-    await again.run(Address.parse(studio.url), None)
+    await again.run(Address.parse(server.url), None)
     show(again, {"name": "any"}, console)
     return console.export_text()
 
@@ -66,27 +66,27 @@ def callers_side(recording):
     return [{name: entry[name] for name in entry.keys() - {"t", "crc", "transcripts", "call"}} for entry in kept]
 
 
-async def test_nothing_is_kept_or_claimed_unless_asked_for(studio, tmp_path):
-    async with dial(await studio.open(record=False)) as client:
+async def test_nothing_is_kept_or_claimed_unless_asked_for(server, tmp_path):
+    async with dial(await server.open(record=False)) as client:
         assert "recording" not in (await client.start()).created
-    async with dial(studio, "model=any") as client:
+    async with dial(server, "model=any") as client:
         assert "recording" not in await client.event()
-    assert (list(tmp_path.iterdir()), studio.engine.conversations[0].options.settings) == ([], {})
+    assert (list(tmp_path.iterdir()), server.engine.conversations[0].options.settings) == ([], {})
 
 
-async def test_a_chat_is_not_recorded(studio):
-    async with dial(await studio.open(), "mode=chat") as client:
+async def test_a_chat_is_not_recorded(server):
+    async with dial(await server.open(), "mode=chat") as client:
         assert "recording" not in (await client.start()).created
-    assert await studio.recordings() == []
+    assert await server.recordings() == []
 
 
 @pytest.mark.parametrize("mode", ["video", "half_duplex"])
-async def test_a_call_is_kept_privately_without_secrets_and_a_replay_sends_the_same(studio, mode):
-    sound = np.arange(-8000, 8000, dtype=np.float32) / 2**15
-    studio.owner = replace(ANYONE, name="kiosk")
-    async with dial(await studio.open(), f"mode={mode}&api_key=hush&access_token=hush&max_tokens=9") as client:
-        await client.start(system_prompt="Hum.", ref_audio_base64=b64(sound / 3), extensions={"resume": True})
-        await client.send(append(sound, video_frames=[b64(b"picture")], max_slice_nums=2))
+async def test_a_call_is_kept_privately_without_secrets_and_a_replay_sends_the_same(server, mode):
+    audio = np.arange(-8000, 8000, dtype=np.float32) / 2**15
+    server.owner = replace(ANYONE, name="kiosk")
+    async with dial(await server.open(), f"mode={mode}&api_key=hush&access_token=hush&max_tokens=9") as client:
+        await client.start(system_prompt="Hum.", ref_audio_base64=b64(audio / 3), extensions={"resume": True})
+        await client.send(append(audio, video_frames=[b64(b"picture")], max_slice_nums=2))
         await client.unit()
         await send(client, "playback.ack", reply=1, played_ms=10)
         await send(client, "response.cancel", reply=1, played_ms=20)
@@ -96,26 +96,26 @@ async def test_a_call_is_kept_privately_without_secrets_and_a_replay_sends_the_s
         await client.send(append(second(0.5)))  # which is dropped, and so not recorded
         await send(client, "session.close")
         await client.goodbye()
-    (first,) = await studio.recordings()
+    (first,) = await server.recordings()
     assert client.created["recording"] is True
     assert (first.problems, first.header["key_name"], first.of("start")[0]["mode"]) == ([], "kiosk", mode)
     assert first.of("start")[0]["settings"].keys() == {"seed", "max_turn_tokens"}
-    assert np.array_equal(np.concatenate([*map(first.sound, first.of("audio"))]), np.append(sound, second(0)))
+    assert np.array_equal(np.concatenate([*map(first.samples, first.of("audio"))]), np.append(audio, second(0)))
     said = first.of("answer")[0]
     assert (said["text"], said["timings_ms"]) == (" unit 0 seen", {"prefill": 1, "total": 3})
-    assert first.sound(said).tolist() == [8000 / 2**15] * 24_000
+    assert first.samples(said).tolist() == [8000 / 2**15] * 24_000
     lines = (first.folder / layout.EVENTS).read_text()
     assert "hush" not in lines
     assert client.created["resume_token"] not in lines
-    modes = [path.stat().st_mode & 0o777 for path in (studio.store.root, first.folder, *first.folder.iterdir())]
+    modes = [path.stat().st_mode & 0o777 for path in (server.store.root, first.folder, *first.folder.iterdir())]
     assert modes == [0o700] * 2 + [0o600] * 4
 
-    assert "The replies have the same words." in await replay(studio, first)
-    _, again = await studio.recordings()
+    assert "The replies have the same words." in await replay(server, first)
+    _, again = await server.recordings()
     assert callers_side(again) == callers_side(first)
     assert (again.folder / layout.CALLER).read_bytes() == (first.folder / layout.CALLER).read_bytes()
-    studio.engine.word = "other"
-    assert "The words differ in 1 of 1 replies" in await replay(studio, first)
+    server.engine.word = "other"
+    assert "The words differ in 1 of 1 replies" in await replay(server, first)
 
 
 @pytest.fixture
@@ -127,12 +127,12 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-async def test_minicpmo_says_the_same_in_a_replay_though_the_caller_gave_no_seed(studio, one_thread):
+async def test_minicpmo_says_the_same_in_a_replay_though_the_caller_gave_no_seed(server, one_thread):
     engine = MiniCPMOEngine(MiniCPMO.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=2)))
-    await studio.open(engine)
+    await server.open(engine)
     speech = soundfile.read(VECTORS / "inputs" / "speech.wav", dtype="float32")[0][: 3 * 16_000]
     for _ in range(2):
-        async with dial(studio, "mode=video") as client:  # so hot that the seed decides the words
+        async with dial(server, "mode=video") as client:  # so hot that the seed decides the words
             await client.start(
                 config={
                     "temperature": 2,
@@ -144,21 +144,21 @@ async def test_minicpmo_says_the_same_in_a_replay_though_the_caller_gave_no_seed
             await client.send(append(speech, video_frames=[b64((VECTORS / "inputs" / "small.png").read_bytes())]))
             for _ in range(3):
                 await client.unit()
-    report = await replay(studio, (await studio.recordings())[0])
-    first, other, again = ([entry["text"] for entry in each.of("answer")] for each in await studio.recordings())
+    report = await replay(server, (await server.recordings())[0])
+    first, other, again = ([entry["text"] for entry in each.of("answer")] for each in await server.recordings())
     await engine.close()
     assert other != first == again
     assert "The replies have the same words." in report
     assert report.count("median") == 2
 
 
-async def test_each_second_of_a_long_message_has_a_lag(studio):
-    async with dial(await studio.open()) as client:
+async def test_each_second_of_a_long_message_has_a_lag(server):
+    async with dial(await server.open()) as client:
         await (await client.start()).send(append(np.zeros(56_000)))
         for _ in range(3):
             await client.unit()
-    again = replaying.Replay((await studio.recordings())[0])
-    await again.run(Address.parse(studio.url), None)
+    again = replaying.Replay((await server.recordings())[0])
+    await again.run(Address.parse(server.url), None)
     assert [len(list(unit_lags_ms(side))) for side in (again.recorded, again.replayed)] == [3, 3]
 
 
@@ -171,8 +171,8 @@ def quick_engine(monkeypatch):
     return stand_in_engine(word_s=0)[0]
 
 
-async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(studio, quick_engine):
-    async with dial(await studio.open(quick_engine), "model=any") as client:
+async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(server, quick_engine):
+    async with dial(await server.open(quick_engine), "model=any") as client:
         assert (await client.event())["recording"] is True
         session = {"tools": TOOLS, "output_modalities": ["text"], "audio": {"input": {"turn_detection": None}}}
         await send(client, "session.update", session=session)
@@ -188,12 +188,12 @@ async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(studio
         await events_until(client, "response.done")
         await send(client, "session.update", session={"instructions": "Be kind."})
         await events_until(client, "session.updated")
-    (first,) = await studio.recordings()
+    (first,) = await server.recordings()
     assert [reply.text for reply in replies_of(first.entries).values()] == ["You said three."]
-    assert "The replies have the same words." in await replay(studio, first)
-    _, again = await studio.recordings()
+    assert "The replies have the same words." in await replay(server, first)
+    _, again = await server.recordings()
     assert again.header["protocol"] == "openai"
-    heard, heard_again = (np.concatenate([*map(each.sound, each.of("audio"))]) for each in (first, again))
+    heard, heard_again = (np.concatenate([*map(each.samples, each.of("audio"))]) for each in (first, again))
     assert heard_again[:-50] == pytest.approx(heard[:-50], abs=0.002)  # a shift of one sample would make it 0.006
     sent, sent_again = callers_side(first), callers_side(again)
     sent[0]["settings"]["seed"] = str(sent[0]["settings"]["seed"])  # it travels in the URL
@@ -201,14 +201,14 @@ async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(studio
     assert all(entry in sent_again for entry in sent)  # a tool's result follows its call, and not the clock
 
 
-async def test_a_replay_answers_a_tool_call_with_the_recorded_result(studio, quick_engine):
-    async with dial(await studio.open(quick_engine)) as client:
+async def test_a_replay_answers_a_tool_call_with_the_recorded_result(server, quick_engine):
+    async with dial(await server.open(quick_engine)) as client:
         await client.start(tools=TOOLS, config={"generate_audio": False})
         await send(client, "input.standalone", contents=[{"kind": "text", "text": "two"}])
         call_id = (await events_until(client, "response.tool_call"))[-1]["tool_call_id"]
         await send(client, "input.tool_result", tool_call_id=call_id, contents=[{"kind": "text", "text": "three"}])
         await events_until(client, "response.output.delta", kind="listen")
-    report = await replay(studio, (await studio.recordings())[0])
+    report = await replay(server, (await server.recordings())[0])
     assert report.count("You said three.") == report.count('count {"n": 2}') == 2
 
 
@@ -220,67 +220,67 @@ def test_a_replay_asks_for_a_reply_after_a_result_only_where_the_caller_did(tmp_
     assert sent == [["a"], ["b", "Be brief."], ["c"]]
 
 
-async def test_a_replay_that_is_refused_or_broken_off_says_why(studio, tmp_path):
-    await studio.open()
+async def test_a_replay_that_is_refused_or_broken_off_says_why(server, tmp_path):
+    await server.open()
     with pytest.raises(BenchError, match="lost its beginning"):
-        await replay(studio, Recording(write(tmp_path / "headless", ITEMS[1:])))
+        await replay(server, Recording(write(tmp_path / "headless", ITEMS[1:])))
     start = ITEMS[0][1]
     refused = replace(start, options=replace(start.options, settings={"refuse": True}))
     with pytest.raises(BenchError, match="refused the call: refuse must be off"):
-        await replay(studio, Recording(write(tmp_path / "refused", [(0, refused)])))
-    running = asyncio.create_task(replay(studio, Recording(write(tmp_path / "long", [ITEMS[0], (600, ITEMS[-1][1])]))))
-    await until(lambda: studio.store._recorders)
-    studio.in_process.end_calls(Cause.ENGINE_LOST, "The engine died.")
+        await replay(server, Recording(write(tmp_path / "refused", [(0, refused)])))
+    running = asyncio.create_task(replay(server, Recording(write(tmp_path / "long", [ITEMS[0], (600, ITEMS[-1][1])]))))
+    await until(lambda: server.store._recorders)
+    server.in_process.end_calls(Cause.ENGINE_LOST, "The engine died.")
     assert "The replay broke off. The engine died." in await running
 
 
 @pytest.mark.parametrize("asks", [False, True])
-async def test_the_caller_is_transcribed_and_told_only_if_they_asked(studio, asks, monkeypatch):
+async def test_the_caller_is_transcribed_but_sent_the_text_only_if_they_asked(server, asks, monkeypatch):
     engine, told, seen = FakeEngine(), [], []
     engine.info = replace(engine.info, transcripts=False)
-    (await studio.open(engine)).in_process.use_models(SpeechModels(ScriptedRecogniser("Hello"), delay_s=0))
+    (await server.open(engine)).in_process.use_models(SpeechModels(ScriptedRecogniser("Hello"), delay_s=0))
     for owner, name, into in ((recorder.Recorder, "on_event", seen), (OpenBMBProtocol, "encode", told)):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda self, event, r=real, i=into: i.append(type(event)) or r(self, event))
-    async with dial(studio) as client:
+    async with dial(server) as client:
         await client.start(extensions={"transcripts": asks})
         await client.send(append(np.append(QUESTION, second(0))))
         await until(lambda: Transcript in seen)
-    assert [entry["text"] for entry in (await studio.recordings())[0].of("transcript")] == ["Hello"]
+    assert [entry["text"] for entry in (await server.recordings())[0].of("transcript")] == ["Hello"]
     assert (Transcript in told) == asks  # no adapter sees it, so neither protocol can pass it on
 
 
-async def test_a_stuck_disk_stops_the_recording_and_not_the_call(studio, monkeypatch):
+async def test_a_stuck_disk_stops_the_recording_and_not_the_call(server, monkeypatch):
     disk_answers, real_write = threading.Event(), Writer.write
     monkeypatch.setattr(Writer, "write", lambda self, items: disk_answers.wait() and real_write(self, items))
     monkeypatch.setattr(recorder, "ALL_BACKLOG_BYTES", 500_000)
-    async with dial(await studio.open()) as client:
+    async with dial(await server.open()) as client:
         await client.start()
         for index in range(8):
             await client.send(append(second(0.5)))
             assert (await client.unit())[0]["text"] == f" unit {index}"
-        assert (studio.failures, studio.store._backlog.size <= 500_000) == (1, True)
+        assert (server.failures, server.store._backlog.size <= 500_000) == (1, True)
         disk_answers.set()
-    (stopped,) = await studio.recordings()
+    (stopped,) = await server.recordings()
     assert stopped.problems == ["The recording stopped before the call did. The disk is not keeping up."]
-    assert (len(stopped.of("answer")), studio.store._backlog.size) == (3, 0)
+    assert (len(stopped.of("answer")), server.store._backlog.size) == (3, 0)
 
 
-async def test_retention_runs_at_the_start_and_as_recordings_grow(studio, tmp_path):
+async def test_retention_runs_at_the_start_and_as_recordings_grow(server, tmp_path):
     old = finished(tmp_path / "recordings", 1, written_at=0)
-    async with dial(await studio.open(record_gib=100_000 / 2**30)) as client:
+    async with dial(await server.open(record_gib=100_000 / 2**30)) as client:
         assert not old.exists()
         await client.start()
-        while not studio.failures:
+        while not server.failures:
             await client.send(append(second(0.5)))
             await client.unit()
         await client.send(append(second(0.5)))
         assert (await client.unit())[0]["kind"] == "text"
 
 
-async def test_retention_runs_by_the_clock(studio, tmp_path, monkeypatch):
+async def test_retention_runs_by_the_clock(server, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "SWEEP_EVERY_S", 0.01)
-    await studio.open()
+    await server.open()
     old = finished(tmp_path / "recordings", 1, written_at=0)
     await until(lambda: not old.exists())
 

@@ -55,9 +55,9 @@ def test_format_1_opens_whole_and_exports(tmp_path):
         "[00:01.6] Warning: Something was ignored.",
         "[00:01.8] End: hung_up",
     ]
-    sound, rate = soundfile.read(wav)
-    assert sound[[int(rate * at_s) for at_s in (0.05, 0.5, 1.025)], 0] == pytest.approx([0.25, 0, -0.25], abs=1e-3)
-    assert np.flatnonzero(sound[:, 1]).tolist() == list(range(9600, 10_800))  # from 0.4 s, for the 0.05 s heard
+    audio, rate = soundfile.read(wav)
+    assert audio[[int(rate * at_s) for at_s in (0.05, 0.5, 1.025)], 0] == pytest.approx([0.25, 0, -0.25], abs=1e-3)
+    assert np.flatnonzero(audio[:, 1]).tolist() == list(range(9600, 10_800))  # from 0.4 s, for the 0.05 s heard
     assert [path.read_bytes() for path in frames.iterdir()] == [IMAGE]
     assert {path.stat().st_mode & 0o777 for path in (wav, text, *frames.iterdir())} == {0o600}
 
@@ -86,7 +86,7 @@ def test_all_before_a_cut_opens(altered, place):
     assert recording.entries == whole.entries[: max(0, lines - 1)]
     assert recording.problems or (name, at) == (layout.EVENTS, len(FILES[name]) - 1)
     if name == layout.CALLER:
-        found, sent = (np.concatenate([*map(each.sound, each.of("audio"))]) for each in (recording, whole))
+        found, sent = (np.concatenate([*map(each.samples, each.of("audio"))]) for each in (recording, whole))
         sent[max(0, at - 44) // 2 :] = 0
         assert np.array_equal(found, sent)
 

@@ -37,12 +37,12 @@ async def test_a_call_outlives_a_full_disk_and_the_next_recording_outlives_a_cra
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (50_001, limits[1]))
         async with dial(server) as client:
             await say(await client.start(config={"barge_in": False}))
-            starved = await answered_on_disk(client)
+            truncated = await answered_on_disk(client)
             await say(client)
             await until(lambda: "The recording has stopped, and the call goes on. File too large." in server.log())
             assert await say(client) == " unit 2"
         assert readings(server)["duplex_recording_failures_total"] == 1
-        assert len(Recording(starved).of("answer")) == 1
+        assert len(Recording(truncated).of("answer")) == 1
 
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
         async with dial(server) as client:
@@ -54,5 +54,5 @@ async def test_a_call_outlives_a_full_disk_and_the_next_recording_outlives_a_cra
     assert (replayed.returncode, replayed.stdout.splitlines()[-1]) == (0, "The replies have the same words.")
     exported = bench("export", crashed, "--out", tmp_path / "out")
     assert "The recording has no end" in exported.stderr
-    sound, rate = soundfile.read(exported.stdout.splitlines()[0])
-    assert sound[-rate // 2, 1] == 0.5
+    audio, rate = soundfile.read(exported.stdout.splitlines()[0])
+    assert audio[-rate // 2, 1] == 0.5
