@@ -1,4 +1,4 @@
-# docs/containers.md describes this image. One image serves a CPU and a GPU: torch brings CUDA with it.
+# docs/guide/containers.md describes this image. One image serves a CPU and a GPU: torch brings CUDA with it.
 FROM python:3.11-slim-bookworm
 
 # On a GPU, Triton compiles its launcher when the server starts.

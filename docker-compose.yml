@@ -1,4 +1,4 @@
-# DUPLEX_API_KEY=... docker compose --profile cpu up     or --profile gpu. See docs/containers.md.
+# DUPLEX_API_KEY=... docker compose --profile cpu up     or --profile gpu. See docs/guide/containers.md.
 name: duplex-server
 
 x-server: &server

@@ -1,4 +1,4 @@
-# An example for KubeRay. It has not been run on Kubernetes. docs/cluster.md says what to create first.
+# An example for KubeRay. It has not been run on Kubernetes. docs/guide/cluster.md says what to create first.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -116,12 +116,12 @@ kind: Service
 metadata:
   name: duplex-reports
 spec:
-  publishNotReadyAddresses: true # the door is ready only once a replica has reported
+  publishNotReadyAddresses: true # the gateway is ready only once a replica has reported
   selector: {app: duplex-door}
   ports:
     - port: 8001
 ---
-# Whoever reaches Ray's ports can run code. Only the door's port 8000 is open to all.
+# Whoever reaches Ray's ports can run code. Only the gateway's port 8000 is open to all.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -50,7 +50,7 @@ def declarations(options_class: Any) -> list[Declaration]:
 class EngineOptions:
     speech: Annotated[bool, Option("Answer in text only, without loading the speech models.", any_engine=True)] = True
     max_calls: Annotated[
-        int | None, Option("Concurrent calls.", "what the memory holds, or the CPU engine's cores", 1, any_engine=True)
+        int | None, Option("Concurrent calls.", "by memory, or by cores for the CPU engine", 1, any_engine=True)
     ] = None
     window_tokens: Annotated[int, Option("The most context that a call keeps.", min=256, any_engine=True)] = 4000
 

@@ -21,7 +21,7 @@ def server(tmp_path_factory):
 
 
 def test_the_example_of_the_docs_runs(server):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python-client.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/guide/connecting.md").read_text(), re.DOTALL)[1]
     example = example.replace("http://127.0.0.1:8000", server.url).replace("sleep(0.04)", "sleep(0.004)")
     done = subprocess.run([sys.executable, "-c", example], cwd=ROOT, capture_output=True, text=True)
     assert done.stderr == ""

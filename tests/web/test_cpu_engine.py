@@ -64,7 +64,7 @@ def test_speaking_over_a_reply_stops_it_and_the_new_question_is_answered(page, s
 
 
 def test_the_manuals_example_runs_in_node(server):
-    example = re.search(r"```js\n(.*?)```", (ROOT / "docs" / "page.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/guide/connecting.md").read_text(), re.DOTALL)[1]
     assert "http://127.0.0.1:8000" in example
     run = subprocess.run(
         ["node", "--experimental-websocket", "--input-type=module"],

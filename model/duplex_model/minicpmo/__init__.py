@@ -1,7 +1,7 @@
 """MiniCPM-o 4.5 with shared weights, explicit call state and every stage batched across calls.
 
-The names below are the public Python API (docs/python.md). They load on first use, so that importing this package
-does not import torch.
+The names below are the public Python API (docs/reference/python-api.md). They load on first use, so that importing this
+package does not import torch. In this package, "SPEC 5.2" means that section of docs/internals/specification.md.
 """
 
 from importlib import import_module

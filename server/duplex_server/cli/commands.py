@@ -43,9 +43,12 @@ def cluster(
     options: ServerOptions,
     choice: EngineChoice,
     replicas: Annotated[
-        int | None, flag("replicas", "Unset: one for each GPU. 0: none here, only the gateway.", min=0, max=64)
+        int | None,
+        flag("replicas", "Replicas here. 0 runs only the gateway. Unset: one for each GPU, or 1.", min=0, max=64),
     ] = None,
-    reports: Annotated[str, flag("reports", "Where replicas send reports.", metavar="HOST:PORT")] = "127.0.0.1:0",
+    reports: Annotated[
+        str, flag("reports", "Where replicas report to the gateway.", metavar="HOST:PORT")
+    ] = "127.0.0.1:0",
 ) -> None:
     """Serve on many GPUs through one port, with Ray Serve. SIGHUP replaces the replicas, a few at a time."""
     from duplex_server.cluster.command import run_cluster
@@ -59,10 +62,10 @@ def talk(
     choice: EngineChoice,
     file: Annotated[Path, typer.Argument(help="An audio file, or a video file with audio.")],
     out: Annotated[str, flag("out", "A folder for the .txt and the .wav, or the prefix of both.")] = ".",
-    prompt: Annotated[str | None, flag("prompt", "The system prompt.")] = None,
+    prompt: Annotated[str | None, flag("prompt", "The system prompt. Unset: as in a live call.")] = None,
     voice: Annotated[Path | None, flag("voice", "A clip of the voice to answer in.")] = None,
     half_duplex: Annotated[bool, flag("half-duplex", "Answer only once the caller has finished.")] = False,
-    tail: Annotated[float, flag("tail", "Seconds of silence after the file.", min=0, max=3600)] = 10,
+    tail: Annotated[float, flag("tail", "Seconds of silence to add, for the last reply.", min=0, max=3600)] = 10,
     settings: Annotated[list[str] | None, flag("set", "A call setting. May be repeated.", metavar="NAME=VALUE")] = None,
 ) -> None:
     """Run a recording through a call offline. Writes the transcript, and a wav with both sides."""

@@ -15,8 +15,11 @@ Command = Callable[..., None]
 
 def flag(name: str, help_text: str, **rules: Any) -> Any:
     """The typer option `--name`, which is also read from its DUPLEX_ variable."""
-    variable = f"DUPLEX_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=variable, help=help_text, **rules)
+    return typer.Option(f"--{name}", envvar=variable_name(name), help=help_text, **rules)
+
+
+def variable_name(name: str) -> str:
+    return f"DUPLEX_{name.upper().replace('-', '_')}"
 
 
 def flag_name(declared: Declaration) -> str:

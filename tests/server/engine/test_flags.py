@@ -6,14 +6,13 @@ import sys
 from dataclasses import replace
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_server.cli import commands
 from duplex_server.engine import gpu
-from tests.serving import PROGRAM, ROOT, environment
+from tests.serving import PROGRAM, environment
 
 
 @pytest.fixture
@@ -117,12 +116,3 @@ def test_a_missing_gpu_offers_the_cpu_engine():
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert "Using MiniCPM-o. --device cuda:99 asks for it." in result.stderr
     assert "--engine cascade" in result.stderr.splitlines()[-1]
-
-
-def test_the_manual_lists_every_flag_and_variable():
-    manual = (ROOT / "docs/server.md").read_text()
-    for command in typer.main.get_command(commands.app).commands.values():
-        for option in command.params:
-            if option.opts[0].startswith("--"):
-                assert f"`{option.opts[0]}" in manual
-                assert f"`{option.envvar}`" in manual

@@ -1,4 +1,4 @@
-"""What `--kv-cache fp8` costs. With `-s`, the GPU test prints the figures of docs/performance.md."""
+"""What `--kv-cache fp8` costs. With `-s`, the GPU test prints the figures of docs/internals/benchmarks.md."""
 
 import asyncio
 

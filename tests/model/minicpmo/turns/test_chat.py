@@ -100,5 +100,6 @@ async def test_bad_content_is_refused_by_name(model, content, cause):
 
 
 def test_the_manuals_example_runs():
-    example = re.search(r"## Chat.*?```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    page = (ROOT / "docs/reference/python-api.md").read_text()
+    example = re.search(r"## Chat.*?```python\n(.*?)```", page, re.DOTALL)[1]
     assert subprocess.run([sys.executable, "-c", example], cwd=ROOT, capture_output=True, check=True).stdout.strip()
