@@ -21,10 +21,7 @@ from duplex_model.cascade.options import DEFAULT_LLM
 from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
-    Audio,
     CallOptions,
-    Conversation,
-    EndOfInput,
     EngineInfo,
     Notice,
     ReplyChunk,
@@ -38,6 +35,7 @@ from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, fetch, read_json
 from duplex_model.minicpmo.options import RELEASED_MODEL, RELEASED_REVISION, ModelOptions
 from duplex_model.resources import ASSETS, usable_cores
 from duplex_model.speech.media import read_audio
+from duplex_server.cli.talk import send_input
 from duplex_server.engine import gpu
 from duplex_server.engine.client import EngineFactory, EngineProcess
 from duplex_server.engine.selection import TITLES, EngineChoice, EngineName
@@ -151,10 +149,10 @@ def _origin(model: str) -> str:
 
 async def _ask(engine: EngineProcess, report: Report) -> _Answer:
     """Collects replies until a finished one has the expected word, since MiniCPM-o may begin with a greeting."""
-    audio = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, _CALL_S * INPUT_RATE))[: _CALL_S * INPUT_RATE]
+    audio = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, 0))
     report.add("Question", "What is the capital of France?")
     conversation = await engine.open(CallOptions(settings={"seed": 0}))
-    sending, answer = asyncio.create_task(_send_audio(conversation, audio)), _Answer()
+    sending, answer = asyncio.create_task(send_input(conversation, audio, [], _CALL_S)), _Answer()
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             async for output in conversation.outputs():
@@ -173,12 +171,6 @@ async def _ask(engine: EngineProcess, report: Report) -> _Answer:
     finally:
         sending.cancel()
     return answer
-
-
-async def _send_audio(conversation: Conversation, audio: Samples) -> None:
-    for second in np.split(audio, _CALL_S):
-        await conversation.send(Audio(second))
-    await conversation.send(EndOfInput())
 
 
 def _check_answer(answer: _Answer, info: EngineInfo, report: Report) -> None:

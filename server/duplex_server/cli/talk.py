@@ -90,7 +90,7 @@ async def talk(
         conversation = await engine.open(Start(options, video=bool(frames)).options_for(engine.info))
         if engine.info.scripted:
             _print_status("The weights are random and a script decides when to speak, so the replies are noise.")
-        sending = asyncio.create_task(_send_input(conversation, samples, frames, seconds))
+        sending = asyncio.create_task(send_input(conversation, samples, frames, seconds))
         try:
             player = await _receive_replies(conversation)
         finally:
@@ -116,7 +116,8 @@ def _read_voice(path: Path) -> Samples:
     return clip
 
 
-async def _send_input(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
+async def send_input(conversation: Conversation, samples: Samples, frames: list[bytes], seconds: int) -> None:
+    """Sends the audio a second at a time, each with its frame, and then silence up to `seconds`."""
     for second in range(seconds):
         if second < len(frames):
             await conversation.send(Frames((frames[second],)))
@@ -166,9 +167,7 @@ def _write_stereo(path: Path, caller: Samples, player: _Player, seconds: int) ->
         for start, samples in clips:
             stereo[start : start + len(samples), channel] = np.round(samples * 32767)
     with path.open("wb") as file, wave.open(file, "wb") as wav:
-        wav.setnchannels(2)
-        wav.setsampwidth(2)
-        wav.setframerate(OUTPUT_RATE)
+        wav.setparams((2, 2, OUTPUT_RATE, 0, "NONE", ""))
         wav.writeframes(stereo.tobytes())
 
 
