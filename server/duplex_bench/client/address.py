@@ -118,7 +118,7 @@ def ask_status(address: Address) -> ServerStatus:
         status = orjson.loads(_get(address, url))
         engine = dict(status["engine"])
         if "calls" not in status and "needs_key" in status:
-            raise BenchError(f"The server at {address.http_url} {_objection(address, status['needs_key'])}")
+            raise BenchError(f"The server at {address.http_url} {_why_denied(address, status['needs_key'])}")
         buffer_ms = int(engine.get("playback_buffer_ms", DEFAULT_BUFFER_MS))
         vitals = {name: float(value) for name, value in dict(status.get("vitals", {})).items()}
         return ServerStatus(address.http_url, engine, int(status["calls"]), buffer_ms, vitals)
@@ -126,7 +126,7 @@ def ask_status(address: Address) -> ServerStatus:
         raise BenchError(f"{url} does not describe an engine. Is that a duplex-server?") from error
 
 
-def _objection(address: Address, needs_key: bool) -> str:
+def _why_denied(address: Address, needs_key: bool) -> str:
     if not needs_key:
         return "does not take requests by that name or through a proxy. See its --allow-host and --no-auth."
     problem = "refused the key, or that name for it" if address.key else "needs a key"

@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 
 from duplex_bench.client.address import Address
 from duplex_bench.client.connection import Connection
-from duplex_bench.client.events import Audio, Event, Flush, Queued, is_later
+from duplex_bench.client.events import IMAGE, OPUS, PCM16, Audio, Event, Flush, Queued, is_later
 from duplex_bench.client.opus import MicrophoneEncoder
-from duplex_bench.client.wire import IMAGE, OPUS, PCM16
 from duplex_bench.errors import BenchError, CallFailedError
 from duplex_model.engine import INPUT_RATE
 from duplex_server.media.codecs import Pcm16Encoder, has_opus
@@ -68,16 +67,16 @@ class Call:
         self._connection = connection
         self._formats = connection.granted.get("audio")
         self._opus = MicrophoneEncoder() if self._formats and self._formats.get("input") == "opus" else None
-        self._latest: int | None = None  # the reply whose sound was given last
+        self._latest: int | None = None  # the reply whose audio was given last
         self._flushed: int | None = None
 
     async def send_audio(self, samples: ArrayLike) -> None:
         """Mono floats within ±1 at 16 kHz, of any length."""
-        sound = np.asarray(samples)
-        if sound.ndim != 1 or sound.dtype.kind != "f" or not np.isfinite(sound).all():
-            raise ValueError(f"Audio must be one row of finite floats, and this is {sound.dtype} {sound.shape}.")
-        for start in range(0, len(sound), INPUT_RATE):
-            second = sound[start : start + INPUT_RATE].astype("<f4")
+        audio = np.asarray(samples)
+        if audio.ndim != 1 or audio.dtype.kind != "f" or not np.isfinite(audio).all():
+            raise ValueError(f"Audio must be one row of finite floats, and this is {audio.dtype} {audio.shape}.")
+        for start in range(0, len(audio), INPUT_RATE):
+            second = audio[start : start + INPUT_RATE].astype("<f4")
             if self._opus:
                 for packet in self._opus.encode(second):
                     await self._connection.send_frame(OPUS, packet)

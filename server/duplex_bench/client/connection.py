@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from ssl import SSLContext
 from typing import Any, NamedTuple
 
@@ -13,8 +14,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex_bench.client.address import Address
-from duplex_bench.client.events import Event, Queued, Resumed
-from duplex_bench.client.wire import HEADER, Parser, read_json
+from duplex_bench.client.events import HEADER, Event, Parser, Queued, Resumed, read_json
 from duplex_bench.errors import CallFailedError, CallRefusedError
 
 OPEN_TIMEOUT_S = 120.0  # many calls may open at once, and each has a prompt to feed
@@ -52,6 +52,21 @@ def leave_queue(queued: Queued) -> None:
     raise CallRefusedError("the server is full, and put the call in its queue", "queued", queued.estimated_wait_s)
 
 
+def open_socket(address: Address, url: str, ssl: SSLContext | None = None) -> connect:
+    tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
+    return connect(
+        url,
+        additional_headers=address.headers,
+        compression=None,
+        proxy=None if address.loopback else True,
+        open_timeout=OPEN_TIMEOUT_S,
+        close_timeout=CLOSE_TIMEOUT_S,
+        ping_interval=None,  # a pong waits behind unread audio
+        max_size=_MAX_MESSAGE_BYTES,
+        **tls,
+    )
+
+
 def _framed(size: int) -> int:
     return size + (2 if size < 126 else 4 if size < 2**16 else 10)
 
@@ -59,11 +74,11 @@ def _framed(size: int) -> int:
 class Connection:
     """`send` and `receive` raise `CallFailedError` once the call has ended."""
 
-    def __init__(self, socket: ClientConnection, redial: Callable[[], Awaitable[ClientConnection]]) -> None:
+    def __init__(self, socket: ClientConnection, reconnect: Callable[[], Awaitable[ClientConnection]]) -> None:
         self.created: dict[str, Any] = {}  # the server's `session.created`
         self.granted: dict[str, Any] = {}
         self.traffic = Traffic()
-        self._socket, self._redial = socket, redial
+        self._socket, self._reconnect = socket, reconnect
         self._loop = asyncio.get_running_loop()
         self._parser = Parser({})
         self._events: asyncio.Queue[Event | None] = asyncio.Queue(_MAX_EVENTS)  # None only wakes a receiver
@@ -86,23 +101,12 @@ class Connection:
         half_duplex: bool = False,
         on_queued: Callable[[Queued], object] | None = leave_queue,
     ) -> "Connection":
-        async def dial(more_query: str) -> ClientConnection:
-            tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
-            return await connect(
-                address.realtime_url(video, half_duplex) + more_query,
-                additional_headers=address.headers,
-                compression=None,
-                proxy=None if address.loopback else True,
-                open_timeout=OPEN_TIMEOUT_S,
-                close_timeout=CLOSE_TIMEOUT_S,
-                ping_interval=None,  # a pong waits behind unread audio
-                max_size=_MAX_MESSAGE_BYTES,
-                **tls,
-            )
-
+        url = address.realtime_url(video, half_duplex)
         init = orjson.dumps({"type": "session.init", "payload": payload})
         try:
-            connection = cls(await dial(""), lambda: dial("&resume=1"))
+            connection = cls(
+                await open_socket(address, url, ssl), partial(open_socket, address, f"{url}&resume=1", ssl)
+            )
         except (OSError, WebSocketException) as error:
             raise CallFailedError(f"could not connect: {error}") from error
         try:
@@ -132,7 +136,7 @@ class Connection:
         raise self._end
 
     async def close(self, *, goodbye: bool = True) -> None:
-        """Waits for the server's own close, so that a call that follows finds this one's place free."""
+        """Waits for the server's own close, so that a call that follows finds this one's slot free."""
         if self.closed:
             return
         self.closed = True
@@ -155,7 +159,7 @@ class Connection:
 
     async def _handshake(self, init: bytes, on_queued: Callable[[Queued], object] | None) -> None:
         try:
-            async with asyncio.timeout(OPEN_TIMEOUT_S) as patience:
+            async with asyncio.timeout(OPEN_TIMEOUT_S) as timeout:
                 while (message := await self._next_json())["type"] != "session.created":
                     if message["type"] == "session.queue_done":
                         await self.send(init)
@@ -163,7 +167,7 @@ class Connection:
                         if not isinstance(event, Queued):
                             await self._events.put(event)
                             continue
-                        patience.reschedule(self._loop.time() + OPEN_TIMEOUT_S)  # the server limits this wait
+                        timeout.reschedule(self._loop.time() + OPEN_TIMEOUT_S)  # the server limits this wait
                         if on_queued:
                             on_queued(event)
         except TimeoutError:
@@ -215,13 +219,13 @@ class Connection:
                     await self._resume()
                     await self._deliver([Resumed()])
                 else:
-                    await self._deliver(self._take(data))
+                    await self._deliver(self._parse(data))
         except CallFailedError as error:
             self._finish(error)
         except Exception as error:  # the receiver would otherwise wait for ever
             self._finish(CallFailedError(f"the server's message could not be read: {error!r}"))
 
-    def _take(self, data: str | bytes) -> Iterable[Event]:
+    def _parse(self, data: str | bytes) -> Iterable[Event]:
         if isinstance(data, bytes):
             kind, _, reply, seq = HEADER.unpack_from(data)
             return self._parser.frame(kind, reply, data[HEADER.size :]) if self._is_new(seq) else ()
@@ -275,7 +279,7 @@ class Connection:
             raise CallFailedError(lost, "resume_failed") from None
 
     async def _try_resume(self) -> None:
-        self._socket = await asyncio.wait_for(self._redial(), SILENCE_S)
+        self._socket = await asyncio.wait_for(self._reconnect(), SILENCE_S)
         names = {"session_id": self.created.get("session_id"), "resume_token": self._token}
         await self._write(orjson.dumps({"type": "session.resume", **names, "last_seq": self._received_seq}))
         # A token works once, so there is no use in giving up on this answer and trying again.

@@ -28,10 +28,10 @@ class MicrophoneEncoder:
         """Holds back what does not fill a packet."""
         import av
 
-        sound = np.concatenate([self._held, samples], dtype=np.float32)
-        whole = len(sound) - len(sound) % PACKET_SAMPLES
-        self._held, packets = sound[whole:], list[bytes]()
-        for piece in sound[:whole].reshape(-1, 1, PACKET_SAMPLES):
+        audio = np.concatenate([self._held, samples], dtype=np.float32)
+        whole = len(audio) - len(audio) % PACKET_SAMPLES
+        self._held, packets = audio[whole:], list[bytes]()
+        for piece in audio[:whole].reshape(-1, 1, PACKET_SAMPLES):
             frame = av.AudioFrame.from_ndarray(piece, "flt", "mono")
             frame.sample_rate = INPUT_RATE
             packets += map(bytes, self._codec.encode(frame))

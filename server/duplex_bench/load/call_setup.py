@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,16 +13,14 @@ import orjson
 
 from duplex_bench.client.address import Address, ask_status
 from duplex_bench.client.connection import OPEN_TIMEOUT_S, Connection, leave_queue
-from duplex_bench.client.events import Notice, Queued, UnitDone
+from duplex_bench.client.events import Event, Notice, Queued, TurnEnd, UnitDone
 from duplex_bench.errors import BenchError, CallFailedError, CallRefusedError
 from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.simulation.caller import BROWSER_EXTENSIONS, BrowserCaller, Caller
 from duplex_bench.simulation.clips import SILENT_UNIT, EncodedClip, camera_frame
 from duplex_bench.simulation.conversation import Conversation, Speech
 from duplex_bench.simulation.plan import FILL_UNITS, Plan
-from duplex_bench.simulation.player import Player
-from duplex_bench.simulation.room import Room
-from duplex_model.engine import Samples
+from duplex_bench.simulation.player import Player, Room
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 
@@ -31,18 +30,15 @@ _ADMISSION_S = 300.0  # for a server that raises its limit step by step
 _MOST_WORDS = 1000  # within the server's limits on a text
 
 clock = time.perf_counter  # the same in every process, and finer than the event loop's
+_read_once = cache(read_audio)
 
 Sources = Sequence[EncodedClip] | Speech
 
 
-@cache
-def _shipped_voice() -> Samples:
-    return read_audio(ASSETS / "default_voice.wav")
-
-
 def new_voice(number: int, samples: int | None = None) -> str:
     """The shipped voice at a loudness of its own, which a server must treat as a voice that it has not met."""
-    return b64encode((_shipped_voice()[:samples] * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
+    voice = _read_once(ASSETS / "default_voice.wav")[:samples]
+    return b64encode((voice * (1 - (number + 1) / 2**18)).astype("<f4").tobytes()).decode()
 
 
 @dataclass(frozen=True)
@@ -138,28 +134,35 @@ class CallOpener:
 
     async def _fast_forward(self, connection: Connection, log: CallLog) -> None:
         """Faster than real time, audio moves the audio encoder through its cycle, and text then fills the context."""
+
+        async def send_unit(message: bytes) -> int:
+            await connection.send(message)
+            done, _ = await await_unit(connection.receive, log.warnings)
+            log.units_ahead += 1
+            return int(done.metrics.get("kv_cache_length", 0))
+
         tokens, clip = 0, self._clip(log)
         for _ in range(self.plan.seconds_ahead(log.call)):
-            tokens = await _send_unit(connection, clip.first_second if clip else SILENT_UNIT, log)
+            tokens = await send_unit(clip.first_second if clip else SILENT_UNIT)
         if self.plan.start == "full":
             words, target = 1, self.plan.fill_tokens(log.call)
             for left in reversed(range(FILL_UNITS)):
                 message = {"type": "input.standalone", "contents": [{"kind": "text", "text": "a " * words}]}
-                before, tokens = tokens, await _send_unit(connection, orjson.dumps(message), log)
+                before, tokens = tokens, await send_unit(orjson.dumps(message))
                 # Only the server knows its tokenizer, so each text is scaled by what the last one added.
                 scale = (target - tokens) / max(1, left) / (tokens - before) if tokens > before else 0
                 words = min(max(1, round(words * scale)), _MOST_WORDS)
 
 
-async def _send_unit(connection: Connection, message: bytes, log: CallLog) -> int:
-    """Returns the context's length after it."""
-    await connection.send(message)
+async def await_unit(receive: Callable[[], Awaitable[Event]], warnings: Counter[str]) -> tuple[UnitDone, int]:
+    """Returns the next unit's result, and how many turns ended before it."""
+    turns = 0
     try:
         async with asyncio.timeout(OPEN_TIMEOUT_S):
-            while not isinstance(event := await connection.receive(), UnitDone):
+            while not isinstance(event := await receive(), UnitDone):
+                turns += isinstance(event, TurnEnd)
                 if isinstance(event, Notice):
-                    log.warnings[str(event)] += 1
+                    warnings[str(event)] += 1
     except TimeoutError:
-        raise CallFailedError(f"a unit before the run was unanswered after {OPEN_TIMEOUT_S:g} s") from None
-    log.units_ahead += 1
-    return int(event.metrics.get("kv_cache_length", 0))
+        raise CallFailedError(f"a unit was unanswered after {OPEN_TIMEOUT_S:g} s") from None
+    return event, turns

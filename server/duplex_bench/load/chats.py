@@ -2,7 +2,6 @@
 
 import math
 import random
-import threading
 from time import sleep
 
 import httpx
@@ -10,58 +9,42 @@ import orjson
 
 from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
-from duplex_bench.load.call_setup import clock
-from duplex_bench.results.report import Chat, Chats
+from duplex_bench.load.call_setup import RETRY_S, clock
+from duplex_bench.results.report import Chat
 from duplex_bench.simulation.plan import Plan
 
-_PATIENCE_S = 60.0  # for each part of an answer
+_TIMEOUT_S = 60.0  # for each part of an answer
 _ANSWER_TOKENS = 32
 _PROBE_WORDS = 100
-_RETRY_S = 1.0
 _REASON_CHARACTERS = 200
 
 
-class Chatter:
+class ChatLoad:
     """A prompt is one word over and over, after a random number that keeps a server from reusing the last."""
 
     def __init__(self, address: Address, plan: Plan) -> None:
-        self._address, self._plan, self._rng = address, plan, random.Random(f"{plan.seed}/chats")
-        self._words = 1
-        self._requests: list[Chat] = []
-        self._thread: threading.Thread | None = None
-
-    @classmethod
-    def sized(cls, address: Address, plan: Plan) -> "Chatter":
         """Only the server knows its tokenizer, so two short chats find what a word takes."""
-        chatter = cls(address, plan)
-        with chatter._client() as client:
-            short, long = (chatter._probe(client, words) for words in (1, 1 + _PROBE_WORDS))
+        self._address, self._plan, self._rng = address, plan, random.Random(f"{plan.seed}/chats")
+        self.requests: list[Chat] = []
+        with self._client() as client:
+            short, long = (self._probe(client, words) for words in (1, 1 + _PROBE_WORDS))
         if long <= short:
             raise BenchError("The server's count of prompt tokens does not grow with the prompt.")
-        chatter._words += max(0, math.ceil((plan.chat_tokens - short) * _PROBE_WORDS / (long - short)))
-        return chatter
+        self._words = 1 + max(0, math.ceil((plan.chat_tokens - short) * _PROBE_WORDS / (long - short)))
 
-    def start(self, start_s: float) -> None:
-        self._thread = threading.Thread(target=self._keep_asking, args=(start_s,), daemon=True)
-        self._thread.start()
-
-    def finish(self) -> Chats:
-        if self._thread:
-            self._thread.join()
-        return Chats.of(self._requests)
-
-    def _keep_asking(self, start_s: float) -> None:
+    def run(self, start_s: float) -> None:
+        """Blocks until the run's measured time is over."""
         with self._client() as client:
             sleep(max(0.0, start_s + self._plan.warmup_s - clock()))
             while clock() < start_s + self._plan.units:
-                self._requests.append(chat := self._ask(client, self._words, start_s))
+                self.requests.append(chat := self._ask(client, self._words, start_s))
                 if chat.failure:
-                    sleep(_RETRY_S)
+                    sleep(RETRY_S)
 
     def _client(self) -> httpx.Client:
         address = self._address
         return httpx.Client(
-            base_url=address.http_url, headers=address.headers, timeout=_PATIENCE_S, trust_env=not address.loopback
+            base_url=address.http_url, headers=address.headers, timeout=_TIMEOUT_S, trust_env=not address.loopback
         )
 
     def _probe(self, client: httpx.Client, words: int) -> int:

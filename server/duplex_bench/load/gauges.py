@@ -14,7 +14,7 @@ from duplex_bench.results.report import CPU
 MEMORY, POOL, TASKS, BLOCKS = "_used_bytes", "_pool_share", "_tasks", "_blocks"
 CACHED_VOICES = 8  # that an idle server keeps, so that its pools can be compared only once it has met as many
 MIB = 2**20
-_PATIENCE_S = 40  # longer than a dropped call waits to be resumed
+_TIMEOUT_S = 40  # longer than a dropped call waits to be resumed
 _POLL_S = 0.1
 
 
@@ -30,17 +30,14 @@ class Gauges:
 
     def __init__(self, address: Address) -> None:
         self._address, self._workers = address, list[psutil.Process]()
-        self._server = _listener(address) if address.loopback else None
-
-    @property
-    def sees_workers(self) -> bool:
-        return self._server is not None
+        self._server = _server_process(address) if address.loopback else None
+        self.sees_workers = self._server is not None
 
     def read(self) -> dict[str, float]:
         status = ask_status(self._address)
         return {**status.vitals, **dict(self._worker_gauges()), "calls": status.other_calls}
 
-    def at_rest(self, calls: int = 0) -> dict[str, float]:
+    def when_idle(self, calls: int = 0) -> dict[str, float]:
         """Waits until only `calls` are left, and then for new vitals. Each process takes them about once a second."""
         stale = self._first(lambda reading: reading["calls"] <= calls)
         counts = [name for name in stale if name.endswith(BLOCKS)]
@@ -56,7 +53,7 @@ class Gauges:
 
     def _first(self, wanted: Callable[[Mapping[str, float]], bool]) -> dict[str, float]:
         """Or the last, if none is."""
-        deadline_s = time.monotonic() + _PATIENCE_S
+        deadline_s = time.monotonic() + _TIMEOUT_S
         while not wanted(reading := self.read()) and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)
         return reading
@@ -72,7 +69,7 @@ class Gauges:
                 yield f"worker{number}{CPU}", round(process.cpu_percent() / 100, 3)  # since the last reading
 
 
-def _listener(address: Address) -> psutil.Process | None:
+def _server_process(address: Address) -> psutil.Process | None:
     port = urlsplit(address.http_url).port
     with suppress(psutil.Error, OSError):
         for each in psutil.net_connections("tcp"):

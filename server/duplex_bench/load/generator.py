@@ -1,12 +1,19 @@
-"""Runs a plan's calls in worker processes, and reads the server's gauges meanwhile."""
+"""The load generator: runs a plan's calls in worker processes, and reads the server's gauges meanwhile."""
 
 import asyncio
+import gc
 import itertools
+import multiprocessing
+import os
+import signal
+import sys
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.connection import Connection as Pipe
+from typing import TypeVar
 
 from duplex_bench.client.address import ask_metrics
 from duplex_bench.client.connection import Connection
@@ -14,14 +21,102 @@ from duplex_bench.client.events import Queued
 from duplex_bench.errors import BenchError, CallFailedError, CallRefusedError
 from duplex_bench.load.call_setup import RETRY_S, CallOpener, clock
 from duplex_bench.load.gauges import Gauges
-from duplex_bench.load.workers import Job, Wait, Worker, calls_by_process, run_jobs
 from duplex_bench.results.overload import METRICS
 from duplex_bench.results.report import Reading
 from duplex_bench.simulation.call_log import CallLog
+from duplex_bench.simulation.caller import Caller
+from duplex_bench.simulation.plan import Plan
 
+_CALLS_PER_PROCESS = 32
+_LEAD_S = 0.1  # for the start time to reach every worker
 _VISIT_SECONDS = 6
 _LONGEST_BACKOFF_S = 8
 _ARRIVAL_S = 3  # within which the callers of an overload arrive
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A job's pipe to the parent. All workers open their calls, then all fill their contexts, then all start."""
+
+    _pipe: Pipe
+
+    async def open_calls(self, calls: Sequence[tuple[CallOpener, CallLog]]) -> tuple[list[Caller | None], float]:
+        """Every job calls this once. Returns the callers that are ready, and the run's start."""
+        all_open = asyncio.Barrier(len(calls) + 1)
+
+        async def pass_barrier() -> None:
+            await all_open.wait()
+            await everywhere
+
+        async def wait_for_other_workers() -> None:
+            await all_open.wait()
+            await self._meet(0)
+
+        everywhere = asyncio.create_task(wait_for_other_workers())
+        callers = await asyncio.gather(*(opener.open(log, pass_barrier) for opener, log in calls))
+        await everywhere
+        gc.freeze()  # a full collection of the imports' objects would delay a send
+        return callers, await self._meet(sum(caller is not None for caller in callers))
+
+    async def _meet(self, opened: int) -> float:
+        self._pipe.send(opened)
+        return float(await asyncio.to_thread(self._pipe.recv))  # the loop must go on answering pings
+
+
+Outcome = TypeVar("Outcome")
+Job = Callable[[Worker], Coroutine[None, None, Outcome]]
+Wait = Callable[[float], bool]
+"""Waits until a moment, and says whether every job has ended, in which case it may return early."""
+
+
+def default_processes(plan: Plan) -> int:
+    share = _CALLS_PER_PROCESS // 2 if plan.extensions else _CALLS_PER_PROCESS  # Opus and echoes cost more
+    return min(-(-plan.calls // share), os.cpu_count() or 1)
+
+
+def calls_by_process(plan: Plan) -> list[range]:
+    return [range(first, plan.calls, plan.processes) for first in range(plan.processes)]
+
+
+def run_jobs(jobs: Sequence[Job[Outcome]], meanwhile: Callable[[int, float, Wait], None]) -> list[Outcome]:
+    """Runs each job in a process. `meanwhile` is given how many calls opened, and the run's start."""
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as cleanup:
+        pipes = []
+        for _ in jobs:
+            ours, theirs = context.Pipe()
+            worker = context.Process(target=_work, args=(theirs,))
+            worker.start()
+            cleanup.callback(worker.join)
+            cleanup.callback(worker.kill)
+            theirs.close()
+            pipes.append(cleanup.enter_context(ours))
+        try:
+            for pipe, job in zip(pipes, jobs, strict=True):  # as an argument, a large job would serialise the starts
+                pipe.send(job)
+            for _ in ("calls are open", "contexts are filled"):
+                opened, start_s = sum(pipe.recv() for pipe in pipes), clock() + _LEAD_S
+                for pipe in pipes:
+                    pipe.send(start_s)
+            meanwhile(opened, start_s, lambda until_s: all(pipe.poll(max(0.0, until_s - clock())) for pipe in pipes))
+            return [pipe.recv() for pipe in pipes]
+        except (EOFError, ConnectionError) as error:
+            raise BenchError("A process of the load generator died, so the run has no result.") from error
+
+
+def _work(pipe: Pipe) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    with asyncio.Runner(loop_factory=_new_loop) as runner:
+        pipe.send(runner.run(pipe.recv()(Worker(pipe))))
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
 
 _Share = tuple[list[CallLog], float]
 """A worker's logs, and the cores that it used during the run."""
@@ -34,9 +129,6 @@ def run_load(opener: CallOpener, on_start: Callable[[int, float], None]) -> tupl
     """
     plan, gauges, readings = opener.plan, Gauges(opener.address), list[Reading]()
 
-    def read_metrics() -> dict[str, float]:
-        return ask_metrics(opener.address, METRICS) if plan.overload else {}
-
     def read_gauges(opened: int, start_s: float, wait: Wait) -> None:
         on_start(opened, start_s)
         with suppress(BenchError):
@@ -45,10 +137,11 @@ def run_load(opener: CallOpener, on_start: Callable[[int, float], None]) -> tupl
             if wait(start_s + second):
                 break
             with suppress(BenchError):  # the calls report a server that is gone
-                readings.append(Reading(round(clock() - start_s, 3), gauges.read(), read_metrics()))
+                metrics = ask_metrics(opener.address, METRICS) if plan.overload else {}
+                readings.append(Reading(round(clock() - start_s, 3), gauges.read(), metrics))
 
     if plan.overload:  # the counters' values before the run
-        readings.append(Reading(0, {}, read_metrics()))
+        readings.append(Reading(0, {}, ask_metrics(opener.address, METRICS)))
     job = _offer_calls if plan.overload else _run_calls
     jobs: list[Job[_Share]] = [partial(job, opener, calls) for calls in calls_by_process(plan)]
     shares = run_jobs(jobs + [partial(_run_visits, opener)] * bool(plan.visitors), read_gauges)

@@ -2,14 +2,14 @@
 
 import os
 import re
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from itertools import pairwise
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any
 
 import psutil
@@ -32,9 +32,8 @@ def server_at(
     if url is None:
         return launched_server(flags, key=key)
     if flags:
-        raise BenchError(
-            f"The server at --url is already running, so it cannot take {' '.join(without_secrets(flags))}."
-        )
+        shown = " ".join(without_secrets(flags))
+        raise BenchError(f"The server at --url is already running, so it cannot take {shown}.")
     return nullcontext((Address.parse(url, key), None))
 
 
@@ -44,25 +43,12 @@ def launched_server(
 ) -> Iterator[tuple[Address, Launch]]:
     """Yields once the server is ready. All that it prints goes to standard error."""
     # The last value of a flag wins, so neither `flags` nor a DUPLEX_ variable can open it to the network.
-    command = [
-        sys.executable,
-        "-m",
-        "duplex_server",
-        *flags,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-        "--drain-seconds",
-        "0",
-        "--no-call-log",
-    ]
+    local = "--host", "127.0.0.1", "--port", "0", "--drain-seconds", "0", "--no-call-log"
+    command = [sys.executable, "-m", "duplex_server", *flags, *local]
     gpu_before = _gpu_used_bytes()
     launch, started_s, stopping = Launch(without_secrets(flags)), time.perf_counter(), threading.Event()
     env = {**os.environ, **(variables or {})}
-    process = subprocess.Popen(
-        command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
-    )
+    process = Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, text=True, errors="replace")
     assert process.stdout is not None
     try:
         watched = psutil.Process(process.pid), launch, gpu_before, stopping
@@ -76,7 +62,7 @@ def launched_server(
         else:
             raise BenchError(f"The server exited with status {process.wait()} before it was ready; see above.")
         launch.ready_s = round(time.perf_counter() - started_s, 3)
-        threading.Thread(target=_forward, args=(process.stdout,), daemon=True).start()
+        threading.Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
         yield Address.parse(found[0], _key_in(flags) or key or env.get(KEY_VARIABLE)), launch
     finally:
         stopping.set()
@@ -113,19 +99,14 @@ def _watch(root: psutil.Process, launch: Launch, gpu_before: int | None, stoppin
             launch.peak_gpu_bytes = max(launch.peak_gpu_bytes or 0, used - gpu_before)
 
 
-def _forward(lines: Iterable[str]) -> None:
-    for line in lines:
-        sys.stderr.write(line)
-
-
-def _stop(process: subprocess.Popen[str]) -> None:
+def _stop(process: Popen[str]) -> None:
     """The engine has a process of its own, which would keep the GPU if only its parent were killed."""
     if process.poll() is not None:
         return
     descendants = psutil.Process(process.pid).children(recursive=True)
     try:
         process.terminate()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             process.wait(STOP_TIMEOUT_S)
     finally:
         process.kill()
@@ -136,17 +117,15 @@ def _stop(process: subprocess.Popen[str]) -> None:
 
 
 @cache
-def _devices() -> list[Any]:
-    try:
+def _gpus() -> list[Any]:
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
+    return []
 
 
 def _gpu_used_bytes() -> int | None:
     """Of all GPUs and all processes, since in a container NVML's process ids are not ours. None without a GPU."""
-    try:
-        return sum(pynvml.nvmlDeviceGetMemoryInfo(device).used for device in _devices()) if _devices() else None
-    except pynvml.NVMLError:
-        return None
+    with suppress(pynvml.NVMLError):
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in _gpus()) if _gpus() else None
+    return None

@@ -1,19 +1,22 @@
 """A report's conditions and outcomes as named sentences, for the terminal and the page."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from duplex_bench.client.address import ServerStatus
-from duplex_bench.results.first_audio import FirstAudio
 from duplex_bench.results.overload import Overload
-from duplex_bench.results.replies import Playback, TurnTaking
-from duplex_bench.results.report import LATE_SEND_MS, Chats, Extras, Launch, Report, Run, Sweep
+from duplex_bench.results.replies import FirstAudio, Playback, TurnTaking
+from duplex_bench.results.report import LATE_SEND_MS, Chats, Launch, Report, Run, Sweep
 from duplex_bench.results.spread import Spread
 from duplex_bench.simulation.conversation import NOISE_DBFS
 
+RUN_HEADINGS = "Run", "SPEAK p50", "SPEAK p99", "All p99", "Onset p50", "Misses", "Calls lost", "Speaking"
 _MAX_LISTED = 8
 _STARTS = {"fresh": "", "midcall": "in mid-call", "full": "with full contexts"}
+
+Facts = Iterator[tuple[str, str]]
+"""Rows of a heading and a sentence."""
 
 
 def finding(sweep: Sweep) -> str:
@@ -24,21 +27,20 @@ def finding(sweep: Sweep) -> str:
     return f"{_count(sweep.most_calls, 'call')} stay{'s' * (sweep.most_calls == 1)} within {limit}{end}."
 
 
-def server_conditions(server: ServerStatus, launch: Launch | None) -> Iterator[tuple[str, str]]:
+def server_conditions(server: ServerStatus, launch: Launch | None) -> Facts:
     engine = server.engine
     traits = [str(engine.get("name")), f"room for {_count(engine.get('max_calls', 0), 'call')}"]
     traits.append("speech on" if engine.get("speech") else "speech off")
     if server.scripted:
         traits.append("random weights, scripted schedule")
     yield "Engine", ", ".join(traits)
-    if details := engine.get("details"):
-        yield "Details", ", ".join(f"{name}={value}" for name, value in details.items())
+    yield from pairs("Details", engine.get("details") or {})
     if launch:
         gpu = f", peak GPU memory {launch.peak_gpu_bytes / 2**30:.2f} GiB" if launch.peak_gpu_bytes else ""
         yield "Server", f"ready in {launch.ready_s:.1f} s, peak RSS {launch.peak_rss_bytes / 1e9:.2f} GB{gpu}"
 
 
-def conditions(report: Report) -> Iterator[tuple[str, str]]:
+def conditions(report: Report) -> Facts:
     plan = report.runs[0].plan
     yield from server_conditions(report.server, report.launch)
     timing = f"{plan.seconds} s after {plan.warmup_s} s of warm-up, {plan.chunk_ms} ms chunks"
@@ -54,11 +56,10 @@ def conditions(report: Report) -> Iterator[tuple[str, str]]:
     )
     if plan.prompt is not None:
         yield "Prompt", plan.prompt
-    if plan.config:
-        yield "Config", ", ".join(f"{name}={value}" for name, value in plan.config.items())
+    yield from pairs("Config", plan.config)
 
 
-def outcome(run: Run) -> Iterator[tuple[str, str]]:
+def outcome(run: Run) -> Facts:
     misses, generator = run.misses, run.generator
     if response := run.response:
         spoken = _count(response.answered + response.unanswered, "utterance")
@@ -80,14 +81,18 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
     causes = f"{misses.late} late, {misses.unanswered} never answered"
     yield "Misses", f"{misses.total} of {_count(misses.due, 'unit')} ({misses.share:.2%}): {causes}"
     yield "Calls", ", ".join(f"{count} {outcome}" for outcome, count in run.outcomes.items())
-    yield from _listed("", Counter(f"{call.outcome}: {call.reason}" for call in run.calls if call.reason))
+    yield from listed("", Counter(f"{call.outcome}: {call.reason}" for call in run.calls if call.reason))
     if run.speaking_share is not None:
         yield "Speaking", f"{run.speaking_share:.1%} of answered units, {run.speech_s:.1f} s of speech"
     if context := run.context_tokens:
         evictions = f"; {_count(run.evictions, 'eviction')}" if run.evictions else ""
         yield "Context", f"{context.min:.0f} to {context.max:.0f} tokens, median {context.p50:.0f}{evictions}"
     if extras := run.extensions:
-        yield "Extensions", f"{steering(extras)}; {_count(extras.echo_calls, 'call')} with an echo"
+        counts = f"{extras.ducks} ducks, {extras.unducks} unducks, {extras.flushes} flushes, {extras.resumes} resumes"
+        yield (
+            "Extensions",
+            f"{counts}, {extras.transcripts} transcripts; {_count(extras.echo_calls, 'call')} with an echo",
+        )
     if wire := run.wire:
         rates = (f"{rate:,.0f} B/s ({rate / 125:.0f} kbit/s)" for rate in (wire.up_bytes_per_s, wire.down_bytes_per_s))
         yield "Wire", "{} up and {} down, for each call".format(*rates)
@@ -99,7 +104,7 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
                 yield "", f"opening in {kind} took {spread.p50:.0f} ms at p50 and {spread.max:.0f} ms at most"
     if run.chats:
         yield "Chats", chat_figures(run.chats)
-        yield from _listed("", Counter(f"failed: {chat.failure}" for chat in run.chats.requests if chat.failure))
+        yield from listed("", Counter(f"failed: {chat.failure}" for chat in run.chats.requests if chat.failure))
     if loops := [f"{name} {lag.p50:.1f} ms (max {lag.max:.1f})" for name, lag in run.loop_lag_ms.items() if lag]:
         yield "Loop lag", f"a typical second's worst: {', '.join(loops)}"
     if uses := [f"{name} {use.mean:.2f} ({use.worst_second:.2f})" for name, use in run.cpu_cores.items()]:
@@ -111,7 +116,7 @@ def outcome(run: Run) -> Iterator[tuple[str, str]]:
             yield "", f"it used {generator.cpu_cores:.2f} cores"
         if generator.longest_write_ms > LATE_SEND_MS:
             yield "", f"the longest write to a socket took {generator.longest_write_ms:.0f} ms"
-    yield from _listed("Warnings", Counter(run.warnings))
+    yield from listed("Warnings", run.warnings)
     if overload := run.overload:
         yield "Overload", overload_figures(overload)
         yield "", f"NOT MET: {'; '.join(overload.faults)}" if overload.faults else "met"
@@ -138,12 +143,6 @@ def overload_figures(overload: Overload) -> str:
     return "; ".join([callers, attempts, *replies, f"peaks and increases in /metrics: {metrics}"])
 
 
-def steering(extras: Extras) -> str:
-    flushes = f"{extras.flushes} flush{'es' * (extras.flushes != 1)}"
-    others = _count(extras.transcripts, "transcript"), _count(extras.resumes, "resume")
-    return ", ".join([_count(extras.ducks, "duck"), _count(extras.unducks, "unduck"), flushes, *others])
-
-
 def turn_figures(timed: FirstAudio) -> str:
     answered = f"{timed.answered} of {_count(len(timed.turns), 'turn')} answered"
     doubts = f", {timed.mistimed} mistimed" if timed.mistimed else ""
@@ -163,7 +162,13 @@ def _typical_and_worst(spread: Spread | None) -> str:
     return f"p50 {spread.p50:.1f} ms (worst {spread.max:.1f})" if spread else "unknown"
 
 
-def _listed(heading: str, texts: Counter[str]) -> Iterator[tuple[str, str]]:
+def pairs(heading: str, values: Mapping[str, object]) -> Facts:
+    if values:
+        yield heading, ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def listed(heading: str, counts: Mapping[str, int]) -> Facts:
+    texts = Counter(counts)
     for row, (text, count) in enumerate(texts.most_common(_MAX_LISTED)):
         yield "" if row else heading, f"{count} x {text}"
     if len(texts) > _MAX_LISTED:
@@ -172,3 +177,11 @@ def _listed(heading: str, texts: Counter[str]) -> Iterator[tuple[str, str]]:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def run_row(run: Run) -> list[str]:
+    """The cells under `RUN_HEADINGS`."""
+    times = run.speak.lag_ms, run.speak.lag_ms, run.all.lag_ms, run.playback.onset_ms
+    ranks = "p50", "p99", "p99", "p50"
+    cells = (f"{getattr(spread, rank):.0f}" if spread else "-" for spread, rank in zip(times, ranks, strict=True))
+    return [run.label, *cells, f"{run.misses.share:.1%}", str(run.lost_calls), f"{run.speaking_share or 0:.0%}"]

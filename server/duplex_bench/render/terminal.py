@@ -1,17 +1,17 @@
 """Shows a report in a terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from duplex_bench.load.gauges import BLOCKS, MEMORY, MIB, POOL, TASKS, Check
-from duplex_bench.render.summary import conditions, finding, outcome
-from duplex_bench.results.compare import Change
+from duplex_bench.render.summary import RUN_HEADINGS, Facts, conditions, finding, outcome, run_row
 from duplex_bench.results.report import MISS_MS, Answers, Report, Run
 from duplex_bench.results.spread import Spread
+from duplex_bench.results.storage import Change, figures
 
 _PERCENTILES = ("p50", "p95", "p99", "max")
 
@@ -49,13 +49,9 @@ def show_changes(changes: Sequence[Change], differences: Sequence[str], console:
 
 
 def _curve(runs: Sequence[Run]) -> Table:
-    table = numbers_table("Calls", "SPEAK\np50", "p99", "all\np99", "onset\np50", "misses", "lost\ncalls", "speaking")
+    table = numbers_table(*(heading.replace(" ", "\n") for heading in RUN_HEADINGS))
     for run in runs:
-        speak = _cells(run.speak.lag_ms)
-        lags = speak[0], speak[2], _cells(run.all.lag_ms)[2], _cells(run.playback.onset_ms)[0]
-        table.add_row(
-            str(run.plan.calls), *lags, f"{run.misses.share:.1%}", str(run.lost_calls), f"{run.speaking_share or 0:.0%}"
-        )
+        table.add_row(*run_row(run))
     return table
 
 
@@ -64,8 +60,8 @@ def _show_run(run: Run, console: Console) -> None:
         console.print(_lags(run))
     if run.all.stages_ms:
         console.print(_stages(run))
-    if any(_waits(run).values()):
-        console.print(_heard(run))
+    if (latencies := _latencies(run)).row_count:
+        console.print(latencies)
     console.print(facts(outcome(run)))
     show_notes(run.notes, console)
 
@@ -75,7 +71,8 @@ def show_notes(notes: Sequence[str], console: Console) -> None:
         console.print(Text(f"\n{note}", style="yellow"))
 
 
-def show_checks(checks: Sequence[Check], console: Console) -> None:
+def show_suite(conditions: Facts, table: RenderableType, checks: Sequence[Check], console: Console) -> None:
+    console.print("", facts(conditions), table)
     for check in checks:
         verdict = ("met    ", "green") if check.met else ("NOT MET", "bold red")
         console.print(Text.assemble(verdict, f"  {check.name}; measured {check.measured}"))
@@ -100,7 +97,7 @@ def gauges_table(columns: Mapping[str, Mapping[str, float]], *plain: str) -> Tab
     return table
 
 
-def facts(rows: Iterator[tuple[str, str]]) -> Table:
+def facts(rows: Facts) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True, min_width=9)
     grid.add_column(overflow="fold")
@@ -128,15 +125,11 @@ def _stage_rows(answers: Answers) -> dict[str, Spread | None]:
     return answers.stages_ms | {"outside": answers.outside_engine_ms}
 
 
-def _waits(run: Run) -> dict[str, Spread | None]:
+def _latencies(run: Run) -> Table:
+    table, timed = numbers_table("Heard, ms", "replies", *_PERCENTILES), run.first_audio
     waits = {"response": run.response.time_ms if run.response else None, "onset": run.playback.onset_ms}
-    timed = run.first_audio
-    return waits | ({"first audio": timed.client_ms, "after_turn": timed.engine_ms} if timed else {})
-
-
-def _heard(run: Run) -> Table:
-    table = numbers_table("Heard, ms", "replies", *_PERCENTILES)
-    for name, spread in _waits(run).items():
+    waits |= {"first audio": timed.client_ms, "after_turn": timed.engine_ms} if timed else {}
+    for name, spread in waits.items():
         if spread:
             table.add_row(name, str(spread.count), *_cells(spread))
     return table
@@ -146,24 +139,16 @@ def _comparison(runs: Sequence[Run]) -> Table:
     table = numbers_table("Side by side")
     for run in runs:
         table.add_column(Text(run.label), justify="right", overflow="fold")
-    columns = [dict(_headlines(run)) for run in runs]
-    for name in columns[0]:
-        if any(column[name] != "-" for column in columns):
-            table.add_row(name, *(column[name] for column in columns))
+    for row in zip(*map(figures, runs), strict=True):
+        if any(value is not None for _, value, _ in row):
+            table.add_row(row[0][0], *(_number(value) for _, value, _ in row))
     return table
 
 
-def _headlines(run: Run) -> Iterator[tuple[str, str]]:
-    for name, spread in (_waits(run) | {"lag": run.all.lag_ms}).items():
-        for percentile, cell in zip(_PERCENTILES, _cells(spread), strict=True):
-            if percentile != "p99":
-                yield f"{name} {percentile}, ms", cell
-    yield "answered", str(run.response.answered) if run.response else "-"
-    yield "not answered", str(run.response.unanswered) if run.response else "-"
-    yield "underruns", str(run.playback.underruns)
-    yield "underruns, ms", f"{run.playback.underrun_ms:.0f}"
-    yield "misses", str(run.misses.total)
-    yield "calls completed", str(run.outcomes["completed"])
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1f}" if isinstance(value, float) and value < 1000 else f"{value:.0f}"
 
 
 def numbers_table(first: str, *numeric: str) -> Table:
@@ -175,7 +160,4 @@ def numbers_table(first: str, *numeric: str) -> Table:
 
 
 def _cells(spread: Spread | None) -> list[str]:
-    if spread is None:
-        return ["-"] * len(_PERCENTILES)
-    values = (spread.p50, spread.p95, spread.p99, spread.max)
-    return [f"{value:.1f}" if value < 1000 else f"{value:.0f}" for value in values]
+    return [_number(float(getattr(spread, rank)) if spread else None) for rank in _PERCENTILES]

@@ -1,8 +1,10 @@
-"""A recording's entries as a client's messages, and the server's messages as entries, in each protocol."""
+"""A recording's entries as a client's messages, and the server's messages as entries, in each protocol.
+
+The client answers the `greeting` event with `start_message`, and the server answers that with the `ready` event.
+"""
 
 from base64 import b64encode
 from collections.abc import Iterator
-from typing import Protocol
 from urllib.parse import parse_qsl, urlencode
 
 import numpy as np
@@ -14,24 +16,7 @@ from duplex_server.media.codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 
-_RESAMPLER_DELAY_SAMPLES = 24  # the server's, which the recorded sound has had once already
-
-
-class Dialect(Protocol):
-    greeting: str  # the type of the event that `opening` answers
-    ready: str  # and of that which answers it
-    opening: Entry
-
-    def url(self, address: Address) -> str: ...
-
-    def sound(self, samples: Samples, heard_samples: int) -> Entry:
-        """`heard_samples` counts the call's sound up to the end of this."""
-
-    def request(self, entry: Entry) -> Entry | None: ...
-
-    def result(self, call_id: str, text: str) -> Entry: ...
-
-    def read(self, event: Entry) -> Iterator[Entry]: ...
+_RESAMPLER_DELAY_SAMPLES = 24  # the server's, which the recorded audio has had once already
 
 
 def _base64(data: bytes) -> str:
@@ -60,12 +45,12 @@ class OpenBMB:
                 if (clip := recording.attachment(span)) is None:
                     raise BenchError("The recording's voice clip is damaged, so the call cannot be placed again.")
                 payload[field] = _base64(clip)
-        self.opening = {"type": "session.init", "payload": payload}
+        self.start_message = {"type": "session.init", "payload": payload}
 
     def url(self, address: Address) -> str:
         return address.realtime_url(self._mode == "video", self._mode == "half_duplex")
 
-    def sound(self, samples: Samples, heard_samples: int) -> Entry:
+    def audio(self, samples: Samples, heard_samples: int) -> Entry:
         return self._input(audio=_base64(samples.astype("<f4").tobytes()), input_id=str(heard_samples))
 
     def request(self, entry: Entry) -> Entry | None:
@@ -116,16 +101,16 @@ class OpenAI:
         import soxr
 
         self._recording, self._settings = recording, start["settings"]
-        sound = np.concatenate([np.zeros(0, np.float32), *map(recording.samples, recording.of("audio"))])
-        sound = np.pad(sound, (0, _RESAMPLER_DELAY_SAMPLES))[_RESAMPLER_DELAY_SAMPLES:]
-        self._sound = soxr.resample(sound, INPUT_RATE, OUTPUT_RATE)  # whole, or a commit would miss its last samples
+        recorded = np.concatenate([np.zeros(0, np.float32), *map(recording.samples, recording.of("audio"))])
+        recorded = np.pad(recorded, (0, _RESAMPLER_DELAY_SAMPLES))[_RESAMPLER_DELAY_SAMPLES:]
+        self._audio = soxr.resample(recorded, INPUT_RATE, OUTPUT_RATE)  # whole, or a commit would miss its last samples
         self._items: list[str] = []  # of the replies
         audio: Entry = {
             "input": {"transcription": {} if recording.header["engine"]["transcripts"] else None},
             "output": {"voice": start["voice_name"]},
         }
         spoken = self._settings.get("generate_audio") is not False
-        self.opening = self._instruct(start, audio=audio, output_modalities=["audio" if spoken else "text"])
+        self.start_message = self._instruct(start, audio=audio, output_modalities=["audio" if spoken else "text"])
 
     def url(self, address: Address) -> str:
         query = {name: value for name, value in self._settings.items() if value is not None}
@@ -133,9 +118,9 @@ class OpenAI:
         query.pop("mode", None)  # it would name the other protocol
         return f"{address.realtime_url(False).partition('?')[0]}?{urlencode(query)}"
 
-    def sound(self, samples: Samples, heard_samples: int) -> Entry:
+    def audio(self, samples: Samples, heard_samples: int) -> Entry:
         first, end = (count * OUTPUT_RATE // INPUT_RATE for count in (heard_samples - len(samples), heard_samples))
-        return {"type": "input_audio_buffer.append", "audio": _base64(encode_pcm16(self._sound[first:end]))}
+        return {"type": "input_audio_buffer.append", "audio": _base64(encode_pcm16(self._audio[first:end]))}
 
     def request(self, entry: Entry) -> Entry | None:
         match entry["type"]:

@@ -8,30 +8,24 @@ from statistics import fmean
 from typing import get_args
 
 from duplex_bench.client.address import ServerStatus
-from duplex_bench.results.first_audio import FirstAudio
-from duplex_bench.results.overload import Overload, judge_overload
-from duplex_bench.results.replies import (
-    Exchange,
-    Playback,
-    Responses,
-    TurnTaking,
-    exchanges,
-    measured_replies,
-    playback,
-    responses,
-    turn_taking,
-)
+from duplex_bench.results import replies
+from duplex_bench.results.overload import Overload
+from duplex_bench.results.replies import Exchange, FirstAudio, Playback, Responses, TurnTaking
 from duplex_bench.results.spread import Spread
 from duplex_bench.simulation.call_log import CallLog, Outcome, Unit
+from duplex_bench.simulation.clips import Span
 from duplex_bench.simulation.plan import Plan
 from duplex_bench.simulation.player import Reply
-from duplex_bench.simulation.utterances import Span
 from duplex_model.engine import OUTPUT_RATE
 
 FORMAT_VERSION = 1
 CPU = "_cpu_cores"
 MISS_MS = 1000.0
 LATE_SEND_MS = 10.0
+LATE_NOTE = (
+    "Over 1% of the messages were sent late: this machine was too busy, or the server stopped reading. "
+    "The load was not the one planned, and the lags include that delay."
+)
 SCRIPTED_NOTE = (
     "The weights are random and a script decides when each call listens and speaks; sampling still runs. "
     "These figures show speed, not the quality of speech."
@@ -106,6 +100,11 @@ class Misses:
     total: int
     share: float
 
+    @classmethod
+    def of(cls, due: int, answered: int, late: int) -> "Misses":
+        missed = late + due - answered
+        return cls(due, late, due - answered, missed, missed / max(1, due))
+
 
 @dataclass(frozen=True)
 class Generator:
@@ -126,7 +125,7 @@ class Visits:
 
 
 @dataclass(frozen=True)
-class Extras:
+class ExtensionCounts:
     """What the extensions did after the warm-up, over all calls."""
 
     ducks: int
@@ -178,7 +177,7 @@ class Run:
     visits: Visits | None
     warnings: dict[str, int]
     calls: list[CallRecord]
-    extensions: Extras | None = None
+    extensions: ExtensionCounts | None = None
     wire: Wire | None = None
     first_audio: FirstAudio | None = None
     chats: Chats | None = None
@@ -228,8 +227,6 @@ def build_run(
     spoken: Sequence[Sequence[Span]] | None,
     readings: Sequence[Reading] = (),
     generator_cores: float | None = None,
-    *,
-    judge_replies: bool = False,
 ) -> Run:
     """`spoken` has the utterances of each file or of each call, or is None where no answers are expected."""
     logs, visitors = logs[: plan.calls], logs[plan.calls :]
@@ -239,18 +236,18 @@ def build_run(
     speaking = [unit for unit in answered if unit.speaks]
     overall = _answers(answered)
     outcomes = Counter(call.outcome for call in calls)
-    generator = _generator(logs, generator_cores)
-    misses = _misses(sum(max(0, log.units_due(plan) - plan.warmup_s) for log in logs), overall)
-    asked = [each for call in calls for each in call.utterances]
-    scrapes = [reading.metrics for reading in readings]
+    delays_ms = [delay_ms for log in logs for delay_ms in log.send_delays_ms]
+    late_sends, longest_ms = sum(ms > LATE_SEND_MS for ms in delays_ms), max(log.longest_write_ms for log in logs)
+    misses = Misses.of(sum(max(0, log.units_due(plan) - plan.warmup_s) for log in logs), overall.units, overall.late)
+    loop_lags: dict[str, list[float]] = {"server": [], "engine": []} | _by_process(measured, "_loop_lag_ms")
     unitless_samples = sum(reply.samples for call in calls for reply in call.replies if reply.unit is None)
     return Run(
         label=label,
-        notes=_notes(generator),
+        notes=[LATE_NOTE] if 100 * late_sends > len(delays_ms) else [],
         plan=plan,
         outcomes={name: outcomes[name] for name in get_args(Outcome) if name != "queued" or plan.overload},
-        response=responses(asked) if spoken else None,
-        playback=playback(plan, logs),
+        response=replies.responses([each for call in calls for each in call.utterances]) if spoken else None,
+        playback=replies.playback(plan, logs),
         misses=misses,
         listen=_answers([unit for unit in answered if not unit.speaks]),
         speak=_answers(speaking),
@@ -258,23 +255,17 @@ def build_run(
         speaking_share=len(speaking) / len(answered) if answered else None,
         speech_s=(sum(unit.speech_samples for unit in speaking) + unitless_samples) / OUTPUT_RATE,
         context_tokens=Spread.of(unit.context_tokens for unit in answered),
-        evictions=0 if plan.half_duplex else sum(map(_evictions, calls)),
-        generator=generator,
-        loop_lag_ms={"server": None, "engine": None}
-        | {name: Spread.of(lags) for name, lags in _by_process(measured, "_loop_lag_ms").items()},
+        evictions=0 if plan.half_duplex else sum(evictions(call.units) for call in calls),
+        generator=Generator(late_sends, Spread.of(delays_ms), round(longest_ms, 3), generator_cores),
+        loop_lag_ms={name: Spread.of(lags) for name, lags in loop_lags.items()},
         readings=list(readings),
         visits=_visits(visitors) if plan.visitors else None,
         warnings=dict(sum((log.warnings for log in logs), Counter[str]())),
         calls=calls,
-        extensions=_extras(plan, logs) if plan.extensions else None,
+        extensions=_extension_counts(plan, logs) if plan.extensions else None,
         wire=_wire(plan, [log for log in logs if log.outcome == "completed"]),
-        turn_taking=turn_taking(plan, logs) if plan.conversation else None,
-        overload=judge_overload(logs, scrapes, misses.share, asked if judge_replies else None)
-        if plan.overload
-        else None,
-        cpu_cores={
-            name: CpuUse(round(fmean(cores), 3), max(cores)) for name, cores in _by_process(measured, CPU).items()
-        },
+        turn_taking=replies.turn_taking(plan, logs) if plan.conversation else None,
+        cpu_cores={name: CpuUse(round(fmean(each), 3), max(each)) for name, each in _by_process(measured, CPU).items()},
     )
 
 
@@ -283,10 +274,10 @@ def _by_process(readings: Sequence[Mapping[str, float]], suffix: str) -> dict[st
     return {name.removesuffix(suffix): [vitals[name] for vitals in readings if name in vitals] for name in names}
 
 
-def _extras(plan: Plan, logs: Sequence[CallLog]) -> Extras:
+def _extension_counts(plan: Plan, logs: Sequence[CallLog]) -> ExtensionCounts:
     seen = sum((log.events for log in logs), Counter[str]())
     echoes = sum(plan.echo_delay_ms(log.call) is not None for log in logs)
-    return Extras(seen["Duck"], seen["Unduck"], seen["Flush"], seen["Transcript"], seen["Resumed"], echoes)
+    return ExtensionCounts(seen["Duck"], seen["Unduck"], seen["Flush"], seen["Transcript"], seen["Resumed"], echoes)
 
 
 def _wire(plan: Plan, logs: Sequence[CallLog]) -> Wire | None:
@@ -296,19 +287,12 @@ def _wire(plan: Plan, logs: Sequence[CallLog]) -> Wire | None:
 
 
 def _record(plan: Plan, log: CallLog, utterances: Sequence[Span]) -> CallRecord:
-    return CallRecord(
-        call=log.call,
-        phase_s=log.opens_s(plan),
-        outcome=log.outcome,
-        reason=log.reason,
-        units=log.units[plan.warmup_s :],
-        utterances=exchanges(plan, log, utterances),
-        replies=measured_replies(plan, log),
-    )
+    measured = log.units[plan.warmup_s :], replies.exchanges(plan, log, utterances), replies.measured_replies(plan, log)
+    return CallRecord(log.call, log.opens_s(plan), log.outcome, log.reason, *measured)
 
 
-def _evictions(call: CallRecord) -> int:
-    lengths = [unit.context_tokens for unit in call.units if unit.context_tokens is not None]
+def evictions(units: Sequence[Unit]) -> int:
+    lengths = [unit.context_tokens for unit in units if unit.context_tokens is not None]
     return sum(after < before for before, after in pairwise(lengths))
 
 
@@ -339,28 +323,3 @@ def _stage_names(units: Sequence[Unit]) -> list[str]:
     fullest_first = sorted(units, key=lambda unit: -len(unit.stages_ms))
     names = dict.fromkeys(name for unit in fullest_first for name in unit.stages_ms)
     return sorted(names, key=lambda name: name == "total")
-
-
-def _misses(due: int, answers: Answers) -> Misses:
-    unanswered = due - answers.units
-    return Misses(due, answers.late, unanswered, answers.late + unanswered, (answers.late + unanswered) / max(1, due))
-
-
-def _generator(logs: Sequence[CallLog], cores: float | None) -> Generator:
-    delays_ms = [delay_ms for log in logs for delay_ms in log.send_delays_ms]
-    return Generator(
-        late_sends=sum(delay_ms > LATE_SEND_MS for delay_ms in delays_ms),
-        send_delay_ms=Spread.of(delays_ms),
-        longest_write_ms=round(max(log.longest_write_ms for log in logs), 3),
-        cpu_cores=cores,
-    )
-
-
-def _notes(generator: Generator) -> list[str]:
-    notes = []
-    if generator.send_delay_ms and generator.send_delay_ms.p99 > LATE_SEND_MS:
-        notes.append(
-            "Over 1% of the messages were sent late: this machine was too busy, or the server stopped "
-            "reading. The load was not the one planned, and the lags may be off."
-        )
-    return notes

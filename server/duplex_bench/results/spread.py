@@ -1,9 +1,11 @@
 """The summary of a set of measurements."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,10 @@ class Spread:
 
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Spread | None":
-        ranked = sorted(round(value, 3) for value in values if value is not None)
-        if not ranked:
-            return None
-        p50, p95, p99 = (ranked[-(-percent * len(ranked) // 100) - 1] for percent in (50, 95, 99))
-        return cls(len(ranked), ranked[0], p50, p95, p99, ranked[-1])
+        return cls.of_counts(Counter(round(value, 3) for value in values if value is not None))
 
     @classmethod
-    def of_counts(cls, counts: Mapping[int, int]) -> "Spread | None":
+    def of_counts(cls, counts: Mapping[Any, int]) -> "Spread | None":
         """Takes how often each value was seen."""
         if not (ranked := sorted(counts)):
             return None

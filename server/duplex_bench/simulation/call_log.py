@@ -30,7 +30,7 @@ class Unit:
 class ReplyStart:
     """How a reply began."""
 
-    audio_s: float | None = None  # when its first came, after the run's start
+    audio_s: float | None = None  # when its first audio came, after the run's start
     after_turn_ms: float | None = None  # as the engine gave it
 
 
@@ -76,7 +76,7 @@ class CallLog:
 
     def add(self, event: Event, start_s: float) -> None:
         """Raises `CallFailedError` for an answer that fits no unit, since no later lag could be trusted."""
-        self.player.take(event, event.received_s - start_s)
+        self.player.on_event(event, event.received_s - start_s)
         match event:
             case UnitDone():
                 self._answer(event, start_s)

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
-from duplex_bench.client.connection import Traffic
-from duplex_bench.client.events import Audio, Event
+from duplex_bench.client.connection import Connection, Traffic
+from duplex_bench.client.events import IMAGE, OPUS, Audio
 from duplex_bench.client.opus import PACKET_MS, PACKET_SAMPLES, MicrophoneEncoder
-from duplex_bench.client.wire import IMAGE, OPUS
 from duplex_bench.errors import CallFailedError
 from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.simulation.clips import SILENT_UNIT, UNIT_SAMPLES, EncodedClip, append_message
@@ -18,7 +16,7 @@ from duplex_bench.simulation.conversation import Conversation
 from duplex_bench.simulation.plan import Plan
 from duplex_model.engine import INPUT_RATE
 
-PATIENCE_S = 10.0  # how long answers may still come after the last unit was due to be sent
+ANSWER_TIMEOUT_S = 10.0  # how long answers may still come after the last unit was due to be sent
 BROWSER_EXTENSIONS = {
     "audio": {"input": "opus", "output": "opus", "frame_ms": PACKET_MS},
     "playback": True,
@@ -31,25 +29,11 @@ _MOST_PACKETS_AHEAD = 5  # more would hold up the other calls' sends
 Clock = Callable[[], float]
 
 
-class CallConnection(Protocol):
-    """What a caller needs of the client's `Connection`."""
-
-    traffic: Traffic
-
-    async def send(self, message: bytes) -> None: ...
-
-    async def send_frame(self, kind: int, body: bytes) -> None: ...
-
-    async def receive(self) -> Event: ...
-
-    async def close(self, *, goodbye: bool = True) -> None: ...
-
-
 @dataclass
 class Caller:
     """A plain caller, which sends float32 audio in JSON and uses no extension."""
 
-    connection: CallConnection
+    connection: Connection
     source: EncodedClip | Conversation
     plan: Plan
     log: CallLog
@@ -60,13 +44,13 @@ class Caller:
         opens_s, units = start_s + self.log.opens_s(self.plan), self.log.units_due(self.plan)
         sending = asyncio.create_task(self._send(start_s, opens_s, units))
         try:
-            async with asyncio.timeout(opens_s + units + PATIENCE_S - self.clock()):
+            async with asyncio.timeout(opens_s + units + ANSWER_TIMEOUT_S - self.clock()):
                 await self._receive(start_s, units)
                 if not goodbye:
                     await self.connection.send(SILENT_UNIT)
                     await self.connection.close(goodbye=False)
         except TimeoutError:
-            self.log.fail(CallFailedError(f"units were unanswered {PATIENCE_S:g} s after the last was due"))
+            self.log.fail(CallFailedError(f"units were unanswered {ANSWER_TIMEOUT_S:g} s after the last was due"))
         except CallFailedError as error:
             self.log.fail(error)
         finally:

@@ -1,21 +1,60 @@
-"""The files that callers play, and their encoding as wire messages."""
+"""The files that callers play: reading them, finding their utterances, and encoding them as messages."""
 
 import io
 from base64 import b64encode
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from duplex_bench.errors import BenchError
-from duplex_bench.simulation.utterances import Span, loud_spans, utterances
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_model.speech.media import read_audio, read_frames
 
+PAUSE_SAMPLES = 800 * INPUT_RATE // 1000  # a shorter pause does not end an utterance
+SHORTEST_SAMPLES = 100 * INPUT_RATE // 1000  # anything shorter is a click
+_FRAME_SAMPLES = 10 * INPUT_RATE // 1000
+_SILENCE_LEVEL = 0.001
 UNIT_SAMPLES = INPUT_RATE
+
+
+class Span(NamedTuple):
+    start: int  # the first loud sample
+    end: int  # one past the last
+
+
+def loud_spans(samples: Samples, pause_samples: int = PAUSE_SAMPLES) -> list[Span]:
+    """The loud stretches of one pass through a clip, joined across pauses up to `pause_samples`."""
+    frames = np.pad(samples, (0, -len(samples) % _FRAME_SAMPLES)).reshape(-1, _FRAME_SAMPLES)
+    levels = np.sqrt(np.square(frames).mean(axis=1))
+    peak, background = float(levels.max()), float(np.percentile(levels, 10))
+    # Within 35 dB of the peak, and 10 dB above the background unless the clip has no quiet part to show one.
+    threshold = max(_SILENCE_LEVEL, peak / 56, min(3 * background, peak / 4))
+    loud = np.flatnonzero((np.abs(frames) >= threshold) & (levels >= threshold)[:, None])
+    runs = np.split(loud, np.flatnonzero(np.diff(loud) > pause_samples) + 1)
+    return [Span(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+
+
+def utterances(spans: Sequence[Span], loop_samples: int, call_samples: int) -> list[Span]:
+    """Those that begin within a call, which plays the clip of `spans` again every `loop_samples`."""
+    passes = range(0, call_samples + PAUSE_SAMPLES + SHORTEST_SAMPLES, loop_samples)
+    joined = _join(Span(offset + start, offset + end) for offset in passes for start, end in spans)
+    return [span for span in joined if span.start < call_samples and span.end - span.start >= SHORTEST_SAMPLES]
+
+
+def _join(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for span in spans:
+        if joined and span.start - joined[-1].end < PAUSE_SAMPLES:
+            joined[-1] = Span(joined[-1].start, span.end)
+        else:
+            joined.append(span)
+    return joined
 
 
 @dataclass(frozen=True)
@@ -38,7 +77,7 @@ def read_clip(path: Path, max_seconds: int, longest_pause_ms: int | None = None)
         ) from error
     if longest_pause_ms is not None:
         if frames:
-            raise BenchError(f"'{path}' is a video, and --longest-pause-ms takes sound alone.")
+            raise BenchError(f"'{path}' is a video, and --longest-pause-ms takes audio alone.")
         samples = _with_short_pauses(samples, longest_pause_ms * INPUT_RATE // 1000)
     return Clip(samples[: max_seconds * INPUT_RATE], tuple(frames[:max_seconds]))
 
@@ -82,10 +121,7 @@ class EncodedClip:
         self.first_second = append_message(np.resize(padded, UNIT_SAMPLES))
         self._frame_endings = [b',"video_frames":["%b"]}}' % b64encode(frame) for frame in clip.frames]
         self._loud = loud_spans(clip.samples)
-
-    @property
-    def has_video(self) -> bool:
-        return bool(self._frame_endings)
+        self.has_video = bool(clip.frames)
 
     def utterances(self, seconds: int) -> list[Span]:
         """Where the caller speaks in a call of that length."""

@@ -15,8 +15,9 @@ from typing import Literal
 import numpy as np
 
 from duplex_bench.errors import BenchError
+from duplex_bench.simulation.clips import loud_spans
 from duplex_bench.simulation.plan import Plan
-from duplex_bench.simulation.utterances import loud_spans
+from duplex_bench.simulation.player import mix_into
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_model.resources import ASSETS
@@ -120,9 +121,7 @@ class Conversation:
         while self._speech and self._speech[0][0].end <= first:
             del self._speech[0]
         for utterance, samples in self._speech[:2]:
-            if (offset := utterance.start - first) < count:
-                part = samples[max(0, -offset) : count - offset]
-                chunk[max(0, offset) :][: len(part)] += part
+            mix_into(chunk, samples, utterance.start - first)
         return chunk
 
 

@@ -13,6 +13,8 @@ SAMPLE_CALL = ASSETS / "sample_call.wav"
 FILL_UNITS = 24
 _ENCODER_CYCLE_S = 29
 
+Start = Literal["fresh", "midcall", "full"]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -25,7 +27,7 @@ class Plan:
     files: tuple[str, ...] = ()  # dealt to the calls in turn
     config: dict[str, object] = field(default_factory=dict)
     player_buffer_ms: int = DEFAULT_BUFFER_MS
-    start: Literal["fresh", "midcall", "full"] = "fresh"
+    start: Start = "fresh"
     window_tokens: int = 0  # the server's, where `start` needs it
     prompt: str | None = None
     own_voices: bool = False
@@ -54,7 +56,7 @@ class Plan:
         return random.Random(f"{self.seed}/{call}").random()
 
     def seconds_ahead(self, call: int) -> int:
-        """How much sound a call has sent before the run."""
+        """How much audio a call has sent before the run."""
         if self.start == "fresh":
             return 0
         return random.Random(f"{self.seed}/{call}/cycle").randint(1, _ENCODER_CYCLE_S)

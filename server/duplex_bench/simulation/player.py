@@ -1,22 +1,83 @@
-"""A caller's loudspeaker, simulated: when each reply would be heard, and where it would run dry.
+"""A caller's simulated player, and the room that echoes it into the microphone.
 
-Playback is worked out from the times at which pieces arrive, so it needs no timer.
+Playback is computed from the times at which audio arrives, so it needs no timer.
 """
 
 import random
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from duplex_bench.client.events import Audio, Duck, Event, Flush, TurnEnd, Unduck, is_later
-from duplex_bench.simulation.room import Room
-from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_bench.errors import CallFailedError
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 
+ECHO_GAIN = 10 ** (-10 / 20)
+FADE_S = 0.02
+_MAX_PIECES = 8192  # over five minutes of 40 ms packets
+_MARGIN = 12  # samples at OUTPUT_RATE that the filter reaches to each side
+# A low-pass at 7.2 kHz for 48 kHz, the rate that both others divide.
+_TAPS = np.sinc(0.3 * np.arange(-2 * _MARGIN, 2 * _MARGIN + 1)) * np.hanning(4 * _MARGIN + 1)
+_TAPS *= 2 * ECHO_GAIN / _TAPS.sum()
 AUDIBLE_LEVEL = 0.01  # -40 dB of full scale, above a vocoder's idle hiss
 DUCKED_GAIN = 0.2
 ACK_INTERVAL_S = 0.25
 _ROUNDING_S = 1e-6  # a piece that comes just as it is needed leaves no gap
+
+
+def mix_into(chunk: NDArray[np.floating[Any]], samples: Samples, offset: int) -> None:
+    """Adds the part of `samples` that falls within `chunk`, where the first sample belongs at `offset`."""
+    part = samples[max(0, -offset) : max(0, len(chunk) - offset)]
+    chunk[max(0, offset) :][: len(part)] += part
+
+
+class Room:
+    """Gives back what is played, `delay_ms` later and 10 dB down. Times are seconds on any one clock."""
+
+    def __init__(self, delay_ms: int) -> None:
+        self.delay_ms = delay_ms
+        self._pieces: deque[tuple[int, Samples]] = deque()  # each with its first sample's position on that clock
+        self._gains = deque([(0.0, 1.0)], maxlen=64)  # corners of the volume's curve
+
+    def play(self, at_s: float, samples: Samples) -> None:
+        if len(self._pieces) >= _MAX_PIECES:
+            raise CallFailedError("the server sent minutes of speech ahead of its time")
+        self._pieces.append((round(at_s * OUTPUT_RATE), samples))
+
+    def fade(self, at_s: float, gain: float) -> None:
+        now = float(self._gain(at_s))
+        while self._gains and self._gains[-1][0] >= at_s:
+            self._gains.pop()
+        self._gains += [(at_s, now), (at_s + FADE_S, gain)]
+
+    def cut(self, at_s: float) -> None:
+        end = round(at_s * OUTPUT_RATE)
+        self._pieces = deque((start, samples[: end - start]) for start, samples in self._pieces if start < end)
+
+    def echo(self, from_s: float, count: int) -> Samples:
+        """What the microphone gets of it, at `INPUT_RATE`. Ask in order, and for an even `count`."""
+        first = round((from_s - self.delay_ms / 1000) * OUTPUT_RATE) - _MARGIN
+        played = np.zeros(count * OUTPUT_RATE // INPUT_RATE + 2 * _MARGIN)
+        while self._pieces and self._pieces[0][0] + len(self._pieces[0][1]) <= first:
+            self._pieces.popleft()
+        for start, samples in self._pieces:
+            if (offset := start - first) >= len(played):
+                break
+            mix_into(played, samples, offset)
+        if not played.any():
+            return np.zeros(count, np.float32)
+        doubled = np.zeros(2 * len(played))
+        moments_s = (first + np.arange(len(played))) / OUTPUT_RATE
+        doubled[::2] = played * self._gain(moments_s)
+        return np.convolve(doubled, _TAPS, "valid")[::3].astype(np.float32)
+
+    def _gain(self, at_s: float | NDArray[np.float64]) -> NDArray[np.float64]:
+        corners_s, gains = np.array(self._gains).T
+        return np.asarray(np.interp(at_s, corners_s, gains))
 
 
 @dataclass(frozen=True)
@@ -27,8 +88,8 @@ class Underrun:
 
 @dataclass
 class Reply:
-    unit: int | None  # its first speaking unit, if its sound comes in units
-    arrived_s: float  # its first sound
+    unit: int | None  # its first speaking unit, if its audio comes in units
+    arrived_s: float  # its first audio
     ends_s: float  # when all that has come of it will have been played
     audible_s: float | None = None  # None: all of it was silence
     samples: int = 0
@@ -42,19 +103,19 @@ class Reply:
 
 @dataclass
 class Player:
-    """Holds a reply's first sound for `buffer_ms`, and until the reply before it has played out."""
+    """Holds a reply's first audio for `buffer_ms`, and until the reply before it has played out."""
 
     buffer_ms: float = 0
     replies: list[Reply] = field(default_factory=list)
-    room: Room | None = None  # gets the sound, which is otherwise not kept
+    room: Room | None = None  # gets the audio, which is otherwise not kept
     jitter_ms: float = 0  # each event is delivered up to this late, in order
     rng: random.Random = field(default_factory=lambda: random.Random(0))
     _open: Reply | None = None
     _delivered_s: float = 0.0
-    _acked: int = 0  # replies whose end the server has been told of
+    _acked: int = 0  # replies whose end the server has been sent
     _ack_due_s: float = 0.0
 
-    def take(self, event: Event, now_s: float) -> None:
+    def on_event(self, event: Event, now_s: float) -> None:
         """Does what the event asks of a player, if anything."""
         if self.jitter_ms:
             now_s = self._delivered_s = max(self._delivered_s, now_s + self.rng.random() * self.jitter_ms / 1000)
@@ -69,7 +130,7 @@ class Player:
                 self.room.fade(now_s, DUCKED_GAIN if isinstance(event, Duck) else 1)
 
     def play(self, now_s: float, samples: int, decode: Callable[[], Samples], number: int | None = None) -> None:
-        """Queues a piece. `decode` gives its sound, and without a room is called only until the reply is audible."""
+        """Queues a piece. `decode` gives its audio, and without a room is called only until the reply is audible."""
         if self.replies and self.replies[-1].flushed and self.replies[-1].number == number:
             return
         reply = self._open if self._open and self._open.number == number else self._begin(now_s, number)

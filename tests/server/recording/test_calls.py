@@ -14,7 +14,7 @@ from rich.console import Console
 from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
 from duplex_bench.replay import call as replaying
-from duplex_bench.replay.terminal import show, unit_lags_ms
+from duplex_bench.replay.call import show, unit_lags_ms
 from duplex_model.engine import Note, Respond, Transcript
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
@@ -54,7 +54,7 @@ async def events_until(client, kind, /, **fields):
 
 async def replay(server, recording):
     again, console = replaying.Replay(recording), Console(record=True, width=200, markup=False)
-    await again.run(Address.parse(server.url), None)
+    await again.run(Address.parse(server.url))
     show(again, {"name": "any"}, console)
     return console.export_text()
 
@@ -158,7 +158,7 @@ async def test_each_second_of_a_long_message_has_a_lag(server):
         for _ in range(3):
             await client.unit()
     again = replaying.Replay((await server.recordings())[0])
-    await again.run(Address.parse(server.url), None)
+    await again.run(Address.parse(server.url))
     assert [len(list(unit_lags_ms(side))) for side in (again.recorded, again.replayed)] == [3, 3]
 
 

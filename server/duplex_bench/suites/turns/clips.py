@@ -10,8 +10,8 @@ import numpy as np
 
 from duplex_bench.errors import BenchError
 from duplex_bench.simulation.player import AUDIBLE_LEVEL
-from duplex_bench.suites.turns import phrases, sounds
-from duplex_bench.suites.turns.kinds import Kind
+from duplex_bench.suites.turns import sounds
+from duplex_bench.suites.turns.phrases import BACKCHANNELS, COMMANDS, HUMS, INTERRUPTIONS, Kind
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_model.errors import StartupError
@@ -21,18 +21,14 @@ if TYPE_CHECKING:
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 SYNTHETIC = "synthetic"
-_SPOKEN = {
-    Kind.INTERRUPTION: phrases.INTERRUPTIONS,
-    Kind.COMMAND: phrases.COMMANDS,
-    Kind.BACKCHANNEL: phrases.BACKCHANNELS,
-}
+_SPOKEN = {Kind.INTERRUPTION: INTERRUPTIONS, Kind.COMMAND: COMMANDS, Kind.BACKCHANNEL: BACKCHANNELS}
 _BACKCHANNEL_S = 0.31, 0.89
 _MARGIN_SAMPLES = INPUT_RATE // 20
 
 
 @dataclass(frozen=True)
 class Clip:
-    words: str  # or what the sound is, in brackets
+    words: str  # or what the noise is, in brackets
     voice: str
     samples: Samples = field(repr=False)  # at INPUT_RATE
 
@@ -49,7 +45,7 @@ class Clip:
 
 
 @dataclass
-class Library:
+class ClipLibrary:
     """A clip depends on its kind and its number alone, so every run has the same ones."""
 
     progress: Callable[[str], None]
@@ -64,8 +60,8 @@ class Library:
             name, make = list(sounds.NOISES.items())[number % len(sounds.NOISES)]
             return _made(f"[{name}]", make(rng), rng.uniform(0.2, 0.8), rng)
         words, voice = _SPOKEN[kind][number], VOICES[number % len(VOICES)]
-        if words in phrases.HUMS:
-            return _made(words, sounds.hum(rng, phrases.HUMS[words]), rng.uniform(0.1, 0.2), rng)
+        if words in HUMS:
+            return _made(words, sounds.hum(rng, HUMS[words]), rng.uniform(0.1, 0.2), rng)
         return _spoken(kind, words, voice, self._speech(words, voice), rng)
 
     def _speech(self, words: str, voice: str) -> Samples:
@@ -74,9 +70,8 @@ class Library:
         try:
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._synthesiser(voice).speak(words).astype("<f4").tofile(
-                    partial := path.with_suffix(f".{os.getpid()}")
-                )
+                partial = path.with_suffix(f".{os.getpid()}")
+                self._synthesiser(voice).speak(words).astype("<f4").tofile(partial)
                 partial.replace(path)
             return np.fromfile(path, "<f4")
         except OSError as error:

@@ -1,4 +1,23 @@
-"""What the suite's callers say. The lists were written without sight of the server's own words, and must stay so."""
+"""The kinds of trial, and their phrases. These were written without sight of the server's word lists; keep it so."""
+
+from enum import StrEnum
+
+MOST_CLIPS = 20
+
+
+class Kind(StrEnum):
+    INTERRUPTION = "interruption"
+    COMMAND = "command"
+    BACKCHANNEL = "backchannel"
+    COUGH = "cough"
+    NOISE = "noise"
+    ECHO = "echo"  # nothing but the reply's own sound
+    OVER_ECHO = "over-echo"  # an interruption on top of that
+
+    @property
+    def should_stop(self) -> bool:
+        return self in (Kind.INTERRUPTION, Kind.COMMAND, Kind.OVER_ECHO)
+
 
 INTERRUPTIONS = (
     "Wait, what was that first part?",

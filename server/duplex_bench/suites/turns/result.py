@@ -1,24 +1,30 @@
-"""The trials' figures and the targets that they are held to. The JSON is a `Result`, field for field."""
+"""The trials' figures, their targets, and their display. The JSON is a `Result`, field for field."""
 
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from rich.console import Console, Group
+
 from duplex_bench.client.address import ServerStatus
 from duplex_bench.load.gauges import Check
+from duplex_bench.render.summary import Facts, listed, pairs, server_conditions
+from duplex_bench.render.terminal import facts, numbers_table, show_notes, show_suite
 from duplex_bench.results.report import Launch
-from duplex_bench.suites.turns.kinds import Kind
+from duplex_bench.suites.turns.phrases import Kind
 from duplex_bench.suites.turns.trial import Trial
 
 FORMAT_VERSION = 1
 DUCKED_MS = 200
 SILENT_MS = 600
 PASS_PERCENT = 90
+SYNTHETIC_NOTE = "The speech is Piper's. Hums, coughs and noises are made by formula. None is a recording of a person."
+_LATE_SEND_MS = 100
 
 
 @dataclass(frozen=True)
-class Tally:
+class Summary:
     trials: int
     passed: int
     ducked: int
@@ -29,7 +35,7 @@ class Tally:
     silent_ms: float | None
 
     @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "Tally":
+    def of(cls, trials: Sequence[Trial]) -> "Summary":
         return cls(
             trials=len(trials),
             passed=sum(not trial.fault for trial in trials),
@@ -52,22 +58,20 @@ class Result:
     longest_send_delay_ms: float
     warnings: dict[str, int]
     targets: list[Check]
-    kinds: dict[str, Tally]
+    kinds: dict[str, Summary]
     trials: list[Trial]
 
 
-def tallies(trials: Sequence[Trial]) -> dict[str, Tally]:
-    return {kind.value: Tally.of(held) for kind in Kind if (held := _of(trials, kind))}
+def summaries(trials: Sequence[Trial]) -> dict[str, Summary]:
+    return {kind.value: Summary.of(held) for kind in Kind if (held := _of(trials, kind))}
 
 
 def targets(trials: Sequence[Trial]) -> Iterator[Check]:
     """Those for which there are trials."""
     if stopping := _of(trials, Kind.INTERRUPTION, Kind.COMMAND):
-        tally = Tally.of(stopping)
-        for name, median_ms, limit_ms in (
-            ("ducked", tally.ducked_ms, DUCKED_MS),
-            ("silence", tally.silent_ms, SILENT_MS),
-        ):
+        summary = Summary.of(stopping)
+        medians = ("ducked", summary.ducked_ms, DUCKED_MS), ("silence", summary.silent_ms, SILENT_MS)
+        for name, median_ms, limit_ms in medians:
             measured = "never" if median_ms is None else f"{median_ms:.0f} ms"
             met = median_ms is not None and median_ms <= limit_ms
             yield Check(f"Median onset to {name} ≤ {limit_ms} ms", measured, met)
@@ -81,7 +85,7 @@ def targets(trials: Sequence[Trial]) -> Iterator[Check]:
     )
     for name, held, percent in shares:
         if held:
-            passed = Tally.of(held).passed
+            passed = Summary.of(held).passed
             bar = f"≥ {percent}%" if percent < 100 else "all"
             yield Check(f"{name}: {bar}", f"{passed} of {len(held)}", 100 * passed >= percent * len(held))
 
@@ -93,3 +97,33 @@ def _of(trials: Sequence[Trial], *kinds: Kind) -> list[Trial]:
 def _median(values_ms: Iterable[float | None]) -> float | None:
     median_ms = statistics.median(math.inf if value is None else value for value in values_ms)
     return round(median_ms, 1) if median_ms < math.inf else None
+
+
+def show(result: Result, console: Console) -> None:
+    table = numbers_table("Kind", "trials", "passed", "ducked", "stopped", "replied", "ducked,\nms", "silent,\nms")
+    for kind, summary in result.kinds.items():
+        counts = summary.trials, summary.passed, summary.ducked, summary.stopped, summary.replied
+        medians = ("-" if median is None else f"{median:.0f}" for median in (summary.ducked_ms, summary.silent_ms))
+        table.add_row(kind, *map(str, counts), *medians)
+    failed = sorted((trial for trial in result.trials if trial.fault), key=lambda trial: trial.kind)
+    faults = facts((trial.kind, _describe(trial)) for trial in failed)
+    show_suite(_conditions(result), Group(table, faults), result.targets, console)
+    notes = [SYNTHETIC_NOTE]
+    if result.longest_send_delay_ms > _LATE_SEND_MS:
+        notes.append(f"Sound was sent up to {result.longest_send_delay_ms:.0f} ms late: this machine was too busy.")
+    show_notes(notes, console)
+
+
+def _conditions(result: Result) -> Facts:
+    yield from server_conditions(result.server, result.launch)
+    yield "Suite", f"{len(result.trials)} trials in {result.seconds:.0f} s, seed {result.seed}"
+    yield from pairs("Config", result.config)
+    yield from listed("Warning", result.warnings)
+
+
+def _describe(trial: Trial) -> str:
+    parts = [f"{trial.words} ({trial.voice}, {trial.clip_ms:.0f} ms)"] if trial.words else []
+    if trial.echo_delay_ms is not None:
+        parts.append(f"echo after {trial.echo_delay_ms} ms, with{'' if trial.acks else 'out'} acks")
+    heard = f'; it heard "{trial.transcript}"' if trial.transcript else ""
+    return f"{', '.join(parts)}: {trial.fault}{heard}"

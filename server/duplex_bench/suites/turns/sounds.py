@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from duplex_model.engine import INPUT_RATE
 
+_RING_HZ = 659, 784, 988
+
 Wave = NDArray[np.float64]
 
 
@@ -92,12 +94,10 @@ def cough(rng: Generator, count: int) -> Wave:
 
     def one() -> Wave:
         seconds = rng.uniform(0.24, 0.38)
-        burst = _curve(seconds, (0, 0), (0.02, 1), (0.1, 0.7), (0.22, 0)) * _hiss(
-            rng, seconds, *throat, (4000, 3000, 0.4)
-        )
-        air = _curve(seconds, (0, 0), (0.1, 0.5), (0.55, 0.2), (1, 0)) * _hiss(
-            rng, seconds, *throat, (3600, 1200, 0.25)
-        )
+        burst = _hiss(rng, seconds, *throat, (4000, 3000, 0.4))
+        burst *= _curve(seconds, (0, 0), (0.02, 1), (0.1, 0.7), (0.22, 0))
+        air = _hiss(rng, seconds, *throat, (3600, 1200, 0.25))
+        air *= _curve(seconds, (0, 0), (0.1, 0.5), (0.55, 0.2), (1, 0))
         folds = _resonate(_buzz(rng, pitch * _curve(seconds, (0, 1.3), (1, 0.7)), 0.07, 0.6), throat)
         close = rng.uniform(0.15, 0.6)
         return burst + air + folds * _curve(seconds, (0, 0), (0.04, 0.5), (0.2, 0), (0.55, 0), (0.7, close), (1, 0))
@@ -112,9 +112,8 @@ def _knocks(rng: Generator) -> Wave:
 
 def _door(rng: Generator) -> Wave:
     thud = _strike(rng, sorted(rng.uniform(55, 420, 7)), 0.1, 1)
-    return thud + 0.4 * _hiss(rng, 0.6, (300, 400, 1), (2500, 2000, 0.3))[: len(thud)] * np.exp(
-        -np.arange(len(thud)) / 900
-    )
+    rattle = _hiss(rng, 0.6, (300, 400, 1), (2500, 2000, 0.3))[: len(thud)]
+    return thud + 0.4 * rattle * np.exp(-np.arange(len(thud)) / 900)
 
 
 def _typing(rng: Generator) -> Wave:
@@ -130,27 +129,22 @@ def _claps(rng: Generator) -> Wave:
 
 
 def _ringtone(rng: Generator) -> Wave:
-    return _series(
-        rng, 4, (0.15, 0.151), lambda: _strike(rng, list(rng.choice([659, 784, 988]) * np.array([1, 4])), 0.09, 0)
-    )
+    return _series(rng, 4, (0.15, 0.151), lambda: _strike(rng, list(rng.choice(_RING_HZ) * np.array([1, 4])), 0.09, 0))
 
 
 def _chair(rng: Generator) -> Wave:
     seconds = rng.uniform(0.5, 0.8)
     judder = _buzz(rng, _curve(seconds, (0, 60), (0.5, rng.uniform(100, 160)), (1, 70)), 0.15, 0.2)
-    scrape = _resonate(judder, [(at, 90, 1) for at in rng.uniform(300, 2800, 5)]) + 0.3 * _hiss(
-        rng, seconds, (2500, 3000, 1)
-    )
+    scrape = _resonate(judder, [(at, 90, 1) for at in rng.uniform(300, 2800, 5)])
+    scrape += 0.3 * _hiss(rng, seconds, (2500, 3000, 1))
     return scrape * _curve(seconds, (0, 0), (0.08, 1), (0.8, 0.8), (1, 0))
 
 
 def _paper(rng: Generator) -> Wave:
-    return _series(
-        rng,
-        60,
-        (0.003, 0.03),
-        lambda: np.diff(rng.normal(size=321)) * np.exp(-_times(0.02) / rng.uniform(0.001, 0.006)),
-    )
+    def crackle() -> Wave:
+        return np.diff(rng.normal(size=321)) * np.exp(-_times(0.02) / rng.uniform(0.001, 0.006))
+
+    return _series(rng, 60, (0.003, 0.03), crackle)
 
 
 def _dog(rng: Generator) -> Wave:

@@ -1,1 +1,0 @@
-"""Calls that keep ending and being replaced, and what that does to memory."""

@@ -1,1 +1,0 @@
-"""Hours of calls on a tiny model, faster than real time."""
