@@ -195,7 +195,9 @@ class Callers:
             "ref_audio_base64": new_voice(next(self._voices), _VOICE_SAMPLES),
             "extensions": _PCM | {"resume": prompt == SPARING_PROMPT},  # the long call
         }
-        return await Connection.open(self.address, mode == "video", payload, half_duplex=mode == "half_duplex")
+        video, half_duplex = mode == "video", mode == "half_duplex"
+        # The soak keeps the server busy, so a call may have to wait in the queue.
+        return await Connection.open(self.address, video, payload, half_duplex=half_duplex, on_queued=None)
 
 
 @dataclass(frozen=True)
