@@ -38,7 +38,7 @@ PCM16 = {"audio": {"input": "pcm16", "output": "pcm16", "frame_ms": 40}}
 OPUS = {"audio": {"input": "opus", "output": "opus", "frame_ms": 40}}
 
 
-async def dial(url):
+async def open_call(url):
     async with connect(url):
         pass
 
@@ -247,12 +247,12 @@ def test_without_pyav_it_imports_and_names_what_opus_needs(dead_url):
 )
 async def test_a_call_that_does_not_open_says_why(message, kind, reason):
     with peer(lambda socket: socket.send(message)) as url, pytest.raises(kind, match=reason) as caught:
-        await dial(url)
+        await open_call(url)
     assert (caught.type, caught.value.retry_after_s) == (kind, None)
 
 
 async def test_a_queued_call_is_told_its_place_and_may_wait_or_leave():
-    seen, places = [], []
+    seen, positions = [], []
 
     def script(socket):
         send(socket, "session.queued", position=2, queue_length=3, estimated_wait_s=9.5)
@@ -263,12 +263,12 @@ async def test_a_queued_call_is_told_its_place_and_may_wait_or_leave():
         send(socket, "session.unpaused")
 
     with peer(script) as url:
-        async with connect(url, on_queued=places.append) as call:
+        async with connect(url, on_queued=positions.append) as call:
             assert await call.receive() == Unpaused()
-        await dial(url)
+        await open_call(url)
         with pytest.raises(CallRefusedError, match="in its queue") as caught:
             await connection.Connection.open(Address.parse(url), False, {})
-    assert places == [Queued(2, 3, 9.5), Queued(1, 1)]
+    assert positions == [Queued(2, 3, 9.5), Queued(1, 1)]
     assert (seen, caught.value.retry_after_s) == (["session.init", "session.init", "session.close"], 9.5)
 
 
@@ -276,7 +276,7 @@ async def test_a_queued_call_is_told_its_place_and_may_wait_or_leave():
 async def test_an_error_says_when_to_try_again(hint, retry_after_s):
     error = {"code": "not_ready", "retry_after_s": hint}
     with peer(lambda socket: send(socket, "error", error=error)) as url, pytest.raises(CallFailedError) as caught:
-        await dial(url)
+        await open_call(url)
     assert (caught.value.code, caught.value.retry_after_s) == ("not_ready", retry_after_s)
 
 
@@ -290,7 +290,7 @@ def test_a_key_is_not_shown():
 async def test_a_silent_server_does_not_hang_the_run(monkeypatch):
     monkeypatch.setattr(connection, "OPEN_TIMEOUT_S", 1.0)
     with peer(lambda socket: socket.recv()) as url, pytest.raises(CallFailedError, match="within 1 s"):
-        await dial(url)
+        await open_call(url)
 
 
 @pytest.mark.parametrize(
@@ -317,14 +317,14 @@ async def test_loopback_ignores_proxy_settings(monkeypatch, dead_url):
         monkeypatch.delenv(name, raising=False)
     with peer(lambda socket: send(socket, "session.created")) as url:
         assert ask_status(Address.parse(url)).engine == ENGINE
-        await dial(url)
+        await open_call(url)
 
 
 async def test_an_absent_server_is_named(dead_url):
     with pytest.raises(BenchError, match=f"No server answers at {dead_url}"):
         ask_status(Address.parse(dead_url))
     with pytest.raises(CallFailedError, match="could not connect"):
-        await dial(dead_url)
+        await open_call(dead_url)
 
 
 @pytest.mark.parametrize(
@@ -356,4 +356,4 @@ def test_any_form_of_an_address_is_understood(url, realtime, loopback):
 @pytest.mark.parametrize("url", ["", "localhost:8000", "ftp://localhost", "http://localhost:port", "http://[::1"])
 async def test_a_bad_address_is_refused(url):
     with pytest.raises(ValueError, match="not a server's address"):
-        await dial(url)
+        await open_call(url)

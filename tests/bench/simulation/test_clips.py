@@ -96,11 +96,11 @@ def test_calls_start_all_over_the_second_at_phases_that_the_seed_fixes():
 
 @pytest.mark.parametrize("start", ["midcall", "full"])
 def test_fast_forwarding_does_not_move_a_calls_turns(start):
-    def places(**config):
+    def phases(**config):
         calls = map(Plan(20, 1, 0, 40, config=config, start=start).call_config, range(20))
         return [(call["seed"] + call["force_listen_count"]) % 10 for call in calls]
 
-    assert (places(), places(seed=3)) == ([*range(10)] * 2, [3] * 20)
+    assert (phases(), phases(seed=3)) == ([*range(10)] * 2, [3] * 20)
 
 
 def test_each_call_has_its_own_seed_unless_one_is_given():
