@@ -84,7 +84,7 @@ class Wire:
 class Phone:
     """Sends its microphone every 40 ms. `echo` is a delay in seconds and a room's response."""
 
-    def __init__(self, engine, models, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04):
+    def __init__(self, engine, models, *, echo=None, reports=True, latency_s=0.0, buffer_s=0.04, noise=3e-4):
         self.server = InProcess(engine, models)
         self.sessions = self.server.sessions
         self.echo, self.reports, self.latency_s, self.buffer_s = echo, reports, latency_s, buffer_s
@@ -94,7 +94,7 @@ class Phone:
         self.loudspeaker = np.zeros(24_000 * 2, np.float32)
         self._queue, self._gain, self._played, self._reply = deque(), 1.0, {}, 0
         self._microphone = np.zeros(0, np.float32)
-        self._noise = np.random.default_rng(0)
+        self._noise, self._noise_level = np.random.default_rng(0), noise
         self._ticks = 0
 
     async def dial(self, extensions=None, **config):
@@ -185,7 +185,7 @@ class Phone:
         self._ticks += 1
         played = np.zeros(960, np.float32) if self.paused else self._play(960)
         said, self._microphone = self._microphone[:CHUNK], self._microphone[CHUNK:]
-        sound = np.pad(said, (0, CHUNK - len(said))) + self._noise.normal(0, 3e-4, CHUNK)
+        sound = np.pad(said, (0, CHUNK - len(said))) + self._noise.normal(0, self._noise_level, CHUNK)
         if self.echo:
             sound += self._echo(played)
         self.said.append(sound.astype("<f4"))

@@ -4,6 +4,7 @@ AEC3 is made to run on the client. It handles half a second of delay at most, an
 the delay changes. Over a network the delay is longer, and differs with each reply. So this module estimates the delay,
 gives AEC3 an aligned reference signal, and mutes audio that is no louder than the expected echo.
 AEC3 also mutes a caller who talks during its first seconds, so its output is used only if an echo is suspected.
+AEC3 and the search for the delay are most of a call's CPU time, so each runs only while it can change the result.
 """
 
 from collections import deque
@@ -28,12 +29,17 @@ _LEVEL = 40 * _MS
 _QUIET_POWER = 10 ** (-60 / 10)
 _AUDIBLE_POWER = 10 ** (-45 / 10)
 _INAUDIBLE_ECHO = 10 ** (-25 / 10)
+_LOUDEST_NOISE = 10 ** (-35 / 10)
+_ABOVE_NOISE = 10 ** (1.5 / 10)
+_NOISE_DOUBLING = 6000 * _MS  # the time in which the estimate of the room's noise may double
+_ECHO_TAIL = 500 * _MS
 _MATCH_HOLD = 80 * _MS
 _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 128  # in steps
 
 _DOWNSAMPLING = 4  # the search runs at a quarter of the rate
 _MATCH = 0.5  # of a correlation
 _LONG_MATCH = 0.4
+_LOCKED = 0.8  # such a match at the known delay needs no search
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
 _MEMORY = 200 * _MS  # of the evidence for each delay
 
@@ -53,7 +59,8 @@ class EchoCanceller:
         self._delay, self._detector, self._gate = _DelayEstimator(), _EchoDetector(), _Gate()
         self._recent: Samples = np.zeros(_LONG_WINDOW, np.float32)
         self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
-        self._since_update = 0
+        self._since_update = self._since_played = 0
+        self._noise = _LOUDEST_NOISE
         self._lagging: Samples = np.zeros(_LAG, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
         self._ready: Samples = np.zeros(_BLOCK, np.float32)
@@ -83,7 +90,8 @@ class EchoCanceller:
         whole = both.shape[1] - both.shape[1] % _BLOCK
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
         raw, self._lagging = np.split(np.concatenate([self._lagging, near]), [whole])
-        if whole and not self._detector.ruled_out:
+        self._since_played = 0 if far.any() else self._since_played + whole
+        if whole and not self._detector.ruled_out and self._since_played < _ECHO_TAIL:
             clean = np.asarray(self._canceller.process(near, far), np.float32).clip(-1, 1)
             if self._detector.suspected and not self._gate.only_caller:
                 raw = clean * np.float32(self._gate.open)
@@ -93,17 +101,21 @@ class EchoCanceller:
 
     def _update(self, loudspeaker: Samples) -> None:
         elapsed, self._since_update, before = self._since_update, 0, self._delay.samples
-        matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed)
+        length = min(max(elapsed, _LEVEL), _WINDOW)
+        captured = _power(self._recent[-length:])
+        risen = self._noise * 2 ** (elapsed / _NOISE_DOUBLING)
+        self._noise = max(min(captured, risen, _LOUDEST_NOISE), _QUIET_POWER / _ABOVE_NOISE)
+        floor = _ABOVE_NOISE * self._noise  # what is below this has no echo in it that anyone would hear
+        matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed, floor)
         if matches and not self._detector.found:  # a caller's first vowel can match, but not the silence before it
             played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
             matches = _correlation(_downsample(self._recent), _downsample(played))[0] >= _LONG_MATCH
         if self._delay.samples != before:
             self._gate.reset_if_early()
-        end, length = BEFORE_SAMPLES - self._delay.samples, min(max(elapsed, _LEVEL), _WINDOW)
+        end = BEFORE_SAMPLES - self._delay.samples
         power = _power(loudspeaker[end - length : end + _HEADROOM])
-        captured = _power(self._recent[-length:])
         self._gate.step(captured, power, elapsed, is_echo=matches)
-        self._detector.step(captured, power, elapsed, matches=matches, certain=matches and self._delay.certain)
+        self._detector.step(captured, power, floor, elapsed, matches=matches, certain=matches and self._delay.certain)
 
 
 class _EchoDetector:
@@ -111,12 +123,15 @@ class _EchoDetector:
 
     def __init__(self) -> None:
         self._inaudible: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # for each step of playback: no echo was audible
+        self._only_noise: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # likewise: the room was no louder than before
         self.found = False
         self._since_match = _MATCH_HOLD
 
     @property
     def ruled_out(self) -> bool:
         """No caller talks over half of the playback, so that much signal means an echo too distorted to match."""
+        if not self.found and sum(self._only_noise) >= max(_MIN_INAUDIBLE, 7 * len(self._only_noise) / 8):
+            return True
         return sum(self._inaudible) >= (
             _MIN_INAUDIBLE if len(self._inaudible) < _HISTORY_STEPS else _HISTORY_STEPS // 2
         )
@@ -128,13 +143,14 @@ class _EchoDetector:
     def add_inaudible(self, steps: int) -> None:
         self._inaudible.extend([True] * min(steps, _HISTORY_STEPS))
 
-    def step(self, captured: float, played: float, elapsed: int, *, matches: bool, certain: bool) -> None:
+    def step(self, captured: float, played: float, floor: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed
         if certain:
             self.found = True
             self._inaudible.clear()
         elif played > _AUDIBLE_POWER:
             self._inaudible.append(captured < _INAUDIBLE_ECHO * played)
+            self._only_noise.append(captured < floor)
 
 
 class _DelayEstimator:
@@ -148,10 +164,13 @@ class _DelayEstimator:
     def certain(self) -> bool:
         return bool(self._evidence.max() > _CERTAIN)
 
-    def update(self, recent: Samples, loudspeaker: Samples, elapsed: int) -> bool:
+    def update(self, recent: Samples, loudspeaker: Samples, elapsed: int, floor: float) -> bool:
         """Returns whether `recent` is mostly echo. A vowel matches others of its pitch, so evidence accumulates."""
+        audible = _power(recent) >= floor and loudspeaker.any()
+        if audible and self.certain and _matches(recent, loudspeaker[_LONGEST_DELAY - self.samples :][:_WINDOW]):
+            return True
         self._evidence *= np.exp(-elapsed / _MEMORY)
-        if _power(recent) < _QUIET_POWER:
+        if not audible:
             return False
         correlation = _correlation(_downsample(recent), _downsample(loudspeaker))
         self._evidence += correlation**2
@@ -197,6 +216,11 @@ class _Gate:
 
 def _power(samples: Samples) -> float:
     return float(samples @ samples) / len(samples)
+
+
+def _matches(first: Samples, second: Samples) -> bool:
+    first, second = _downsample(first), _downsample(second)
+    return bool((first @ second) ** 2 > _LOCKED**2 * (first @ first) * (second @ second))
 
 
 def _downsample(samples: Samples) -> Samples:

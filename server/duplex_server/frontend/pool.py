@@ -24,7 +24,7 @@ from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-_CALLS_PER_FRONT_END = 24
+_CALLS_PER_FRONT_END = 16
 _START_TIMEOUT_S = 120.0
 _RESTART_S = 1.0
 _SUSPECT_S = 3  # without its vitals, a front end is given no connections
