@@ -25,6 +25,7 @@ from duplex_model.minicpmo.nn.weights import Manifest, Shape, Source, Weights
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.processing.voice_prompt import Frontend, VoiceFrontend
+from duplex_model.minicpmo.runtime.llm import MANY_CALLS
 from duplex_model.minicpmo.runtime.memory import GIB, MemoryPlan, Planner, Pools
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
@@ -40,7 +41,7 @@ _TOKEN2WAV_BATCH = 32
 
 def _working_bytes(device: torch.device, calls: int) -> int:
     """Activations, graphs and the CUDA context, as measured at full size. More calls bring larger batches."""
-    return GIB // 2 if device.type == "cpu" else (2400 if calls <= 4 else 3700) << 20
+    return GIB // 2 if device.type == "cpu" else (2400 if calls <= 4 else 3700 if calls <= MANY_CALLS else 4700) << 20
 
 
 def open_device(name: str) -> torch.device:

@@ -125,7 +125,7 @@ class Graphs(Generic[T]):
         *,
         tf32: bool = False,
     ) -> None:
-        self.sizes = sorted(set(sizes))
+        self.sizes, self._stream = sorted(set(sizes)), thread.stream
         self._buckets: dict[int, _Bucket[T]] = {}
 
         def capture() -> None:
@@ -138,6 +138,14 @@ class Graphs(Generic[T]):
     def run(self, rows: int, **inputs: Sequence[Any] | NDArray[Any]) -> T:
         """Runs on the stage's thread, once a batch. The next run of any graph there may overwrite the outputs."""
         return self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
+
+    def run_all(self, **inputs: NDArray[Any]) -> None:
+        """`run` for any number of rows, where the function has no outputs."""
+        for start in range(0, len(next(iter(inputs.values()))), most := self.sizes[-1]):
+            if start and self._stream:
+                self._stream.synchronize()  # the last run's inputs may not have left the host yet
+            part = {name: value[start : start + most] for name, value in inputs.items()}
+            self.run(len(next(iter(part.values()))), **part)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import Ids, PagePool, Pages
+from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, Ids, PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.kernels.plain import narrow, rotate
 from duplex_model.minicpmo.nn.decoder import LanguageModel
@@ -23,9 +23,10 @@ CHAT_TOKENS = 8192
 MAX_HISTORY_TOKENS = 1024
 _TOKEN_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 _ROW_SIZES = (1, 4, 16, 64)
+MANY_CALLS = 160  # beyond this, 64 rows a batch cannot keep up with their steps
 _CANDIDATES = 128
 _NARROW_TOP_K = 100  # leaves room among the candidates for ties
-_SHIFT_PAGES = 128
+_SHIFT_SIZES = (128, 384)  # in pages
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,12 @@ class LanguageStage:
         self._model, self.longest, self._trace = model, longest, trace
         self._tile_rows = TILE_ROWS * config.key_heads // config.heads
         self._sampler = TextSampler(vocabulary, device)
-        row_sizes = sizes_up_to(max_calls, _ROW_SIZES)
+        row_sizes = sizes_up_to(max_calls, _ROW_SIZES) + [128] * (max_calls > MANY_CALLS)
         self._rows = row_sizes[-1]
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
         self._last = model.head.weight.new_zeros(self._rows, config.width)  # passes from one graph to the next
         self._forward = Graphs(self.thread, self._run_decoder, self._feed_padding, _TOKEN_SIZES)
+        self._shift = Graphs(self.thread, self._run_shift, _shift_padding, sizes_up_to(2 * max_calls, _SHIFT_SIZES))
         # Sorting the whole vocabulary is slow, so only batches with a call that needs it do so.
         self._pick_narrow, self._pick_wide = (
             Graphs(self.thread, partial(self._run_sampler, candidates), self._sampling_padding, row_sizes)
@@ -113,9 +115,11 @@ class LanguageStage:
         slots = self.pool.place([feed.pages for feed in feeds] + [p for s in shifts for p in (s.source, s.target)])
 
         def work() -> list[FeedResult | None]:
-            moves = slots[len(feeds) :]
-            for shift, source, target in zip(shifts, moves[::2], moves[1::2], strict=True):
-                self._shift(source, target, shift.distance)
+            if moves := slots[len(feeds) :]:
+                distances = np.repeat([shift.distance for shift in shifts], [len(source) for source in moves[::2]])
+                self._shift.run_all(
+                    sources=np.concatenate(moves[::2]), targets=np.concatenate(moves[1::2]), distances=distances
+                )
             results = dict(zip(order, self._feed(feeds, slots[: len(feeds)]) if feeds else [], strict=True))
             return [results.get(i) for i in range(len(batch))]
 
@@ -162,13 +166,11 @@ class LanguageStage:
             "draws": np.array([sampling.draws for sampling in samplings]),
         }
 
-    def _shift(self, source: Ids, target: Ids, distance: int) -> None:
+    def _run_shift(self, sources: Tensor, targets: Tensor, distances: Tensor) -> None:
         data = self.pool.data
-        rope = self._model.decoder.rope(torch.tensor(distance, device=data.device))
-        for slots in torch.from_numpy(np.stack([source, target])).to(data.device).split(_SHIFT_PAGES, dim=1):
-            pages = data[:, slots[0]]
-            pages[:, :, 0] = narrow(rotate(pages[:, :, 0], rope), data.dtype)
-            data[:, slots[1]] = pages
+        pages = data[:, sources]
+        pages[:, :, 0] = narrow(rotate(pages[:, :, 0], self._model.decoder.rope(distances)), data.dtype)
+        data[:, targets] = pages
 
     def _feed_padding(self, tokens: int) -> Padding:
         rows = min(tokens, self._rows)
@@ -200,3 +202,8 @@ class LanguageStage:
     def _run_sampler(self, candidates: int, params: Tensor, history: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._model.head(self._last[: len(params)])
         return self._sampler.pick(self._sampler.distribution(logits, params, history, candidates), draws), logits
+
+
+def _shift_padding(pages: int) -> Padding:
+    scratch = np.full(pages, SCRATCH_SLOT, np.int64)
+    return {"sources": scratch, "targets": scratch, "distances": np.zeros(pages, np.int64)}
