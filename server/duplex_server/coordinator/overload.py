@@ -15,11 +15,13 @@ from duplex_server.telemetry.latency import Timing
 UNIT_LAG_S = 0.7  # a miss begins at 1 s
 REPLY_WAIT_S = 2.0  # beyond the quickest recent reply, since a remote chat model may be slow under any load
 TRANSCRIPT_WAIT_S = 3.0
-BUSY_RATIO = 0.8  # of a front end's core, or of the CPU engine's model thread
+FRONT_END_CORES = 0.6  # it has no slack beyond about 0.8, and a call's cost doubles while a reply plays
+MODELS_BUSY_RATIO = 0.8  # of the CPU engine's model thread
 
-_UNITS_WINDOW_S = 3
-_TURNS_WINDOW_S = 15  # a new caller costs a turn-based engine nothing until they have asked something
-_MOST_GROWTH = 1.5
+# A new call costs little until its first reply.
+_UNITS_WINDOW_S = 8
+_TURNS_WINDOW_S = 15
+_MOST_GROWTH = 2
 _LEAST_CALLS = 2  # so that one caller's own trouble keeps nobody out
 _LIGHT = 0.6
 
@@ -52,14 +54,14 @@ class OverloadControl:
         self._worst = defaultdict(dict)
         cores = [value for name, value in vitals.items() if name.startswith("frontend") and name.endswith("_cpu_cores")]
         self._busy.append((fmean(cores or [vitals.get("server_cpu_cores", 0)]), vitals.get("models_busy_ratio", 0)))
-        front_ends, models = (fmean(each) / BUSY_RATIO for each in zip(*self._busy, strict=True))
+        front_ends, models = map(fmean, zip(*self._busy, strict=True))
         felt = {
             "unit_lag": self._of_most_calls("unit_lag"),
             "reply_delay": self._of_most_calls("reply_delay"),
             "transcript_wait": transcript_wait_s / TRANSCRIPT_WAIT_S,
-            "models": models,
+            "models": models / MODELS_BUSY_RATIO,
         }
-        self.ratios = {**felt, "front_ends": front_ends}
+        self.ratios = {**felt, "front_ends": front_ends / FRONT_END_CORES}
         load, carried = max(self.ratios.values()), min(self._calls)
         # Lag rises faster than the calls near the end, so only the root of the headroom is used.
         limit = int(carried * min(_MOST_GROWTH, load**-0.5 if load else _MOST_GROWTH))

@@ -28,7 +28,7 @@ _MOST_WORKERS = 8
 _PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
 _WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
 _STUCK_S = 120.0
-_NICENESS = 10
+_NICENESS = 19
 _LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
 
 

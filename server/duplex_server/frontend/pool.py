@@ -24,7 +24,7 @@ from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-_CALLS_PER_FRONT_END = 16
+_CALLS_PER_FRONT_END = 12  # a browser's call takes about 4% of a core
 _START_TIMEOUT_S = 120.0
 _RESTART_S = 1.0
 _SUSPECT_S = 3  # without its vitals, a front end is given no connections
@@ -33,7 +33,7 @@ _CONNECTING_S = 1.0  # for which a new connection counts as a call
 
 
 def front_end_count(engine: EngineInfo) -> int:
-    return max(1, min(math.ceil(engine.max_calls / _CALLS_PER_FRONT_END), usable_cores() // 2))
+    return max(1, min(math.ceil(engine.max_calls / _CALLS_PER_FRONT_END), 2 * usable_cores() // 3))
 
 
 class _Child:

@@ -8,7 +8,6 @@ import time
 import psutil
 
 _TICK_S = 0.02
-_TICKS = 50
 
 
 class LoopMonitor:
@@ -26,7 +25,8 @@ class LoopMonitor:
     async def measure(self) -> dict[str, float]:
         """Takes about a second, and returns the process's vitals."""
         began_s, cpu_s, worst_s = time.perf_counter(), time.process_time(), 0.0
-        for _ in range(_TICKS):
+        until_s = self._clock() + 1  # by the clock, or a busy process would report so rarely as to seem hung
+        while self._clock() < until_s:
             self._due_s, exactly_due_s = self._clock() + _TICK_S, time.perf_counter() + _TICK_S
             await asyncio.sleep(_TICK_S)
             self._late_s = max(0, time.perf_counter() - exactly_due_s)
