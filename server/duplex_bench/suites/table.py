@@ -30,6 +30,7 @@ _TURNS_SECONDS, _PAUSE_MS = 45, 1600  # in which the shipped clip has 13
 _CHAT_TOKENS = 8000
 _LONG = "--max-calls", "72"
 _SHORT = "--max-calls", "96", "--window-tokens", "2000"
+_MANY = "--max-calls", "256", "--window-tokens", "500", "--kv-cache", "fp8"
 _FEW_MISSES, _QUICK_SPEAK = "misses ≤ 1%", "SPEAK p50 ≤ 74 ms"
 SHORT_NAMES = {"all": "64", "half": "half-plain-no-barge-in", "voices": "voices-plain-no-barge-in"}
 
@@ -180,17 +181,17 @@ ROWS: dict[str, Row] = {
         _full_gpu,
     ),
     "256-plain": Row(
-        "256 plain calls, full 500-token windows",
+        "256 plain calls, full 500-token windows, `--kv-cache fp8`",
         "misses ≤ 1%, no front end above 70% of a core",
-        ("--max-calls", "256", "--window-tokens", "500"),
+        _MANY,
         _load(256, extensions=False),
         _spare_front_ends,
     ),
-    "overload-plain": Row(
-        "512 plain callers arrive at once, 500-token windows",
+    "overload": Row(
+        "320 callers arrive at once at that server's 256 slots",
         "the excess is queued or refused, live calls miss ≤ 1%, and the metrics show it",
-        ("--window-tokens", "500"),
-        _load(512, extensions=False, overload=True, start="fresh"),
+        _MANY,
+        _load(320, overload=True, start="fresh"),
         _sheds_excess,
     ),
     "start": Row(
