@@ -5,6 +5,7 @@ has the same methods.
 """
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -23,6 +24,8 @@ from duplex_server.media.pool import MediaWorkers
 from duplex_server.telemetry.latency import Timing
 from duplex_server.telemetry.metrics import CounterName, Metrics, Status
 
+_STAGGER_S = 0.04
+
 T = TypeVar("T")
 
 
@@ -36,6 +39,7 @@ class Coordinator:
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
         self._overload: OverloadControl | None = None
         self._slots = 0
+        self._last_start_s = -math.inf
         self._tool_passes = asyncio.Semaphore(limits.TOOL_PASSES)
         self._uploads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -67,6 +71,12 @@ class Coordinator:
                 yield
         finally:
             del self.front_end_of[call_id]
+
+    async def stagger(self) -> None:
+        """Spaces out calls that arrive together. Otherwise their units would always be due at the same moment."""
+        now = asyncio.get_running_loop().time()
+        self._last_start_s = max(now, self._last_start_s + _STAGGER_S)
+        await asyncio.sleep(self._last_start_s - now)
 
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
         """A tool pass uses pages of the engine that no call has reserved, so only a few run at once."""
@@ -129,6 +139,9 @@ class RemoteCoordinator:
         self, owner: Owner, call_id: str, front_end: int, on_queued: OnQueued | None = None
     ) -> AbstractAsyncContextManager[None]:
         return self._peer.enter("slot", owner, call_id, front_end, on_progress=on_queued)
+
+    async def stagger(self) -> None:
+        await self._peer.call("stagger")
 
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
         return self._peer.enter("tool_pass_slot")

@@ -145,6 +145,8 @@ class Session:
     async def _serve(self, held: AsyncExitStack) -> None:
         context = self._context
         await held.enter_async_context(context.slot(self.owner, self.id, self._on_queued))
+        if context.engine.info.whole_units:
+            await context.coordinator.stagger()
         await self._early.stop()
         time_limits = timeouts.TimeLimits(context.options.idle_seconds, context.options.max_call_seconds)
         audio_clock = AudioClock(self._clock)

@@ -71,6 +71,20 @@ async def test_a_burst_within_the_slots_of_a_lightly_loaded_server_is_all_admitt
     following.cancel()
 
 
+@simulated
+async def test_calls_that_arrive_together_start_spread_over_the_second():
+    engine = FakeEngine(50)
+    engine.info = replace(engine.info, whole_units=True)
+    server = InProcess(engine)
+    phones = await asyncio.gather(*(dial(server) for _ in range(50)))
+    await asyncio.sleep(3)
+    starts_s = [phone.times("session.queue_done")[0] for phone in phones]
+    assert (starts_s[0], [sum(int((at + 1e-6) % 1 * 5) == part for at in starts_s) for part in range(5)]) == (
+        0,
+        [10] * 5,
+    )
+
+
 def settle(engine, calls, timings=(), vitals=None, transcript_wait_s=0):
     control = OverloadControl(engine)
     for _ in range(20):
