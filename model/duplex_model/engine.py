@@ -1,7 +1,7 @@
 """The contract between the server and an engine. Everything here is plain data that can be pickled."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
@@ -155,7 +155,7 @@ class Usage:
     output_audio_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ def mel_filters(rate: int, fft_size: int, bins: int, top_hz: float = 8000.0) -> 
     return filters
 
 
+@cache
 def hann(size: int) -> NDArray[np.float64]:
     """The periodic Hann window."""
     return np.hanning(size + 1)[:-1]

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import cast
 
 import numpy as np
@@ -108,7 +109,7 @@ class PagePool:
         if self._offloaded and (back := [page for page in wanted.tolist() if page in self._offloaded]):
             self._move(self._copy_in, [self._offloaded.pop(page) for page in back], self._slots[back])
         slots[absent] = self._slots[ids[absent]]
-        return np.split(slots, np.cumsum([len(pages) for pages in batch[:-1]], dtype=np.intp))
+        return [slots[start:end] for start, end in pairwise(accumulate(map(len, batch), initial=0))]
 
     def take_moves(self) -> list[Callable[[], None]]:
         """The copies between device and host that `place` has called for. Run them in order, before the batch."""
@@ -166,6 +167,8 @@ class PagePool:
         return ids
 
     def _drop(self, ids: Ids) -> None:
+        if not len(ids):
+            return
         self._refcounts[ids] -= 1
         unused = ids[self._refcounts[ids] == 0]
         slots = self._slots[unused]

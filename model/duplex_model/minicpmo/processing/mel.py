@@ -43,16 +43,18 @@ class MelStream:
         """Takes one second, and returns the stream after it and its block: 102 frames at first, then 104."""
         stream = np.concatenate([self.carried, samples])
         taken = stream[: len(stream) - self.waiting]
-        padding = _HALF_WINDOW if self.units == 0 else 0, _HALF_WINDOW
-        logs = log_energies(np.pad(taken, padding, mode="reflect"), self.bins)[:-1]
+        reflected_start = taken[_HALF_WINDOW:0:-1] if self.units == 0 else taken[:0]
+        logs = log_energies(np.concatenate([reflected_start, taken, taken[-2 : -2 - _HALF_WINDOW : -1]]), self.bins)[
+            :-1
+        ]
         block, last_frame = logs[:-1], logs[-1]
 
-        second = stream[-(UNIT_SAMPLES + _LEADING_ZEROS) :]
-        opening = np.pad(second[: HOP_SAMPLES + _HALF_WINDOW], (_HALF_WINDOW, 0), mode="reflect")
-        peaks = (
-            *self.peaks,
-            (float(log_energies(opening, self.bins).max()), float(block[-UNIT_FRAMES:].max())),
-        )
+        opening_peak = -np.inf
+        if self.units % _DROPPED_UNITS == 0:  # the buffer begins at no other second
+            second = stream[-(UNIT_SAMPLES + _LEADING_ZEROS) :]
+            opening = np.pad(second[: HOP_SAMPLES + _HALF_WINDOW], (_HALF_WINDOW, 0), mode="reflect")
+            opening_peak = float(log_energies(opening, self.bins).max())
+        peaks = (*self.peaks, (opening_peak, float(block[-UNIT_FRAMES:].max())))
         if len(peaks) == _BUFFER_UNITS:
             peaks = peaks[_DROPPED_UNITS:]
         peak = max(peaks[0][0], *(later for _, later in peaks), float(last_frame.max()))

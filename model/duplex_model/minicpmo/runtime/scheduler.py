@@ -5,10 +5,10 @@ Requests that arrive meanwhile form that stage's next batch. The scheduler does 
 """
 
 import asyncio
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 from duplex_model.minicpmo.cache.pages import PagePool
@@ -43,19 +43,17 @@ class Stage(Protocol[_In, _Out]):
         """
 
 
-@dataclass(order=True)
+@dataclass
 class _Queued(Generic[Request, Result]):
     deadline: float
-    arrival: int
-    request: Request = field(compare=False)
-    result: asyncio.Future[Result] = field(compare=False)
+    request: Request
+    result: asyncio.Future[Result]
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._waiting: dict[Stage[Any, Any], list[_Queued[Any, Any]]] = {}
         self._workers: set[asyncio.Task[None]] = set()
-        self._arrivals = itertools.count()
         self._batches: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._running: dict[StageThread, int] = {}  # the seconds for which each batch has been in flight
 
@@ -78,7 +76,7 @@ class Scheduler:
             worker = asyncio.create_task(self._drain(stage))
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
-        self._waiting[stage].append(_Queued(deadline, next(self._arrivals), request, result))
+        self._waiting[stage].append(_Queued(deadline, request, result))
         try:
             return await result
         finally:
@@ -101,7 +99,7 @@ class Scheduler:
         batch: list[_Queued[Request, Result]] = []
         later = []
         room = stage.limits
-        for queued in sorted(self._waiting[stage]):
+        for queued in sorted(self._waiting[stage], key=attrgetter("deadline")):
             if queued.result.cancelled():
                 continue
             left = [have - need for have, need in zip(room, stage.cost(queued.request), strict=True)]
