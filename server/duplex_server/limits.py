@@ -28,7 +28,7 @@ SETTING_CHARACTERS = 1024  # A setting's value. `invalid_request`
 NAME_CHARACTERS = 128  # A setting's name, an id, or a reason for hanging up. It is refused, but a reason is cut
 
 # Connections
-CONNECTIONS = 4096  # Open connections, in equal shares for the front ends. New ones are closed
+CONNECTIONS = 4096  # Open connections, as counted each second. New ones are closed
 REQUEST_TIMEOUT_S = 10  # The time for a TLS handshake, and to send a request's headers. The connection is closed
 QUEUE_TIMEOUT_S = 120.0  # The wait for a slot. `queue_full`, or 429
 START_TIMEOUT_S = 30.0  # From getting a slot to `session.init`. `init_timeout`

@@ -91,7 +91,7 @@ class Server:
             pool = recognisers.open_pool(self._choice.asr_model, self._choice.asr_language, engine.info)
             coordinator.recognisers = await pools.enter_async_context(pool)
         await front_ends.start_children(self._options.front_ends or front_end_count(engine.info))
-        parts.callback(asyncio.create_task(coordinator.follow_load()).cancel)
+        parts.callback(asyncio.create_task(coordinator.keep_limit_updated()).cancel)
         await self._open(engine)
 
     async def keep_running(self) -> None:

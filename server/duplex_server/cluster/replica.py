@@ -12,6 +12,7 @@ from starlette.requests import HTTPConnection
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
+from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_server import limits
 from duplex_server.auth.access import Access
@@ -27,6 +28,7 @@ from duplex_server.cluster.reports import (
 )
 from duplex_server.coordinator.admission import OnQueued
 from duplex_server.coordinator.coordinator import Coordinator
+from duplex_server.coordinator.overload import OverloadControl
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.options import ServerOptions
@@ -110,17 +112,16 @@ class Replica:
                 self._server.end_calls(Cause.SHUTDOWN)
 
     async def _report_to(self, gateway: ClientConnection, address: str) -> None:
-        coordinator, admission = self._coordinator, self._coordinator.admission
-        describe = self._server.front_ends.local.context.describe
+        coordinator, describe = self._coordinator, self._server.front_ends.local.context.describe
         while True:
             coordinator.changed.clear()
-            ended, coordinator.ended = coordinator.ended, []
+            status, ended, coordinator.ended = await coordinator.status(), coordinator.ended, []
             report = Report(
                 name=self.name,
                 address=address,
-                engine=describe(admission.engine) if admission.engine and not self._leaving else None,
-                limit=admission.limit,
-                overloaded=admission.overloaded,
+                engine=describe(status.engine) if status.engine and not self._leaving else None,
+                limit=status.limit,
+                overloaded=status.overloaded,
                 calls=coordinator.held,
                 ended=ended,
                 failure=self._failure,
@@ -169,6 +170,10 @@ class _TicketCoordinator(Coordinator):
             self.ended.append(ticket)
             self.changed.set()
             await asyncio.sleep(0)  # the report leaves before the call closes, so a caller who redials finds room
+
+    def _apply_limit(self, engine: EngineInfo, control: OverloadControl) -> None:
+        """The gateway applies it, since a caller whom it has placed here could not be moved."""
+        self.admission.open(engine)
 
     def close(self, refusal: EndOfCallError) -> None:
         super().close(refusal)

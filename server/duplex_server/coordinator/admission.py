@@ -102,8 +102,8 @@ class Admission:
         if owner.max_calls and self._by_owner[owner.name] >= owner.max_calls:
             reason = f"This key is at its limit of calls ({owner.max_calls})."
             raise EndOfCallError(Cause.KEY_LIMIT, reason, self._retry_s(owner.max_calls))
-        coming = 0 if self.overloaded else max(0, slots - self.calls)  # slots that a rising limit will soon reach
-        if self.calls >= self.limit and len(self._queue) >= self._max_queue + coming:
+        unopened = 0 if self.overloaded else max(0, slots - self.calls)  # slots that a rising limit will soon reach
+        if self.calls >= self.limit and len(self._queue) >= self._max_queue + unopened:
             queue = f" and of waiting callers ({self._max_queue})" if self._max_queue else ""
             load = " under its present load" if self.overloaded and self.calls < slots else ""
             reason = f"The server is at its limit of calls{load} ({self.limit if load else slots}){queue}."

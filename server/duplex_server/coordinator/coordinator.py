@@ -45,18 +45,21 @@ class Coordinator:
 
     def open(self, engine: EngineInfo) -> None:
         self._overload, self._slots = OverloadControl(engine), engine.max_calls
-        self.admission.open(engine, self._overload.limit)
+        self._apply_limit(engine, self._overload)
 
     def close(self, refusal: EndOfCallError) -> None:
         self._overload, self._slots = None, 0 if refusal.cause is Cause.ENGINE_LOST else self._slots
         self.admission.close(refusal)
 
-    async def follow_load(self) -> None:
+    async def keep_limit_updated(self) -> None:
         while True:
             await asyncio.sleep(1)
             if (control := self._overload) and (engine := self.admission.engine):
                 control.update(self.admission.calls, self._all_vitals(), self.recognisers.wait_s)
-                self.admission.open(engine, control.limit, overloaded=control.overloaded)
+                self._apply_limit(engine, control)
+
+    def _apply_limit(self, engine: EngineInfo, control: OverloadControl) -> None:
+        self.admission.open(engine, control.limit, overloaded=control.overloaded)
 
     # What follows is for front ends.
 
@@ -75,7 +78,7 @@ class Coordinator:
     async def stagger(self) -> None:
         """Spaces out calls that arrive together. Otherwise their units would always be due at the same moment."""
         now = asyncio.get_running_loop().time()
-        self._last_start_s = max(now, self._last_start_s + _STAGGER_S)
+        self._last_start_s = now + max(0, self._last_start_s + _STAGGER_S - now) % 1
         await asyncio.sleep(self._last_start_s - now)
 
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
@@ -100,16 +103,16 @@ class Coordinator:
         return self.admission.ready_engine()
 
     async def status(self) -> Status:
-        admission = self.admission
+        admission, control = self.admission, self._overload
         return Status(
             engine=admission.engine,
             why_closed=admission.why_closed,
             calls=admission.calls,
             slots=self._slots,
-            limit=admission.limit,
+            limit=control.limit if control else admission.limit,
             waiting=admission.waiting,
-            overloaded=admission.overloaded,
-            load_ratios=self._overload.ratios if self._overload else {},
+            overloaded=control.overloaded if control else admission.overloaded,
+            load_ratios=control.ratios if control else {},
             vitals=self._all_vitals(),
         )
 

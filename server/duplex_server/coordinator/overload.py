@@ -1,10 +1,11 @@
 """Sets how many calls may be live from the measured load, so that admission stops before those calls suffer.
 
 Memory decides the engine's slots. Whether the machine can also compute that many calls shows only once they run. So the
-limit follows the calls that have been carried for a whole window: well above them under a light load, and below them
+limit follows the calls that have been live for a whole window: well above them under a light load, and below them
 when a signal passes its ceiling. It reads no clock, and is updated once a second.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean
@@ -23,7 +24,7 @@ _UNITS_WINDOW_S = 8
 _TURNS_WINDOW_S = 15
 _MOST_GROWTH = 2
 _LEAST_CALLS = 2  # so that one caller's own trouble keeps nobody out
-_LIGHT = 0.6
+_LIGHT_LOAD = 0.6  # below this, the engine's initial calls are admitted at once
 
 
 class OverloadControl:
@@ -55,27 +56,28 @@ class OverloadControl:
         cores = [value for name, value in vitals.items() if name.startswith("frontend") and name.endswith("_cpu_cores")]
         self._busy.append((fmean(cores or [vitals.get("server_cpu_cores", 0)]), vitals.get("models_busy_ratio", 0)))
         front_ends, models = map(fmean, zip(*self._busy, strict=True))
-        felt = {
-            "unit_lag": self._of_most_calls("unit_lag"),
-            "reply_delay": self._of_most_calls("reply_delay"),
+        delays = {
+            "unit_lag": self._upper_quartile("unit_lag"),
+            "reply_delay": self._upper_quartile("reply_delay"),
             "transcript_wait": transcript_wait_s / TRANSCRIPT_WAIT_S,
             "models": models / MODELS_BUSY_RATIO,
         }
-        self.ratios = {**felt, "front_ends": front_ends / FRONT_END_CORES}
-        load, carried = max(self.ratios.values()), min(self._calls)
+        self.ratios = {**delays, "front_ends": front_ends / FRONT_END_CORES}
+        load, steady_calls = max(self.ratios.values()), min(self._calls)
         # Lag rises faster than the calls near the end, so only the root of the headroom is used.
-        limit = int(carried * min(_MOST_GROWTH, load**-0.5 if load else _MOST_GROWTH))
-        least = self._initial if max(felt.values()) < _LIGHT else min(_LEAST_CALLS, self._initial)
+        limit = int(steady_calls * min(_MOST_GROWTH, load**-0.5 if load else _MOST_GROWTH))
+        least = self._initial if max(delays.values()) < _LIGHT_LOAD else min(_LEAST_CALLS, self._initial)
         self.limit = min(max(limit, least), self._slots)
-        self.overloaded = max(felt.values()) >= 1 or self.limit <= carried < self._slots
+        self.overloaded = max(delays.values()) >= 1 or self.limit <= steady_calls < self._slots
 
     def _note(self, signal: str, call_id: str, ratio: float) -> None:
         self._worst[signal][call_id] = max(ratio, self._worst[signal].get(call_id, 0))
 
-    def _of_most_calls(self, signal: str) -> float:
-        """The worst that a quarter of the calls have seen. A few that are late by their own doing do not count."""
+    def _upper_quartile(self, signal: str) -> float:
+        """The ratio that a quarter of the calls, and at least two, have reached. One may be late by its own doing."""
         worst: dict[str, float] = {}
         for second in self._seconds:
             for call_id, ratio in second.get(signal, {}).items():
                 worst[call_id] = max(ratio, worst.get(call_id, 0))
-        return sorted(worst.values())[3 * (len(worst) - 1) // 4] if worst else 0
+        rank = max(2, math.ceil(self._calls[-1] / 4))
+        return sorted(worst.values())[-rank] if len(worst) >= rank else 0

@@ -7,10 +7,11 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from duplex_model.cascade.options import CascadeOptions
@@ -28,7 +29,6 @@ _MOST_WORKERS = 8
 _PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
 _WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
 _STUCK_S = 120.0
-_NICENESS = 19
 _LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
 
 
@@ -49,7 +49,7 @@ class RecogniserPool:
 
     @property
     def wait_s(self) -> float:
-        """Of the transcript that has waited longest."""
+        """How long the oldest queued transcript has waited."""
         return asyncio.get_running_loop().time() - self._waiting_since[0] if self._waiting_since else 0
 
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
@@ -128,7 +128,7 @@ class _RecogniserWorker:
 
     def __init__(self, model: str | None, language: str | None, engine: EngineInfo, *, shares_cores: bool) -> None:
         if shares_cores:  # a pool can fill the machine, and audio must not wait for words
-            os.nice(_NICENESS)
+            _yield_cpu()
         threads = 1 if engine.transcripts else 2
         self._recogniser: Recogniser
         if engine.scripted and model is None:
@@ -149,3 +149,11 @@ class _RecogniserWorker:
 
     async def transcribe(self, samples: Samples, language: str | None) -> str:
         return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.transcribe, samples, language))
+
+
+def _yield_cpu() -> None:
+    """Linux may schedule each session as a group, and then only the group's niceness counts."""
+    os.nice(19)
+    with suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        Path("/proc/self/autogroup").write_text("19")

@@ -22,6 +22,9 @@ from duplex_server.telemetry.loop_monitor import LoopMonitor
 
 log = logging.getLogger("duplex_server.engine.host")
 
+_YOUNG_OBJECTS = 20_000  # between collections, which find little: a call has no reference cycles
+_CLOSING_S = 5.0
+
 _Flow = Flow[Output | ChatOutput, Input]
 
 
@@ -30,7 +33,9 @@ class _Client:
 
     engine: Engine
 
-    def __init__(self) -> None:
+    def __init__(self, closing: set[asyncio.Task[Any]]) -> None:
+        """`closing` is shared: the tasks of clients that have gone, and whose calls still hold their slots."""
+        self._closing = closing
         self.channel = Channel(self._on_message)
         self.factory: asyncio.Future[EngineFactory] = asyncio.get_running_loop().create_future()
         self._calls: dict[int, tuple[_Flow, asyncio.Event]] = {}
@@ -43,6 +48,9 @@ class _Client:
             if end:
                 await self.channel.connect(end)
             await self.channel.lost.wait()
+            if task := asyncio.current_task():
+                self._closing.add(task)
+                task.add_done_callback(self._closing.discard)
             for _, closing in self._calls.values():
                 closing.set()
 
@@ -69,6 +77,8 @@ class _Client:
                 async with aclosing(self.engine.chat(request)) as outputs:
                     await _until(closing, self._drain(number, flow, outputs))
             else:
+                if self._closing:
+                    await asyncio.wait(self._closing, timeout=_CLOSING_S)
                 conversation = await self.engine.open(request)  # never cancelled, so it cannot leak a slot
                 try:
                     self.channel.send(Kind.OPENED, number, conversation.prompt_usage)
@@ -87,7 +97,7 @@ class _Client:
 
 
 async def _serve(end: socket.socket, sockets: SocketChannel) -> None:
-    parent = _Client()
+    parent = _Client(closing := set[asyncio.Task[Any]]())
     await parent.channel.connect(end)
     try:
         engine = await _load(await parent.factory)
@@ -98,8 +108,9 @@ async def _serve(end: socket.socket, sockets: SocketChannel) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     gc.collect()  # what loading left behind, once
     gc.freeze()  # a full collection would otherwise walk the whole model in mid-call
+    gc.set_threshold(_YOUNG_OBJECTS)
     async with asyncio.TaskGroup() as tasks:  # the front ends have exited before the parent's channel closes
-        sockets.listen(lambda passed, _: tasks.create_task(_Client().serve(engine, passed)))
+        sockets.listen(lambda passed, _: tasks.create_task(_Client(closing).serve(engine, passed)))
         parent.channel.send(Kind.LOADED, 0, engine.info)
         reporting = tasks.create_task(_send_vitals(engine, parent.channel))
         await parent.serve(engine)

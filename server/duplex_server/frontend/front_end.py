@@ -51,7 +51,7 @@ class FrontEnd:
     ) -> None:
         self.context = ServerContext(config.options, coordinator, number, count)
         self.sessions = SessionManager(self.context, pass_to_call)
-        self._http = HttpServer(create_app(self.sessions, config.access), config.certificate, count)
+        self._http = HttpServer(create_app(self.sessions, config.access), config.certificate)
         self._engine_sockets: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._engine: EngineClient | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -67,7 +67,7 @@ class FrontEnd:
         gc.freeze()  # a full collection would otherwise walk every imported module in mid-call
 
     async def close(self) -> None:
-        """For after `end_all`."""
+        """Waits for the calls that `end_all` has ended, and then stops."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.sessions.all_closed(), CLOSE_TIMEOUT_S)
         self.on_engine_lost(STOPPING)  # which ends the HTTP chats
@@ -89,6 +89,7 @@ class FrontEnd:
         await engine.channel.connect(await self._engine_sockets.get())
         engine.info, self.context.recogniser = info, recogniser
         self._engine = self.context.engine = engine
+        self._spawn(_fail_if_cut_off(engine))
 
     def on_engine_lost(self, cause: str) -> None:
         if self._engine:
@@ -108,4 +109,13 @@ class FrontEnd:
     async def _report_vitals(self) -> None:
         context = self.context
         while True:
-            context.coordinator.on_vitals(context.name, await context.monitor.measure())
+            vitals = await context.monitor.measure()
+            context.coordinator.on_vitals(
+                context.name, {**vitals, f"{context.name}_connections": self._http.connections}
+            )
+
+
+async def _fail_if_cut_off(engine: EngineClient) -> None:
+    await engine.channel.lost.wait()
+    await asyncio.sleep(2)  # the main process usually knows the cause, and reports it sooner
+    engine.fail("The connection to the engine is lost.")

@@ -14,6 +14,7 @@ from contextlib import suppress
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.resources import usable_cores
+from duplex_server import limits
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.engine.client import EngineProcess
 from duplex_server.errors import Cause
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _CALLS_PER_FRONT_END = 12  # a browser's call takes about 4% of a core
 _START_TIMEOUT_S = 120.0
+_CONNECT_TIMEOUT_S = 5.0
 _RESTART_S = 1.0
 _SUSPECT_S = 3  # without its vitals, a front end is given no connections
 _HUNG_S = 15
@@ -90,6 +92,10 @@ class FrontEndPool:
         now = asyncio.get_running_loop().time()
         while self._connecting and self._connecting[0][0] < now - _CONNECTING_S:
             self._connecting.popleft()
+        vitals = self._coordinator.vitals
+        if sum(each.get(f"{name}_connections", 0) for name, each in vitals.items()) >= limits.CONNECTIONS:
+            client.close()
+            return
         usable = [child for child in self._children.values() if child.ready and child.silent_s < _SUSPECT_S]
         calls = Counter([*self._coordinator.front_end_of.values(), *(number for _, number in self._connecting)])
         for child in sorted(usable, key=lambda child: calls[child.number]):
@@ -149,11 +155,13 @@ class FrontEndPool:
         child.ready = True
 
     async def _connect(self, child: _Child, engine: EngineProcess) -> None:
-        with engine.new_connection() as end, suppress(EngineFaultError):  # if it dies, its supervisor replaces it
+        """A front end that cannot be connected is killed, and so replaced."""
+        with engine.new_connection() as end, suppress(EngineFaultError, TimeoutError):
             if child.process.sockets.send(end, "engine"):
-                await child.peer.call("connect_engine", engine.info, self._coordinator.recognisers.info)
-            else:
-                await child.process.kill()
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    await child.peer.call("connect_engine", engine.info, self._coordinator.recognisers.info)
+                return
+        await child.process.kill()
 
     async def _supervise(self, number: int, count: int) -> None:
         while True:

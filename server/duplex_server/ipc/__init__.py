@@ -1,1 +1,1 @@
-"""ChildProcess processes, and the channels between processes."""
+"""Child processes, and the channels between processes."""

@@ -18,7 +18,7 @@ from duplex_server.ipc.channel import Channel, SocketChannel
 from duplex_server.telemetry import logs
 
 # Worker threads share the interpreter with the event loop, and by default would wait 5 ms for it.
-SWITCH_INTERVAL_S = 0.0005
+SWITCH_INTERVAL_S = 0.0002
 _EXIT_TIMEOUT_S = 5.0
 _KILL_TIMEOUT_S = 30.0
 

@@ -1,7 +1,8 @@
 """The open sessions of one front end: new calls, and callers who resume one."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from socket import socket as OsSocket
 
 from duplex_model.engine import Notice
@@ -22,6 +23,7 @@ class SessionManager:
         """`pass_to_call` hands a socket to whichever front end has the call of that id, or else closes it."""
         self.context, self._pass_to_call = context, pass_to_call
         self._sessions: dict[str, Session] = {}
+        self._connections = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -33,13 +35,11 @@ class SessionManager:
         if refusal:
             session.end(refusal.cause, str(refusal))
         self._sessions[session.id] = session
-        self._idle.clear()
         try:
-            await session.run()
+            with self._open_connection():
+                await session.run()
         finally:
             del self._sessions[session.id]
-            if not self._sessions:
-                self._idle.set()
 
     async def resume(self, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
         """Returns when the call has done with this socket. Raises `EndOfCallError` if no call takes it."""
@@ -47,7 +47,8 @@ class SessionManager:
         if request.call_id in self._sessions or not self._pass_to_call:
             resumed = await self._resume_here(socket, request, owner)
         else:
-            resumed = await forwarding.forward(socket, request.call_id, (request, owner), self._pass_to_call)
+            with self._open_connection():
+                resumed = await forwarding.forward(socket, request.call_id, (request, owner), self._pass_to_call)
         if not resumed:
             raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
 
@@ -68,6 +69,17 @@ class SessionManager:
 
     async def all_closed(self) -> None:
         await self._idle.wait()
+
+    @contextmanager
+    def _open_connection(self) -> Iterator[None]:
+        self._connections += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._connections -= 1
+            if not self._connections:
+                self._idle.set()
 
     async def _resume_here(self, socket: Socket, request: Resume, owner: Owner) -> bool:
         session = self._sessions.get(request.call_id)

@@ -88,6 +88,7 @@ class Session:
         self._early = EarlyMessages(self._connection.receive, protocol)
         self._tasks = TaskScope(self.id)
         self._observers: list[Observer] = []
+        self._audio_clock = AudioClock(self._clock)
         self._usage = Usage()
         self._started = False
         self._chat: ChatHandler | None = None
@@ -146,28 +147,28 @@ class Session:
         context = self._context
         await held.enter_async_context(context.slot(self.owner, self.id, self._on_queued))
         if context.engine.info.whole_units:
+            self._early.start(self._tasks.spawn)
             await context.coordinator.stagger()
         await self._early.stop()
         time_limits = timeouts.TimeLimits(context.options.idle_seconds, context.options.max_call_seconds)
-        audio_clock = AudioClock(self._clock)
-        self._observers = [time_limits, LatencyObserver(self.id, audio_clock, context.coordinator.on_timing)]
+        self._observers = [time_limits]
         self._tasks.spawn(time_limits.watch_idleness(self.warn))
         self._tasks.spawn(time_limits.watch_length(self.warn))
         if self._protocol.starts_promptly:
             self._tasks.spawn(timeouts.limit_start(lambda: self._started))
         await self._send(Admitted(context.describe(context.engine.info), context.recordings.on))
-        await self._read_client(audio_clock)
+        await self._read_client()
 
     def _on_queued(self, queued: Queued) -> None:
         self._early.start(self._tasks.spawn)
         self._send_soon(queued)
 
-    async def _read_client(self, audio_clock: AudioClock) -> None:
+    async def _read_client(self) -> None:
         limiter, monitor = RateLimiter(), self._context.monitor
         while True:
             asked_at = self._clock()
             message = await self._early.receive()
-            audio_clock.on_message(self._clock() - asked_at, monitor.stall_s)
+            self._audio_clock.on_message(self._clock() - asked_at, monitor.stall_s)
             if self._held:
                 await self._update_hold()
             requests = samples = 0
@@ -251,6 +252,7 @@ class Session:
         )
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
         self._conversation = await context.engine.open(replace(options, settings=others))
+        self._observers.append(LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing))
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)
@@ -294,7 +296,7 @@ class Session:
                     self._tasks.spawn(self._recognise_overlap(action))
                 case Utterance():
                     assert self._transcriber
-                    self._transcriber.add(action)
+                    await self._transcriber.add(action)
                 case _:
                     await self._conversation.send(action)
                     pieces += isinstance(action, Audio)

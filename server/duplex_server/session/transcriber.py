@@ -9,7 +9,7 @@ from duplex_model.engine import Notice, Transcript
 from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
 from duplex_server.turn_taking.tracker import Utterance
 
-LOST = Notice("transcript_lost", "The recogniser is overloaded, and leaves words out.")
+_LOST = Notice("transcript_lost", "The recogniser is overloaded, and leaves words out.")
 _WAITING_UTTERANCES = 8
 
 
@@ -20,11 +20,12 @@ class Transcriber:
         self._utterances: asyncio.Queue[Utterance] = asyncio.Queue(_WAITING_UTTERANCES)
         self._lost_words = False
 
-    def add(self, utterance: Utterance) -> None:
-        if self._utterances.full():
+    async def add(self, utterance: Utterance) -> None:
+        """If the recogniser is far behind, this waits rather than lose an awaited transcript."""
+        if self._utterances.full() and not self.awaited:
             self._lost_words = True
         else:
-            self._utterances.put_nowait(utterance)
+            await self._utterances.put(utterance)
 
     async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:
         turns, warned, unfinished = 0, False, False
@@ -39,4 +40,4 @@ class Transcriber:
                 await send(Transcript(text or "", turns, utterance.ended_s, utterance.last))
             if (text is None or self._lost_words) and not warned:
                 warned = True
-                await send(LOST)
+                await send(_LOST)

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from duplex_model.engine import INPUT_RATE, Audio, UnitResult
 from duplex_server.events import Answer, Event, Request
 
-_LIVE_S = 0.5  # a second of audio that comes sooner after the last is part of a recording, or the network held it up
+_LEAST_GAP_S = 0.5  # a second of audio that comes sooner after the last was held up by the network
+_MOST_AHEAD_S = 2.0  # audio that is further ahead of its clock is a recording
+_DRAINED_S = 0.015  # a wait this long shows that nothing was left in the socket
 
 
 class Timing(NamedTuple):
@@ -26,23 +28,25 @@ class AudioClock:
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.behind_s = 0.0
+        self.behind_s = self.ahead_s = 0.0
         self._clock = clock
         self._audio_at: float | None = None
         self._read_at = clock()
-        self._most_s = 0.0  # the server can have delayed the next message by no more than this
+        self._server_delay_s = 0.0  # an upper bound for the next message
 
     def on_message(self, waited_s: float, stalled_s: float) -> None:
         """The server waited so long for this message, and its event loop was stalled at the end of that time."""
         now, idle_s = self._clock(), max(0, waited_s - stalled_s)
         busy_s, self._read_at = now - waited_s - self._read_at, now
-        self._most_s = max(0, self._most_s + busy_s - idle_s) + waited_s - idle_s
+        self._server_delay_s = max(0, self._server_delay_s + busy_s - idle_s) + waited_s - idle_s
+        self.ahead_s *= idle_s < _DRAINED_S
 
     def on_audio(self, duration_s: float) -> float:
         """Returns when this audio reached the server."""
         before, self._audio_at = self._audio_at, self._read_at
-        late_s = 0 if before is None else self.behind_s + self._read_at - before - duration_s
-        self.behind_s = self._most_s = max(0, min(late_s, self._most_s))
+        late_s = 0 if before is None else self.behind_s - self.ahead_s + self._read_at - before - duration_s
+        self.ahead_s = max(0, -late_s)
+        self.behind_s = self._server_delay_s = max(0, min(late_s, self._server_delay_s))
         return self._read_at - self.behind_s
 
 
@@ -51,7 +55,7 @@ class LatencyObserver:
         self._call_id, self._audio_clock, self._report = call_id, audio_clock, report
         self._clock = asyncio.get_running_loop().time
         self._samples = 0
-        self._second_at = -_LIVE_S
+        self._second_at = -_LEAST_GAP_S
         self._arrivals: deque[tuple[int, float]] = deque(maxlen=64)  # of live seconds: the number, and the time
         self._unit_lag_s = 0.0
         self._reply = 0
@@ -61,7 +65,8 @@ class LatencyObserver:
             arrived_at = self._audio_clock.on_audio(len(request.samples) / INPUT_RATE)
             before, self._samples = self._samples // INPUT_RATE, self._samples + len(request.samples)
             if seconds := self._samples // INPUT_RATE - before:
-                if seconds == 1 and arrived_at - self._second_at >= _LIVE_S:
+                is_live = self._audio_clock.ahead_s < _MOST_AHEAD_S and arrived_at - self._second_at >= _LEAST_GAP_S
+                if seconds == 1 and is_live:
                     self._arrivals.append((before + 1, arrived_at))
                 self._second_at = arrived_at
 

@@ -143,8 +143,7 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, certificate: Certificate | None, servers: int = 1) -> None:
-        """`servers` is how many share the limit on connections."""
+    def __init__(self, app: ASGIApp, certificate: Certificate | None) -> None:
         logging.getLogger("uvicorn.error").addFilter(_is_ours)
         _allow_descriptors(2 * limits.CONNECTIONS)
         config = uvicorn.Config(
@@ -164,8 +163,11 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._servers = servers
         self._handshakes: set[asyncio.Task[None]] = set()
+
+    @property
+    def connections(self) -> int:
+        return len(self.server_state.connections) + len(self._handshakes)
 
     async def start(self) -> None:
         """It binds no port. Its connections come through `adopt`."""
@@ -191,7 +193,7 @@ class HttpServer(uvicorn.Server):
 
     def adopt(self, client: socket.socket) -> None:
         """Serves a connection that has been accepted, and not yet read."""
-        if len(self.server_state.connections) + len(self._handshakes) >= limits.CONNECTIONS // self._servers:
+        if self.connections >= limits.CONNECTIONS:
             client.close()
         else:
             self._handshakes.add(task := asyncio.create_task(self._handshake(client)))

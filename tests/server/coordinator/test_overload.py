@@ -46,7 +46,9 @@ async def test_offered_twice_what_it_carries_it_queues_and_refuses_and_no_live_c
         await stream(phone, 1000, 0)
 
     server = InProcess(SerialEngine(), max_queue=4)
-    tasks = [asyncio.create_task(each) for each in (server.coordinator.follow_load(), *(call() for _ in range(20)))]
+    tasks = [
+        asyncio.create_task(each) for each in (server.coordinator.keep_limit_updated(), *(call() for _ in range(20)))
+    ]
     await asyncio.sleep(100)
     calls = await server.metric("calls")
     assert 5 <= calls <= 10
@@ -63,7 +65,7 @@ async def test_a_burst_within_the_slots_of_a_lightly_loaded_server_is_all_admitt
     engine = FakeEngine(30)
     engine.info = replace(engine.info, initial_calls=4)
     server = InProcess(engine, max_queue=0)
-    following = asyncio.create_task(server.coordinator.follow_load())
+    following = asyncio.create_task(server.coordinator.keep_limit_updated())
     phones = [await dial(server) for _ in range(31)]
     await asyncio.sleep(30)
     assert [bool(phone.of("session.created")) for phone in phones] == [True] * 30 + [False]
@@ -78,6 +80,7 @@ async def test_calls_that_arrive_together_start_spread_over_the_second():
     server = InProcess(engine)
     phones = await asyncio.gather(*(dial(server) for _ in range(50)))
     await asyncio.sleep(3)
+    assert max(phone.times("session.queue_done")[0] for phone in phones) <= 1
     starts_s = [phone.times("session.queue_done")[0] for phone in phones]
     assert (starts_s[0], [sum(int((at + 1e-6) % 1 * 5) == part for at in starts_s) for part in range(5)]) == (
         0,
@@ -119,6 +122,8 @@ def test_each_signal_stops_admission(engine, calls, load, signal):
     [
         (UNITS, 100, {"timings": lags("speak", *[30] * 20, *[0.1] * 80)}),  # a few do not read their sockets
         (UNITS, 1, {"timings": lags("speak", 30)}),
+        (UNITS, 100, {"timings": lags("speak", 30, 30)}),  # the others are paused
+        (TURNS, 6, {"timings": [Timing("0", "reply", lag_s, {}) for lag_s in (0.5, 9)]}),  # one has a slow tool
         (UNITS, 3, {"vitals": {"server_cpu_cores": 1}}),  # one sends a recording at full speed
         (TURNS, 4, {"timings": lags("reply", 4, 4.2, 4.1, 4.3)}),  # a remote chat model is always this slow
     ],

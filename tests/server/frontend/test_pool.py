@@ -161,6 +161,10 @@ async def test_every_front_end_hears_of_a_dead_engine_and_reaches_the_next(site)
 async def test_sigterm_drains_every_front_end_and_a_second_signal_closes_their_calls(site):
     async with AsyncExitStack() as stack:
         callers, processes = await on_each_front_end(site, stack), site.front_ends()
+        home = site.front_end_of(callers[0])
+        while site.front_end_of(callers[0]) == home:  # so that one call is relayed
+            relayed = await stack.enter_async_context(resumed(site.served, callers[0], **site.open))
+            relayed.created, callers[0] = callers[0].created | await next_event(relayed), relayed
         site.served.process.terminate()
         assert [(await next_event(caller))["code"] for caller in callers] == ["server_stopping"] * 3
         assert [await answer(caller) for caller in callers] == [0] * 3

@@ -74,6 +74,40 @@ async def test_a_muted_microphone_and_a_slow_network_are_not_the_servers_lag():
     assert await server.metric('unit_lag_seconds_sum{kind="listen"}') == pytest.approx(0, abs=0.01)
 
 
+@simulated
+async def test_a_recording_that_the_engine_takes_in_bursts_is_never_late():
+    server = serving()
+    phone = await dial(server)
+    conversation = server.context.engine.conversations[0]
+    send = conversation.send
+
+    async def in_bursts(item):
+        await asyncio.sleep(0.8 * (len(conversation.received) % 4 == 3))
+        await send(item)
+
+    conversation.send = in_bursts
+    for _ in range(50):
+        phone.send("input.append", input={"audio": b64(second(0))})
+    await asyncio.sleep(30)
+    assert await server.metric('unit_lag_seconds_count{kind="listen"}') == 1  # the first second could have been live
+    conversation.send = send
+    await stream_packets(phone, 3)
+    await asyncio.sleep(1)
+    assert await server.metric('unit_lag_seconds_count{kind="listen"}') == 4
+
+
+@simulated
+async def test_audio_before_the_start_does_not_shift_the_clock():
+    server = serving()
+    phone = await dial(server, query={"mode": "audio"})
+    await stream_packets(phone, 2)
+    phone.send("session.init", payload={})
+    await stream_packets(phone, 5)
+    await asyncio.sleep(1)
+    assert await server.metric('unit_lag_seconds_count{kind="listen"}') == 5
+    assert await server.metric("missed_units_total") == 0
+
+
 def test_a_stalled_event_loop_is_the_servers_lag():
     now_s = 0.0
     clock = AudioClock(lambda: now_s)

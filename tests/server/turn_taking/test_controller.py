@@ -253,6 +253,18 @@ async def test_the_server_transcribes_for_an_engine_that_does_not(words, told, w
 
 
 @simulated
+async def test_transcripts_that_the_client_asked_for_are_not_dropped_behind_a_slow_recogniser():
+    caller = await Phone(unit_engine(), SpeechModels(ScriptedRecogniser("hello"), delay_s=10)).dial(
+        {"transcripts": True}, barge_in=False
+    )
+    for _ in range(14):
+        await caller.stay(2.4, QUESTION)
+    await caller.wait(140)
+    assert (len(caller.of("input.transcript")), caller.of("session.warning")) == (14, [])
+    await caller.hang_up()
+
+
+@simulated
 async def test_a_question_whose_last_word_is_talked_over_keeps_its_transcript():
     caller = await Phone(unit_engine(), SpeechModels(ScriptedRecogniser("yeah"))).dial(PLAYBACK | {"transcripts": True})
     await caller.stay(0.28)
