@@ -87,6 +87,8 @@ test("the states are told apart", () => {
     ["ready 1,slots 2,calls 2", "Full"],
     ["ready 1,slots 2,missed_units_total 1,unit_lag_seconds_count 100", "Ready"],
     ["ready 1,slots 2,missed_units_total 2,unit_lag_seconds_count 100", "Running late"],
+    ["ready 1,slots 16,late_replies_total 1", "Running late"],
+    ["ready 1,slots 16,calls 3,overloaded 1", "Overloaded"],
     ['ready{replica="a"} 1,ready{replica="b"} 0,slots 2', "Partly ready"],
   ]) {
     const series = parse(`duplex_${text.replaceAll(",", "\nduplex_")}`);

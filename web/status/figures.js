@@ -66,6 +66,12 @@ export function stateOf(now, recent) {
   if (total(recent, MISSES) > LATE_SHARE * total(recent, `${LAG}_count`)) {
     return state("bad", "Running late", "Over 1% of the last minute's answers took more than a second.");
   }
+  if (total(recent, "duplex_late_replies_total")) {
+    return state("bad", "Running late", "In the last minute, a caller waited over 3 s for a reply.");
+  }
+  if (total(now, "duplex_overloaded") >= ready) {
+    return state("busy", "Overloaded", "The load allows no more calls. New callers wait, or are refused.");
+  }
   if (ready < replicas) return state("busy", "Partly ready", `${ready} of ${replicas} replicas take calls.`);
   if (total(now, "duplex_calls") >= slots) return state("busy", "Full", "New callers wait, or are refused.");
   return state("good", "Ready", "It takes calls.");
@@ -175,5 +181,7 @@ function endingsOf(now) {
  * @param {Map<string, string>} names
  */
 function nameOf(label, names) {
+  const frontEnd = label.match(/^frontend(\d+)$/);
+  if (frontEnd) return `Front end ${frontEnd[1]}`;
   return names.get(label) ?? label.charAt(0).toUpperCase() + label.slice(1).replaceAll("_", " ");
 }
