@@ -42,12 +42,12 @@ async def serve(
         server = Server(FrontEndConfig(options, access, certificate), choice, factory_of)
         try:
             log.info("Loading the engine; port %d answers /readyz meanwhile", listener.getsockname()[1])
-            if await unless(signals.stop, server.start(listener)):
+            if await run_until(signals.stop, server.start(listener)):
                 print(banner, flush=True)
-                await unless(signals.stop, server.keep_running())
-                if server.coordinator.admission.calls and not signals.hurry.is_set():
+                await run_until(signals.stop, server.keep_running())
+                if server.coordinator.admission.calls and not signals.force.is_set():
                     log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-                    await unless(signals.hurry, server.drain())
+                    await run_until(signals.force, server.drain())
         finally:
             await server.close()
 
@@ -171,20 +171,20 @@ class Server:
 
 
 class Signals:
-    """SIGTERM asks the server to `stop`. Ctrl-C, or any second signal, also asks it to `hurry`."""
+    """SIGTERM asks the server to `stop`. Ctrl-C, or any second signal, also sets `force`, which ends the calls."""
 
     def __init__(self) -> None:
-        self.stop, self.hurry = asyncio.Event(), asyncio.Event()
+        self.stop, self.force = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT or self.stop.is_set():
-            self.hurry.set()
+            self.force.set()
         self.stop.set()
 
 
-async def unless(stop: asyncio.Event, work: Awaitable[None]) -> bool:
+async def run_until(stop: asyncio.Event, work: Awaitable[None]) -> bool:
     """False if `stop` came first and cancelled `work`."""
     task, stopping = asyncio.ensure_future(work), asyncio.create_task(stop.wait())
     await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -19,7 +19,7 @@ from duplex_server.cluster.reports import ReplicaConfig, address_of, cluster_key
 from duplex_server.engine.client import EngineFactory
 from duplex_server.engine.selection import EngineChoice
 from duplex_server.options import ServerOptions
-from duplex_server.server import Signals, unless
+from duplex_server.server import Signals, run_until
 from duplex_server.transports.http_server import HttpServer
 from duplex_server.transports.listener import certificate_and_banner, listen
 
@@ -58,13 +58,13 @@ async def run_cluster(
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _update, driver)
         ports = listener.getsockname()[1], inner.getsockname()[1]
         log.info("Waiting for replicas; port %d answers /readyz meanwhile, and port %d takes their reports", *ports)
-        await unless(signals.stop, _serve(gateway.registry, driver, banner))
+        await run_until(signals.stop, _serve(gateway.registry, driver, banner))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
         if driver and (gateway.registry.ready or gateway.busy):
             driver.drain()
-        if gateway.busy and not signals.hurry.is_set():
+        if gateway.busy and not signals.force.is_set():
             log.info("Calls may go on for %g s. A second signal ends them now.", options.drain_seconds)
-            await unless(signals.hurry, gateway.drain(options.drain_seconds + (_DRAIN_MARGIN_S if driver else 0)))
+            await run_until(signals.force, gateway.drain(options.drain_seconds + (_DRAIN_MARGIN_S if driver else 0)))
 
 
 def _listen_for_reports(address: str, key: str) -> socket:

@@ -45,12 +45,12 @@ class FrontEnd:
         self,
         config: FrontEndConfig,
         coordinator: Coordinator | RemoteCoordinator,
-        pass_to_call: Callable[[socket.socket, str], None],
+        route_socket: Callable[[socket.socket, str], None],
         number: int = 0,
         count: int = 1,
     ) -> None:
         self.context = ServerContext(config.options, coordinator, number, count)
-        self.sessions = SessionManager(self.context, pass_to_call)
+        self.sessions = SessionManager(self.context, route_socket)
         self._http = HttpServer(create_app(self.sessions, config.access), config.certificate)
         self._engine_sockets: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._engine: EngineClient | None = None

@@ -70,7 +70,7 @@ class _Child:
 
 class FrontEndPool:
     def __init__(self, config: FrontEndConfig, coordinator: Coordinator) -> None:
-        self.local = FrontEnd(config, coordinator, self._pass_to_call)
+        self.local = FrontEnd(config, coordinator, self._route_socket)
         self._config, self._coordinator = config, coordinator
         self._children: dict[int, _Child] = {}
         self._supervisors: list[asyncio.Task[None]] = []
@@ -126,7 +126,7 @@ class FrontEndPool:
         await asyncio.gather(*self._supervisors, return_exceptions=True)
         await asyncio.gather(self.local.close(), *map(_close, self._children.values()))
 
-    def _pass_to_call(self, passed: socket.socket, call_id: str) -> None:
+    def _route_socket(self, passed: socket.socket, call_id: str) -> None:
         number = self._coordinator.front_end_of.get(call_id)
         if number == 0:
             self.local.on_socket(passed, "resume")
@@ -139,7 +139,7 @@ class FrontEndPool:
         child = _Child(number, self._coordinator)
         await child.process.spawn("duplex_server.frontend.process")
         try:
-            child.process.sockets.listen(self._pass_to_call)
+            child.process.sockets.listen(self._route_socket)
             async with asyncio.timeout(_START_TIMEOUT_S):
                 await child.peer.call("load", self._config, number, count)
                 self._children[number] = child

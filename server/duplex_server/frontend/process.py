@@ -17,14 +17,14 @@ class _Loader:
 
     async def load(self, config: FrontEndConfig, number: int, count: int) -> None:
         logs.choose(config.options)
-        front_end = FrontEnd(config, RemoteCoordinator(self.peer), self._pass_to_call, number, count)
+        front_end = FrontEnd(config, RemoteCoordinator(self.peer), self._route_socket, number, count)
         logging.disable(logging.INFO)  # the main process has logged the same start
         await front_end.start()
         logging.disable(logging.NOTSET)
         self._sockets.listen(front_end.on_socket)
         self.peer.served = front_end
 
-    def _pass_to_call(self, passed: socket.socket, call_id: str) -> None:
+    def _route_socket(self, passed: socket.socket, call_id: str) -> None:
         with passed:
             self._sockets.send(passed, call_id)
 

@@ -15,7 +15,7 @@ _LABEL_BYTES = 2048
 
 
 class Channel(asyncio.Protocol):
-    """Both ends always read, so nothing blocks it. Its users bound what they send."""
+    """A stream of messages without flow control. `send` never waits, so its users must bound what they send."""
 
     _transport: asyncio.Transport
 

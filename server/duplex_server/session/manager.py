@@ -19,9 +19,9 @@ _RESUME_BYTES = 4096
 
 
 class SessionManager:
-    def __init__(self, context: ServerContext, pass_to_call: Callable[[OsSocket, str], None] | None = None) -> None:
-        """`pass_to_call` hands a socket to whichever front end has the call of that id, or else closes it."""
-        self.context, self._pass_to_call = context, pass_to_call
+    def __init__(self, context: ServerContext, route_socket: Callable[[OsSocket, str], None] | None = None) -> None:
+        """`route_socket` hands a socket to whichever front end has the call of that id, or else closes it."""
+        self.context, self._route_socket = context, route_socket
         self._sessions: dict[str, Session] = {}
         self._connections = 0
         self._idle = asyncio.Event()
@@ -44,11 +44,11 @@ class SessionManager:
     async def resume(self, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
         """Returns when the call has done with this socket. Raises `EndOfCallError` if no call takes it."""
         _, request = await read_resume_request(socket, protocol)
-        if request.call_id in self._sessions or not self._pass_to_call:
+        if request.call_id in self._sessions or not self._route_socket:
             resumed = await self._resume_here(socket, request, owner)
         else:
             with self._open_connection():
-                resumed = await forwarding.forward(socket, request.call_id, (request, owner), self._pass_to_call)
+                resumed = await forwarding.forward(socket, request.call_id, (request, owner), self._route_socket)
         if not resumed:
             raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
 

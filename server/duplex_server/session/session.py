@@ -62,7 +62,7 @@ from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.rate_limiter import RateLimiter
 from duplex_server.transports.resumable import ResumableConnection
 from duplex_server.turn_taking.controller import Action, TurnController, TurnSettings
-from duplex_server.turn_taking.tracker import Utterance, WordsRequest
+from duplex_server.turn_taking.tracker import PartialRequest, Utterance
 
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
@@ -130,7 +130,7 @@ class Session:
 
     async def resume(self, socket: Socket, request: Resume) -> bool:
         """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
-        if self._tasks.over or not self._conversation or not self._connection.redeem(request.token):
+        if self._tasks.over or not self._conversation or not self._connection.consume_token(request.token):
             return False
         logs.CALL_ID.set(self.id)
         logs.calls.info("Call resumed")
@@ -138,7 +138,7 @@ class Session:
             await self._connection.take_over(socket, request.last_seq, self._turns.playback.repeat)
         except EndOfCallError as error:
             self.end(error.cause, str(error))
-        await self._connection.done_with(socket)
+        await self._connection.until_released(socket)
         return True
 
     # From the client
@@ -232,7 +232,7 @@ class Session:
                 options = replace(options, settings={**options.settings, "seed": secrets.randbits(_SEED_BITS)})
             notices += await self._open_conversation(replace(start, options=options))
         logs.calls.info("Call started", extra=logs.fields(key=self.owner.name))
-        resume_token = self._connection.keep() if start.resumable else None
+        resume_token = self._connection.make_resumable() if start.resumable else None
         await self._send_all([Started(self.id, context.describe(self._engine), self._usage, resume_token), *notices])
         if self._conversation:
             self._tasks.spawn(self._read_engine(self._conversation))
@@ -248,7 +248,7 @@ class Session:
             raise BadInputError(f"The recogniser has no language {str(language)[:16]!r}. Give a code such as en or zh.")
         self._language = settings.language
         self._turns = TurnController(
-            start, settings, engine, context.audio_models, self._clock, has_words=recogniser is not None
+            start, settings, engine, context.audio_models, self._clock, has_recogniser=recogniser is not None
         )
         others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
         self._conversation = await context.engine.open(replace(options, settings=others))
@@ -278,7 +278,7 @@ class Session:
             return self._engine.transcripts
         if not self._transcriber:
             self._transcriber = transcriber.Transcriber(self._context.coordinator, self._language)
-            self._turns.tracker.collects = True
+            self._turns.tracker.emits_utterances = True
             self._tasks.spawn(self._transcriber.run(self._send_transcript))
         self._transcriber.awaited |= awaited
         return True
@@ -292,7 +292,7 @@ class Session:
             match action:
                 case Duck() | Flush() | Speech():
                     self._send_soon(action)
-                case WordsRequest():
+                case PartialRequest():
                     self._tasks.spawn(self._recognise_overlap(action))
                 case Utterance():
                     assert self._transcriber
@@ -303,9 +303,9 @@ class Session:
                     if pieces > 1:  # a long message must not keep the event loop from other calls
                         await asyncio.sleep(0)
 
-    async def _recognise_overlap(self, request: WordsRequest) -> None:
+    async def _recognise_overlap(self, request: PartialRequest) -> None:
         partial = await self._context.coordinator.transcribe_partial(request.samples, self._language)
-        await self._perform(self._turns.on_words(request, partial))
+        await self._perform(self._turns.on_partial(request, partial))
 
     def _expect_audio(self, within_s: float | None) -> None:
         if self._audio_timer:
@@ -333,7 +333,7 @@ class Session:
 
     async def _update_hold(self) -> None:
         """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
-        if (held := self._pause is not None or self._connection.away) != self._held:
+        if (held := self._pause is not None or self._connection.unreachable) != self._held:
             self._held = held
             await self._perform(self._turns.on_request(Hold(held)))
 

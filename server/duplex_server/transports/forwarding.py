@@ -50,11 +50,11 @@ class ForwardedSocket:
 
 
 async def forward(
-    client: Socket, call_id: str, header: object, pass_to_call: Callable[[socket.socket, str], None]
+    client: Socket, call_id: str, header: object, route_socket: Callable[[socket.socket, str], None]
 ) -> bool:
     """Returns when either side has closed: False if the other front end sent nothing at all."""
     ours, theirs = socket.socketpair()
-    pass_to_call(theirs, call_id[: limits.NAME_CHARACTERS])
+    route_socket(theirs, call_id[: limits.NAME_CHARACTERS])
     answered = False
     async with _stream(ours) as call:
         inward = asyncio.create_task(_copy_inward(client, call, header))

@@ -29,7 +29,7 @@ _LINES_AT_ONCE = 8192  # more than JSON within its limits has
 _LAST_BYTES = 2**18  # that may be on their way when a socket is closed
 
 
-class _Watched:
+class _WriteTimeout:
     """uvicorn waits for ever for a request's headers, and to flush a connection that it has closed."""
 
     transport: asyncio.Transport
@@ -43,7 +43,7 @@ class _Watched:
             self.transport.abort()
 
 
-class _Http(_Watched, H11Protocol):
+class _Http(_WriteTimeout, H11Protocol):
     _waited_s = 0
 
     def data_received(self, data: bytes) -> None:
@@ -70,15 +70,15 @@ class _Http(_Watched, H11Protocol):
             self.transport.abort()
 
 
-class _WebSocket(_Watched, WebSocketsSansIOProtocol):
+class _WebSocket(_WriteTimeout, WebSocketsSansIOProtocol):
     """Pings, fragments and whatever follows a refusal never reach the application, and so neither its limits."""
 
-    _unseen = _parsed = _late_bytes = 0
+    _control_frames = _parsed = _late_bytes = 0
     _unparsed = b""
 
     def check(self) -> None:
         super().check()
-        self._unseen = 0
+        self._control_frames = 0
 
     def data_received(self, data: bytes) -> None:
         self._late_bytes += len(data) if self.close_sent else 0
@@ -136,15 +136,15 @@ class _WebSocket(_Watched, WebSocketsSansIOProtocol):
             self.loop.call_later(0.01, lambda: self._parse(self._unparsed))
 
     def _count_frame(self, *, seen: bool) -> bool:
-        self._parsed, self._unseen = self._parsed + 1, self._unseen + (not seen)
-        if self._unseen == limits.EVENTS_PER_S and not seen:
+        self._parsed, self._control_frames = self._parsed + 1, self._control_frames + (not seen)
+        if self._control_frames == limits.EVENTS_PER_S and not seen:
             self._stop_reading() if self.close_sent else self.transport.abort()
-        return self._unseen < limits.EVENTS_PER_S
+        return self._control_frames < limits.EVENTS_PER_S
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, certificate: Certificate | None) -> None:
-        logging.getLogger("uvicorn.error").addFilter(_is_ours)
+        logging.getLogger("uvicorn.error").addFilter(_is_server_error)
         _allow_descriptors(2 * limits.CONNECTIONS)
         config = uvicorn.Config(
             app,
@@ -222,7 +222,7 @@ class HttpServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def _is_ours(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     """Garbage from the internet is answered, and is no error of the server's."""
     return not str(record.msg).startswith(("Invalid HTTP request", "Invalid UTF-8", "Unsupported upgrade"))
 

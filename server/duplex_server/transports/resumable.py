@@ -14,7 +14,7 @@ from duplex_server.events import Event, Message, Resumed, Socket, WireProtocol
 _CLOSE_TIMEOUT_S = 5.0
 
 
-class Backlog:
+class ReplayBuffer:
     """The messages that the caller has not acknowledged. Of speech, only the newest is worth sending again."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Backlog:
 
 
 class ResumableConnection:
-    """Messages leave in the order of their numbers. Once `keep` is called, a lost socket no longer ends the call."""
+    """Messages leave in the order of their numbers. After `make_resumable`, a lost socket does not end the call."""
 
     def __init__(self, socket: Socket, protocol: WireProtocol) -> None:
         self._socket: Socket | None = socket
@@ -55,7 +55,7 @@ class ResumableConnection:
         self._sending = asyncio.Lock()
         self._waits: set[asyncio.Timeout] = set()  # on the present socket
         self._changed = asyncio.Event()  # replaced by a new one with each change of socket
-        self._backlog: Backlog | None = None
+        self._buffer: ReplayBuffer | None = None
         self._token = ""
         self._acknowledges = False
         self._waiting_since: float | None = None
@@ -68,23 +68,23 @@ class ResumableConnection:
         return asyncio.get_running_loop().time() - self._waiting_since
 
     @property
-    def away(self) -> bool:
+    def unreachable(self) -> bool:
         """Whether the caller seems unreachable. TCP can take minutes to say so."""
         return self._socket is None or self.silent_s > limits.QUIET_S
 
-    def keep(self) -> str:
+    def make_resumable(self) -> str:
         """Returns the token that resumes the call."""
-        self._backlog, self._token = Backlog(), secrets.token_urlsafe(24)
+        self._buffer, self._token = ReplayBuffer(), secrets.token_urlsafe(24)
         return self._token
 
     def acknowledge(self, seq: int) -> None:
-        if self._backlog:
+        if self._buffer:
             self._acknowledges = True
-            self._backlog.acknowledge(seq)
+            self._buffer.acknowledge(seq)
 
     async def receive(self) -> str | bytes:
         """Raises `EndOfCallError` once the caller has gone for good."""
-        if self._socket and not self._backlog:
+        if self._socket and not self._buffer:
             return await self._socket.receive()
         self._waiting_since = asyncio.get_running_loop().time()
         while True:
@@ -104,7 +104,7 @@ class ResumableConnection:
         async with self._sending:
             await self._write(self._numbered(event))
 
-    def redeem(self, token: str) -> bool:
+    def consume_token(self, token: str) -> bool:
         """True once for each token, after which `take_over` must follow."""
         if not self._token or not secrets.compare_digest(token.encode(), self._token.encode()):
             return False
@@ -113,7 +113,7 @@ class ResumableConnection:
 
     async def take_over(self, socket: Socket, last_seq: int, on_resumed: Callable[[float], None]) -> None:
         """`on_resumed` is called, once the socket is the call's, with the seconds of speech that are sent again."""
-        assert self._backlog
+        assert self._buffer
         old = self._socket
         self._switch(None)  # which frees the lock of a send that is stuck
         async with self._sending:
@@ -121,11 +121,11 @@ class ResumableConnection:
             self._token = secrets.token_urlsafe(24)
             if self._waiting_since is not None:
                 self._waiting_since = asyncio.get_running_loop().time()
-            self._backlog.acknowledge(last_seq)
-            missed = self._backlog.messages()
+            self._buffer.acknowledge(last_seq)
+            missed = self._buffer.messages()
             on_resumed(sum(message.speech_s for message in missed))
             messages = [*self._protocol.encode(Resumed(self._token)), *missed]
-            if last_seq < self._backlog.lost_seq:
+            if last_seq < self._buffer.lost_seq:
                 messages += self._numbered(Notice("events_lost", "Some events were too old to be repeated."))
             await self._write(messages)
         if old:
@@ -136,7 +136,7 @@ class ResumableConnection:
         """Waits until the socket is lost or replaced."""
         await self._changed.wait()
 
-    async def done_with(self, socket: Socket) -> None:
+    async def until_released(self, socket: Socket) -> None:
         while self._socket is socket:
             await self._changed.wait()
 
@@ -150,9 +150,9 @@ class ResumableConnection:
 
     def _numbered(self, event: Event) -> list[Message]:
         messages = list(self._protocol.encode(event))
-        if self._backlog:
+        if self._buffer:
             for message in messages:
-                self._backlog.add(message)
+                self._buffer.add(message)
         return messages
 
     async def _write(self, messages: Iterable[Message]) -> None:
@@ -176,7 +176,7 @@ class ResumableConnection:
                 reason = f"The caller read nothing within the limit of {limits.SEND_TIMEOUT_S:g} s."
                 raise EndOfCallError(Cause.STALLED, reason) from None
         except EndOfCallError:
-            if not self._backlog:
+            if not self._buffer:
                 raise
             if socket is self._socket:
                 self._switch(None)

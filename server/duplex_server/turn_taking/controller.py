@@ -30,12 +30,12 @@ from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, St
 from duplex_server.turn_taking.audio_input import AudioInput, AudioModels
 from duplex_server.turn_taking.interruption import Sensitivity, WordsOrLength
 from duplex_server.turn_taking.playback import Playback
-from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Utterance, WordsRequest
+from duplex_server.turn_taking.tracker import Decision, Overlap, PartialRequest, TurnTracker, Utterance
 
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
-_LIVE_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
+_RECORDING_LEAD_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
 
-Action = Input | Duck | Flush | Speech | Utterance | WordsRequest
+Action = Input | Duck | Flush | Speech | Utterance | PartialRequest
 """An `Input` is for the engine, the next three are for the client, and the last two are for the recogniser."""
 
 
@@ -57,7 +57,7 @@ class TurnController:
         models: AudioModels,
         clock: Callable[[], float],
         *,
-        has_words: bool,
+        has_recogniser: bool,
     ) -> None:
         self._start, self._barge_in, self._has_detector = start, settings.barge_in, models.new_detector is not None
         wants_canceller = settings.barge_in if settings.echo_cancellation is None else settings.echo_cancellation
@@ -65,8 +65,10 @@ class TurnController:
         # In half duplex the engine is sent the probabilities, so that its one event loop runs no detector.
         self._detects_for_engine = self._has_detector and start.options.half_duplex
         self.playback = Playback(engine.playback_buffer_ms, clock, keep_audio=self._cancels_echo)
-        self.tracker = TurnTracker(SilenceTimeout(), WordsOrLength(settings.barge_in_sensitivity), has_words=has_words)
-        self.tracker.announces = start.speech_events and self._has_detector
+        self.tracker = TurnTracker(
+            SilenceTimeout(), WordsOrLength(settings.barge_in_sensitivity), has_recogniser=has_recogniser
+        )
+        self.tracker.emits_speech_events = start.speech_events and self._has_detector
         self._input = AudioInput(models, self.playback, skips_quiet=not self._detects_for_engine)
         self._rules = TurnRules()
         self._samples = 0
@@ -127,20 +129,20 @@ class TurnController:
             answer = answer.with_chunk(chunk := replace(chunk, text="", audio=None))
         if chunk.reply > self.playback.reply:
             self._live, self.tracker.interrupting = True, False
-        self._live &= self._samples / INPUT_RATE - answer.output.heard_s < _LIVE_S
+        self._live &= self._samples / INPUT_RATE - answer.output.heard_s < _RECORDING_LEAD_S
         self.playback.add(chunk.reply, chunk.audio, last=chunk.last)
         return answer
 
-    def on_words(self, request: WordsRequest, partial: PartialTranscript | None) -> Iterator[Action]:
-        yield from self._act(self.tracker.on_words(request, partial))
+    def on_partial(self, request: PartialRequest, partial: PartialTranscript | None) -> Iterator[Action]:
+        yield from self._act(self.tracker.on_partial(request, partial))
         if partial is not None:
-            yield from self._request_words()
+            yield from self._request_partial()
 
     def on_silence(self, frames: int) -> Iterator[Action]:
         """Stands in for a microphone that has stopped, so that a turn or an overlap can end."""
         for _ in range(frames):
             yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0)
-        yield from self._request_words()
+        yield from self._request_partial()
 
     @property
     def _can_cut(self) -> bool:
@@ -155,7 +157,7 @@ class TurnController:
         samples, tracker = audio.samples, self.tracker
         while len(samples):
             interruptible = self._interruptible
-            tracked = tracker.collects or (tracker.announces and self._rules.detects)
+            tracked = tracker.emits_utterances or (tracker.emits_speech_events and self._rules.detects)
             detect = self._detects_for_engine or tracked or interruptible or tracker.in_overlap or tracker.interrupting
             cancel_echo = self._cancels_echo and self._live and self._rules.detects and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or cancel_echo else len(samples)
@@ -165,7 +167,7 @@ class TurnController:
                 tracker.flush()
             for frame, probability in zip(frames, speech, strict=True):
                 yield from self._on_frame(frame, probability)
-            yield from self._request_words()
+            yield from self._request_partial()
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
             if ends_unit and tracker.interrupting:  # or the model might start to speak again at once
                 yield Interrupt(self._cut_reply)
@@ -178,8 +180,8 @@ class TurnController:
         over_reply = self._interruptible and self.playback.playing
         return self._act(self.tracker.on_frame(frame, probability, self._samples / INPUT_RATE, over_reply=over_reply))
 
-    def _request_words(self) -> Iterator[Action]:
-        if request := self.tracker.words_request():
+    def _request_partial(self) -> Iterator[Action]:
+        if request := self.tracker.partial_request():
             yield request
 
     def _act(self, decisions: Iterable[Decision]) -> Iterator[Action]:

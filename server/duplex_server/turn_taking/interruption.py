@@ -69,10 +69,10 @@ class WordsOrLength:
         if self.sensitivity != "low" and chance(_OPENERS.__contains__) > scale * max(0.45, 3 * backchannel):
             return True
         first, first_chance = words[0]
-        telling = {word for word, probability in words if probability > scale / 2 and not _is_backchannel(word)}
-        if (telling - {first}) & (_COMMANDS | _OPENERS):
+        content_words = {word for word, probability in words if probability > scale / 2 and not _is_backchannel(word)}
+        if (content_words - {first}) & (_COMMANDS | _OPENERS):
             return True
-        return first_chance > scale * 0.4 and len(telling) >= (1 if finished and backchannel < 0.05 else 2)
+        return first_chance > scale * 0.4 and len(content_words) >= (1 if finished and backchannel < 0.05 else 2)
 
 
 def _is_backchannel(word: str) -> bool:

@@ -26,7 +26,7 @@ _SILENT_PROBABILITY = 0.2
 _FIRST_WORD_MS = 256  # of speech, before it is worth asking for its words
 _NEXT_WORD_MS = 96
 _CLICK_MS = 128  # speech that ends sooner has no word in it
-_WORDS_TIMEOUT_MS = 1000  # of silence, while the recogniser has yet to answer
+_PARTIAL_TIMEOUT_MS = 1000  # of silence, while the recogniser has yet to answer
 _OVERLAP_MARGIN_FRAMES = 256 // FRAME_MS  # kept from before the onset, since the detector is late
 _OVERLAP_FRAMES = 3000 // FRAME_MS
 
@@ -45,14 +45,14 @@ class _OverlapState:
     speech_ms: int
     began_earlier: bool  # the caller was speaking before the reply played
     silence_ms: int = 0
-    awaits_words: bool = False
+    awaits_partial: bool = False
     requested_ms: int = 0
-    cleared_ms: int = 0  # this much speech was recognised to its end, and was no interruption
+    judged_ms: int = 0  # this much speech was recognised to its end, and was no interruption
 
 
 @dataclass(frozen=True)
-class WordsRequest:
-    """Asks for a partial transcript of an overlap. The answer goes to `TurnTracker.on_words`."""
+class PartialRequest:
+    """Asks for a partial transcript of an overlap. The answer goes to `TurnTracker.on_partial`."""
 
     samples: Samples
     finished: bool
@@ -73,16 +73,16 @@ Decision = Speech | Overlap | Utterance
 
 
 class TurnTracker:
-    def __init__(self, end_of_turn: EndOfTurnPolicy, interruption: InterruptionPolicy, *, has_words: bool) -> None:
-        """Without `has_words` there is no recogniser, and an overlap is judged by its length."""
+    def __init__(self, end_of_turn: EndOfTurnPolicy, interruption: InterruptionPolicy, *, has_recogniser: bool) -> None:
+        """Without `has_recogniser` there is no recogniser, and an overlap is judged by its length."""
         self.detector = TurnDetector(end_of_turn)
         self.ends_turns = True  # otherwise only `commit` does
-        self.announces = False  # whether to yield `Speech`
-        self.collects = False  # whether to yield each `Utterance`
+        self.emits_speech_events = False  # whether to yield `Speech`
+        self.emits_utterances = False  # whether to yield each `Utterance`
         self.interrupting = False  # from an interruption until the caller stops
-        self._interruption, self._has_words = interruption, has_words
+        self._interruption, self._has_recogniser = interruption, has_recogniser
         self._now_s = self._began_s = self._spoken_until_s = 0.0
-        self._announced = False
+        self._start_emitted = False
         self._silent_ms = 0
         self._overlap: _OverlapState | None = None
         self._overlap_frames: deque[Samples] = deque(maxlen=_OVERLAP_FRAMES)
@@ -102,7 +102,7 @@ class TurnTracker:
     @property
     def awaits_audio(self) -> bool:
         """Whether something has begun that only more audio can end."""
-        return self.in_overlap or self._announced or self._has_speech or self._continues
+        return self.in_overlap or self._start_emitted or self._has_speech or self._continues
 
     def on_frame(self, frame: Samples, probability: float, now_s: float, *, over_reply: bool) -> list[Decision]:
         """`now_s` is a position in the caller's audio. `over_reply` means that a reply plays and may be cut."""
@@ -113,43 +113,43 @@ class TurnTracker:
         new_ms = max(0, detector.speech_ms - before_ms)
         self._silent_ms = self._silent_ms + FRAME_MS if probability < _SILENT_PROBABILITY else 0
         decisions = [*self._collect(frame, cue, new_ms), *self._judge(frame, new_ms, over_reply)]
-        if not detector.in_turn and self._announced:
-            self._announced = False
+        if not detector.in_turn and self._start_emitted:
+            self._start_emitted = False
             decisions += [Speech(False, now_s)] * self.ends_turns
         elif detector.in_turn and not (self._overlap or over_reply):  # a client stops its player at this event
-            decisions += self._announce()
+            decisions += self._speech_started()
         return decisions
 
-    def words_request(self) -> WordsRequest | None:
-        """One is open at a time, until `on_words`."""
+    def partial_request(self) -> PartialRequest | None:
+        """One is open at a time, until `on_partial`."""
         overlap, speaking = self._overlap, self.detector.speaking
-        if not overlap or not self._has_words or overlap.awaits_words:
+        if not overlap or not self._has_recogniser or overlap.awaits_partial:
             return None
         if speaking:
             due = overlap.speech_ms >= max(_FIRST_WORD_MS, overlap.requested_ms + _NEXT_WORD_MS)
         else:
-            due = self._needs_words(overlap)
+            due = self._needs_partial(overlap)
         if not due:
             return None
-        overlap.awaits_words, overlap.requested_ms = True, overlap.speech_ms
-        return WordsRequest(np.concatenate(self._overlap_frames), not speaking, overlap, overlap.speech_ms)
+        overlap.awaits_partial, overlap.requested_ms = True, overlap.speech_ms
+        return PartialRequest(np.concatenate(self._overlap_frames), not speaking, overlap, overlap.speech_ms)
 
-    def on_words(self, request: WordsRequest, partial: PartialTranscript | None) -> list[Decision]:
+    def on_partial(self, request: PartialRequest, partial: PartialTranscript | None) -> list[Decision]:
         """`partial` is None if the recogniser had no time for it."""
         overlap = request.overlap
-        overlap.awaits_words = False
+        overlap.awaits_partial = False
         if overlap is not self._overlap or partial is None:
             return []
         if self._interruption.interrupts_by_words(partial, finished=request.finished):
             return list(self._end_overlap(overlap, Overlap.INTERRUPTION))
         if request.finished:
-            overlap.cleared_ms = request.speech_ms
+            overlap.judged_ms = request.speech_ms
         return []
 
     def commit(self) -> list[Decision]:
         """The caller says that their turn is over."""
         self.detector.end_turn()
-        self._announced = False
+        self._start_emitted = False
         return list(self._end_utterance())
 
     def discard(self) -> list[Decision]:
@@ -163,13 +163,13 @@ class TurnTracker:
         self._overlap_frames.clear()
         return self.commit()
 
-    def _announce(self) -> Iterator[Decision]:
-        if self.announces and self.ends_turns and not self._announced:
-            self._announced = True
+    def _speech_started(self) -> Iterator[Decision]:
+        if self.emits_speech_events and self.ends_turns and not self._start_emitted:
+            self._start_emitted = True
             yield Speech(True, self._began_s)
 
     def _collect(self, frame: Samples, cue: Cue | None, new_ms: int) -> Iterator[Decision]:
-        if not self.collects:
+        if not self.emits_utterances:
             return
         if new_ms:
             self._has_speech, self._spoken_until_s = True, self._now_s
@@ -206,20 +206,20 @@ class TurnTracker:
             yield from self._end_overlap(overlap, Overlap.REPLY_ENDED)
         elif self._interruption.interrupts_by_length(overlap.speech_ms):
             yield from self._end_overlap(overlap, Overlap.INTERRUPTION)
-        elif stopped and (not self._needs_words(overlap) or overlap.silence_ms >= _WORDS_TIMEOUT_MS):
+        elif stopped and (not self._needs_partial(overlap) or overlap.silence_ms >= _PARTIAL_TIMEOUT_MS):
             yield from self._end_overlap(overlap, Overlap.BACKCHANNEL)
 
-    def _needs_words(self, overlap: _OverlapState) -> bool:
-        return self._has_words and overlap.speech_ms >= _CLICK_MS and overlap.cleared_ms < overlap.speech_ms
+    def _needs_partial(self, overlap: _OverlapState) -> bool:
+        return self._has_recogniser and overlap.speech_ms >= _CLICK_MS and overlap.judged_ms < overlap.speech_ms
 
     def _end_overlap(self, overlap: _OverlapState, outcome: Overlap) -> Iterator[Decision]:
         self._overlap = None
         self.interrupting = outcome is Overlap.INTERRUPTION and self.detector.silence_ms < _OVERLAP_END_MS
         if outcome is Overlap.INTERRUPTION:
-            yield from self._announce()
+            yield from self._speech_started()
         elif outcome is Overlap.BACKCHANNEL:
             self._has_speech &= overlap.began_earlier  # the end of a longer turn is still transcribed
             yield from self._end_utterance()
-            if not self._announced:
+            if not self._start_emitted:
                 self.detector.end_turn()
         yield outcome

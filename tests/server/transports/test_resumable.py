@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from duplex_server import limits
 from duplex_server.errors import Cause
 from duplex_server.events import Message
-from duplex_server.transports.resumable import Backlog
+from duplex_server.transports.resumable import ReplayBuffer
 from tests.clock import simulated
 from tests.server.in_process import SpeechModels
 from tests.server.phone import QUESTION, STORY, VOICE, Phone, storyteller
@@ -213,7 +213,7 @@ async def test_a_pause_has_a_limit_that_asking_again_does_not_move():
 
 @given(st.lists(st.one_of(st.sampled_from([0.04, 1.0, "x" * 300_000, "x"]), st.integers(0, 40)), max_size=40))
 def test_the_backlog_keeps_the_newest_of_each_kind_within_its_limits(steps):
-    backlog, waiting = Backlog(), []
+    backlog, waiting = ReplayBuffer(), []
     for seq, step in enumerate(steps, 1):
         if isinstance(step, int):
             backlog.acknowledge(step)

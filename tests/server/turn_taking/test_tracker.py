@@ -10,7 +10,7 @@ from duplex_server.turn_taking.tracker import Overlap, TurnTracker, Utterance
 
 def run(tracker, stretches):
     """Each stretch is a count of frames, their probability, and whether a reply plays. A frame holds its number."""
-    tracker.announces = tracker.collects = True
+    tracker.emits_speech_events = tracker.emits_utterances = True
     frames = [(probability, over_reply) for count, probability, over_reply in stretches for _ in range(count)]
     return [
         (number, decision)
@@ -26,7 +26,7 @@ def test_the_end_of_turn_policy_ends_the_turn_and_its_utterance_together():
 
     speech = [(10, 1, False), (30, 0, False), (10, 1, False), (60, 0, False)]
     for policy, ends in ((SilenceTimeout(), [28, 68]), (Patient(), [99])):
-        decisions = run(TurnTracker(policy, WordsOrLength(), has_words=False), speech)
+        decisions = run(TurnTracker(policy, WordsOrLength(), has_recogniser=False), speech)
         assert [number for number, each in decisions if isinstance(each, Utterance)] == ends
         assert [number for number, each in decisions if isinstance(each, Speech) and not each.started] == ends
 
@@ -37,7 +37,7 @@ def test_the_interruption_policy_decides_on_an_overlap():
             return speech_ms >= 200
 
     for policy, outcome in ((WordsOrLength(), Overlap.BACKCHANNEL), (Eager(), Overlap.INTERRUPTION)):
-        decisions = run(TurnTracker(SilenceTimeout(), policy, has_words=False), [(10, 1, True), (30, 0, True)])
+        decisions = run(TurnTracker(SilenceTimeout(), policy, has_recogniser=False), [(10, 1, True), (30, 0, True)])
         assert [each for _, each in decisions if isinstance(each, Overlap)] == [Overlap.STARTED, outcome]
 
 
@@ -45,8 +45,8 @@ STRETCHES = st.lists(st.tuples(st.integers(1, 250), st.sampled_from([0, 0.4, 1])
 
 
 @given(STRETCHES, st.booleans())
-def test_whatever_begins_ends_once_and_no_frame_is_transcribed_twice(stretches, has_words):
-    tracker = TurnTracker(SilenceTimeout(), WordsOrLength(), has_words=has_words)
+def test_whatever_begins_ends_once_and_no_frame_is_transcribed_twice(stretches, has_recogniser):
+    tracker = TurnTracker(SilenceTimeout(), WordsOrLength(), has_recogniser=has_recogniser)
     decisions = [each for _, each in run(tracker, [*stretches, (60, 0, False)])]
     starts = [each.started for each in decisions if isinstance(each, Speech)]
     overlaps = [each is Overlap.STARTED for each in decisions if isinstance(each, Overlap)]
