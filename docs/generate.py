@@ -25,7 +25,7 @@ from duplex_server.engine.flags import OWN_OPTIONS, SHARED_OPTIONS
 from duplex_server.engine.selection import EngineName
 from duplex_server.errors import Cause
 from duplex_server.options import ServerOptions
-from duplex_server.options.flags import flag_name, variable_name
+from duplex_server.options.flags import flag_name
 from duplex_server.protocols import close_codes
 from duplex_server.protocols.openai import messages as openai
 from duplex_server.protocols.openbmb import messages as openbmb
@@ -37,6 +37,7 @@ REFERENCE = ROOT / "docs" / "reference"
 UNDESCRIBED = "TODO"
 
 Schema = dict[str, Any]
+FieldPath = tuple[str, ...]
 Meanings = Mapping[str, str]  # the last cell of each row that is on the page now, by its first cell
 
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
@@ -75,13 +76,14 @@ def flags(options: Iterable[Declaration]) -> str:
         if kind is EngineName:
             values = ", ".join(map(code, kind))
         elif float in (kind, *get_args(kind)) and not values:
-            values = "above 0" if option.positive else "0 or more"
+            values = "above 0" * option.positive
         shown = "off" if kind is bool else option.unset or code(None if default == () else default)
-        name = flag_name(declared)
-        cells = [f"--{name}", code(variable_name(name)), shown, values or code(option.metavar), option.help]
+        name = f"--{flag_name(declared)}"
+        values = values or code(option.metavar)
+        cells = [f"{name} ({values})" if values else name, shown, option.help]
         return [re.sub(r"--[\w-]+", r"`\g<0>`", cell) for cell in cells]
 
-    return table(["Flag", "Variable", "Default", "Values", "Meaning"], map(row, options))
+    return table(["Flag", "Default", "Meaning"], map(row, options))
 
 
 def own_options(command: Callable[..., None]) -> Iterator[Declaration]:
@@ -125,62 +127,79 @@ def default_of(schema: Schema) -> str:
 
 
 def settings(model: type[BaseModel], base: type[BaseModel] | None, meanings: Meanings) -> str:
-    """The settings that `model` adds to `base`, or changes."""
+    """A table of the settings that `model` adds to `base`, and a line for those that it changes."""
     schema, inherited = model.model_json_schema(), base.model_json_schema()["properties"] if base else {}
-    rows = [
-        (code(name), ", ".join(allowed(field, schema)), default_of(field))
-        for name, field in schema["properties"].items()
-        if field != inherited.get(name)
-    ]
-    return described(["Setting", "Values", "Default"], rows, meanings)
+    rows, changed = [], []
+    for name, field in schema["properties"].items():
+        values = ", ".join(allowed(field, schema))
+        if name not in inherited:
+            rows.append((code(name), values, default_of(field)))
+        elif field != inherited[name]:
+            new_values = f" ({values})" * (allowed(field, schema) != allowed(inherited[name], schema))
+            changed.append(f"{code(name)} is {default_of(field)}{new_values}")
+    other_defaults = f"\nThese defaults differ: {', '.join(changed)}.\n" if changed else ""
+    return described(["Setting", "Values", "Default"], rows, meanings) + other_defaults
 
 
-def fields(schema: Schema, root: Schema, path: str = "") -> Iterator[tuple[str, Schema, bool, str]]:
+def fields(schema: Schema, root: Schema, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Schema, bool, str]]:
     """Each nested field's path and schema, whether it is required, and the `type` that its object must have."""
     members = [*variants(schema, root)]
     for each in members:
         if each.get("type") == "array":
-            yield from fields(each.get("items", {}), root, f"{path}[]")
+            yield from fields(each.get("items", {}), root, path)
         properties = each.get("properties", {})
         kinds = allowed(properties["type"], root) if len(members) > 1 and "type" in properties else []
         for name, field in properties.items():
-            inner = f"{path}.{name}".removeprefix(".")
-            yield inner, field, name in each.get("required", ()), "" if name == "type" else ", ".join(kinds)
-            yield from fields(field, root, inner)
+            yield (*path, name), field, name in each.get("required", ()), "" if name == "type" else ", ".join(kinds)
+            yield from fields(field, root, (*path, name))
 
 
-def client_events(models: Iterable[type[BaseModel]], skipped: Sequence[str]) -> str:
+def field_list(root: Schema) -> Iterator[str]:
+    """An event's fields, as the items of a nested list."""
+    by_path: dict[FieldPath, list[tuple[Schema, bool, str]]] = {}
+    for path, field, required, kind in fields(root, root):
+        if path != ("type",):
+            by_path.setdefault(path, []).append((field, required, kind))
+    for path, uses in by_path.items():
+        values = " or ".join(dict.fromkeys(word for field, _, _ in uses for word in allowed(field, root)))
+        default = "" if uses[0][0].get("default") is False else default_of(uses[0][0])
+        facts = [
+            "" if values in ("any", "object") else values.replace(" 0 to 2^53", ""),
+            "required" if all(required for _, required, _ in uses) else default and f"default {default}",
+        ]
+        kinds = ", ".join(dict.fromkeys(kind for _, _, kind in uses if kind))
+        sentences = dict.fromkeys([kinds and f"For {kinds}.", *(field.get("description") for field, _, _ in uses)])
+        meaning = " ".join(filter(None, sentences))
+        item = code(path[-1]) + f" ({', '.join(filter(None, facts))})" * any(facts)
+        yield "  " * (len(path) - 1) + f"- {item}{meaning and ': '}{meaning}\n"
+
+
+def native_events() -> str:
     sections: dict[str, str] = {}
-    for model in models:
+    for model in openbmb.CLIENT_MESSAGES:
         root = model.model_json_schema()
-        by_path: dict[str, list[tuple[Schema, bool, str]]] = {}
-        for path, field, required, kind in fields(root, root):
-            if path not in skipped:
-                by_path.setdefault(path, []).append((field, required, kind))
-        rows = []
-        for path, uses in by_path.items():
-            values = dict.fromkeys(word for field, _, _ in uses for word in allowed(field, root))
-            kinds = ", ".join(dict.fromkeys(kind for _, _, kind in uses if kind))
-            meaning = dict.fromkeys([kinds and f"For {kinds}.", *(field.get("description") for field, _, _ in uses)])
-            default = "required" if all(required for _, required, _ in uses) else default_of(uses[0][0])
-            if default or any(meaning) or [*values] != ["object"]:  # its own fields describe a plain object
-                rows.append([code(path), ", ".join(values), default, " ".join(filter(None, meaning))])
         title = code(root["properties"]["type"]["const"])
         title += " in chat mode" * (title in sections)
-        listed = "\n" + table(["Field", "Values", "Default", "Meaning"], rows) if rows else ""
-        sections[title] = f"### {title}\n\n{root['description']}\n{listed}"
+        listed = "".join(field_list(root))
+        sections[title] = f"### {title}\n\n{root['description']}\n" + (listed and f"\n{listed}")
     return "\n".join(sections.values())
 
 
+def openai_events() -> str:
+    """OpenAI documents what they do, and their fields."""
+    names = (code(model.model_json_schema()["properties"]["type"]["const"]) for model in openai.CLIENT_MESSAGES)
+    return f"The server takes {', '.join(names)}.\n"
+
+
 def errors(meanings: Meanings) -> str:
-    def row(cause: Cause) -> list[object]:
+    def row(cause: Cause) -> list[str]:
         native, theirs = close_codes.OPENBMB[cause], close_codes.OPENAI[cause]
         status, http_code = CAUSE_CODES.get(cause, ("", ""))
-        other = code(theirs.error_code) if theirs.error_code != native.error_code else ""
-        return [code(cause.name.lower()), code(native.error_code), other, native.close_code, status, code(http_code)]
+        other = f" (OpenAI: {code(theirs.error_code)})" * (theirs.error_code != native.error_code)
+        socket = f"{native.close_code} {code(native.error_code)}".strip() + other
+        return [code(cause.name.lower()), socket, f"{status} {code(http_code)}".strip()]
 
-    header = ["Cause", "Error code", "In OpenAI's protocol", "Close code", "HTTP status", "HTTP error code"]
-    return described(header, map(row, Cause), meanings)
+    return described(["Cause", "WebSocket", "HTTP"], map(row, Cause), meanings)
 
 
 def http_errors(meanings: Meanings) -> str:
@@ -224,8 +243,8 @@ def metrics() -> str:
         if family.name.startswith("duplex_"):
             name = family.name + "_total" * (family.type == "counter")
             labels = vars(collectors.get(name, family))["_labelnames"]
-            rows.append((code(name), family.type, ", ".join(map(code, labels)), family.documentation))
-    return table(["Metric", "Type", "Labels", "Meaning"], rows)
+            rows.append((code(name + f"{{{','.join(labels)}}}" * bool(labels)), family.type, family.documentation))
+    return table(["Metric", "Type", "Meaning"], rows)
 
 
 TABLES: Mapping[str, Callable[[Meanings], str]] = {
@@ -243,8 +262,8 @@ TABLES: Mapping[str, Callable[[Meanings], str]] = {
     "chat settings": partial(settings, ChatSettings, ModelSettings),
     "cascade settings": partial(settings, CascadeSettings, CallSettings),
     "cascade chat settings": partial(settings, CascadeChatSettings, CallSettings),
-    "native client events": lambda _: client_events(openbmb.CLIENT_MESSAGES, ["type"]),
-    "openai client events": lambda _: client_events(openai.CLIENT_MESSAGES, ["type", "event_id"]),
+    "native client events": lambda _: native_events(),
+    "openai client events": lambda _: openai_events(),
     "errors": errors,
     "http errors": http_errors,
     "warnings": warnings,

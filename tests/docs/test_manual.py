@@ -43,11 +43,12 @@ def test_regenerating_keeps_a_meaning_drops_a_stale_row_and_marks_a_new_one():
     assert "gone" not in rows
 
 
-def test_every_flag_of_every_command_is_listed_with_its_variable():
+def test_every_flag_of_every_command_is_listed_and_names_its_variable_by_the_rule():
     for command in typer.main.get_command(commands.app).commands.values():
         for option in command.params:
             if option.opts[0].startswith("--"):
-                assert f"| `{option.opts[0]}` | `{option.envvar}` |" in REFERENCE["flags.md"]
+                assert f"\n| `{option.opts[0]}` " in REFERENCE["flags.md"]
+                assert option.envvar == "DUPLEX_" + option.opts[0][2:].upper().replace("-", "_")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
