@@ -34,8 +34,9 @@ class BodyBudget:
         self.held_bytes: Counter[str] = Counter()  # by owner
 
     def has_room(self, owner: str) -> bool:
-        """One owner may use half of the budget."""
-        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= limits.ALL_BODIES_BYTES / self._front_ends
+        """One owner may use half of the share, and that half always holds one body of the largest size."""
+        share_bytes = max(limits.ALL_BODIES_BYTES / self._front_ends, 2 * limits.MESSAGE_BYTES)
+        return max(self.held_bytes.total(), 2 * self.held_bytes[owner]) <= share_bytes
 
 
 class RequestContext:

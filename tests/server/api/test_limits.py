@@ -2,13 +2,17 @@
 
 import asyncio
 import itertools
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
+from starlette.requests import Request
 
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import Piece
 from duplex_server import limits
+from duplex_server.api.endpoint import BodyBudget, RequestContext
+from duplex_server.api.errors import ApiError
 from tests.server.api.api import body, listening, refusal, spoken, until
 from tests.server.fakes import FakeEngine
 from tests.server.in_process import InProcess
@@ -83,6 +87,7 @@ async def test_bodies_are_bounded_alone_and_together(api, monkeypatch):
         assert b"413" in await reader.readline()
     assert str(limits.MESSAGE_BYTES) in refusal(await api.http.post(CHAT, content=endless()), 413)["message"]
     monkeypatch.setattr(limits, "SMALL_BODY_BYTES", 10)
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 1000)
     monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 2000)  # of which one owner has half
     api.engine.script = [asyncio.Event()]
     async with api.raw(body("a" * 800)):
@@ -91,6 +96,19 @@ async def test_bodies_are_bounded_alone_and_together(api, monkeypatch):
     await until(lambda: not api.server.admission.calls)
     api.engine.script = None
     assert (await api.post("a" * 800)).status_code == 200
+
+
+@pytest.mark.parametrize("front_ends", [16, 17, 21, 64])
+async def test_a_key_can_send_one_largest_body_however_many_front_ends_share_the_budget(front_ends):
+    budget = BodyBudget(front_ends)
+
+    async def read(size):
+        receive = AsyncMock(return_value={"type": "http.request", "body": bytes(size)})
+        return await RequestContext(Request({"type": "http", "headers": []}, receive), AsyncMock(), budget).read_body()
+
+    assert len(await read(limits.MESSAGE_BYTES)) == limits.MESSAGE_BYTES
+    with pytest.raises(ApiError, match="too many uploads"):
+        await read(limits.SMALL_BODY_BYTES + 1)
 
 
 @pytest.mark.parametrize(
