@@ -16,7 +16,7 @@ from duplex_bench.client.events import IMAGE, OPUS, PCM16, Audio, Event, Flush, 
 from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.errors import BenchError, CallFailedError
 from duplex_model.engine import INPUT_RATE
-from duplex_server.media.codecs import Pcm16Encoder, has_opus
+from duplex_server.media.audio_codecs import Pcm16Encoder, has_opus
 
 
 @asynccontextmanager

@@ -17,7 +17,7 @@ import orjson
 from duplex_bench.client.opus import SpeechDecoder
 from duplex_bench.errors import CallFailedError, CallRefusedError
 from duplex_model.engine import OUTPUT_RATE, Samples
-from duplex_server.media.codecs import decode_pcm16
+from duplex_server.media.audio_codecs import decode_pcm16
 
 _REPLY_NUMBERS = 2**16
 HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq

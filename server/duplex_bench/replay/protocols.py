@@ -12,7 +12,7 @@ import numpy as np
 from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
-from duplex_server.media.codecs import encode_pcm16
+from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 

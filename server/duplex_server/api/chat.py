@@ -16,7 +16,7 @@ from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.engine.client import EngineClient
 from duplex_server.errors import STOPPING, Cause, EndOfCallError
 from duplex_server.media.chat_files import ChatFiles
-from duplex_server.protocols.decoding import Json
+from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
 

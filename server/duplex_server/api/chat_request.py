@@ -13,11 +13,11 @@ from duplex_server import limits
 from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.errors import quoted
 from duplex_server.events import File
+from duplex_server.media.audio_codecs import FileFormat
 from duplex_server.media.chat_files import ChatFiles
-from duplex_server.media.codecs import FileFormat
-from duplex_server.protocols.decoding import json_object
 from duplex_server.protocols.settings import CustomVoice, Tools
 from duplex_server.protocols.validation import List, OrDefault, Parser, RefusedError, WireModel
+from duplex_server.protocols.wire_json import json_object
 
 _NAMES_IN_WARNING = 8
 _UNSUPPORTED = "unsupported_parameter"

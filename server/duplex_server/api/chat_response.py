@@ -8,9 +8,8 @@ import numpy as np
 
 from duplex_model.engine import Notice, Samples, ToolCall, Usage
 from duplex_model.messages import Piece
-from duplex_server.media.codecs import encode_pcm16
-from duplex_server.protocols.decoding import Json
-from duplex_server.protocols.encoding import base64_text, usage_object
+from duplex_server.media.audio_codecs import encode_pcm16
+from duplex_server.protocols.wire_json import Json, base64_text, usage_object
 
 _USAGE_NAMES = {
     "input_tokens": "prompt_tokens",

@@ -18,8 +18,8 @@ from duplex_server.auth.access import Access
 from duplex_server.auth.keys import Key
 from duplex_server.auth.tokens import issue_token
 from duplex_server.media.voices import Voice, check_name
-from duplex_server.protocols.decoding import Json, json_object
 from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
+from duplex_server.protocols.wire_json import Json, json_object
 from duplex_server.session.context import ServerContext
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"

@@ -11,7 +11,7 @@ from duplex_model.messages import Part
 from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.ipc.worker import Worker
-from duplex_server.media import codecs, files
+from duplex_server.media import audio_codecs, files
 
 _WORKERS = 2  # so that one slow file keeps nobody waiting
 
@@ -68,8 +68,8 @@ class MediaPool:
     async def video(self, data: bytes) -> list[Part]:
         return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
 
-    async def speech(self, samples: Samples, format_name: codecs.FileFormat) -> bytes:
-        return await self.run(partial(codecs.encode_file, samples, format_name))
+    async def speech(self, samples: Samples, format_name: audio_codecs.FileFormat) -> bytes:
+        return await self.run(partial(audio_codecs.encode_file, samples, format_name))
 
 
 async def _run_on(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:

@@ -20,7 +20,7 @@ from duplex_model.errors import BadInputError
 from duplex_model.speech.clips import checked_voice
 from duplex_server import limits
 from duplex_server.errors import quoted
-from duplex_server.media.codecs import decode_pcm16, encode_pcm16
+from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
 
 FORMAT = 1
 DEFAULT_NAMES = frozenset(

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
-from duplex_server.media.codecs import encode_pcm16
+from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 

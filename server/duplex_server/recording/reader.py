@@ -8,7 +8,7 @@ from pathlib import Path
 
 from duplex_model.engine import Samples
 from duplex_model.errors import BadInputError
-from duplex_server.media.codecs import decode_pcm16
+from duplex_server.media.audio_codecs import decode_pcm16
 from duplex_server.recording import layout
 from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, Entry
 

@@ -16,7 +16,7 @@ from duplex_model import engine
 from duplex_model.engine import Audio, Frames, Samples
 from duplex_server import events
 from duplex_server.events import Answer, Ended, Start
-from duplex_server.media.codecs import encode_pcm16
+from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.recording import layout
 from duplex_server.recording.layout import ASSISTANT, ATTACHMENTS, CALLER, EVENTS, RATES, Entry
 

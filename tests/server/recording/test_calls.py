@@ -21,7 +21,7 @@ from duplex_model.minicpmo import MiniCPMO, ModelOptions
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_server.auth.keys import ANYONE
 from duplex_server.errors import Cause
-from duplex_server.media.codecs import encode_pcm16
+from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from duplex_server.recording import layout, recorder, store

@@ -8,7 +8,7 @@ from itertools import chain
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_server import limits
 from duplex_server.events import Speech
-from duplex_server.media.codecs import Format, Resampler
+from duplex_server.media.audio_codecs import Format, Resampler
 from duplex_server.protocols.openai.items import Item, Items, new_item
 from duplex_server.protocols.openai.outbox import Outbox
 from duplex_server.protocols.openai.session import SessionConfig

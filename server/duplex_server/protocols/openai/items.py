@@ -6,10 +6,10 @@ from typing import Literal
 from duplex_model.engine import Frames, Note, ToolCall
 from duplex_server import limits
 from duplex_server.errors import quoted
-from duplex_server.protocols.decoding import Json, base64_bytes
 from duplex_server.protocols.openai import messages
 from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.validation import RefusedError
+from duplex_server.protocols.wire_json import Json, base64_bytes
 
 KEPT_ITEMS = 512
 KEPT_CALLS = 128

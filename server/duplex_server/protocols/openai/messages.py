@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from duplex_server.media.codecs import FORMATS
+from duplex_server.media.audio_codecs import FORMATS
 from duplex_server.protocols.settings import CustomVoice, Tools
 from duplex_server.protocols.validation import List, Name, OrDefault, Parser, Prompt, WireModel, between
 

@@ -8,7 +8,6 @@ from duplex_server import events
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
 from duplex_server.events import Message, Request, queue_fields
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
-from duplex_server.protocols.decoding import Json, base64_bytes, json_object
 from duplex_server.protocols.openai import messages
 from duplex_server.protocols.openai.input_audio import InputAudioBuffer
 from duplex_server.protocols.openai.items import Items
@@ -17,6 +16,7 @@ from duplex_server.protocols.openai.responses import CancelReason, Responses
 from duplex_server.protocols.openai.session import SessionConfig, ignored_fields
 from duplex_server.protocols.settings import translate_settings
 from duplex_server.protocols.validation import RefusedError, by_type
+from duplex_server.protocols.wire_json import Json, base64_bytes, json_object
 
 SUBPROTOCOL = "realtime"
 

@@ -5,14 +5,13 @@ from typing import Literal, NamedTuple
 
 from duplex_model.engine import OUTPUT_RATE, Calls, Heard, ReplyChunk, Respond, ToolCall, Usage
 from duplex_server.events import Answer, Cancel, Truncate
-from duplex_server.media.codecs import Resampler
-from duplex_server.protocols.decoding import Json
-from duplex_server.protocols.encoding import base64_text, usage_object
+from duplex_server.media.audio_codecs import Resampler
 from duplex_server.protocols.openai.items import Item, Items, new_item
 from duplex_server.protocols.openai.messages import ItemTruncate, ResponseOptions
 from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.openai.session import SessionConfig, extra_fields, modalities
 from duplex_server.protocols.validation import RefusedError
+from duplex_server.protocols.wire_json import Json, base64_text, usage_object
 
 CancelReason = Literal["turn_detected", "client_cancelled"]
 

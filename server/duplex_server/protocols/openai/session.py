@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from duplex_model.engine import CallOptions, Instruct, Tool, TurnRules
 from duplex_server.events import Start
-from duplex_server.media.codecs import FORMATS, PCM, Format
-from duplex_server.protocols.decoding import Json
+from duplex_server.media.audio_codecs import FORMATS, PCM, Format
 from duplex_server.protocols.openai.messages import SessionChanges, Transcription
 from duplex_server.protocols.settings import CustomVoice
 from duplex_server.protocols.validation import WireModel
+from duplex_server.protocols.wire_json import Json
 
 _MANUAL = TurnRules(detects=False, answers=False, interrupts=False)
 _READ_ONLY = ("session.object", "session.id", "session.model")  # clients echo these from `session.created`

@@ -8,11 +8,10 @@ from duplex_model.engine import NoReply, Notice, Samples, Usage
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import MalformedError
 from duplex_server.events import Ask, File, Request
-from duplex_server.protocols.decoding import Json, base64_bytes
-from duplex_server.protocols.encoding import usage_object
 from duplex_server.protocols.openbmb.media import decode_clip, encode_samples, unknown_fields
 from duplex_server.protocols.openbmb.messages import PARSER, ChatAppend, ChatInput, MediaPart, TextPart
 from duplex_server.protocols.settings import translate_settings
+from duplex_server.protocols.wire_json import Json, base64_bytes, usage_object
 
 _FILE_SIGNATURES = (b"RIFF", b"ID3", b"OggS", b"fLaC", b"\x1aE\xdf\xa3")
 

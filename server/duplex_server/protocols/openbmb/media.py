@@ -11,15 +11,15 @@ from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, No
 from duplex_server import limits
 from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Answer, Message, Request
-from duplex_server.media.codecs import OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16
-from duplex_server.protocols.decoding import NOT_FINITE, Float32Stream, Json, base64_bytes, check_size
-from duplex_server.protocols.encoding import base64_text, usage_object
+from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16
 from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS, AudioFormats, MediaInput, VideoFrames
+from duplex_server.protocols.wire_json import Json, base64_bytes, base64_text, check_size, usage_object
 
 _INPUT_FIELDS = frozenset(MediaInput.model_fields)
 _HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
 _PCM16, _OPUS, _IMAGE = 1, 2, 3
 _FORCE_LISTEN = 1
+_NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were replaced by silence.")
 
 
 class BinaryMedia:
@@ -59,6 +59,25 @@ class BinaryMedia:
         ]
 
 
+class Float32Stream:
+    """Turns little-endian float32 bytes, cut anywhere, into finite samples from -1 to 1."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> tuple[Samples, bool]:
+        """Returns the samples that are now whole, and whether all of them were finite."""
+        data = self._rest + data
+        count = len(data) // 4
+        self._rest = data[4 * count :]
+        samples = np.frombuffer(data, "<f4", count).astype(np.float32)
+        if not count or np.abs(samples).max() <= 1:  # NaN fails this too
+            return samples, True
+        finite = np.isfinite(samples)
+        samples[~finite] = 0
+        return samples.clip(-1, 1), bool(finite.all())
+
+
 class JsonMedia:
     def __init__(self) -> None:
         self._audio = Float32Stream()
@@ -96,7 +115,7 @@ class JsonMedia:
         if fields.get("audio") is not None:
             samples, finite = self._audio.feed(base64_bytes(fields["audio"], "input.audio"))
             if not finite:
-                yield NOT_FINITE
+                yield _NOT_FINITE
             if len(samples):
                 yield Audio(samples, input_id)
 
@@ -116,7 +135,7 @@ def decode_clip(text: str | None, field: str, notices: list[Notice]) -> Samples 
         raise MalformedError("invalid_field", f"{field} must be mono float32 samples at 16 kHz, without a file header.")
     samples, finite = Float32Stream().feed(data)
     if not finite:
-        notices.append(NOT_FINITE)
+        notices.append(_NOT_FINITE)
     return samples
 
 

@@ -14,14 +14,13 @@ from duplex_server import events, limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
 from duplex_server.events import Message, Request, public_facts, queue_fields
 from duplex_server.protocols.close_codes import OPENBMB
-from duplex_server.protocols.decoding import Json, json_object
-from duplex_server.protocols.encoding import usage_object
 from duplex_server.protocols.openbmb import messages
 from duplex_server.protocols.openbmb.chat import ChatMode
 from duplex_server.protocols.openbmb.media import BinaryMedia, JsonMedia, decode_clip, encode_deltas, unknown_fields
 from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS
 from duplex_server.protocols.settings import parse_switch, translate_settings
 from duplex_server.protocols.validation import by_type
+from duplex_server.protocols.wire_json import Json, json_object, usage_object
 
 SUBPROTOCOL = "map.realtime"
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from duplex_server.media.codecs import A_LAW, MU_LAW
+from duplex_server.media.audio_codecs import A_LAW, MU_LAW
 from tests.server.fakes import FakeEngine
 from tests.server.protocols.golden.harness import b64, cpu_engine, speech
 

@@ -9,7 +9,7 @@ import soxr
 
 from duplex_model.speech.turns import FRAME_MS, MARGIN_FRAMES
 from duplex_server import limits
-from duplex_server.media.codecs import A_LAW, MU_LAW
+from duplex_server.media.audio_codecs import A_LAW, MU_LAW
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from tests.clock import simulated
 from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels

@@ -1,7 +1,8 @@
-"""The `audio` extension: PCM16, Opus and images in binary frames."""
+"""Float32 samples in JSON, and the `audio` extension: PCM16, Opus and images in binary frames."""
 
 import json
 import struct
+import warnings
 from itertools import pairwise
 
 import av
@@ -18,6 +19,7 @@ from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Admitted, Answer, Started
 from duplex_server.protocols.openbmb import messages as client_messages
+from duplex_server.protocols.openbmb.media import Float32Stream
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import dial, init
 from tests.server.fakes import FakeEngine, unit_with
@@ -182,3 +184,26 @@ async def test_a_question_in_opus_is_answered_in_opus_by_the_cpu_engine():
                     text += (delta := json.loads(message)).get("text", "")
     assert "Paris" in text
     assert opus_audio(packets).std() > 0.03
+
+
+@given(st.lists(st.binary(max_size=23), max_size=12))
+def test_samples_do_not_depend_on_where_the_bytes_were_cut(pieces):
+    data = b"".join(pieces)
+    sent = np.frombuffer(data, "<f4", len(data) // 4)
+    stream = Float32Stream()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fed = [stream.feed(piece) for piece in [*pieces, b""]]
+    expected = [min(1.0, max(-1.0, float(x))) if np.isfinite(x) else 0.0 for x in sent]
+    assert np.concatenate([samples for samples, _ in fed]).tolist() == expected
+    assert all(finite for _, finite in fed) == np.isfinite(sent).all()
+
+
+def test_nan_and_infinity_become_silence_and_loud_samples_are_clipped():
+    signalling_nan = b"\x01\x00\x80\x7f"
+    data = np.array([np.nan, np.inf, -np.inf, 2, -2, 0.5], "<f4").tobytes() + signalling_nan
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        samples, finite = Float32Stream().feed(data)
+    assert (samples.tolist(), finite) == ([0, 0, 0, 1, -1, 0.5, 0], False)
+    assert samples.dtype == np.float32

@@ -6,7 +6,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_server.media.codecs import A_LAW, MU_LAW, Resampler
+from duplex_server.media.audio_codecs import A_LAW, MU_LAW, Resampler
 from tests.server.clips import tone
 
 LAWS = [(MU_LAW, "ULAW"), (A_LAW, "ALAW")]

@@ -1,37 +1,12 @@
 import json
-import warnings
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
-from duplex_server.protocols.decoding import Float32Stream, base64_bytes, json_object
-
-
-@given(st.lists(st.binary(max_size=23), max_size=12))
-def test_samples_do_not_depend_on_where_the_bytes_were_cut(pieces):
-    data = b"".join(pieces)
-    sent = np.frombuffer(data, "<f4", len(data) // 4)
-    stream = Float32Stream()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fed = [stream.feed(piece) for piece in [*pieces, b""]]
-    expected = [min(1.0, max(-1.0, float(x))) if np.isfinite(x) else 0.0 for x in sent]
-    assert np.concatenate([samples for samples, _ in fed]).tolist() == expected
-    assert all(finite for _, finite in fed) == np.isfinite(sent).all()
-
-
-def test_nan_and_infinity_become_silence_and_loud_samples_are_clipped():
-    signalling_nan = b"\x01\x00\x80\x7f"
-    data = np.array([np.nan, np.inf, -np.inf, 2, -2, 0.5], "<f4").tobytes() + signalling_nan
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        samples, finite = Float32Stream().feed(data)
-    assert (samples.tolist(), finite) == ([0, 0, 0, 1, -1, 0.5, 0], False)
-    assert samples.dtype == np.float32
+from duplex_server.protocols.wire_json import base64_bytes, json_object
 
 
 def nested(depth):

@@ -1,13 +1,12 @@
-"""Decodes JSON, base64 and float32 samples from untrusted clients, within limits, for any wire format."""
+"""The JSON that every wire format shares: bounded parsing of client messages, base64 fields and token usage."""
 
 import binascii
 import re
 from typing import Any
 
-import numpy as np
 import orjson
 
-from duplex_model.engine import Notice, Samples
+from duplex_model.engine import Usage
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError
 
@@ -15,8 +14,6 @@ from duplex_server.errors import Cause, EndOfCallError, MalformedError
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{},]', re.DOTALL)
 
 Json = dict[str, Any]
-
-NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were replaced by silence.")
 
 
 def check_size(size: int) -> None:
@@ -77,20 +74,21 @@ def base64_bytes(value: object, field: str) -> bytes:
         ) from None
 
 
-class Float32Stream:
-    """Turns little-endian float32 bytes, cut anywhere, into finite samples from -1 to 1."""
+def base64_text(data: bytes) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
 
-    def __init__(self) -> None:
-        self._rest = b""
 
-    def feed(self, data: bytes) -> tuple[Samples, bool]:
-        """Returns the samples that are now whole, and whether all of them were finite."""
-        data = self._rest + data
-        count = len(data) // 4
-        self._rest = data[4 * count :]
-        samples = np.frombuffer(data, "<f4", count).astype(np.float32)
-        if not count or np.abs(samples).max() <= 1:  # NaN fails this too
-            return samples, True
-        finite = np.isfinite(samples)
-        samples[~finite] = 0
-        return samples.clip(-1, 1), bool(finite.all())
+def usage_object(usage: Usage, image_field: str = "vision_tokens", **more_inputs: int) -> Json:
+    inputs = {
+        "text_tokens": usage.input_text_tokens,
+        "audio_tokens": usage.input_audio_tokens,
+        image_field: usage.input_vision_tokens,
+    }
+    input_tokens, output_tokens = sum(inputs.values()), usage.output_text_tokens + usage.output_audio_tokens
+    return {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+        "input_token_details": inputs | more_inputs,
+        "output_token_details": {"text_tokens": usage.output_text_tokens, "audio_tokens": usage.output_audio_tokens},
+    }
