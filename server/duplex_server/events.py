@@ -35,7 +35,7 @@ class Start:
     speech_events: bool = False  # the caller wants `Speech` events
     voice_name: str | None = None  # a stored voice, which replaces that of `options`
     any_voice: bool = False  # if there is none of that name, the call goes on in the default voice
-    chats: bool = False  # `Ask` requests follow, and no audio
+    chats: bool = False  # `ChatInput` requests follow, and no audio
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
         return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
@@ -51,14 +51,14 @@ class Start:
 class File:
     """A part of a message that is yet to be decoded."""
 
-    kind: Literal["sound", "picture", "video"]
+    kind: Literal["audio", "picture", "video"]
     data: bytes
     param: str = ""  # where the request had it
     max_slices: int | None = None
 
 
 @dataclass(frozen=True)
-class Ask:
+class ChatInput:
     """A chat, whose request is yet to get these messages."""
 
     messages: list[tuple[Role, list[Part | File]]]
@@ -117,9 +117,8 @@ class Resume:
     last_seq: int
 
 
-Request = (
-    Start | HangUp | Ask | Input | Played | Cancel | Truncate | Pause | Acknowledged | Resume | ProtocolOutput | Notice
-)
+_Control = Played | Cancel | Truncate | Pause | Acknowledged | Resume
+Request = Start | HangUp | ChatInput | Input | _Control | ProtocolOutput | Notice
 """A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
 

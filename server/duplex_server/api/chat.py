@@ -51,7 +51,7 @@ async def _complete(server: ServerContext, context: RequestContext, body: bytes)
 
 
 async def _engine_request(server: ServerContext, owner: str, chat: ParsedChat, engine: EngineInfo) -> ChatRequest:
-    if not engine.vision and (seen := [file for file in files_of(chat.messages) if file.kind != "sound"]):
+    if not engine.vision and (seen := [file for file in files_of(chat.messages) if file.kind != "audio"]):
         raise invalid(seen[0].param, f"cannot be used: the engine {engine.name} does not see.", "unsupported_parameter")
     with for_param("audio.voice"):
         voice = await server.voices.read(owner, chat.voice) if chat.voice else None

@@ -322,7 +322,7 @@ def _part(part: ContentPart, path: str) -> str | File:
     if isinstance(part, TextPart | RefusalPart):
         return part.text if isinstance(part, TextPart) else part.refusal
     if isinstance(part, AudioPart):
-        return File("sound", _decode_base64(part.input_audio.data, f"{path}.data"), path)
+        return File("audio", _decode_base64(part.input_audio.data, f"{path}.data"), path)
     link = part.image_url if isinstance(part, ImagePart) else part.video_url
     link = DataUrl(url=link) if isinstance(link, str) else link
     if link.url[:5].lower() != "data:":

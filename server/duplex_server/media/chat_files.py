@@ -39,6 +39,6 @@ class ChatFiles:
     async def _parts(self, file: File) -> list[Part]:
         if file.kind == "video":
             return await self._media.video(file.data)
-        if file.kind == "sound":
+        if file.kind == "audio":
             return [await self._media.audio(file.data)]
         return [Picture(await self._media.picture(file.data), file.max_slices)]

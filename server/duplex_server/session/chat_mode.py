@@ -10,7 +10,7 @@ import numpy as np
 from duplex_model.engine import CallOptions, NoReply, Notice, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.messages import ChatRequest, Finished, Message
-from duplex_server.events import Ask, Cancel, Event, File, Request
+from duplex_server.events import Cancel, ChatInput, Event, File, Request
 from duplex_server.media.chat_files import ChatFiles
 from duplex_server.session.context import ServerContext
 from duplex_server.session.task_scope import TaskScope
@@ -34,17 +34,17 @@ class ChatHandler:
             if self._answering:  # it had not come to its end
                 self._answering = None
                 await send(NoReply())
-        elif not isinstance(request, Ask):
+        elif not isinstance(request, ChatInput):
             await send(Notice("unknown_event", "In chat mode, input is a list of messages. This was ignored."))
         elif self._answering:
             await send(Notice("busy", "A chat is being answered, so this one was ignored. Wait for its end."))
         else:
             self._answering = tasks.spawn(self._answer(request, send))
 
-    async def _answer(self, ask: Ask, send: Send) -> None:
+    async def _answer(self, chat: ChatInput, send: Send) -> None:
         last: Finished | NoReply = NoReply()
         try:
-            async with aclosing(self._context.engine.chat(await self._request(ask))) as outputs:
+            async with aclosing(self._context.engine.chat(await self._request(chat))) as outputs:
                 async for output in outputs:
                     if isinstance(output, Finished):
                         self.usage, last = self.usage + output.usage, output
@@ -55,12 +55,12 @@ class ChatHandler:
         self._answering = None
         await send(last)
 
-    async def _request(self, ask: Ask) -> ChatRequest:
-        if ask.refusal:
-            raise BadInputError(ask.refusal)
-        options, request = self._options, ask.request
+    async def _request(self, chat: ChatInput) -> ChatRequest:
+        if chat.refusal:
+            raise BadInputError(chat.refusal)
+        options, request = self._options, chat.request
         messages, files = [], ChatFiles(self._context.media)
-        for role, parts in ask.messages:
+        for role, parts in chat.messages:
             decoded = [await files.decode(part) if isinstance(part, File) else [part] for part in parts]
             messages.append(Message(role, [part for each in decoded for part in each]))
         if options.system_prompt and all(message.role != "system" for message in messages):

@@ -32,7 +32,7 @@ from duplex_server.events import (
     Acknowledged,
     Admitted,
     Answer,
-    Ask,
+    ChatInput,
     Duck,
     Ended,
     Event,
@@ -207,7 +207,7 @@ class Session:
             case Pause(paused):
                 await self._set_pause(paused)
             case _:
-                assert not isinstance(request, Ask)
+                assert not isinstance(request, ChatInput)
                 if self._tool_pass:
                     self._tool_pass.on_request(request)
                 elif isinstance(request, Instruct):

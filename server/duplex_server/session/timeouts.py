@@ -8,7 +8,7 @@ from duplex_model.engine import Audio, Frames, Note, Notice, Respond, Text
 from duplex_model.messages import Piece
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Answer, Ask, Event, Pause, Request
+from duplex_server.events import Answer, ChatInput, Event, Pause, Request
 
 _WARNING_S = 30.0
 _QUIET_PEAK = 0.02  # -34 dB: above a quiet room, and below soft speech
@@ -26,7 +26,7 @@ class TimeLimits:
 
     def on_request(self, request: Request) -> None:
         audible = isinstance(request, Audio) and request.samples.max(initial=0) > _QUIET_PEAK
-        if audible or isinstance(request, Frames | Text | Note | Respond | Ask | Pause):
+        if audible or isinstance(request, Frames | Text | Note | Respond | ChatInput | Pause):
             self._active_at = self._clock()
 
     def on_event(self, event: Event) -> None:

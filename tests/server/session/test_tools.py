@@ -161,9 +161,9 @@ async def test_the_files_of_one_chat_are_limited_together():
             return np.zeros(200 * 16_000, np.float32)
 
     files = ChatFiles(Decoder())
-    await files.decode(File("sound", b""))
+    await files.decode(File("audio", b""))
     with pytest.raises(BadInputError, match="300 s in all"):
-        await files.decode(File("sound", b""))
+        await files.decode(File("audio", b""))
 
 
 @simulated

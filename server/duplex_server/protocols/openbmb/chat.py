@@ -7,9 +7,10 @@ import numpy as np
 from duplex_model.engine import NoReply, Notice, Samples, Usage
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import MalformedError
-from duplex_server.events import Ask, File, Request
+from duplex_server.events import ChatInput, File, Request
+from duplex_server.protocols.openbmb import messages
 from duplex_server.protocols.openbmb.media import decode_clip, encode_samples, unknown_fields
-from duplex_server.protocols.openbmb.messages import PARSER, ChatAppend, ChatInput, MediaPart, TextPart
+from duplex_server.protocols.openbmb.messages import PARSER, ChatAppend, MediaPart, TextPart
 from duplex_server.protocols.settings import translate_settings
 from duplex_server.protocols.wire_json import Json, base64_bytes, usage_object
 
@@ -26,14 +27,14 @@ class ChatMode:
 
     def decode(self, fields: object) -> list[Request]:
         names = fields if isinstance(fields, dict) else ()
-        notices = unknown_fields("input", (name for name in names if name not in ChatInput.model_fields))
+        notices = unknown_fields("input", (name for name in names if name not in messages.ChatInput.model_fields))
         try:
-            ask = _ask(PARSER.parse(ChatAppend, {"type": "input.append", "input": fields}).input, notices)
+            chat = _chat_input(PARSER.parse(ChatAppend, {"type": "input.append", "input": fields}).input, notices)
         except MalformedError as error:
-            ask = Ask([], ChatRequest(()), refusal=str(error))
+            chat = ChatInput([], ChatRequest(()), refusal=str(error))
         if not self._open:
-            self._open, self._streams = True, ask.request.streamed
-        return [*notices, ask]
+            self._open, self._streams = True, chat.request.streamed
+        return [*notices, chat]
 
     def encode(self, event: Piece | Finished | NoReply, session_id: str | None) -> list[Json]:
         common = {
@@ -65,7 +66,7 @@ class ChatMode:
         return done
 
 
-def _ask(chat: ChatInput, notices: list[Notice]) -> Ask:
+def _chat_input(chat: messages.ChatInput, notices: list[Notice]) -> ChatInput:
     given = {
         "generate_audio": chat.tts.enabled,
         "enable_thinking": chat.enable_thinking or None,
@@ -73,11 +74,11 @@ def _ask(chat: ChatInput, notices: list[Notice]) -> Ask:
     }
     settings = chat.generation | translate_settings({name: value for name, value in given.items() if value is not None})
     voice = decode_clip(chat.tts.ref_audio_data, "input.tts.ref_audio_data", notices)
-    messages: list[tuple[Role, list[Part | File]]] = [
+    parts: list[tuple[Role, list[Part | File]]] = [
         (each.role, [each.content] if isinstance(each.content, str) else [_part(p, notices) for p in each.content])
         for each in chat.messages
     ]
-    return Ask(messages, ChatRequest((), settings, chat.streaming, voice, chat.tts.preset))
+    return ChatInput(parts, ChatRequest((), settings, chat.streaming, voice, chat.tts.preset))
 
 
 def _part(part: TextPart | MediaPart, notices: list[Notice]) -> Part | File:
@@ -85,7 +86,7 @@ def _part(part: TextPart | MediaPart, notices: list[Notice]) -> Part | File:
         return part.text
     data = base64_bytes(part.data, field := f"The data of a part of type {part.type}")
     if part.type != "audio" or part.format or data.startswith(_FILE_SIGNATURES) or data[4:8] == b"ftyp":
-        return File("sound" if part.type == "audio" else "picture" if part.type == "image" else "video", data)
+        return File("audio" if part.type == "audio" else "picture" if part.type == "image" else "video", data)
     if part.sample_rate not in (None, 16_000):
         raise MalformedError("invalid_field", "Bare samples must be at 16 kHz. Send a file for any other rate.")
     samples = decode_clip(part.data, field, notices)
