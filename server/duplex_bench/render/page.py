@@ -70,9 +70,7 @@ def render_page(report: Report) -> str:
         "<h2>Conditions</h2>",
         _facts(conditions(report)),
     ]
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><connection rel="icon" href="data:,">'
-    )
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
     return "\n".join(
         ['<!doctype html><html lang="en">', head, f"<title>{escape(title)}</title><style>{_STYLE}</style>", *body]
     )
