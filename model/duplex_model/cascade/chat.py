@@ -7,7 +7,7 @@ import numpy as np
 
 from duplex_model import messages
 from duplex_model.cascade.context import Prompt
-from duplex_model.cascade.llm import ChatError, Message, check_text
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.models import CascadeChatSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
@@ -43,21 +43,15 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
     async def voiced(text: str) -> Piece:
         return Piece(text, await parts.run(parts.speak, text) if parts.speak and settings.generate_audio else None)
 
+    max_tokens = min(settings.max_turn_tokens, room)
+    options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, request.must_call)
     said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], ClauseSplitter()
     with closing(model.open()) as chat:
         if said:
             yield await voiced(said)
         else:
-            pieces = chat.reply(
-                asked,
-                max_tokens=min(settings.max_turn_tokens, room),
-                temperature=settings.temperature,
-                seed=settings.seed,
-                tools=request.tools,
-                must_call=request.must_call,
-            )
             try:
-                async with aclosing(pieces):
+                async with aclosing(chat.reply(asked, options)) as pieces:
                     async for piece in pieces:
                         if isinstance(piece, ToolCall):
                             calls.append(piece)

@@ -10,10 +10,12 @@ from typing import ParamSpec, TypeVar
 
 from pydantic import Field
 
-from duplex_model.cascade.llm import MAX_REPLY_TOKENS, ChatModel
+from duplex_model.cascade.llm import ChatModel
 from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.engine import Samples
 from duplex_model.settings import MAX_ANSWER_TOKENS, CallSettings
+
+MAX_REPLY_TOKENS = 160
 
 In = TypeVar("In")
 Out = TypeVar("Out")

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from duplex_model.cascade.context import ChatContext
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, MAX_REPLY_TOKENS, ChatError, Message, check_text
-from duplex_model.cascade.models import CascadeSettings, Parts
+from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, ReplyOptions, check_text
+from duplex_model.cascade.models import MAX_REPLY_TOKENS, CascadeSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
@@ -169,15 +169,9 @@ class CascadeResponder:
             for clause in clauses.feed(refusal):
                 await voice(clause)
         else:
-            pieces = self._chat.reply(
-                request,
-                max_tokens=settings.reply_tokens,
-                temperature=settings.temperature,
-                seed=settings.seed,
-                tools=context.tools,
-            )
+            options = ReplyOptions(settings.reply_tokens, settings.temperature, settings.seed, context.tools)
             try:
-                async with aclosing(pieces):
+                async with aclosing(self._chat.reply(request, options)) as pieces:
                     async for piece in pieces:
                         if isinstance(piece, ToolCall):
                             calls.append(piece)

@@ -54,7 +54,8 @@ class _Chat:
     async def prepare(self, messages):
         await asyncio.sleep(0.1)
 
-    async def reply(self, messages, *, max_tokens, temperature, seed, tools=(), must_call=False):
+    async def reply(self, messages, options):
+        max_tokens, _, _, tools, must_call = options
         model, said = self._model, messages[-1].text
         model.requests.append(list(messages))
         model.running += 1

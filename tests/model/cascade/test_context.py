@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from duplex_model.cascade.context import ChatContext, prompt_for
-from duplex_model.cascade.llm import Message
+from duplex_model.cascade.llm import Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
 from duplex_model.cascade.models import CascadeSettings
 from duplex_model.cascade.options import DEFAULT_LLM
@@ -22,7 +22,7 @@ async def answers(model, *said, system_prompt=None):
     chat, messages, settings = model.open(), prompt_for(system_prompt, embedded=True).opening, CascadeSettings()
     for text in said:
         messages.append(Message("user", text))
-        pieces = chat.reply(messages, max_tokens=settings.reply_tokens, temperature=settings.temperature, seed=0)
+        pieces = chat.reply(messages, ReplyOptions(settings.reply_tokens, settings.temperature, seed=0))
         messages.append(Message("assistant", "".join([piece async for piece in pieces])))
     return [message.text for message in messages[1 - 2 * len(said) :: 2]]
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, Protocol
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import BadInputError
 
-MAX_REPLY_TOKENS = 160
 CHARACTERS_PER_TOKEN = 16  # at most; four times what prose has
 
 
@@ -15,6 +14,14 @@ class Message(NamedTuple):
     text: str
     cut_off: bool = False  # an answer that the caller interrupted
     call: ToolCall | None = None  # with the role `tool`: the assistant made this call, and `text` is its result
+
+
+class ReplyOptions(NamedTuple):
+    max_tokens: int
+    temperature: float
+    seed: int
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
 
 
 class ChatError(RuntimeError):
@@ -34,16 +41,7 @@ class Chat(Protocol):
     async def prepare(self, messages: Sequence[Message]) -> None:
         """Prefills these messages before the user's next one. Cancelling keeps the progress."""
 
-    def reply(
-        self,
-        messages: Sequence[Message],
-        *,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        tools: Sequence[Tool] = (),
-        must_call: bool = False,
-    ) -> AsyncGenerator[str | ToolCall]:
+    def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:
         """The answer in pieces of whole characters, and then any calls. Closing or cancelling stops the work."""
 
     def close(self) -> None: ...

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message
+from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.stream_parsers import CallParser, EventParser, ReasoningFilter, field_at
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
@@ -32,16 +32,8 @@ class RemoteChat:
     async def prepare(self, messages: Sequence[Message]) -> None:
         """Servers cache the prefixes of recent requests themselves."""
 
-    async def reply(
-        self,
-        messages: Sequence[Message],
-        *,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        tools: Sequence[Tool] = (),
-        must_call: bool = False,
-    ) -> AsyncGenerator[str | ToolCall]:
+    async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:
+        max_tokens, temperature, seed, tools, must_call = options
         request = {
             "messages": _on_the_wire(messages),
             "max_tokens": max_tokens,

@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from duplex_model.cascade.llm import ChatError, Message
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.decoder import SLICE_TOKENS, KVCache
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel, is_looping
 from duplex_model.errors import StartupError
@@ -69,7 +69,7 @@ def load(folder, window_tokens=4000, worker=None, warm=WARM):
 
 
 def reply(chat, messages, max_tokens=30, temperature=0.0, seed=0):
-    return chat.reply(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    return chat.reply(messages, ReplyOptions(max_tokens, temperature, seed))
 
 
 async def said(chat, messages, **settings):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade.llm import ChatError, Message, remote
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, remote
 from duplex_model.cascade.llm.remote import RemoteChatModel
 from duplex_model.cascade.llm.stream_parsers import MAX_EVENT_BYTES, EventParser, ReasoningFilter
 from duplex_model.engine import Tool, ToolCall
@@ -85,7 +85,7 @@ def dead_url():
 
 def reply(model, text="Well?"):
     messages = [Message("system", "Be brief."), Message("user", text)]
-    return model.open().reply(messages, max_tokens=20, temperature=0.5, seed=7)
+    return model.open().reply(messages, ReplyOptions(max_tokens=20, temperature=0.5, seed=7))
 
 
 async def said(model, text="Well?"):
@@ -251,7 +251,8 @@ def calling(index=0, **function):
 
 async def with_tools(model, messages=None):
     pieces = model.open().reply(
-        messages or [Message("user", "Hi.")], max_tokens=9, temperature=0, seed=0, tools=[Tool("a"), Tool("b")]
+        messages or [Message("user", "Hi.")],
+        ReplyOptions(max_tokens=9, temperature=0, seed=0, tools=[Tool("a"), Tool("b")]),
     )
     return [piece async for piece in pieces]
 

@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duplex_model import hub
-from duplex_model.cascade.llm import ChatError, Message
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.decoder import Decoder, KVCache
 from duplex_model.cascade.llm.embedded.template import ChatTemplate, convert_template
-from duplex_model.engine import Tool
 from duplex_model.errors import StartupError
 
 _FILES = (
@@ -138,32 +137,22 @@ class EmbeddedChat:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
 
-    async def reply(
-        self,
-        messages: Sequence[Message],
-        *,
-        max_tokens: int,
-        temperature: float,
-        seed: int,
-        tools: Sequence[Tool] = (),
-        must_call: bool = False,
-    ) -> AsyncGenerator[str]:
+    async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str]:
         template, window = self._model.template, self._model.window_tokens
         request = template.request(without_unfinished(messages))
         if len(request) >= window:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
-        random = np.random.default_rng(seed % 2**64)
+        random = np.random.default_rng(options.seed % 2**64)
         answer: list[int] = []
         sent, text, self.hit_limit = 0, "", False
-        must_finish = is_unfinished(
-            next((each for each in reversed(messages) if each.role == "assistant"), messages[0])
-        )
-        while len(answer) < min(max_tokens, window - len(request)) and not is_looping(answer):
+        previous = next((each for each in reversed(messages) if each.role == "assistant"), messages[0])
+        must_finish = is_unfinished(previous)
+        while len(answer) < min(options.max_tokens, window - len(request)) and not is_looping(answer):
             logits = await self._logits(request + answer)
             if must_finish and not is_complete(text):
                 logits = logits.copy()
                 logits[list(template.stops)] = -np.inf
-            token = _choose(logits, temperature, random)
+            token = _choose(logits, options.temperature, random)
             if token in template.stops:
                 return
             answer.append(token)
