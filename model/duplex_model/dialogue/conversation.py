@@ -6,30 +6,12 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 import numpy as np
 
+from duplex_model import engine
 from duplex_model.channel import Channel
 from duplex_model.dialogue.policy import Dialogue
 from duplex_model.dialogue.reply import CallClock
 from duplex_model.dialogue.responder import DialogueSettings, Responder
-from duplex_model.engine import (
-    INPUT_RATE,
-    Audio,
-    Backchannel,
-    EndOfInput,
-    EndOfTurn,
-    Frames,
-    Hold,
-    Input,
-    Instruct,
-    Interrupt,
-    Note,
-    Notice,
-    Output,
-    Respond,
-    Samples,
-    Text,
-    TurnRules,
-    UnitResult,
-)
+from duplex_model.engine import INPUT_RATE, Input, Notice, Output, Samples, UnitResult
 from duplex_model.errors import BadInputError
 from duplex_model.speech.activity import FRAME_SAMPLES, whole_frames
 
@@ -64,50 +46,50 @@ class DialogueConversation:
 
     async def send(self, item: Input) -> None:
         match item if self._open else None:
-            case Audio() as audio:
+            case engine.Audio() as audio:
                 self._watch_for_stop(False)
                 await self._add_audio(audio)
                 self._watch_for_stop(self._open and self._dialogue.in_turn)
-            case Text(text):
+            case engine.Text(text):
                 await self._add_text(text)
-            case Note() as note:
+            case engine.Note() as note:
                 await self._outputs.wait_for_room()
                 if self._open:
                     self._dialogue.add_note(note)
-            case Instruct() as instruct:
+            case engine.Instruct() as instruct:
                 try:
                     self._dialogue.instruct(instruct)
                 except BadInputError as error:
                     await self._outputs.put(Notice("bad_prompt", f"{error} The call keeps the one that it had."))
-            case Respond() as request:
+            case engine.Respond() as request:
                 await self._outputs.wait_for_room()
                 if self._open:
                     self._dialogue.respond(request)
-            case TurnRules() as rules:
+            case engine.TurnRules() as rules:
                 self._dialogue.set_rules(rules)
-            case EndOfTurn():
+            case engine.EndOfTurn():
                 if rest := len(self._unframed):
                     self._add_frame(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)), self._speech)
                     self._unframed = self._unframed[:0]
                 self._end_turn()
                 self._dialogue.commit()
-            case Interrupt(reply, played_s):
+            case engine.Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
-            case Backchannel():
+            case engine.Backchannel():
                 self._dialogue.discard_turn()
-            case Hold(held):
+            case engine.Hold(held):
                 self._clock.hold(held)
                 self._watch_for_stop(not held and self._dialogue.in_turn)
                 self._late_frames = _LATE_FRAMES
-            case Frames() as frames:
+            case engine.Frames() as frames:
                 if notice := await self._responder.add_images(frames):
                     await self._outputs.put(notice)
-            case EndOfInput():
+            case engine.EndOfInput():
                 self._watch_for_stop(False)
                 self._clock.hold(False)
                 self._speech = self._silence
                 padding = np.zeros(-self._samples % INPUT_RATE, np.float32)
-                await self._add_audio(Audio(padding, speech=None if self._speech is None else ()))
+                await self._add_audio(engine.Audio(padding, speech=None if self._speech is None else ()))
                 while self._open and self._dialogue.active:
                     await self._pace_frame(np.zeros(FRAME_SAMPLES, np.float32), self._silence)
                 self._outputs.end()
@@ -140,7 +122,7 @@ class DialogueConversation:
     def _add_frame(self, frame: Samples, probability: float | None) -> None:
         self._dialogue.add_frame(frame, self._activity(frame) if probability is None else probability)
 
-    async def _add_audio(self, audio: Audio) -> None:
+    async def _add_audio(self, audio: engine.Audio) -> None:
         """After `EndOfTurn` has padded a frame, our frames no longer line up with those of `audio.speech`.
 
         So each frame takes the probability of the latest such frame that ends no later than it does.

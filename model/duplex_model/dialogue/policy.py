@@ -6,24 +6,11 @@ from collections import deque
 from collections.abc import Coroutine
 from typing import Any
 
+from duplex_model import engine
 from duplex_model.channel import Channel
 from duplex_model.dialogue.reply import CallClock, Reply
 from duplex_model.dialogue.responder import DialogueSettings, Responder
-from duplex_model.engine import (
-    Calls,
-    Heard,
-    Instruct,
-    NoReply,
-    Note,
-    Notice,
-    Output,
-    ReplyChunk,
-    Respond,
-    Samples,
-    Transcript,
-    TurnRules,
-    Usage,
-)
+from duplex_model.engine import Calls, Heard, NoReply, Notice, Output, ReplyChunk, Samples, Transcript, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
 
@@ -37,11 +24,7 @@ class Dialogue:
     """
 
     def __init__(
-        self,
-        responder: Responder,
-        settings: DialogueSettings,
-        clock: CallClock,
-        outputs: Channel[Output],
+        self, responder: Responder, settings: DialogueSettings, clock: CallClock, outputs: Channel[Output]
     ) -> None:
         self._responder, self._settings, self._clock = responder, settings, clock
         self._outputs = outputs
@@ -49,12 +32,12 @@ class Dialogue:
         self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
         self._talking = False
         self._turn_over = asyncio.Event()
-        self._rules = TurnRules()
-        self._request: Respond | None = None  # for the next reply
+        self._rules = engine.TurnRules()
+        self._request: engine.Respond | None = None  # for the next reply
         self._may_speak = asyncio.Event()  # the rules or a request allow that reply to be spoken
         self._may_speak.set()
         self._drafted_with = ""  # the instructions
-        self._notes: list[Note] = []  # queued until the reply ends
+        self._notes: list[engine.Note] = []  # queued until the reply ends
         self._turns = 0
         self._transcript: Transcript | None = None
         self._spoken_until_s = 0.0
@@ -111,7 +94,7 @@ class Dialogue:
         self._reopen_turn()
         self._end_turn()
 
-    def add_note(self, note: Note) -> None:
+    def add_note(self, note: engine.Note) -> None:
         if self.speaking and len(self._notes) < _WAITING_NOTES:
             self._notes.append(note)
             return
@@ -125,12 +108,12 @@ class Dialogue:
         if notice:
             self._outputs.put_now(notice)
 
-    def instruct(self, instruct: Instruct) -> None:
+    def instruct(self, instruct: engine.Instruct) -> None:
         """Raises `BadInputError`."""
         self._responder.instruct(instruct)
         self._redraft()
 
-    def respond(self, request: Respond) -> None:
+    def respond(self, request: engine.Respond) -> None:
         """If the caller is speaking, the reply waits for the end of their turn."""
         if self._request or (self.speaking and not self._notes):
             self._outputs.put_now(NoReply(request.number))
@@ -140,7 +123,7 @@ class Dialogue:
             self._redraft()
         self._end_turn()
 
-    def set_rules(self, rules: TurnRules) -> None:
+    def set_rules(self, rules: engine.TurnRules) -> None:
         self._rules = rules
         if rules.end_ms:
             self._detector.end_of_turn = SilenceTimeout(rules.end_ms)
@@ -188,7 +171,7 @@ class Dialogue:
             self._turn_over.set()
             self._start()
 
-    def _set_request(self, request: Respond | None) -> None:
+    def _set_request(self, request: engine.Respond | None) -> None:
         self._request = request
         (self._may_speak.set if request or self._rules.answers else self._may_speak.clear)()
 

@@ -53,10 +53,8 @@ class Reply:
         self._write = write
         self.transcript = ""
         self.answers = 0  # the number of the `Respond` that asked for it
-        self.recognised, self.begun = (
-            asyncio.Event(),
-            asyncio.Event(),
-        )  # begun: the first clause is ready, or none comes
+        self.recognised = asyncio.Event()
+        self.begun = asyncio.Event()  # the first clause is ready, or none comes
         self.clauses = 0
         self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
         self.called: tuple[ToolCall, ...] = ()  # the same, once they have been sent
