@@ -73,22 +73,11 @@ def talk(
         raise typer.BadParameter("write it as NAME=VALUE.", param_hint="--set")
     if not tail >= 0:  # NaN passes the range check
         raise typer.BadParameter("give a number of seconds.", param_hint="--tail")
-    call_settings = dict(setting.split("=", 1) for setting in settings or ())
+    from duplex_model.engine import CallOptions
     from duplex_server.cli.talk import talk
 
-    factory = engine_factory(choice)
-    _run(
-        talk(
-            factory,
-            file,
-            out=out,
-            prompt=prompt,
-            voice=voice,
-            half_duplex=half_duplex,
-            tail_s=tail,
-            settings=call_settings,
-        )
-    )
+    options = CallOptions(prompt, settings=dict(each.split("=", 1) for each in settings or ()), half_duplex=half_duplex)
+    _run(talk(engine_factory(choice), file, options, voice=voice, out=out, tail_s=tail))
 
 
 @app.command()

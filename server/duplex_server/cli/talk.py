@@ -5,8 +5,7 @@ import math
 import os
 import sys
 import wave
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -64,24 +63,11 @@ class _Player:
 
 
 async def talk(
-    factory: EngineFactory,
-    recording: Path,
-    *,
-    out: str,
-    prompt: str | None,
-    voice: Path | None,
-    half_duplex: bool,
-    tail_s: float,
-    settings: Mapping[str, str],
+    factory: EngineFactory, recording: Path, options: CallOptions, *, voice: Path | None, out: str, tail_s: float
 ) -> None:
     """Raises `BadInputError`, `StartupError` or `EngineFaultError`. The files are checked before the engine loads."""
     samples, frames = read_audio(recording), read_frames(recording)
-    options = CallOptions(
-        system_prompt=prompt,
-        voice="default" if voice is None else _read_voice(voice),
-        settings=settings,
-        half_duplex=half_duplex,
-    )
+    options = replace(options, voice=_read_voice(voice)) if voice else options
     transcript_path, wav_path = _output_paths(out, recording, voice)
     seconds = math.ceil(len(samples) / INPUT_RATE + tail_s)
 
