@@ -16,7 +16,7 @@ from duplex_bench.client.events import IMAGE, OPUS, PCM16, Audio, Event, Flush, 
 from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.errors import BenchError, CallFailedError
 from duplex_model.engine import INPUT_RATE
-from duplex_server.media.audio_codecs import Pcm16Encoder, has_opus
+from duplex_server.media.audio_codecs import encode_pcm16, has_opus
 
 
 @asynccontextmanager
@@ -81,7 +81,7 @@ class Call:
                 for packet in self._opus.encode(second):
                     await self._connection.send_frame(OPUS, packet)
             elif self._formats:
-                await self._connection.send_frame(PCM16, *Pcm16Encoder().encode(second, last=False))
+                await self._connection.send_frame(PCM16, encode_pcm16(second))
             else:
                 await self._append({"audio": b64encode(second.tobytes()).decode()})
 

@@ -6,15 +6,18 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from duplex_model.engine import Calls, EngineInfo, Notice
 from duplex_model.errors import EngineFaultError
 from duplex_model.messages import ChatRequest, Finished, Piece
 from duplex_server.api.chat_request import ParsedChat, decode_messages, files_of, parse_chat
-from duplex_server.api.chat_response import ChatResponse, StopSequences, StreamedResponse, WholeResponse, join_audio
+from duplex_server.api.chat_response import ChatResponse, StopSequences, StreamedResponse, WholeResponse
 from duplex_server.api.endpoint import RequestContext
 from duplex_server.api.errors import ApiError, for_param, invalid
 from duplex_server.engine.client import EngineClient
 from duplex_server.errors import STOPPING, Cause, EndOfCallError
+from duplex_server.media.audio_codecs import encode_file
 from duplex_server.media.chat_files import ChatFiles
 from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
@@ -61,9 +64,9 @@ async def _engine_request(server: ServerContext, owner: str, chat: ParsedChat, e
 async def _whole(server: ServerContext, engine: EngineClient, chat: ParsedChat, request: ChatRequest) -> Json:
     response = WholeResponse(engine.info.name, chat.warnings, spoken=bool(chat.voice))
     pieces = [piece async for piece in _pieces(engine, chat, request, response)]
-    audio = b""
-    if chat.voice and len(speech := join_audio(pieces)):
-        audio = await server.media.speech(speech, chat.audio_format)
+    speech, audio = [piece.audio for piece in pieces if piece.audio is not None], b""
+    if chat.voice and any(map(len, speech)):
+        audio = await server.media.run(partial(encode_file, np.concatenate(speech), chat.audio_format))
     return response.body(pieces, audio)
 
 

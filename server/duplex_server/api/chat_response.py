@@ -4,9 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from duplex_model.engine import Notice, Samples, ToolCall, Usage
+from duplex_model.engine import Notice, ToolCall, Usage
 from duplex_model.messages import Piece
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.protocols.wire_json import Json, base64_text, usage_object
@@ -108,10 +106,6 @@ class StreamedResponse(ChatResponse):
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         return self._envelope("chat.completion.chunk", [choice])
-
-
-def join_audio(pieces: list[Piece]) -> Samples:
-    return np.concatenate([np.zeros(0, np.float32), *(piece.audio for piece in pieces if piece.audio is not None)])
 
 
 class StopSequences:

@@ -52,9 +52,8 @@ def api_routes(server: ServerContext, access: Access) -> list[Route]:
         "/metrics": {"GET": _show_metrics},
         "/v1/{rest:path}": {},
     }
-    endpoint = partial(
-        Endpoint, access, BodyBudget(server.front_ends), partial(server.coordinator.count, "http_requests")
-    )
+    count = partial(server.coordinator.count, "http_requests")
+    endpoint = partial(Endpoint, access, BodyBudget(server.front_ends), count)
     return [
         Route(path, endpoint({method: partial(handler, server) for method, handler in handlers.items()}))
         for path, handlers in paths.items()
@@ -62,9 +61,8 @@ def api_routes(server: ServerContext, access: Access) -> list[Route]:
 
 
 async def _show_metrics(server: ServerContext, context: RequestContext) -> None:
-    await context.send(
-        await server.coordinator.metrics_text(), 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    )
+    text = await server.coordinator.metrics_text()
+    await context.send(text, 200, {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
 async def _list_models(server: ServerContext, context: RequestContext) -> None:
@@ -134,7 +132,6 @@ def _model(engine: EngineInfo) -> Json:
 
 
 def _voice(voice: Voice) -> Json:
-    details: Json = (
-        {"problem": voice.problem} if voice.problem else {"created": voice.created, "seconds": voice.seconds}
-    )
-    return {"id": voice.name, "object": "voice", **details}
+    if voice.problem:
+        return {"id": voice.name, "object": "voice", "problem": voice.problem}
+    return {"id": voice.name, "object": "voice", "created": voice.created, "seconds": voice.seconds}

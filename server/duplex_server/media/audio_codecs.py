@@ -44,11 +44,6 @@ def encode_pcm16(samples: Samples) -> bytes:
     return np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2").tobytes()
 
 
-class Pcm16Encoder:
-    def encode(self, samples: Samples, *, last: bool) -> list[bytes]:
-        return [encode_pcm16(samples)] if len(samples) else []
-
-
 class G711:
     """One byte a sample: a sign bit, and one of 128 levels."""
 

@@ -1,6 +1,7 @@
 """Decodes the files of one chat, and bounds their total number, size and decoding time."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from duplex_model.errors import BadInputError
 from duplex_model.messages import Part, Picture
 from duplex_server import limits
 from duplex_server.events import File
+from duplex_server.media.files import read_picture, read_video
 from duplex_server.media.pool import MediaPool
 
 
@@ -38,7 +40,7 @@ class ChatFiles:
 
     async def _parts(self, file: File) -> list[Part]:
         if file.kind == "video":
-            return await self._media.video(file.data)
+            return await self._media.run(partial(read_video, file.data, limits.MEDIA_SECONDS))
         if file.kind == "audio":
             return [await self._media.audio(file.data)]
-        return [Picture(await self._media.picture(file.data), file.max_slices)]
+        return [Picture(await self._media.run(partial(read_picture, file.data)), file.max_slices)]

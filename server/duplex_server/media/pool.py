@@ -7,11 +7,10 @@ from typing import Protocol, TypeVar, cast
 
 from duplex_model.engine import Samples
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
-from duplex_model.messages import Part
 from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.ipc.worker import Worker
-from duplex_server.media import audio_codecs, files
+from duplex_server.media import files
 
 _WORKERS = 2  # so that one slow file keeps nobody waiting
 
@@ -50,7 +49,7 @@ class _Run(Protocol):
 
 
 class MediaPool:
-    """The workers' jobs. Each raises `BadInputError`, or `EngineFaultError` if its worker dies."""
+    """Runs jobs on the workers. Each raises `BadInputError`, or `EngineFaultError` if its worker dies."""
 
     def __init__(self, run: _Run) -> None:
         self._run = run
@@ -61,15 +60,6 @@ class MediaPool:
     async def audio(self, data: bytes, max_seconds: float = limits.MEDIA_SECONDS, *, cut: bool = False) -> Samples:
         """A longer clip is refused, or with `cut` only read that far."""
         return await self.run(partial(read_audio, data, max_seconds=max_seconds, cut=cut))
-
-    async def picture(self, data: bytes) -> bytes:
-        return await self.run(partial(files.read_picture, data))
-
-    async def video(self, data: bytes) -> list[Part]:
-        return await self.run(partial(files.read_video, data, limits.MEDIA_SECONDS))
-
-    async def speech(self, samples: Samples, format_name: audio_codecs.FileFormat) -> bytes:
-        return await self.run(partial(audio_codecs.encode_file, samples, format_name))
 
 
 async def _run_on(worker: Worker, work: Callable[[], object], refusal: type[Exception]) -> object:

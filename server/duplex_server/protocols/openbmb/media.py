@@ -11,7 +11,7 @@ from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, No
 from duplex_server import limits
 from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Answer, Message, Request
-from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder, Pcm16Encoder, decode_pcm16
+from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder, decode_pcm16, encode_pcm16
 from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS, AudioFormats, MediaInput, VideoFrames
 from duplex_server.protocols.wire_json import Json, base64_bytes, base64_text, check_size, usage_object
 
@@ -25,8 +25,7 @@ _NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were 
 class BinaryMedia:
     def __init__(self, formats: AudioFormats) -> None:
         self._formats = formats
-        self._opus_out = formats.output == "opus"
-        self._encoder = OpusEncoder(formats.frame_ms) if self._opus_out else Pcm16Encoder()
+        self._encoder = OpusEncoder(formats.frame_ms) if formats.output == "opus" else None
 
     @cached_property
     def _opus(self) -> OpusDecoder:
@@ -51,11 +50,12 @@ class BinaryMedia:
 
     def encode(self, chunk: ReplyChunk, reply: int, first_seq: int) -> list[Message]:
         samples = np.zeros(0, np.float32) if chunk.audio is None else chunk.audio
-        kind = _OPUS if self._opus_out else _PCM16
-        seconds = self._formats.frame_ms / 1000 if self._opus_out else len(samples) / OUTPUT_RATE
+        kind = _OPUS if self._encoder else _PCM16
+        seconds = self._formats.frame_ms / 1000 if self._encoder else len(samples) / OUTPUT_RATE
+        packets = self._encoder.encode(samples, last=chunk.last) if self._encoder else [encode_pcm16(samples)]
         return [
             Message(_HEADER.pack(kind, 0, reply, seq % 2**32) + packet, seq, seconds)
-            for seq, packet in enumerate(self._encoder.encode(samples, last=chunk.last), first_seq)
+            for seq, packet in enumerate(filter(None, packets), first_seq)
         ]
 
 
