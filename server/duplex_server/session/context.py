@@ -16,7 +16,7 @@ from duplex_server.events import Start
 from duplex_server.media.pool import MediaPool
 from duplex_server.media.voices import Voices
 from duplex_server.options import ServerOptions
-from duplex_server.recording.store import Recordings
+from duplex_server.recording.recorder import Recordings
 from duplex_server.telemetry.loop_monitor import LoopMonitor
 from duplex_server.turn_taking.audio_input import AudioModels
 

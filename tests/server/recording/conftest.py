@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed
 from duplex_server.auth.keys import ANYONE
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.protocols.selection import select_protocol
-from duplex_server.recording import store
+from duplex_server.recording import recorder
 from duplex_server.recording.reader import Recording
 from tests.server.fakes import FakeEngine
 from tests.server.in_process import InProcess
@@ -66,7 +66,7 @@ class RecordingServer:
 
 @pytest.fixture
 async def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "WRITE_EVERY_S", 0.01)
+    monkeypatch.setattr(recorder, "WRITE_EVERY_S", 0.01)
     server = RecordingServer(tmp_path)
     yield server
     server.listener.close()

@@ -24,7 +24,7 @@ from duplex_server.errors import Cause
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.options import ServerOptions
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
-from duplex_server.recording import layout, recorder, store
+from duplex_server.recording import layout, recorder
 from duplex_server.recording.export import replies_of
 from duplex_server.recording.reader import Recording
 from duplex_server.recording.writer import Writer
@@ -279,7 +279,7 @@ async def test_retention_runs_at_the_start_and_as_recordings_grow(server, tmp_pa
 
 
 async def test_retention_runs_by_the_clock(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "SWEEP_EVERY_S", 0.01)
+    monkeypatch.setattr(recorder, "SWEEP_EVERY_S", 0.01)
     await server.open()
     old = finished(tmp_path / "recordings", 1, written_at=0)
     await until(lambda: not old.exists())
@@ -288,5 +288,5 @@ async def test_retention_runs_by_the_clock(server, tmp_path, monkeypatch):
 async def test_a_folder_that_cannot_be_written_stops_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match=r"cannot be written in .*file/recordings") as error:
-        await store.Recordings(ServerOptions(record=True, data_dir=tmp_path / "file"), print).start()
+        await recorder.Recordings(ServerOptions(record=True, data_dir=tmp_path / "file"), print).start()
     assert "--data-dir" in error.value.fix
