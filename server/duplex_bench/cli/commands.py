@@ -27,7 +27,7 @@ from duplex_bench.suites.turns import result as turns_result
 from duplex_bench.suites.turns import suite as turns_suite
 from duplex_bench.suites.turns.clips import ClipLibrary
 from duplex_bench.suites.turns.phrases import MOST_CLIPS, Kind
-from duplex_model.errors import BadInputError
+from duplex_model.errors import BadInputError, StartupError
 from duplex_server.recording import export as exporting
 from duplex_server.recording.reader import Recording
 
@@ -270,10 +270,7 @@ def export(
 
 
 def _open_recording(path: Path) -> Recording:
-    try:
-        recording = Recording(path)
-    except BadInputError as error:
-        raise BenchError(str(error)) from None
+    recording = Recording(path)
     for problem in recording.problems:
         _progress(f"Warning: {exporting.printable(problem)}")
     return recording
@@ -315,14 +312,12 @@ def main() -> None:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-    arguments = sys.argv[1:]
-    if not arguments or arguments[0] not in [
-        getattr(each.callback, "__name__", "") for each in app.registered_commands
-    ]:
+    arguments, commands = sys.argv[1:], [getattr(each.callback, "__name__", "") for each in app.registered_commands]
+    if not arguments or arguments[0] not in commands:
         arguments.insert(0, "run")
     split = arguments.index("--") if "--" in arguments else len(arguments)
     try:
         app(arguments[:split], prog_name="duplex-bench", obj=arguments[split + 1 :])
-    except BenchError as error:
+    except (BenchError, BadInputError, StartupError) as error:
         _progress(f"duplex-bench: {error}")
         sys.exit(NO_RUN)

@@ -50,10 +50,8 @@ def conditions(report: Report) -> Facts:
     yield "Load", ", ".join([f"{calls} for {timing}", *filter(None, manner), f"seed {plan.seed}"])
     pauses = [] if plan.longest_pause_ms is None else [f"pauses cut to {plan.longest_pause_ms} ms"]
     speech = [f"{plan.speech or 'the shipped speech'} over room noise at {NOISE_DBFS} dBFS"] * plan.conversation
-    yield (
-        "Input",
-        ", ".join([*(Path(file).name for file in plan.files), *speech, *pauses, *["a 640x480 camera"] * plan.camera]),
-    )
+    files, camera = [Path(file).name for file in plan.files], ["a 640x480 camera"] * plan.camera
+    yield "Input", ", ".join([*files, *speech, *pauses, *camera])
     if plan.prompt is not None:
         yield "Prompt", plan.prompt
     yield from pairs("Config", plan.config)
@@ -89,10 +87,8 @@ def outcome(run: Run) -> Facts:
         yield "Context", f"{context.min:.0f} to {context.max:.0f} tokens, median {context.p50:.0f}{evictions}"
     if extras := run.extensions:
         counts = f"{extras.ducks} ducks, {extras.unducks} unducks, {extras.flushes} flushes, {extras.resumes} resumes"
-        yield (
-            "Extensions",
-            f"{counts}, {extras.transcripts} transcripts; {_count(extras.echo_calls, 'call')} with an echo",
-        )
+        echoes = f"{_count(extras.echo_calls, 'call')} with an echo"
+        yield "Extensions", f"{counts}, {extras.transcripts} transcripts; {echoes}"
     if wire := run.wire:
         rates = (f"{rate:,.0f} B/s ({rate / 125:.0f} kbit/s)" for rate in (wire.up_bytes_per_s, wire.down_bytes_per_s))
         yield "Wire", "{} up and {} down, for each call".format(*rates)

@@ -3,7 +3,6 @@
 The client answers the `greeting` event with `start_message`, and the server answers that with the `ready` event.
 """
 
-from base64 import b64encode
 from collections.abc import Iterator
 from urllib.parse import parse_qsl, urlencode
 
@@ -13,14 +12,11 @@ from duplex_bench.client.address import Address
 from duplex_bench.errors import BenchError
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import encode_pcm16
+from duplex_server.protocols.wire_json import base64_text
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
 
 _RESAMPLER_DELAY_SAMPLES = 24  # the server's, which the recorded audio has had once already
-
-
-def _base64(data: bytes) -> str:
-    return b64encode(data).decode()
 
 
 def _answer(reply: int | None, text: str = "", *, end_of_turn: bool = False) -> Entry:
@@ -28,7 +24,7 @@ def _answer(reply: int | None, text: str = "", *, end_of_turn: bool = False) -> 
 
 
 def _images(recording: Recording, entry: Entry) -> list[str]:
-    return [_base64(image) for image in map(recording.attachment, entry["images"]) if image]
+    return [base64_text(image) for image in map(recording.attachment, entry["images"]) if image]
 
 
 class OpenBMB:
@@ -44,14 +40,14 @@ class OpenBMB:
             if isinstance(span, list):
                 if (clip := recording.attachment(span)) is None:
                     raise BenchError("The recording's voice clip is damaged, so the call cannot be placed again.")
-                payload[field] = _base64(clip)
+                payload[field] = base64_text(clip)
         self.start_message = {"type": "session.init", "payload": payload}
 
     def url(self, address: Address) -> str:
         return address.realtime_url(self._mode == "video", self._mode == "half_duplex")
 
     def audio(self, samples: Samples, heard_samples: int) -> Entry:
-        return self._input(audio=_base64(samples.astype("<f4").tobytes()), input_id=str(heard_samples))
+        return self._input(audio=base64_text(samples.astype("<f4").tobytes()), input_id=str(heard_samples))
 
     def request(self, entry: Entry) -> Entry | None:
         match entry["type"]:
@@ -120,7 +116,7 @@ class OpenAI:
 
     def audio(self, samples: Samples, heard_samples: int) -> Entry:
         first, end = (count * OUTPUT_RATE // INPUT_RATE for count in (heard_samples - len(samples), heard_samples))
-        return {"type": "input_audio_buffer.append", "audio": _base64(encode_pcm16(self._audio[first:end]))}
+        return {"type": "input_audio_buffer.append", "audio": base64_text(encode_pcm16(self._audio[first:end]))}
 
     def request(self, entry: Entry) -> Entry | None:
         match entry["type"]:

@@ -239,7 +239,7 @@ def build_run(
     delays_ms = [delay_ms for log in logs for delay_ms in log.send_delays_ms]
     late_sends, longest_ms = sum(ms > LATE_SEND_MS for ms in delays_ms), max(log.longest_write_ms for log in logs)
     misses = Misses.of(sum(max(0, log.units_due(plan) - plan.warmup_s) for log in logs), overall.units, overall.late)
-    loop_lags: dict[str, list[float]] = {"server": [], "engine": []} | _by_process(measured, "_loop_lag_ms")
+    loop_lags: dict[str, list[float]] = {"server": [], "engine": []} | series(measured, "_loop_lag_ms")
     unitless_samples = sum(reply.samples for call in calls for reply in call.replies if reply.unit is None)
     return Run(
         label=label,
@@ -265,11 +265,12 @@ def build_run(
         extensions=_extension_counts(plan, logs) if plan.extensions else None,
         wire=_wire(plan, [log for log in logs if log.outcome == "completed"]),
         turn_taking=replies.turn_taking(plan, logs) if plan.conversation else None,
-        cpu_cores={name: CpuUse(round(fmean(each), 3), max(each)) for name, each in _by_process(measured, CPU).items()},
+        cpu_cores={name: CpuUse(round(fmean(each), 3), max(each)) for name, each in series(measured, CPU).items()},
     )
 
 
-def _by_process(readings: Sequence[Mapping[str, float]], suffix: str) -> dict[str, list[float]]:
+def series(readings: Sequence[Mapping[str, float]], suffix: str = "") -> dict[str, list[float]]:
+    """The values of each gauge whose name ends in `suffix`, by the rest of its name."""
     names = dict.fromkeys(name for vitals in readings for name in vitals if name.endswith(suffix))
     return {name.removesuffix(suffix): [vitals[name] for vitals in readings if name in vitals] for name in names}
 

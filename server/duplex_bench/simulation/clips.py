@@ -2,7 +2,7 @@
 
 import io
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -38,13 +38,6 @@ def loud_spans(samples: Samples, pause_samples: int = PAUSE_SAMPLES) -> list[Spa
     loud = np.flatnonzero((np.abs(frames) >= threshold) & (levels >= threshold)[:, None])
     runs = np.split(loud, np.flatnonzero(np.diff(loud) > pause_samples) + 1)
     return [Span(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
-
-
-def utterances(spans: Sequence[Span], loop_samples: int, call_samples: int) -> list[Span]:
-    """Those that begin within a call, which plays the clip of `spans` again every `loop_samples`."""
-    passes = range(0, call_samples + PAUSE_SAMPLES + SHORTEST_SAMPLES, loop_samples)
-    joined = _join(Span(offset + start, offset + end) for offset in passes for start, end in spans)
-    return [span for span in joined if span.start < call_samples and span.end - span.start >= SHORTEST_SAMPLES]
 
 
 def _join(spans: Iterable[Span]) -> list[Span]:
@@ -124,8 +117,11 @@ class EncodedClip:
         self.has_video = bool(clip.frames)
 
     def utterances(self, seconds: int) -> list[Span]:
-        """Where the caller speaks in a call of that length."""
-        return utterances(self._loud, len(self._messages) * self.chunk_samples, seconds * INPUT_RATE)
+        """Those that begin within a call of that length."""
+        call_samples = seconds * INPUT_RATE
+        passes = range(0, call_samples + PAUSE_SAMPLES + SHORTEST_SAMPLES, len(self.one_pass))
+        joined = _join(Span(offset + start, offset + end) for offset in passes for start, end in self._loud)
+        return [span for span in joined if span.start < call_samples and span.end - span.start >= SHORTEST_SAMPLES]
 
     def message(self, chunk: int) -> bytes:
         """A frame belongs to the unit of its message's first sample, so each unit's first such has one."""

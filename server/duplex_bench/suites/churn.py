@@ -20,16 +20,8 @@ from duplex_bench.load.generator import Wait, Worker, calls_by_process, run_jobs
 from duplex_bench.load.runner import Runner, read_sources
 from duplex_bench.render.summary import Facts, listed, pairs, server_conditions
 from duplex_bench.render.terminal import gauges_table, show_notes, show_suite
-from duplex_bench.results.report import (
-    LATE_NOTE,
-    LATE_SEND_MS,
-    MISS_MS,
-    SCRIPTED_NOTE,
-    Launch,
-    Misses,
-    Reading,
-    evictions,
-)
+from duplex_bench.results import report
+from duplex_bench.results.report import Launch, Misses, Reading
 from duplex_bench.results.spread import Spread
 from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.simulation.caller import BROWSER_EXTENSIONS, Caller
@@ -92,12 +84,12 @@ class Totals:
             full=int(spec.full),
             new_voices=int(spec.own_voice),
             due=spec.seconds,
-            late=sum(lag_ms > MISS_MS for _, lag_ms in answered),
+            late=sum(lag_ms > report.MISS_MS for _, lag_ms in answered),
             spoken=sum(unit.speaks for unit, _ in answered),
-            evictions=evictions(log.units),
+            evictions=report.evictions(log.units),
             flushes=log.events["Flush"],
             sends=len(log.send_delays_ms),
-            late_sends=sum(delay_ms > LATE_SEND_MS for delay_ms in log.send_delays_ms),
+            late_sends=sum(delay_ms > report.LATE_SEND_MS for delay_ms in log.send_delays_ms),
         )
         self._note(log.warnings + Counter([f"{log.outcome}: {log.reason}"] if log.reason else []))
 
@@ -169,8 +161,7 @@ class Result:
 
 def medians(readings: Sequence[Reading], from_s: float, until_s: float) -> dict[str, float]:
     within = [reading.vitals for reading in readings if from_s < reading.at_s <= until_s]
-    names = dict.fromkeys(name for vitals in within for name in vitals)
-    return {name: median(vitals[name] for vitals in within if name in vitals) for name in names}
+    return {name: median(values) for name, values in report.series(within).items()}
 
 
 def periods(plan: Plan, totals: Totals, readings: Sequence[Reading]) -> list[Period]:
@@ -230,11 +221,11 @@ def measure(address: Address, launch: Launch | None, plan: Plan, progress: Calla
         totals.add(share)
     with suppress(BenchError):
         after = gauges.idle_again(before)
-    notes = [SCRIPTED_NOTE] * server.scripted
+    notes = [report.SCRIPTED_NOTE] * server.scripted
     if not gauges.sees_workers:
         notes.append("The server was not found on this machine, so its worker processes' memory is left out.")
     if 100 * totals.counts["late_sends"] > totals.counts["sends"]:
-        notes.append(LATE_NOTE)
+        notes.append(report.LATE_NOTE)
     return Result(
         churn_format_version=FORMAT_VERSION,
         server=server,

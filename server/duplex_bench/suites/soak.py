@@ -312,8 +312,6 @@ def _times(hour: Hour) -> dict[str, float]:
 def _conditions(result: Result) -> Facts:
     yield from server_conditions(result.server, result.launch)
     yield "Soak", f"{len(result.hours)} hours in {result.seconds:.0f} s"
-    yield (
-        "An hour",
-        ", ".join(f"{name} {call_hour.units}" for name, call_hour in result.hours[0].calls.items()) + " units",
-    )
+    units = ", ".join(f"{name} {call_hour.units}" for name, call_hour in result.hours[0].calls.items())
+    yield "An hour", f"{units} units"
     yield from listed("Warning", result.warnings)

@@ -14,7 +14,6 @@ from duplex_bench.suites.turns import sounds
 from duplex_bench.suites.turns.phrases import BACKCHANNELS, COMMANDS, HUMS, INTERRUPTIONS, Kind
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
-from duplex_model.errors import StartupError
 
 if TYPE_CHECKING:
     from duplex_model.cascade.tts.synthesis import Synthesiser
@@ -82,10 +81,7 @@ class ClipLibrary:
 
         if voice not in self._voices:
             self.progress(f"Making clips in the voice {voice}. This happens once.")
-            try:
-                self._voices[voice] = Synthesiser.load(voice, threads=os.cpu_count() or 1)
-            except StartupError as error:
-                raise BenchError(str(error)) from error
+            self._voices[voice] = Synthesiser.load(voice, threads=os.cpu_count() or 1)
         return self._voices[voice]
 
 
