@@ -14,6 +14,7 @@ import psutil
 import pytest
 from PIL import ExifTags, Image
 
+from duplex_model.engine import CallOptions
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import Picture
 from duplex_model.speech.media import read_audio
@@ -61,9 +62,7 @@ async def test_every_format_reaches_the_engine_as_the_clean_file_does(api, tmp_p
         (in_chat,) = await parts_for(api, audio_part(path.read_bytes()))
         assert (await api.add_voice(path.stem, path.read_bytes())).status_code == 201
         await api.create(**spoken(voice=path.stem))
-        await talk.talk(
-            None, path, out=str(tmp_path), prompt=None, voice=path, tail_s=0, settings={}, half_duplex=False
-        )
+        await talk.talk(None, path, CallOptions(), voice=path, out=str(tmp_path), tail_s=0)
         call = api.engine.conversations[-1]
         in_call = np.concatenate([item.samples for item in call.received[:-1]])
         for samples in (in_chat, api.engine.chats[-1].voice, call.options.voice, in_call):
