@@ -130,7 +130,7 @@ class ChatCompletionRequest(WireModel):
     model: str | None = Field(default=None, description="Any name means the server's one model.")
     stream: OrDefault[bool] = False
     stream_options: OrDefault[StreamOptions] = StreamOptions()
-    modalities: OrDefault[List[Literal["text", "audio"]]] = Field(default=["text"])
+    modalities: OrDefault[List[Literal["audio", "text"]]] = Field(default=["text"])
     audio: AudioOptions | None = Field(default=None, validate_default=True, description="Needs the audio modality.")
     tools: Tools = ()
     tool_choice: OrDefault[Literal["auto", "none", "required"] | NamedToolChoice] = "auto"
