@@ -167,6 +167,7 @@ class ReplyChunk:
     audio: Samples | None = None  # at OUTPUT_RATE
     last: bool = False
     interrupted: bool = False  # with `last`: the reply was cut off, and this chunk is empty
+    at_limit: bool = False  # with `last`: the token limit ended the reply, perhaps in mid-sentence
     answers: int = 0  # the number of the `Respond` that asked for the reply; at least its first chunk has it
     usage: Usage = Usage()  # inside a `UnitResult`, usage and timings are on the unit only
     timings_ms: Mapping[str, float] = field(default_factory=dict)

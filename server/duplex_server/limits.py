@@ -57,4 +57,4 @@ STOP_CHARACTERS = 256  # One string in `stop`. 400
 VOICES = 100  # Stored voices of one key. 400
 BODY_TIMEOUT_S = 60.0  # The time to send an HTTP body. 408
 SMALL_BODY_BYTES = 2**17  # A token request, and a body that the next limit never refuses. 413 for a token request
-ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # All HTTP bodies in progress, of which one key may hold half. 429
+ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # All bodies in progress (32 MiB a front end at least), half for one key. 429

@@ -212,9 +212,11 @@ class Session:
                     self._tool_pass.on_request(request)
                 elif isinstance(request, Instruct):
                     await self._send_all(self._offer_tools(request))
-                await self._perform(self._turns.on_request(request))
                 if self._pause and isinstance(request, Text):
                     await self._set_pause(False)
+                await self._perform(self._turns.on_request(request))
+        if isinstance(request, Pause | Text) and self._conversation:
+            await self._update_hold()
 
     # The start
 
@@ -329,7 +331,6 @@ class Session:
             self._pause = None
         self._turns.playback.hold(paused)
         await self._send(Pause(paused))
-        await self._update_hold()
 
     async def _update_hold(self) -> None:
         """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
@@ -370,7 +371,8 @@ class Session:
 
     async def _send(self, event: Event) -> None:
         self._observe(event)
-        await self._connection.send(event)
+        self._connection.queue(event)
+        await self._connection.flush()
 
     async def _send_all(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -378,7 +380,9 @@ class Session:
 
     def _send_soon(self, event: Event) -> None:
         """A congested connection must hold up neither the caller's audio nor the engine."""
-        self._tasks.spawn(self._send(event))
+        self._observe(event)
+        self._connection.queue(event)
+        self._tasks.spawn(self._connection.flush())
 
     def _observe(self, event: Event) -> None:
         for observer in self._observers:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from duplex_model.engine import Notice
@@ -53,6 +53,7 @@ class ResumableConnection:
         self._socket: Socket | None = socket
         self._protocol = protocol
         self._sending = asyncio.Lock()
+        self._unsent: list[Message] = []
         self._waits: set[asyncio.Timeout] = set()  # on the present socket
         self._changed = asyncio.Event()  # replaced by a new one with each change of socket
         self._buffer: ReplayBuffer | None = None
@@ -100,9 +101,17 @@ class ResumableConnection:
                 except TimeoutError:
                     raise EndOfCallError(Cause.DISCONNECTED) from None
 
-    async def send(self, event: Event) -> None:
+    def queue(self, event: Event) -> None:
+        """Encodes the event now, so that it shows the call's present state however long `flush` takes."""
+        messages = list(self._protocol.encode(event))
+        self._unsent += messages
+        if self._buffer:
+            for message in messages:
+                self._buffer.add(message)
+
+    async def flush(self) -> None:
         async with self._sending:
-            await self._write(self._numbered(event))
+            await self._write()
 
     def consume_token(self, token: str) -> bool:
         """True once for each token, after which `take_over` must follow."""
@@ -124,10 +133,10 @@ class ResumableConnection:
             self._buffer.acknowledge(last_seq)
             missed = self._buffer.messages()
             on_resumed(sum(message.speech_s for message in missed))
-            messages = [*self._protocol.encode(Resumed(self._token)), *missed]
+            self._unsent = [*self._protocol.encode(Resumed(self._token)), *missed]
             if last_seq < self._buffer.lost_seq:
-                messages += self._numbered(Notice("events_lost", "Some events were too old to be repeated."))
-            await self._write(messages)
+                self.queue(Notice("events_lost", "Some events were too old to be repeated."))
+            await self._write()
         if old:
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.close(self._protocol.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
@@ -143,19 +152,14 @@ class ResumableConnection:
     async def close(self, last: Event, cause: Cause) -> None:
         with suppress(EndOfCallError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-                await self.send(last)
+                self.queue(last)
+                await self.flush()
                 if self._socket:
                     await self._socket.close(self._protocol.close_code(cause))
         self._switch(None)
 
-    def _numbered(self, event: Event) -> list[Message]:
-        messages = list(self._protocol.encode(event))
-        if self._buffer:
-            for message in messages:
-                self._buffer.add(message)
-        return messages
-
-    async def _write(self, messages: Iterable[Message]) -> None:
+    async def _write(self) -> None:
+        messages, self._unsent = self._unsent, []
         if socket := self._socket:
             async with self._using(socket, limits.SEND_TIMEOUT_S):
                 for message in messages:
