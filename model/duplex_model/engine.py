@@ -77,7 +77,7 @@ class Backchannel:
 
 @dataclass(frozen=True)
 class Hold:
-    """While `held`, a turn-based engine sends no more of its reply."""
+    """While `held`, audio starts no reply, and a turn-based engine sends no more of one."""
 
     held: bool
 

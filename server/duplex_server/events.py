@@ -106,6 +106,11 @@ class Pause:
 
 
 @dataclass(frozen=True)
+class AudioLost:
+    """The client had to drop some of the caller's audio at this point."""
+
+
+@dataclass(frozen=True)
 class Acknowledged:
     seq: int
 
@@ -118,7 +123,7 @@ class Resume:
 
 
 _Control = Played | Cancel | Truncate | Pause | Acknowledged | Resume
-Request = Start | HangUp | ChatInput | Input | _Control | ProtocolOutput | Notice
+Request = Start | HangUp | ChatInput | Input | AudioLost | _Control | ProtocolOutput | Notice
 """A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
 

@@ -148,7 +148,7 @@ class DialogueConversation:
         clock, dialogue = self._clock, self._dialogue
         self._frame_time_s = max(self._frame_time_s + _FRAME_S, clock.now() - _LATE_S)
         if self._late_frames:
-            self._late_frames -= 1
+            self._late_frames -= not clock.held  # what a client kept during a hold is late, however much it is
             self._frame_time_s = min(self._frame_time_s, clock.now())
         if (early_s := self._frame_time_s - clock.now()) > 0:
             if dialogue.generating and not dialogue.generating.done():

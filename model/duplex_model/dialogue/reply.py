@@ -25,6 +25,10 @@ class CallClock:
         self._held_at: float | None = None
         self._moved = asyncio.Event()
 
+    @property
+    def held(self) -> bool:
+        return self._held_at is not None
+
     def now(self) -> float:
         return (self._loop.time() if self._held_at is None else self._held_at) - self._origin
 

@@ -32,6 +32,7 @@ from duplex_server.events import (
     Acknowledged,
     Admitted,
     Answer,
+    AudioLost,
     ChatInput,
     Duck,
     Ended,
@@ -54,6 +55,7 @@ from duplex_server.events import (
 from duplex_server.session import timeouts, transcriber
 from duplex_server.session.chat_mode import ChatHandler
 from duplex_server.session.context import ServerContext
+from duplex_server.session.outage import Outage
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.session.tools import ToolPass
 from duplex_server.telemetry import logs
@@ -98,7 +100,8 @@ class Session:
         self._tool_pass: ToolPass | None = None
         self._recorder: Observer | None = None
         self._pause: asyncio.Task[None] | None = None
-        self._held = False  # the call is paused, or its client cannot be reached
+        self._outage = Outage(self._clock, context.audio_models.new_detector)
+        self._held = False  # by a pause or an outage
         self._audio_timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
@@ -170,11 +173,13 @@ class Session:
             message = await self._early.receive()
             self._audio_clock.on_message(self._clock() - asked_at, monitor.stall_s)
             if self._held:
+                self._outage.on_message(self._clock() - asked_at)
                 await self._update_hold()
             requests = samples = 0
             for request in self._protocol.decode(message):
                 requests, samples = requests + 1, samples + (len(request.samples) if isinstance(request, Audio) else 0)
-                await self._on_request(request)
+                for each in self._outage.filter(request):
+                    await self._on_request(each)
             buffered = not requests and len(message) >= _LEAST_AUDIO_BYTES  # by the protocol, for a later commit
             await limiter.spend(len(message), is_audio=buffered or samples >= _LEAST_AUDIO_SAMPLES)
 
@@ -207,7 +212,7 @@ class Session:
             case Pause(paused):
                 await self._set_pause(paused)
             case _:
-                assert not isinstance(request, ChatInput)
+                assert not isinstance(request, ChatInput | AudioLost)
                 if self._tool_pass:
                     self._tool_pass.on_request(request)
                 elif isinstance(request, Instruct):
@@ -238,7 +243,9 @@ class Session:
         await self._send_all([Started(self.id, context.describe(self._engine), self._usage, resume_token), *notices])
         if self._conversation:
             self._tasks.spawn(self._read_engine(self._conversation))
+        self._outage.full_duplex = self._engine.whole_units and not options.half_duplex
         if self._conversation and start.resumable:
+            self._observers.append(self._outage)
             self._tasks.spawn(self._watch_connection())
             self._tasks.spawn(self._acknowledge_regularly())
 
@@ -318,7 +325,8 @@ class Session:
             self._audio_timer = loop.call_later(within_s, lambda: self._tasks.spawn(self._assume_silence()))
 
     async def _assume_silence(self) -> None:
-        await self._perform(self._turns.on_silence(_SILENT_FRAMES))
+        if not self._outage.active and self._connection.silent_s <= _ACKNOWLEDGE_S:  # or the rest may still come
+            await self._perform(self._turns.on_silence(_SILENT_FRAMES))
         self._expect_audio(_SILENT_FRAMES * FRAME_SAMPLES / INPUT_RATE)
 
     # Pauses and lost connections
@@ -334,19 +342,22 @@ class Session:
 
     async def _update_hold(self) -> None:
         """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
-        if (held := self._pause is not None or self._connection.unreachable) != self._held:
+        self._outage.update(unreachable=self._connection.unreachable, waiting_s=self._connection.waiting_s)
+        self._turns.playback.in_outage = self._outage.active
+        if (held := self._pause is not None or self._outage.active) != self._held:
             self._held = held
-            await self._perform(self._turns.on_request(Hold(held)))
+            self._audio_clock.hold(held)
+            # Only a pause ends the caller's turn. After an outage, the rest of it arrives.
+            await self._perform(self._turns.on_request(Hold(held)) if self._pause else [Hold(held)])
 
     async def _watch_connection(self) -> None:
         while True:
             await self._update_hold()
-            await self._connection.changed()
+            await self._connection.next_check()
 
     async def _acknowledge_regularly(self) -> None:
         sending = None  # in a task, since a send can be stuck for as long as the client is away
         while self._connection.silent_s <= limits.RESUME_TIMEOUT_S:
-            await self._update_hold()
             await asyncio.sleep(_ACKNOWLEDGE_S)
             if sending is None or sending.done():
                 sending = self._tasks.spawn(self._send(Acknowledge()))

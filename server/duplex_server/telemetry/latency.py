@@ -29,10 +29,14 @@ class AudioClock:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.behind_s = self.ahead_s = 0.0
+        self.held = self.was_held = False  # by a pause or an outage, which says nothing about the server's load
         self._clock = clock
         self._audio_at: float | None = None
         self._read_at = clock()
         self._server_delay_s = 0.0  # an upper bound for the next message
+
+    def hold(self, held: bool) -> None:
+        self.held, self.was_held = held, True
 
     def on_message(self, waited_s: float, stalled_s: float) -> None:
         """The server waited so long for this message, and its event loop was stalled at the end of that time."""
@@ -66,7 +70,7 @@ class LatencyObserver:
             before, self._samples = self._samples // INPUT_RATE, self._samples + len(request.samples)
             if seconds := self._samples // INPUT_RATE - before:
                 is_live = self._audio_clock.ahead_s < _MOST_AHEAD_S and arrived_at - self._second_at >= _LEAST_GAP_S
-                if seconds == 1 and is_live:
+                if seconds == 1 and is_live and not self._audio_clock.held:
                     self._arrivals.append((before + 1, arrived_at))
                 self._second_at = arrived_at
 
@@ -79,7 +83,8 @@ class LatencyObserver:
         elif event.chunk and event.chunk.reply != self._reply:  # each chunk of a reply has the same timings
             self._reply, stages_ms = event.chunk.reply, dict(event.chunk.timings_ms)
             in_engine_ms = stages_ms.pop("after_turn", None)
-            lag_s = None if in_engine_ms is None else in_engine_ms / 1000 + self._unit_lag_s
+            waited, self._audio_clock.was_held = self._audio_clock.was_held, False
+            lag_s = None if in_engine_ms is None or waited else in_engine_ms / 1000 + self._unit_lag_s
             self._report(Timing(self._call_id, "reply", lag_s, stages_ms))
 
     def _lag_of(self, unit: UnitResult) -> float | None:

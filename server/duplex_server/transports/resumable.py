@@ -62,11 +62,14 @@ class ResumableConnection:
         self._waiting_since: float | None = None
 
     @property
+    def waiting_s(self) -> float:
+        """For how long the next message has been awaited."""
+        return 0 if self._waiting_since is None else asyncio.get_running_loop().time() - self._waiting_since
+
+    @property
     def silent_s(self) -> float:
         """For how long nothing has come from a caller who should send something each second."""
-        if not self._acknowledges or self._waiting_since is None:
-            return 0
-        return asyncio.get_running_loop().time() - self._waiting_since
+        return self.waiting_s if self._acknowledges else 0
 
     @property
     def unreachable(self) -> bool:
@@ -141,9 +144,12 @@ class ResumableConnection:
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.close(self._protocol.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
 
-    async def changed(self) -> None:
-        """Waits until the socket is lost or replaced."""
-        await self._changed.wait()
+    async def next_check(self) -> None:
+        """Waits until the socket is lost or replaced, or the caller has been silent for too long, or a second."""
+        left_s = limits.QUIET_S - self.silent_s
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left_s + 0.01 if 0 <= left_s < 1 else 1):
+                await self._changed.wait()
 
     async def until_released(self, socket: Socket) -> None:
         while self._socket is socket:

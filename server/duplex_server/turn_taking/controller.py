@@ -75,6 +75,7 @@ class TurnController:
         self._live = True
         self._ducked = False
         self._cut_reply = 0
+        self._stalled_reply = 0  # the caller spoke while an outage held it, which is a turn and no backchannel
 
     def on_request(self, request: Input | Played | Cancel | Truncate) -> Iterator[Action]:
         playback = self.playback
@@ -129,7 +130,7 @@ class TurnController:
             answer = answer.with_chunk(chunk := replace(chunk, text="", audio=None))
         if chunk.reply > self.playback.reply:
             self._live, self.tracker.interrupting = True, False
-        self._live &= self._samples / INPUT_RATE - answer.output.heard_s < _RECORDING_LEAD_S
+        self._live &= self.playback.in_outage or self._samples / INPUT_RATE - answer.output.heard_s < _RECORDING_LEAD_S
         self.playback.add(chunk.reply, chunk.audio, last=chunk.last)
         return answer
 
@@ -153,6 +154,10 @@ class TurnController:
         """Whether speech may cut the reply."""
         return self._barge_in and self._rules.interrupts and self._has_detector and self._can_cut
 
+    @property
+    def _keeps_turn(self) -> bool:
+        return self.playback.in_outage or self._stalled_reply == self.playback.reply
+
     def _on_audio(self, audio: Audio) -> Iterator[Action]:
         samples, tracker = audio.samples, self.tracker
         while len(samples):
@@ -171,13 +176,15 @@ class TurnController:
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
             if ends_unit and tracker.interrupting:  # or the model might start to speak again at once
                 yield Interrupt(self._cut_reply)
-            elif ends_unit and interruptible and tracker.silent and self.playback.playing:
+            elif ends_unit and interruptible and tracker.silent and self.playback.playing and not self._keeps_turn:
                 yield Backchannel()  # the engine may have taken a blip for a turn
             self._samples += len(piece)
             yield Audio(piece, audio.input_id, tuple(speech) if self._detects_for_engine else None)
 
     def _on_frame(self, frame: Samples, probability: float) -> Iterator[Action]:
-        over_reply = self._interruptible and self.playback.playing
+        over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
+        if self.playback.in_outage and self.tracker.detector.in_turn:
+            self._stalled_reply = self.playback.reply
         return self._act(self.tracker.on_frame(frame, probability, self._samples / INPUT_RATE, over_reply=over_reply))
 
     def _request_partial(self) -> Iterator[Action]:
@@ -191,7 +198,7 @@ class TurnController:
                     yield from self._cut(flushed=self._start.flushes)
                 case Overlap():
                     yield from self._duck(decision is Overlap.STARTED)
-                    if decision is Overlap.BACKCHANNEL:
+                    if decision is Overlap.BACKCHANNEL and not self._keeps_turn:
                         yield Backchannel()
                 case Speech(started=False):
                     yield from (decision, EndOfTurn())

@@ -40,6 +40,7 @@ class Playback:
 
     def __init__(self, buffer_ms: int, clock: Callable[[], float], *, keep_audio: bool) -> None:
         self.reply = 0  # the latest
+        self.in_outage = False  # the microphone's audio is late, and none of it is missing
         self._buffer = buffer_ms * INPUT_RATE // 1000
         self._clock, self._skipped = clock, 0
         self._input_until = -_LATE
@@ -101,7 +102,7 @@ class Playback:
     def report(self, reply: int, played_s: float) -> None:
         """A player that has yet to start, or has nothing left to play, says nothing about its pace."""
         start = dict(self._starts).get(reply)
-        if start is None or reply <= self._finished_reply or self._held_at is not None:
+        if start is None or reply <= self._finished_reply or self._held_at is not None or self.in_outage:
             return
         if _MOST_DRIFT < self._now() - self._input_until < _LATE:
             return  # it may have been held up just as the audio is
@@ -149,6 +150,9 @@ class Playback:
         """
         now = self._now()
         silent = not self._spans or self._spans[-1].ends_at < self._input_until - echo_samples
+        if self.in_outage:
+            self._input_until = now if silent else min(now, self._input_until + samples)
+            return None if silent else self._input_until - samples
         if self._input_until + samples < now - _LATE:
             self._burst_ends_s = self._clock() + _BURST_S
         if silent or self._clock() < self._burst_ends_s:

@@ -270,7 +270,8 @@ class DuplexConversation:
         else:
             self._pending = self._pending or unit.request
         asked = None if self._in_reply else self._pending
-        may_speak = self._in_reply or asked or (self._rules.answers and not unit.is_note)
+        is_backlog = self._held and not unit.text  # the caller may have said more since
+        may_speak = self._in_reply or asked or (self._rules.answers and not (unit.is_note or is_backlog))
         result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
         interrupted = result.listening and self._in_reply
         self._track_reply(result, bool(asked))

@@ -163,6 +163,8 @@ def encode_deltas(answer: Answer, session_id: str | None, *, numbered: bool) -> 
     if chunk and chunk.last:
         # The SDK completes a turn on any `listen` that has a text.
         deltas.append({"kind": "listen", "text": "", "end_of_turn": True})
+        if chunk.at_limit:
+            deltas[-1]["incomplete"] = True
     elif not deltas:
         # The SDK skips a delta without a text. An empty text would put it back in its speaking state.
         deltas.append({"kind": "listen" if unit and unit.listening else "speak"})

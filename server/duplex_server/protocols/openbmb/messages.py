@@ -21,6 +21,7 @@ _WORDING = {
     r"contents.*": 'contents must be a list of {{"kind": "text", "text": ...}}, not blank.',
     r"payload\.(system_prompt|instructions):.*": "The system prompt {problem}.",
     r"payload\.extensions\.audio:.*": "extensions.audio must be an object.",
+    r"payload\.history:too_long": "payload.history has {actual_length} messages, over the limit of {max_length}.",
     r"(payload\.)?(?P<param>.*):bool_type": "{param} must be true or false, not {value}.",
     r".*\.(?P<param>\w+_base64):.*|.*\.ref_audio_data:.*": "{param} must be a base64 string.",
     r"video_frames:.*": "input.video_frames must be a list.",
@@ -40,6 +41,7 @@ _WORDING = {
 PARSER = Parser(
     {
         "tool_call_id:.*": ("unknown_tool_call", UNKNOWN_TOOL_CALL),
+        "instructions:string_too_long": ("bad_text", "instructions {problem}."),
         "video_frames:too_long": (
             "too_many_frames",
             "{actual_length} frames are over the limit of {max_length} in a message.",
@@ -82,6 +84,18 @@ class VoiceClips(WireModel):
     tts_ref_audio_base64: str | None = Field(default=None, description="Another clip for speech synthesis alone.")
 
 
+class HistoryMessage(WireModel):
+    role: Literal["system", "user", "assistant"]
+    content: str = Field(description="Text that is not blank.")
+
+    @field_validator("content")
+    @classmethod
+    def _check_content(cls, content: str) -> str:
+        if not content.strip():
+            raise ValueError("is blank")
+        return content
+
+
 class InitPayload(VoiceClips):
     system_prompt: Prompt | None = None
     instructions: Prompt | None = Field(default=None, description="Another name for system_prompt, which wins.")
@@ -89,7 +103,17 @@ class InitPayload(VoiceClips):
     config: OrDefault[Settings] = Field(default={}, description="The call's settings.")
     max_slice_nums: Any = Field(default=None, description="Overrides the setting of that name.")
     tools: Tools = ()
+    history: OrDefault[List[HistoryMessage]] = Field(
+        default=[], max_length=limits.HISTORY_ITEMS, description="An earlier conversation, oldest message first."
+    )
     extensions: Extensions | None = None
+
+    @field_validator("history")
+    @classmethod
+    def _check_size(cls, history: list[HistoryMessage]) -> list[HistoryMessage]:
+        if sum(len(message.content) for message in history) > limits.HISTORY_CHARACTERS:
+            raise ValueError(f"is over the limit of {limits.HISTORY_CHARACTERS} characters")
+        return history
 
     @field_validator("instructions", mode="before")
     @classmethod
@@ -163,6 +187,23 @@ class InputToolResult(ClientMessage):
     type: Literal["input.tool_result"]
     tool_call_id: str
     contents: JoinedText
+
+
+class InputLost(ClientMessage):
+    """Says that the client has dropped audio at this point. The speech around the gap is not answered."""
+
+    type: Literal["input.lost"]
+
+
+class ResponseCreate(ClientMessage):
+    """Asks for a reply now, such as a greeting. If none will come, the server warns with `no_reply`."""
+
+    type: Literal["response.create"]
+    instructions: OrDefault[str] = Field(
+        default="",
+        max_length=limits.TEXT_CHARACTERS,
+        description="For this reply only. They are not the caller's words.",
+    )
 
 
 class PlaybackAck(ClientMessage):

@@ -30,6 +30,8 @@ _PROTOCOL_PARAMETERS = ("mode", "model", "transcripts", "resume")  # any other U
 _MODELS = by_type(messages.CLIENT_MESSAGES)
 _NO_EXTENSIONS = messages.Extensions()  # of a client that sent no `extensions`
 _UNNUMBERED = ("session.ack", "session.resume")
+_ASKED = 1  # the number of a client's own request for a reply. A tool's result has 0
+_NO_REPLY = Notice("no_reply", "response.create gets no reply: one is already under way, or the model said nothing.")
 
 
 class OpenBMBProtocol:
@@ -92,11 +94,14 @@ class OpenBMBProtocol:
             case engine.Transcript():
                 outgoing = self._transcripts(event) if event.text else []
             case events.Duck() | events.Flush() | engine.Heard():
-                outgoing = [self._playback(event)] if self._extensions.playback else []
+                wanted = self._extensions.playback or (self._extensions.transcripts and isinstance(event, engine.Heard))
+                outgoing = [self._playback(event)] if wanted else []
             case engine.Calls():
                 outgoing = self._tool_calls(event)
             case Piece() | Finished() | engine.NoReply() if self._mode == "chat":
                 outgoing = self._chat.encode(event, self._session_id)
+            case engine.NoReply(number) if number == _ASKED:
+                return self.encode(_NO_REPLY)
             case events.Pause(paused=True):
                 outgoing = [{"type": "session.paused", "timeout_s": limits.PAUSE_TIMEOUT_S}]
             case events.Pause():
@@ -128,6 +133,10 @@ class OpenBMBProtocol:
                 return [events.Cancel(None if reply is None else self._reply_id(reply), played_ms and played_ms / 1000)]
             case messages.InputStandalone():
                 return [engine.Text(message.contents)]
+            case messages.ResponseCreate():
+                return [engine.Respond(message.instructions, _ASKED)]
+            case messages.InputLost():
+                return [events.AudioLost()]
             case messages.InputToolResult(tool_call_id=call_id):
                 if call_id not in self._open_calls:
                     return [Notice("unknown_tool_call", messages.UNKNOWN_TOOL_CALL.format(value=quoted(call_id)))]
@@ -161,6 +170,8 @@ class OpenBMBProtocol:
             payload = PARSER.parse(messages.SessionInit, event).payload
             options, notices = _call_options(payload, self._url_settings)
             self._sdk_transcripts = parse_switch(self._url_transcripts, "transcripts")
+            if payload.history and self._mode == "chat":
+                raise MalformedError("invalid_field", "With mode=chat, give the history in each chat's messages.")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
         if payload.extensions and self._mode != "chat":
@@ -175,7 +186,7 @@ class OpenBMBProtocol:
             voice_name=payload.voice if isinstance(payload.voice, str) else None,
             chats=self._mode == "chat",
         )
-        return [start, *notices]
+        return [start, *notices, *(engine.Note(message.role, message.content) for message in payload.history)]
 
     def _created(self, started: events.Started) -> Json:
         self._session_id = started.call_id
@@ -253,6 +264,7 @@ class OpenBMBProtocol:
 def _call_options(payload: messages.InitPayload, url_settings: Mapping[str, str]) -> tuple[CallOptions, list[Notice]]:
     clips = payload.voice if isinstance(payload.voice, messages.VoiceClips) else messages.VoiceClips()
     parts = {"": payload, "voice.": clips, "extensions.": payload.extensions or _NO_EXTENSIONS}
+    parts |= {f"history[{index}].": message for index, message in enumerate(payload.history)}
     unknown = [path + name for path, part in parts.items() for name in part.model_extra or ()]
     notices = unknown_fields("payload", unknown)
     voice, speech_voice = (

@@ -9,10 +9,23 @@ from openbmb_realtime import RealtimeConfig
 from openbmb_realtime.protocol import build_session_init
 from openbmb_realtime.types import RealtimeConnectOptions
 
-from duplex_model.engine import Audio, EngineInfo, Frames, Interrupt, Notice, ReplyChunk, Text, UnitResult, Usage
+from duplex_model.engine import (
+    Audio,
+    EngineInfo,
+    Frames,
+    Interrupt,
+    NoReply,
+    Note,
+    Notice,
+    ReplyChunk,
+    Respond,
+    Text,
+    UnitResult,
+    Usage,
+)
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Answer, Ended, Played, Request
+from duplex_server.events import Answer, Ended, Played, Request, Start
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import append, b64, init
 from tests.server.fakes import unit_with
@@ -324,3 +337,62 @@ def test_deltas_carry_audio_timings_and_usage():
 @pytest.mark.parametrize("cause", Cause)
 def test_every_ending_says_session_closed(cause):
     assert encode(Ended(cause))[-1]["type"] == "session.closed"
+
+
+def test_a_history_becomes_notes_after_the_start():
+    history = [{"role": role, "content": f"Said by {role}."} for role in ("system", "user", "assistant")]
+    start, notice, *notes = decode(init(history=[*history[:2], history[2] | {"name": "Ada"}]))
+    assert isinstance(start, Start)
+    assert (notice.code, "'history[2].name'" in notice.message) == ("unknown_field", True)
+    assert notes == [Note(message["role"], message["content"]) for message in history]
+    assert len(decode(init(history=None))) == 1
+    assert len(decode(init(history=[{"role": "user", "content": "x" * 2048}] * 512))) == 513
+
+
+HELLO = {"role": "user", "content": "Hello."}
+
+
+@pytest.mark.parametrize(
+    ("history", "problem"),
+    [
+        ("Hello.", "payload.history must be a list."),
+        ([HELLO, "Hello."], "payload.history[1] must be an object."),
+        ([HELLO | {"role": "tool"}], "payload.history[0].role must be system or user or assistant, not 'tool'."),
+        ([HELLO, {"role": "user"}], "payload.history[1].content is missing."),
+        ([HELLO | {"content": [HELLO]}], "payload.history[0].content must be a string."),
+        ([HELLO | {"content": " "}], "payload.history[0].content is blank."),
+        ([HELLO] * 513, "payload.history has 513 messages, over the limit of 512."),
+        ([HELLO, HELLO | {"content": "x" * 2**20}], "payload.history is over the limit of 1048576 characters."),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_a_bad_history_is_refused_by_its_place(history, problem):
+    with pytest.raises(EndOfCallError) as caught:
+        decode(init(history=history))
+    assert (caught.value.cause, str(caught.value)) == (Cause.BAD_REQUEST, problem)
+
+
+def test_chat_mode_refuses_a_history():
+    with pytest.raises(EndOfCallError, match="in each chat's messages"):
+        decode(init(history=[HELLO]), mode="chat")
+
+
+def test_only_a_clients_own_request_is_told_that_it_gets_no_reply():
+    def create(**fields):
+        (request,) = decode(json.dumps({"type": "response.create", **fields}))
+        return request
+
+    assert (create().instructions, create(instructions=None).instructions) == ("", "")
+    assert create(instructions="Greet Ada.") == Respond("Greet Ada.", create().number)
+    assert create(instructions=1) == Notice("invalid_field", "instructions must be a string.")
+    assert create(instructions="x" * 4097) == Notice("bad_text", "instructions is over the limit of 4096 characters.")
+    assert [event["code"] for event in encode(NoReply(create().number))] == ["no_reply"]
+    assert encode(NoReply(Respond().number)) == []
+
+
+@pytest.mark.parametrize("at_limit", [True, False])
+def test_the_final_delta_of_a_reply_that_met_its_limit_says_so(at_limit):
+    chunk = ReplyChunk(1, "and then", np.zeros(9, np.float32), last=True, at_limit=at_limit)
+    for output in (chunk, unit_with(0, chunk)):
+        marks = [delta.get("incomplete", "absent") for delta in encode(Answer(output, Usage()))]
+        assert marks == ["absent", "absent", True if at_limit else "absent"]

@@ -1,0 +1,126 @@
+"""A lost connection, and the audio that the client kept meanwhile and sends when it is back.
+
+An outage lasts until that backlog has been read. The reply is held for all that time, so the words on both sides of the
+cut get one answer.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from duplex_model.engine import INPUT_RATE, Audio, Backchannel, Note, Samples
+from duplex_model.speech.activity import whole_frames
+from duplex_server import limits
+from duplex_server.events import Answer, AudioLost, Event, Request
+from duplex_server.turn_taking.audio_input import Detector
+
+_CAUGHT_UP_S = 0.2  # audio that is no further behind the clock is live
+_AHEAD_S = 1.0  # audio that is further ahead of it is a recording
+_BACKLOG_SPEED = 2  # a backlog comes at least this many times faster than it was spoken
+_PATIENCE_S = 0.5  # for audio at that speed, from a client that may have kept none
+_ENGINE_LAG_S = 1.5  # it reports once a second
+_KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
+_MOST_PIECES = 64
+_PAUSE_SAMPLES = INPUT_RATE * 4 // 25  # long enough to end speech, and too short to end a turn
+_FRAGMENT_END_S = 0.6
+_SPEECH_PROBABILITY = 0.2  # low, since what is skipped is never heard
+_QUIET_LEVEL = 10 ** (-55 / 20)
+_LONGEST_PIECE = 2 * INPUT_RATE  # a longer message would keep the detector on the event loop for too long
+_FRAGMENT = Note("system", "The connection lost part of what the user just said. Ask them to say it again.")
+
+
+class Outage:
+    """An `Observer`, and a filter for the client's requests. It does no I/O."""
+
+    def __init__(self, clock: Callable[[], float], new_detector: Callable[[], Detector] | None) -> None:
+        self.full_duplex = False  # the engine works as long on silence as on speech, and cannot forget
+        self.active = False
+        self._clock, self._new_detector = clock, new_detector
+        self._unreachable = False
+        self._back_at = 0.0
+        self._audio_until = clock()  # when the latest sample would have come, had nothing held it up
+        self._slack_s = 0.0  # the time spent waiting, beyond what a backlog would take
+        self._engine_behind_s = self._sent_s = 0.0
+        self._silence = _Silence(None)
+        self._margin: deque[Audio] = deque()
+        self._muted_until = 0.0
+
+    def update(self, *, unreachable: bool, waiting_s: float) -> None:
+        """`waiting_s` is for how long the next message has been awaited."""
+        now = self._clock()
+        if unreachable or self._unreachable:
+            if not self.active:
+                self._silence = _Silence(self._new_detector)
+            self.active, self._unreachable, self._back_at, self._slack_s = True, unreachable, now, 0
+        elif self.active:
+            behind_s = now - self._audio_until
+            received = behind_s < _CAUGHT_UP_S or self._slack_s + waiting_s > _PATIENCE_S
+            heard = not self.full_duplex or self._engine_behind_s < _ENGINE_LAG_S or behind_s < -_AHEAD_S
+            self.active = not (received and heard) and now - self._back_at < limits.RESUME_TIMEOUT_S
+
+    def on_message(self, waited_s: float) -> None:
+        self._slack_s += min(waited_s, self._clock() - self._back_at)
+
+    def filter(self, request: Request) -> Iterator[Request]:
+        """Yields what the call gets in place of the request."""
+        if isinstance(request, AudioLost):
+            self._silence, self._muted_until = _Silence(self._new_detector), self._clock() + limits.RESUME_TIMEOUT_S
+            self._margin.clear()
+            yield Audio(np.zeros(_PAUSE_SAMPLES, np.float32))
+            yield _FRAGMENT if self.full_duplex else Backchannel()
+        elif isinstance(request, Audio):
+            yield from self._filter_audio(request)
+        else:
+            yield request
+
+    def on_request(self, request: Request) -> None:
+        if isinstance(request, Audio):
+            self._sent_s += _seconds(request)
+            self._engine_behind_s += _seconds(request)
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Answer):
+            self._engine_behind_s = self._sent_s - event.output.heard_s
+
+    def _filter_audio(self, audio: Audio) -> Iterator[Audio]:
+        now = self._clock()
+        self._audio_until = self._audio_until + _seconds(audio) if self.active else now
+        self._slack_s = max(0, self._slack_s - _seconds(audio) / _BACKLOG_SPEED)
+        muted, skips = now < self._muted_until, self.active and self.full_duplex
+        silent_s = self._silence.add(audio.samples) if muted or skips else 0
+        if muted:  # the rest of a sentence whose middle was lost
+            audio = replace(audio, samples=np.zeros_like(audio.samples))
+            if silent_s >= _FRAGMENT_END_S or len(audio.samples) > _LONGEST_PIECE:
+                self._muted_until = 0
+        if skips and silent_s - _seconds(audio) >= _KEPT_AFTER_S:  # or the call might never catch up
+            self._margin.append(audio)
+            while len(self._margin) > 1 + _KEPT_BEFORE_S / _seconds(audio) or len(self._margin) > _MOST_PIECES:
+                self._margin.popleft()
+        else:
+            while self._margin:
+                yield self._margin.popleft()
+            yield audio
+
+
+class _Silence:
+    """Measures the time since the latest speech, by its level if there is no detector."""
+
+    def __init__(self, new_detector: Callable[[], Detector] | None) -> None:
+        self._detector = new_detector() if new_detector else lambda frame: float(frame.std() > _QUIET_LEVEL)
+        self._unframed: Samples = np.zeros(0, np.float32)
+        self._samples = 0
+
+    def add(self, samples: Samples) -> float:
+        if len(samples) > _LONGEST_PIECE:
+            self._samples = 0
+            return 0
+        frames, self._unframed = whole_frames(self._unframed, samples)
+        for frame in frames:
+            self._samples = 0 if self._detector(frame) > _SPEECH_PROBABILITY else self._samples + len(frame)
+        return self._samples / INPUT_RATE
+
+
+def _seconds(audio: Audio) -> float:
+    return len(audio.samples) / INPUT_RATE
