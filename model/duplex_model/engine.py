@@ -60,6 +60,7 @@ class Text:
 
     text: str
     label: str = "tool_result"
+    item: str = field(default="", compare=False)  # its id in the call's history
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,16 @@ class Interrupt:
 
 
 @dataclass(frozen=True)
+class Truncate:
+    """The caller heard only this much of a reply, which may have ended or been stopped already."""
+
+    reply: int
+    played_s: float
+
+
+@dataclass(frozen=True)
 class Backchannel:
-    """What the caller has just said over the reply, such as "mm-hm", needs no answer."""
+    """What the caller has just said over the reply, such as "mm-hm", needs no answer. A turn that has ended stays."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +98,40 @@ class EndOfInput:
 
 @dataclass(frozen=True)
 class Note:
-    """Adds text to the context without asking for a reply. With the role `tool` it is the result of `call`."""
+    """Adds text to the context without asking for a reply. With the role `tool` it is the result of `call`.
+
+    With the role `assistant` and a `call`, it is that call, from an earlier conversation.
+    """
 
     role: Literal["system", "user", "assistant", "tool"]
     text: str
     call: ToolCall | None = None
+    item: str = field(default="", compare=False)  # its id in the call's history
+
+
+@dataclass(frozen=True)
+class Place:
+    """Gives an item its place in the history. A `Text`, a `Note` or the caller's speech brings its words."""
+
+    item: str
+    after: str | None  # None: first
+
+
+@dataclass(frozen=True)
+class Remove:
+    item: str
+    forgotten: bool = False  # the history was full; otherwise it is as if the item had never been
+
+
+@dataclass(frozen=True)
+class StartOfTurn:
+    """The caller's next spoken turn is this item. Otherwise the engine chooses an id."""
+
+    item: str
+
+
+Edit = Place | Remove | StartOfTurn
+"""Only an engine that is `turn_based` takes these."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +143,8 @@ class Respond:
 
     instructions: str = ""  # for this reply
     number: int = 0  # repeated in `ReplyChunk.answers` or `NoReply.number`
+    tools: tuple[Tool, ...] | None = None  # for this reply; None: the call's, and its `must_call`
+    must_call: bool = False  # with `tools`
 
 
 @dataclass(frozen=True)
@@ -128,6 +168,7 @@ class Instruct:
 
     system_prompt: str | None
     tools: tuple[Tool, ...] = ()
+    must_call: bool = False  # every reply is a call of one of them
 
 
 Input = (
@@ -135,7 +176,9 @@ Input = (
     | Frames
     | Text
     | Note
+    | Edit
     | Interrupt
+    | Truncate
     | Backchannel
     | Hold
     | Respond
@@ -199,9 +242,10 @@ class Transcript:
     """What the caller said in one turn. It comes before the reply."""
 
     text: str
-    turn: int  # from 1; a later transcript of the same turn replaces this one
+    turn: int  # from 1
     heard_s: float = field(default=0, compare=False)  # where these words ended in the caller's audio
     last: bool = field(default=True, compare=False)  # False: a long turn continues under the next number
+    item: str = field(default="", compare=False)  # the id of its item in the call's history, if it has one
 
 
 @dataclass(frozen=True)
@@ -219,6 +263,7 @@ class Notice:
 
     code: str
     message: str
+    item: str = field(default="", compare=False)  # the id of a `Text` or `Note` that was refused
 
 
 @dataclass(frozen=True)
@@ -226,6 +271,7 @@ class Calls:
     """Tool calls for the application to run. If they belong to a reply, they come before its last chunk."""
 
     calls: tuple[ToolCall, ...]
+    heard_s: float = field(default=0, compare=False)  # how much of the caller's audio the engine had received
 
 
 @dataclass(frozen=True)
@@ -247,6 +293,7 @@ class CallOptions:
     half_duplex: bool = False  # turn by turn; some engines always are
     tools: tuple[Tool, ...] = ()
     runs_on: bool = False  # if the caller's audio stops, a due reply is still generated in full
+    language: str | None = None  # the caller's, for an engine that recognises speech; None: the engine's own
 
 
 @dataclass(frozen=True)
@@ -265,7 +312,7 @@ class EngineInfo:
     playback_buffer_ms: int = 250  # how long a player should buffer a reply's start to avoid gaps
     scripted: bool = False  # a script decides when to speak, because the weights are random
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state
-    turn_based: bool = False  # every call goes turn by turn
+    turn_based: bool = False  # every call goes turn by turn, on a context that can be edited
     initial_calls: int | None = None  # calls to admit before the server has measured any load; None: all
 
 
@@ -295,6 +342,9 @@ class Engine(Protocol):
 
     async def open(self, options: CallOptions) -> Conversation:
         """Raises `BadInputError` or `EngineFullError`."""
+
+    async def check(self, options: CallOptions) -> None:
+        """Raises `BadInputError` if a call could not have this system prompt and these tools."""
 
     def chat(self, request: "ChatRequest") -> "AsyncGenerator[ChatOutput]":
         """One answer. Raises `BadInputError` before its first output, or `EngineFaultError`. Closing stops the work."""

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from duplex_model.engine import Notice, Tool
@@ -36,6 +37,6 @@ def new_call_id() -> str:
 
 def cut_to_fit(text: str, fits: Callable[[str], bool]) -> str:
     """Shortens `text` until it fits, since part of a result is more useful than none."""
-    while text and not fits(text):
-        text = text[: len(text) * 3 // 4]
-    return text
+    if fits(text):
+        return text
+    return text[: max(0, bisect_left(range(len(text)), True, key=lambda end: not fits(text[:end])) - 1)]

@@ -18,6 +18,7 @@ from duplex_model.engine import (
     UnitResult,
     Usage,
 )
+from duplex_model.history import History
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import Cause
 
@@ -86,11 +87,15 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Truncate:
-    """The caller heard only this much of a reply, which may have ended or been stopped already."""
+class Check:
+    """Asks whether the engine would take these options. `Checked` follows before the next request is read."""
 
-    reply: int
-    played_s: float
+    options: CallOptions
+
+
+@dataclass(frozen=True)
+class Checked:
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,7 @@ class Resume:
     last_seq: int
 
 
-_Control = Played | Cancel | Truncate | Pause | Acknowledged | Resume
+_Control = Played | Cancel | Check | Pause | Acknowledged | Resume
 Request = Start | HangUp | ChatInput | Input | AudioLost | _Control | ProtocolOutput | Notice
 """A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
@@ -221,6 +226,7 @@ Event = (
     Queued
     | Admitted
     | Started
+    | Checked
     | Answer
     | Transcript
     | Heard
@@ -252,6 +258,9 @@ class WireProtocol(Protocol):
     @property
     def starts_promptly(self) -> bool:
         """Whether the protocol has the caller start the call at once. Otherwise it starts with the first input."""
+
+    def attach(self, history: History) -> None:
+        """Gives the protocol its call's history, which is up to date whenever an event is encoded."""
 
     def check_url(self) -> None:
         """Raises `EndOfCallError` if the upgrade request asked for something impossible."""

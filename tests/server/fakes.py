@@ -153,6 +153,9 @@ class FakeEngine:
         self.conversations.append(FakeConversation(self, options))
         return self.conversations[-1]
 
+    async def check(self, options):
+        pass
+
     async def chat(self, request):
         """Repeats the last message's words, or follows `script`: outputs, errors to raise and events to wait for."""
         self.chats.append(request)

@@ -8,6 +8,7 @@ import numpy as np
 from duplex_model import messages
 from duplex_model.cascade.context import Prompt
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
+from duplex_model.cascade.llm.rendering import alternating
 from duplex_model.cascade.models import CascadeChatSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
@@ -51,7 +52,7 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
             yield await voiced(said)
         else:
             try:
-                async with aclosing(chat.reply(asked, options)) as pieces:
+                async with aclosing(chat.reply(alternating(asked), options)) as pieces:
                     async for piece in pieces:
                         if isinstance(piece, ToolCall):
                             calls.append(piece)

@@ -1,12 +1,16 @@
 """A call's chat context: its prompt, its tools and its recent messages."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from duplex_model.cascade.llm import Message
-from duplex_model.engine import Tool, ToolCall
-from duplex_model.tools import NO_RESULT_YET, declaration_lines
+from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, Message
+from duplex_model.cascade.llm.rendering import NO_REPLY, alternating, as_instructions
+from duplex_model.context_window import ContextWindow, Fit
+from duplex_model.dialogue.responder import NO_SPEECH
+from duplex_model.engine import Instruct, Notice, Respond, Tool
+from duplex_model.history import Item
+from duplex_model.tools import cut_to_fit, declaration_lines
 
 _ROLE = "You are a friendly voice assistant. Answer the user in one short sentence."
 _DEFAULT = f"{_ROLE} You do not know the current time, date, weather or news."
@@ -63,76 +67,61 @@ def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False
     return Prompt(opening, declines_the_present=embedded)
 
 
+class Request(NamedTuple):
+    messages: list[Message]
+    tools: Sequence[Tool]
+    tokens: int  # at most
+    fit: Fit
+    instructions_cut: bool
+
+
 class ChatContext:
-    def __init__(
-        self, prompt: Prompt, count: Callable[[Message], int], limit_tokens: int, tools: Sequence[Tool] = ()
-    ) -> None:
+    """Turns a call's history into requests that fit the model's window."""
+
+    def __init__(self, prompt: Prompt, count: Callable[[Message], int], limit_tokens: int, instruct: Instruct) -> None:
         """`limit_tokens` leaves room for a reply."""
-        self.prompt, self.tools, self._opening, self._count = prompt, tools, prompt.opening, count
-        declared = count(Message("user", declaration_lines(tools))) if tools else 0
-        self._opening_tokens = sum(map(count, prompt.opening)) + declared
-        self.room_tokens = limit_tokens - self._opening_tokens
-        self._recent: list[tuple[Message, int]] = []
-        self._answer: Message | None = None  # the latest that was spoken
+        self.prompt, self.instruct, self._count = prompt, instruct, count
+        self.opening_tokens = sum(map(count, prompt.opening)) + self._declared_tokens(instruct.tools)
+        self.room_tokens = limit_tokens - self.opening_tokens
+        self._filler_tokens = max(count(Message("user", NO_SPEECH)), count(Message("assistant", NO_REPLY)))
+
+    def request(self, window: ContextWindow, history: Iterable[Item], asked: Respond) -> Request:
+        """The messages that ask for a reply. This changes no state, so the reply can be discarded."""
+        tools = self.instruct.tools if asked.tools is None else asked.tools
+        room = self._history_tokens + self._declared_tokens(self.instruct.tools) - self._declared_tokens(tools)
+        instructions = cut_to_fit(
+            asked.instructions[: room * CHARACTERS_PER_TOKEN],
+            lambda text: self.cost(Item("", "system", text)) <= room // 2,
+        )
+        last = [Item("", "system", instructions)] if instructions.strip() else []
+        room -= sum(map(self.cost, last))
+        fit = window.fit(history, self.cost, room)
+        messages = alternating([*self.prompt.opening, *map(_message, fit.items)], instructions)
+        tokens = self.opening_tokens + self.room_tokens - room + fit.size
+        return Request(messages, tools, tokens, fit, instructions != asked.instructions)
+
+    def prefix(self, window: ContextWindow, history: Iterable[Item]) -> list[Message]:
+        """The messages that the next request will most likely start with."""
+        messages = self.request(window, history, Respond()).messages
+        return messages[: max((at for at, each in enumerate(messages) if each.role == "user"), default=0)]
+
+    def make_room(self, window: ContextWindow, history: Iterable[Item]) -> list[Notice]:
+        return window.make_room(history, self.cost, self._history_tokens)
+
+    def cost(self, item: Item) -> int:
+        """In tokens, with any note that `alternating` may add for it."""
+        if len(item.text) > self.room_tokens * CHARACTERS_PER_TOKEN:
+            return len(item.text)  # too long in any case, and slow to count
+        message = Message("user", as_instructions(item.text)) if item.role == "system" else _message(item)
+        return self._count(message) + self._filler_tokens * (item.role == "tool")
 
     @property
-    def messages(self) -> list[Message]:
-        return self._opening + [message for message, _ in self._recent]
+    def _history_tokens(self) -> int:
+        return self.room_tokens - 2 * self._filler_tokens
 
-    @property
-    def tokens(self) -> int:
-        return self._opening_tokens + sum(tokens for _, tokens in self._recent)
+    def _declared_tokens(self, tools: Sequence[Tool]) -> int:
+        return self._count(Message("user", declaration_lines(tools))) if tools else 0
 
-    def request(self, said: str, instructions: str = "") -> list[Message]:
-        """The messages that ask for an answer to `said`. This changes no state, so the reply can be discarded."""
-        message = Message("user", "\n\n".join(filter(None, (said, instructions))))
-        while self._count(message) > self.room_tokens and message.text:  # a question usually comes last
-            message = Message("user", message.text[len(message.text) // 8 + 1 :])
-        if not message.text and self._recent and self._recent[-1][0].role != "assistant":
-            return self.messages
-        if not message.text:  # many templates need a user before an answer
-            message = Message("user", "Go on." if self._recent else "Hello.")
-        return [*self._opening, *(each for each, _ in self._newest(self.room_tokens - self._count(message))), message]
 
-    def commit_reply(self, said: str, answered: str, *, cut_off: bool = False, calls: Sequence[ToolCall] = ()) -> None:
-        if self.prompt.refusal(said):
-            self._answer = None
-            return  # the model would go on to decline other questions
-        answer = Message("assistant", answered, cut_off)
-        self._answer = answer if answered or not calls else self._answer
-        waiting = (Message("tool", NO_RESULT_YET, call=call) for call in calls)
-        self._add(*[Message("user", said)] * bool(said), answer, *waiting)
-
-    def add_note(self, message: Message) -> None:
-        """A tool result always goes last, even a late one, since that is where a model looks for it."""
-        if message.call:
-            self._recent = [each for each in self._recent if each[0].call != message.call]
-        self._add(message)
-
-    def truncate_reply(self, answered: str) -> None:
-        """Replaces the latest answer."""
-        for place, (message, _) in enumerate(self._recent):
-            if message is self._answer:
-                self._answer = Message("assistant", answered, cut_off=True)
-                self._recent[place] = self._answer, self._count(self._answer)
-
-    def copy_messages(self, earlier: "ChatContext") -> None:
-        self._recent, self._answer = earlier._recent, earlier._answer
-        self._add()
-
-    def _add(self, *messages: Message) -> None:
-        """Above three quarters of the room, trims to half. Trims are kept rare, since each invalidates the KV cache."""
-        self._recent += [(message, self._count(message)) for message in messages]
-        if self.tokens - self._opening_tokens > self.room_tokens * 3 // 4:
-            start = max((place for place, (each, _) in enumerate(self._recent) if each.role == "user"), default=0)
-            last_turn = sum(tokens for _, tokens in self._recent[start:])
-            self._recent = self._newest(max(self.room_tokens // 2, min(last_turn, self.room_tokens)))
-
-    def _newest(self, room: int) -> list[tuple[Message, int]]:
-        """An answer is dropped with its question."""
-        start = len(self._recent)
-        while start and (room := room - self._recent[start - 1][1]) >= 0:
-            start -= 1
-        while 0 < start < len(self._recent) and self._recent[start][0].role == "assistant":
-            start += 1
-        return self._recent[start:]
+def _message(item: Item) -> Message:
+    return Message(item.role, item.text, item.cut_off, item.call)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -107,7 +108,7 @@ class CascadeEngine:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
         first = Instruct(options.system_prompt, options.tools)
         conversation = DialogueConversation(
-            CascadeResponder(self._parts, partial(self._context, settings), first, settings),
+            CascadeResponder(self._parts, partial(self._context, settings), first, settings, options.language),
             self._parts.activity(),
             settings,
             self._notices(options, settings),
@@ -115,6 +116,9 @@ class CascadeEngine:
         )
         self._conversations.add(conversation)
         return conversation
+
+    async def check(self, options: CallOptions) -> None:
+        self._context(CascadeSettings.parse(options.settings), Instruct(options.system_prompt, options.tools))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
         return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt([]))
@@ -129,12 +133,13 @@ class CascadeEngine:
         check_text(instruct.system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
         window, tools = settings.window_tokens(chat.window_tokens), instruct.tools if chat.takes_tools else ()
         prompt = prompt_for(instruct.system_prompt, embedded=self._embedded, tools=bool(tools))
-        context = ChatContext(prompt, chat.count_tokens, window - settings.reply_tokens, tools)
+        reserved = settings.reserved_tokens(chat.window_tokens)
+        context = ChatContext(prompt, chat.count_tokens, window - reserved, replace(instruct, tools=tools))
         if context.room_tokens < _MIN_ROOM_TOKENS:
             raise BadInputError(
                 f"The system prompt is too long for a window of {window} tokens. "
-                f"It takes {context.tokens}{' with the tools' if tools else ''}, "
-                f"and a question and its answer need {_MIN_ROOM_TOKENS + settings.reply_tokens}."
+                f"It takes {context.opening_tokens}{' with the tools' if tools else ''}, "
+                f"and a question and its answer need {_MIN_ROOM_TOKENS + reserved}."
             )
         return context
 
@@ -142,6 +147,13 @@ class CascadeEngine:
         yield from settings.notices(options.settings, self._parts.chat.window_tokens)
         if isinstance(options.voice, np.ndarray) or options.speech_voice is not None:
             yield NO_CLONING
+        if (settings.max_turn_tokens or 0) > (reserved := settings.reserved_tokens(self._parts.chat.window_tokens)):
+            problem = f"In a long call a reply may be limited to {reserved} tokens, since it shares the model's window."
+            yield Notice("limit_lowered", problem)
+        speaks = self._parts.speak and settings.generate_audio
+        if speaks and options.language not in (None, "auto", *self.info.languages):
+            problem = f"The caller is understood in their language, but the voice speaks {self.info.languages[0]}."
+            yield Notice("unsupported", problem)
 
 
 def _default_calls() -> int:

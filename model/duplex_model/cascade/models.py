@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 from pydantic import Field
 
@@ -15,7 +15,8 @@ from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.engine import Samples
 from duplex_model.settings import MAX_ANSWER_TOKENS, CallSettings
 
-MAX_REPLY_TOKENS = 160
+_SHORT_REPLY_TOKENS = 160  # the window always has room for these, and the embedded model rambles beyond them
+_LONG_REPLY_TOKENS = 1024
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -59,10 +60,14 @@ class ModelThread(ThreadPoolExecutor):
         return self._counted_at
 
 
+class Transcribe(Protocol):
+    def __call__(self, samples: Samples, language: str | None = None) -> str: ...
+
+
 @dataclass(frozen=True)
 class Parts:
     activity: Callable[[], Callable[[Samples], float]]  # makes one call's voice detector
-    transcribe: Callable[[Samples], str]
+    transcribe: Transcribe
     chat: ChatModel
     speak: Callable[[str], Samples] | None
     worker: ModelThread
@@ -74,9 +79,16 @@ class Parts:
 class CascadeSettings(DialogueSettings):
     temperature: float = Field(default=0, ge=0, le=2)
 
-    @property
-    def reply_tokens(self) -> int:
-        return min(self.max_turn_tokens or MAX_REPLY_TOKENS, MAX_REPLY_TOKENS)
+    def reserved_tokens(self, window_limit: int) -> int:
+        """The part of the window that only a reply may use. A call can ask for up to a quarter of it."""
+        most = max(_SHORT_REPLY_TOKENS, self.window_tokens(window_limit) // 4)
+        return min(self.max_turn_tokens or _SHORT_REPLY_TOKENS, most)
+
+    def reply_tokens(self, chat: ChatModel, request_tokens: int) -> int:
+        """The limit of one reply: what the call asked for, as far as the window has room."""
+        default = _LONG_REPLY_TOKENS if chat.takes_tools else _SHORT_REPLY_TOKENS
+        room = max(self.window_tokens(chat.window_tokens) - request_tokens, self.reserved_tokens(chat.window_tokens))
+        return min(self.max_turn_tokens or default, room)
 
 
 class CascadeChatSettings(CallSettings):

@@ -2,149 +2,179 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
-import numpy as np
-
-from duplex_model.cascade.context import ChatContext
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, ReplyOptions, check_text
-from duplex_model.cascade.models import MAX_REPLY_TOKENS, CascadeSettings, Parts
+from duplex_model.cascade.context import ChatContext, Request
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
+from duplex_model.cascade.models import CascadeSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
+from duplex_model.cascade.utterance import Utterance
+from duplex_model.context_window import ContextWindow, readable
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, ToolCall, Usage
-from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES
-from duplex_model.tools import TEXT_CUT, cut_to_fit
+from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.history import History, Item, call_item, reply_item
+from duplex_model.tools import TEXT_CUT
 
-_MAX_PIECES = 32
-
-
-class Utterance:
-    """A turn's audio and text. A long turn is transcribed in pieces while the caller is still speaking."""
-
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._frames: list[Samples] = []
-        self._pieces: deque[asyncio.Future[str]] = deque()
-        self._tentative: asyncio.Future[str] | None = None  # of `_frames`, at the latest pause
-
-    def add(self, frame: Samples) -> None:
-        self._frames.append(frame)
-        if len(self._frames) >= LONGEST_FRAMES:
-            self._end_piece(self._recognise())
-
-    def speech_started(self) -> None:
-        """The caller speaks again. A short piece is transcribed again with what follows, which is more accurate."""
-        if self._tentative and len(self._frames) >= LONG_FRAMES:
-            self._end_piece(self._tentative)
-        elif self._tentative:
-            self._tentative.cancel()
-        self._tentative = None
-
-    def add_text(self, text: str) -> None:
-        if self._frames:
-            self._end_piece(self._tentative or self._recognise())
-        typed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        typed.set_result(text)
-        self._end_piece(typed)
-
-    def pieces(self) -> "deque[asyncio.Future[str]]":
-        """The text of each piece so far, in a new deque."""
-        if self._frames and not self._tentative:
-            self._tentative = self._recognise()
-        return deque([*self._pieces, *filter(None, [self._tentative])])
-
-    def clear(self) -> None:
-        for piece in [*self._pieces, *filter(None, [self._tentative])]:
-            piece.cancel()
-        self._frames, self._pieces, self._tentative = [], deque(), None
-
-    def _recognise(self) -> "asyncio.Future[str]":
-        return asyncio.ensure_future(self._parts.run(self._parts.transcribe, np.concatenate(self._frames)))
-
-    def _end_piece(self, piece: "asyncio.Future[str]") -> None:
-        self._pieces.append(piece)
-        self._frames, self._tentative = [], None
-        if len(self._pieces) > _MAX_PIECES:
-            self._pieces.popleft().cancel()
+_READY_CLAUSES = 160
+_WAITING_TURNS = 4  # for the recogniser; beyond these, a caller who is ahead of real time waits
+_RESULTS_WAIT_S = 3.0  # for the other results of parallel tool calls, so that one reply answers them all
 
 
 class CascadeResponder:
     def __init__(
-        self, parts: Parts, new_context: Callable[[Instruct], ChatContext], first: Instruct, settings: CascadeSettings
+        self,
+        parts: Parts,
+        new_context: Callable[[Instruct], ChatContext],
+        first: Instruct,
+        settings: CascadeSettings,
+        language: str | None,
     ) -> None:
         self._parts, self._new_context, self._context, self._settings = parts, new_context, new_context(first), settings
-        self.prompt_usage = Usage(self._context.tokens)
+        self._language = language
+        self.prompt_usage = Usage(self._context.opening_tokens)
+        self._history_tokens: int | None = 0  # None: they must be counted again
         self._chat = parts.chat.open()
-        self._utterance = Utterance(parts)
+        self._history, self._window = History(scale=2), ContextWindow()
+        self._utterance = Utterance(parts, language)
+        self._recognising: list[asyncio.Future[str]] = []  # of closed turns, in order
+        self._unanswered: set[str] = set()  # the ids of turns and texts
+        self._open_turn: Item | None = None  # as the latest draft recognised it
+        self._read: list[tuple[object, ...]] | None = None  # by the latest draft
+        self._request: Request | None = None
+        self._reply: Item | None = None
+        self._calls: tuple[ToolCall, ...] = ()  # of the latest reply
         self._frames_refused = False
 
     @property
     def context_tokens(self) -> int:
-        return self._context.tokens
+        if self._history_tokens is None:
+            self._history_tokens = self._context.request(self._window, self._history, Respond()).fit.size
+        return self._context.opening_tokens + self._history_tokens
+
+    @property
+    def draft_is_stale(self) -> bool:
+        return self._read is not None and self._read != _content(self._items())
 
     def speech_started(self) -> None:
+        self._open_turn = None
         self._utterance.speech_started()
 
     def add_audio(self, frame: Samples) -> None:
         self._utterance.add(frame)
 
-    def add_text(self, text: str) -> None:
-        check_text(text, "The text", self._parts.chat.count_tokens, self._context.room_tokens)
-        self._utterance.add_text(text)
+    def close_turn(self, item: str, ended_s: float) -> "asyncio.Future[str]":
+        if not (turn := self._history.find(item)):
+            self._history.insert(turn := Item(item, at_s=ended_s), self._history.last_before(ended_s))
+        utterance, self._utterance = self._utterance, Utterance(self._parts, self._language)
+        self._unanswered.add(item)
+        known, self._open_turn = self._open_turn, None
+        words: asyncio.Future[str]
+        if known:  # the draft that has read it stays valid
+            turn.add_words(known.text)
+            words = asyncio.get_running_loop().create_future()
+            words.set_result(known.text)
+        else:
+            self._recognising.append(words := asyncio.create_task(_recognise(utterance, turn)))
+            words.add_done_callback(self._recognising.remove)
+        return words
 
-    def add_note(self, note: Note) -> Notice | None:
-        count, room = self._parts.chat.count_tokens, self._context.room_tokens
-        text = self._start_of(note.text, note.call) if note.call else note.text
-        check_text(text, "The text", lambda message: count(message._replace(call=note.call)), room)
-        self._context.add_note(Message(note.role, text, call=note.call))
-        return TEXT_CUT if text != note.text else None
+    def discard_audio(self) -> None:
+        self._open_turn = None
+        self._utterance.clear()
+
+    def add_text(self, text: Text, now_s: float) -> None:
+        self._unanswered.add(self._write(Note("user", text.text, item=text.item), now_s).id)
+
+    def add_note(self, note: Note, now_s: float) -> None:
+        self._write(note, now_s)
+        self._history_tokens = None
+
+    def edit(self, edit: Place | Remove, now_s: float) -> None:
+        self._history.now_s = now_s
+        self._history.apply(edit)
 
     def instruct(self, instruct: Instruct) -> None:
-        context = self._new_context(instruct)
-        context.copy_messages(self._context)
-        self._context = context
+        self._context = self._new_context(instruct)
 
     async def add_images(self, frames: Frames) -> Notice | None:
         warned, self._frames_refused = self._frames_refused, True
         return None if warned else Notice("unsupported", "The CPU engine has no vision, and ignores frames.")
 
     async def wait_for_backlog(self) -> None:
-        """Recognition starts only when a piece of the turn is whole, and drafting waits for it."""
+        await self._utterance.wait_for_backlog()
+        if len(self._recognising) > _WAITING_TURNS:
+            await asyncio.wait(self._recognising[:1])
 
-    def draft(self, asked: Respond | None) -> Reply:
-        return Reply(partial(self._generate, self._utterance.pieces(), asked, _stopwatch()), MAX_REPLY_TOKENS)
+    def draft(self, asked: Respond | None, ended_s: float) -> Reply:
+        self._read = self._request = None
+        return Reply(partial(self._generate, asked, ended_s, _stopwatch()), _READY_CLAUSES)
 
     def end_turn(self, answered_by: Reply | None) -> None:
-        self._utterance.clear()
+        self._unanswered.clear()
+        self._reply = None
+        if answered_by and self._request:
+            answered_by.notices += self._window.keep(self._request.fit) + [TEXT_CUT] * self._request.instructions_cut
+        self._read = self._request = None
+
+    def start_reply(self, number: int, now_s: float) -> None:
+        self._reply = self._append(Item(reply_item(number), "assistant"), now_s)
+
+    def add_calls(self, calls: tuple[ToolCall, ...], now_s: float) -> None:
+        self._calls, self._history_tokens = calls, None
+        for call in calls:
+            self._append(Item(call_item(call.id), "assistant", call=call), now_s)
 
     def commit_reply(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
-        self._context.commit_reply(reply.transcript, heard, cut_off=cut_off, calls=reply.called)
-        count = self._parts.chat.count_tokens
-        return Usage(count(Message("user", reply.transcript)), output_text_tokens=count(Message("assistant", heard)))
+        if self._reply:
+            self._reply.text, self._reply.cut_off = heard, cut_off
+        reply.notices += self._context.make_room(self._window, self._history)
+        self._history_tokens, count = None, self._parts.chat.count_tokens
+        return Usage(count(Message("user", reply.question)), output_text_tokens=count(Message("assistant", heard)))
 
-    def truncate_reply(self, reply: Reply, heard: str) -> None:
-        self._context.truncate_reply(heard)
+    def truncate_reply(self, number: int, heard: str) -> None:
+        if item := self._history.find(reply_item(number)):
+            item.text, item.cut_off = heard, True
 
     async def run_idle(self) -> None:
-        await self._chat.prepare(self._context.messages)
+        await self._chat.prepare(self._context.prefix(self._window, self._history))
 
     async def close(self) -> None:
         self._utterance.clear()
+        for words in self._recognising:
+            words.cancel()
+        await asyncio.gather(*self._recognising, return_exceptions=True)
         self._chat.close()
 
-    def _start_of(self, text: str, call: ToolCall | None = None) -> str:
-        """The start of `text` that leaves a quarter of the room for the question."""
-        count, room = self._parts.chat.count_tokens, self._context.room_tokens * 3 // 4
-        return cut_to_fit(
-            text[: room * CHARACTERS_PER_TOKEN], lambda part: count(Message("user", part, call=call)) <= room
-        )
+    def _write(self, note: Note, now_s: float) -> Item:
+        if not note.call:  # a result is cut to fit instead
+            check_text(note.text, "The text", self._parts.chat.count_tokens, self._context.room_tokens)
+        item = self._history.find(note.item) or self._append(Item(note.item or self._history.new_id()), now_s)
+        item.role, item.text, item.call = note.role, note.text, note.call
+        return item
 
-    async def _generate(
-        self, texts: "deque[asyncio.Future[str]]", asked: Respond | None, lap_ms: Callable[[], float], reply: Reply
-    ) -> None:
+    def _append(self, item: Item, now_s: float) -> Item:
+        self._history.now_s = now_s
+        self._history.append(item)
+        return item
+
+    def _items(self) -> list[Item]:
+        """The history, with the open turn where it would go."""
+        items = list(self._history)
+        if turn := self._open_turn:
+            after = self._history.last_before(turn.at_s)
+            items.insert(items.index(after) + 1 if after else 0, turn)
+        return items
+
+    def _awaits_results(self, items: list[Item]) -> bool:
+        """Whether the latest item is the result of one of several calls, and another has none yet."""
+        latest = next((item for item in reversed(items) if item.text or item.call), None)
+        called, answered = ({item.call for item in items if item.role == role} for role in ("assistant", "tool"))
+        is_result = latest is not None and latest.role == "tool" and latest.call in self._calls
+        return is_result and any(call in called and call not in answered for call in self._calls)
+
+    async def _generate(self, asked: Respond | None, ended_s: float, lap_ms: Callable[[], float], reply: Reply) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
             audio = None
@@ -153,37 +183,52 @@ class CascadeResponder:
                 reply.timings_ms.setdefault("synthesis", lap_ms())
             await reply.add(text, audio)
 
-        settings, clauses = self._settings, ClauseSplitter()
-        # Recognition outlives a cancelled draft. Popping keeps a failed future out of its own error's traceback.
-        words = [await asyncio.shield(texts.popleft()) for _ in range(len(texts))]
-        reply.set_transcript(" ".join(filter(None, words)))
+        settings, context, utterance = self._settings, self._context, self._utterance
+        words = await utterance.words()
+        if utterance is self._utterance and utterance.has_audio:  # otherwise the turn has been closed meanwhile
+            self._open_turn = Item("", text=words, at_s=ended_s)
+        while self._recognising:
+            await asyncio.wait(self._recognising)
+        items = self._items()
+        self._read = _content(items)
+        unanswered = (item for item in items if item.id in self._unanswered or item is self._open_turn)
+        reply.set_question(" ".join(item.text for item in unanswered if item.text))
         reply.timings_ms["recognition"] = lap_ms()
-        context, calls = self._context, []
-        instructions = self._start_of(asked.instructions) if asked else ""
-        if asked and instructions != asked.instructions:
-            reply.notice = TEXT_CUT
-        request = context.request(reply.transcript, instructions)
-        if not (reply.transcript or asked):
+        if not (reply.question or asked):
             return
-        if refusal := context.prompt.refusal(request[-1].text):
-            for clause in clauses.feed(refusal):
-                await voice(clause)
-        else:
-            options = ReplyOptions(settings.reply_tokens, settings.temperature, settings.seed, context.tools)
-            try:
-                async with aclosing(self._chat.reply(request, options)) as pieces:
-                    async for piece in pieces:
-                        if isinstance(piece, ToolCall):
-                            calls.append(piece)
-                            continue
-                        for clause in clauses.feed(piece):
-                            await voice(clause)
-            except ChatError as error:
-                reply.notice = Notice("chat_failed", str(error))
-                return
-        reply.calls = tuple(calls)
+        if self._awaits_results(items):
+            await asyncio.sleep(_RESULTS_WAIT_S)  # another result starts a new draft
+        request = self._request = context.request(self._window, items, asked or Respond())
+        must_call = asked.must_call if asked and asked.tools is not None else context.instruct.must_call
+        max_tokens = settings.reply_tokens(self._parts.chat, request.tokens)
+        options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, must_call)
+        clauses, calls = ClauseSplitter(), []
+        try:
+            async with aclosing(self._chat.reply(request.messages, options)) as pieces:
+                async for piece in pieces:
+                    if isinstance(piece, ToolCall):
+                        calls.append(piece)
+                        continue
+                    for clause in clauses.feed(piece):
+                        await voice(clause)
+        except ChatError as error:
+            reply.failure = Notice("chat_failed", str(error))
+            return
+        reply.calls, reply.at_limit = tuple(calls), self._chat.hit_limit
         for clause in clauses.finish():
             await voice(clause)
+
+
+async def _recognise(utterance: Utterance, turn: Item) -> str:
+    try:
+        turn.add_words(words := await utterance.words())
+    finally:
+        utterance.clear()
+    return words
+
+
+def _content(items: list[Item]) -> list[tuple[object, ...]]:
+    return [(item.role, item.text, item.call) for item in readable(items)]
 
 
 def _stopwatch() -> Callable[[], float]:

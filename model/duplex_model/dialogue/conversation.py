@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -50,12 +51,10 @@ class DialogueConversation:
                 self._watch_for_stop(False)
                 await self._add_audio(audio)
                 self._watch_for_stop(self._open and self._dialogue.in_turn)
-            case engine.Text(text):
-                await self._add_text(text)
-            case engine.Note() as note:
-                await self._outputs.wait_for_room()
-                if self._open:
-                    self._dialogue.add_note(note)
+            case engine.Text() | engine.Note() as written:
+                await self._add_written(written)
+            case engine.Place() | engine.Remove() | engine.StartOfTurn() as edit:
+                self._dialogue.edit(edit)
             case engine.Instruct() as instruct:
                 try:
                     self._dialogue.instruct(instruct)
@@ -69,12 +68,17 @@ class DialogueConversation:
                 self._dialogue.set_rules(rules)
             case engine.EndOfTurn():
                 if rest := len(self._unframed):
+                    self._dialogue.heard_s += rest / INPUT_RATE
                     self._add_frame(np.pad(self._unframed, (0, FRAME_SAMPLES - rest)), self._speech)
                     self._unframed = self._unframed[:0]
                 self._end_turn()
                 self._dialogue.commit()
+                await self._responder.wait_for_backlog()
             case engine.Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
+            case engine.Truncate(reply, played_s):
+                await self._outputs.wait_for_room()
+                self._dialogue.truncate(reply, played_s)
             case engine.Backchannel():
                 self._dialogue.discard_turn()
             case engine.Hold(held):
@@ -174,12 +178,17 @@ class DialogueConversation:
         )
         self._input_id = None
 
-    async def _add_text(self, text: str) -> None:
+    async def _add_written(self, written: engine.Text | engine.Note) -> None:
         await self._outputs.wait_for_room()
+        await self._responder.wait_for_backlog()
+        if not self._open:
+            return
         try:
-            if not text.strip():
+            if isinstance(written, engine.Note):
+                self._dialogue.add_note(written)
+            elif text := written.text.strip():
+                self._dialogue.add_text(replace(written, text=text))
+            else:
                 raise BadInputError("The text is empty.")
-            if self._open:
-                self._dialogue.add_text(text.strip())
         except BadInputError as error:
-            self._outputs.put_now(Notice("bad_text", str(error)))
+            self._outputs.put_now(Notice("bad_text", str(error), written.item))

@@ -51,22 +51,38 @@ class CallClock:
                     await self._moved.wait()
 
 
+class SentText:
+    """The part of a reply that has been sent. A clause's text goes with its first chunk."""
+
+    def __init__(self) -> None:
+        self.text, self.samples = SpokenText(), 0
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / OUTPUT_RATE
+
+    def heard(self, played_s: float | None = None) -> str:
+        """The words in the first `played_s` of the audio."""
+        return self.text.heard(self.seconds if played_s is None else min(played_s, self.seconds))
+
+
 class Reply:
     def __init__(self, write: Callable[["Reply"], Awaitable[None]], ready_clauses: int) -> None:
-        """`write` calls `set_transcript`, then `add` for each clause. `add` waits once `ready_clauses` are unsent."""
+        """`write` calls `set_question`, then `add` for each clause. `add` waits once `ready_clauses` are unsent."""
         self._write = write
-        self.transcript = ""
+        self.question = ""  # the caller's words that it answers, if they are known
         self.answers = 0  # the number of the `Respond` that asked for it
         self.recognised = asyncio.Event()
         self.begun = asyncio.Event()  # the first clause is ready, or none comes
         self.clauses = 0
         self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
         self.called: tuple[ToolCall, ...] = ()  # the same, once they have been sent
-        self.notice: Notice | None = None
+        self.notices: list[Notice] = []  # that are yet to be sent
+        self.failure: Notice | None = None  # why it has fewer words than it should, or none
+        self.at_limit = False  # the token limit ended it
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[tuple[str, Samples | None]](ready_clauses)
-        self._sent = SpokenText()  # the clauses whose first chunk has been sent
-        self._sent_samples = 0
+        self.sent = SentText()
         self._played_out_at = 0.0
 
     async def generate(self) -> None:
@@ -74,9 +90,8 @@ class Reply:
         self._ready.end()
         self.begun.set()
 
-    def set_transcript(self, transcript: str) -> None:
-        """`transcript` is empty if the caller's words are not known."""
-        self.transcript = transcript
+    def set_question(self, question: str) -> None:
+        self.question = question
         self.recognised.set()
 
     async def add(self, text: str, audio: Samples | None) -> None:
@@ -92,12 +107,7 @@ class Reply:
                 await clock.sleep_until(self._played_out_at - _LEAD_S)
                 await send("" if start else text, None if audio is None else audio[start:][:_PIECE_SAMPLES])
                 if not start:
-                    self._sent.add(text, length)
+                    self.sent.text.add(text, length)
                 samples = min(_PIECE_SAMPLES, length - start)
-                self._sent_samples += samples
+                self.sent.samples += samples
                 self._played_out_at = max(self._played_out_at, clock.now()) + samples / OUTPUT_RATE
-
-    def heard(self, played_s: float | None = None) -> str:
-        """The words in the first `played_s` of the audio that has been sent."""
-        sent_s = self._sent_samples / OUTPUT_RATE
-        return self._sent.heard(sent_s if played_s is None else min(played_s, sent_s))

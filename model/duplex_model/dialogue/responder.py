@@ -1,13 +1,15 @@
 """The interface between the turn-taking policy and a model."""
 
+import asyncio
 from typing import Protocol
 
 from pydantic import Field
 
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Instruct, Note, Notice, Respond, Samples, Usage
+from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
 from duplex_model.settings import CallSettings
 
+NO_SPEECH = "[no speech]"  # stands in for the caller's turn, where a model needs one and there was none
 PLAYBACK_BUFFER_MS = 40  # speech is sent ahead of real time, so a player hardly needs to buffer
 
 
@@ -31,11 +33,19 @@ class Responder(Protocol):
     def add_audio(self, frame: Samples) -> None:
         """Receives only speech, with a short margin of silence around it."""
 
-    def add_text(self, text: str) -> None:
+    def close_turn(self, item: str, ended_s: float) -> "asyncio.Future[str] | None":
+        """The audio so far is a turn for good, with this item id. Returns its words, if the model recognises them."""
+
+    def discard_audio(self) -> None:
+        """Forgets the audio since the latest `close_turn`."""
+
+    def add_text(self, text: Text, now_s: float) -> None:
         """Raises `BadInputError`."""
 
-    def add_note(self, note: Note) -> Notice | None:
-        """Never called during a reply. The note survives a discarded turn. Raises `BadInputError`."""
+    def add_note(self, note: Note, now_s: float) -> Notice | None:
+        """Raises `BadInputError`."""
+
+    def edit(self, edit: Place | Remove, now_s: float) -> None: ...
 
     def instruct(self, instruct: Instruct) -> None:
         """Raises `BadInputError`."""
@@ -45,17 +55,26 @@ class Responder(Protocol):
     async def wait_for_backlog(self) -> None:
         """Waits while too much of the turn's audio is unprocessed."""
 
-    def draft(self, asked: Respond | None) -> Reply:
-        """A reply to the turn so far, which may be empty after a `Respond`. Cancelling it changes no state."""
+    def draft(self, asked: Respond | None, ended_s: float) -> Reply:
+        """A reply to all so far, of which the open turn ended at `ended_s`. Cancelling it changes no state."""
+
+    @property
+    def draft_is_stale(self) -> bool:
+        """Whether the latest draft has read items that have since been moved or removed."""
 
     def end_turn(self, answered_by: Reply | None) -> None:
-        """Later input starts a new turn. Without a reply, the old turn is discarded."""
+        """Nothing so far is waiting for an answer any more. It all stays in the context."""
+
+    def start_reply(self, number: int, now_s: float) -> None:
+        """The reply's first chunk is being sent."""
+
+    def add_calls(self, calls: tuple[ToolCall, ...], now_s: float) -> None: ...
 
     def commit_reply(self, reply: Reply, heard: str, *, cut_off: bool) -> Usage:
-        """Adds the finished or interrupted reply to the context."""
+        """Gives the finished or interrupted reply its words in the context."""
 
-    def truncate_reply(self, reply: Reply, heard: str) -> None:
-        """Shortens the latest reply in the context to what the caller heard."""
+    def truncate_reply(self, number: int, heard: str) -> None:
+        """Shortens a reply in the context to what the caller heard."""
 
     async def run_idle(self) -> None:
         """Prepares for the next reply, until it is cancelled."""

@@ -11,7 +11,7 @@ from duplex_model.dialogue.conversation import DialogueConversation
 from duplex_model.engine import INPUT_RATE, CallOptions, Conversation, EngineInfo, Instruct, Notice, Samples
 from duplex_model.errors import BadInputError, EngineFullError
 from duplex_model.messages import ChatOutput, ChatRequest
-from duplex_model.minicpmo.duplex.call import DuplexCapability, Steer
+from duplex_model.minicpmo.duplex.call import DuplexCapability, Steer, prompt_tokens
 from duplex_model.minicpmo.duplex.conversation import DuplexConversation, prompt_of
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.options import ModelOptions
@@ -90,6 +90,10 @@ class MiniCPMOEngine:
             self._opening -= 1
         self._conversations.add(conversation)
         return conversation
+
+    async def check(self, options: CallOptions) -> None:
+        DuplexSettings.parse(options.settings)
+        prompt_tokens(self._model, prompt_of(Instruct(options.system_prompt, options.tools)))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
         return answer_chat(self._model, request, self._steer_answer())

@@ -12,7 +12,7 @@ import numpy as np
 from duplex_model.engine import INPUT_RATE, Audio, CallOptions, Engine, EngineInfo, Input, Output, Usage
 from duplex_model.errors import EngineLostError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
-from duplex_server.engine.messages import Flow, Kind
+from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel
 from duplex_server.ipc.process import ChildProcess
 from duplex_server.telemetry import logs
@@ -56,6 +56,13 @@ class EngineClient:
         finally:
             await remote.close()
 
+    async def check(self, options: CallOptions) -> None:
+        remote = self._begin(OptionsCheck(options), whole_units=False)
+        try:
+            await remote.wait_until_open()
+        finally:
+            await remote.close()
+
     def fail(self, cause: str) -> None:
         """Ends every conversation with `EngineLostError`, and refuses new ones."""
         self._loss = self._loss or cause
@@ -64,7 +71,7 @@ class EngineClient:
             conversation.on_message(Kind.CLOSED, None)
         self._conversations.clear()
 
-    def _begin(self, request: CallOptions | ChatRequest, whole_units: bool) -> "_RemoteConversation":
+    def _begin(self, request: OpenRequest, whole_units: bool) -> "_RemoteConversation":
         if self._loss:
             raise EngineLostError(self._loss)
         number = next(self._numbers)

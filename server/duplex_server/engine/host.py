@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing
 from typing import Any
 
-from duplex_model.engine import CallOptions, Conversation, Engine, Input, Output
+from duplex_model.engine import Conversation, Engine, Input, Output, Usage
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server.engine.client import EngineFactory
-from duplex_server.engine.messages import Flow, Kind
+from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel, SocketChannel
 from duplex_server.ipc.process import SWITCH_INTERVAL_S, run_child
 from duplex_server.telemetry import logs
@@ -69,13 +69,16 @@ class _Client:
         elif kind is Kind.LOAD:
             self.factory.set_result(payload)
 
-    async def _serve_call(self, number: int, call_id: str | None, request: CallOptions | ChatRequest) -> None:
+    async def _serve_call(self, number: int, call_id: str | None, request: OpenRequest) -> None:
         logs.CALL_ID.set(call_id)
         flow, closing = self._calls[number]
         try:
             if isinstance(request, ChatRequest):
                 async with aclosing(self.engine.chat(request)) as outputs:
                     await _until(closing, self._drain(number, flow, outputs))
+            elif isinstance(request, OptionsCheck):
+                await self.engine.check(request.options)
+                self.channel.send(Kind.OPENED, number, Usage())
             else:
                 if self._closing:
                     await asyncio.wait(self._closing, timeout=_CLOSING_S)

@@ -5,15 +5,36 @@ All calls of a client share one channel. A slow call is held back by its own `Fl
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Generic, TypeVar
 
-from duplex_model.engine import Audio, Frames, Input, Instruct, Note, Output, ReplyChunk, Respond, Text, UnitResult
-from duplex_model.messages import ChatOutput, Piece
+from duplex_model.engine import (
+    Audio,
+    CallOptions,
+    Frames,
+    Input,
+    Instruct,
+    Note,
+    Output,
+    ReplyChunk,
+    Respond,
+    Text,
+    UnitResult,
+)
+from duplex_model.messages import ChatOutput, ChatRequest, Piece
 from duplex_server.ipc.channel import Channel
 
 WINDOW_BYTES = 512 * 1024  # in flight for one call in one direction, plus the item that crosses this mark
 _ITEM_BYTES = 1024  # charged on top of an item's media, so that empty items are bounded too
+
+
+@dataclass(frozen=True)
+class OptionsCheck:
+    options: CallOptions
+
+
+OpenRequest = CallOptions | ChatRequest | OptionsCheck
 
 
 class Kind(IntEnum):

@@ -1,9 +1,10 @@
 """Exports a recording as a stereo wav file, a transcript and image files."""
 
+import heapq
 import os
 import wave
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -11,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_model.history import call_item, reply_item
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.recording.layout import Entry
 from duplex_server.recording.reader import Recording
@@ -23,6 +25,12 @@ class Piece(NamedTuple):
 
     arrived_s: float
     samples: Samples
+
+
+class Line(NamedTuple):
+    at_s: float
+    text: str
+    item: str = ""  # its id in the call's history
 
 
 @dataclass
@@ -86,7 +94,8 @@ class Timeline:
     def transcript(self) -> str:
         recording, header = self._recording, self._recording.header
         about = [f"Call {header['call']}, {header['began']}, engine {header['engine']['name']}"] if header else []
-        lines = [f"[{clock(at_s)}] {line}" for at_s, line in sorted(self._lines(), key=lambda timed: timed[0])]
+        in_order = heapq.merge(_in_history_order(self._items(), recording), self._remarks(), key=lambda line: line.at_s)
+        lines = [f"[{clock(line.at_s)}] {line.text}" for line in in_order]
         return "".join(f"{printable(line)}\n" for line in (*about, *recording.problems, *lines))
 
     def _find_delays(self) -> Iterator[float]:
@@ -128,26 +137,48 @@ class Timeline:
                 free_at, played[number] = at + len(samples), played[number] + len(samples)
         return speech
 
-    def _lines(self) -> Iterator[tuple[float, str]]:
+    def _items(self) -> Iterator[Line]:
         for entry in {entry["turn"]: entry for entry in self._recording.of("transcript")}.values():
             if entry["text"]:
-                yield self._call_time(entry["heard_s"]) if entry["heard_s"] else entry["t"], f"Caller: {entry['text']}"
+                at_s = self._call_time(entry["heard_s"]) if entry["heard_s"] else entry["t"]
+                yield Line(at_s, f"Caller: {entry['text']}", entry.get("item") or f"turn-{entry['turn']}")
         for entry in self._recording.entries:
             match entry:
                 case {"type": "text"} | {"type": "note", "role": "user"}:
-                    yield entry["t"], f"Caller, typed: {entry['text']}"
+                    yield Line(entry["t"], f"Caller, typed: {entry['text']}", entry.get("item", ""))
+                case {"type": "note", "role": "assistant", "call": {"name": name, "arguments": arguments}}:
+                    yield Line(entry["t"], f"Tool call: {name} {arguments}", entry["item"])
                 case {"type": "note"}:
-                    yield entry["t"], f"Application, as {entry['role']}: {entry['text']}"
+                    yield Line(entry["t"], f"Application, as {entry['role']}: {entry['text']}", entry.get("item", ""))
                 case {"type": "tool_calls"}:
                     for call in entry["calls"]:
-                        yield entry["t"], f"Tool call: {call['name']} {call['arguments']}"
-                case {"type": "warning"}:
-                    yield entry["t"], f"Warning: {entry['message']}"
-                case {"type": "end"}:
-                    yield max(entry["t"], self._call_time(self._ends_s.max(initial=0))), f"End: {entry['cause']}"
-        for reply in self.replies.values():
+                        yield Line(entry["t"], f"Tool call: {call['name']} {call['arguments']}", call_item(call["id"]))
+        for number, reply in self.replies.items():
             cut = f' [cut off after "{reply.heard["text"].strip()}"]' if reply.heard else ""
-            yield reply.at_s, f"Assistant: {reply.text.strip()}{cut}"
+            yield Line(reply.at_s, f"Assistant: {reply.text.strip()}{cut}", reply_item(number))
+
+    def _remarks(self) -> Iterator[Line]:
+        for entry in self._recording.entries:
+            if entry["type"] == "warning":
+                yield Line(entry["t"], f"Warning: {entry['message']}")
+            elif entry["type"] == "end":
+                yield Line(max(entry["t"], self._call_time(self._ends_s.max(initial=0))), f"End: {entry['cause']}")
+
+
+def _in_history_order(lines: Iterable[Line], recording: Recording) -> Iterator[Line]:
+    """Repeats the history's edits. Lines that it never placed, such as all those of format 1, go by their time."""
+    order: list[str] = []
+    removed: set[str] = set()
+    for entry in recording.entries:
+        if entry["type"] == "place":
+            order.insert(order.index(entry["after"]) + 1 if entry["after"] in order else 0, entry["item"])
+        elif entry["type"] == "remove" and not entry["forgotten"]:
+            removed.add(entry["item"])
+    places = {item: place for place, item in enumerate(order)}
+    kept = [line for line in lines if line.item not in removed]
+    placed = sorted((line for line in kept if line.item in places), key=lambda line: (places[line.item], line.at_s))
+    unplaced = sorted((line for line in kept if line.item not in places), key=lambda line: line.at_s)
+    return heapq.merge(placed, unplaced, key=lambda line: line.at_s)
 
 
 def export(recording: Recording, out: Path) -> list[Path]:

@@ -11,9 +11,9 @@ import orjson
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE
 
-FORMAT = 1
+FORMAT = 2
 KIND = "duplex_recording"
-MAGIC = b'{"type":"%b","format":%d,' % (KIND.encode(), FORMAT)
+MAGIC = b'{"type":"%b","format":' % KIND.encode()
 NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{16}")
 
 EVENTS, CALLER, ASSISTANT, ATTACHMENTS = "events.jsonl", "caller.wav", "assistant.wav", "attachments.bin"

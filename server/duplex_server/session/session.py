@@ -9,7 +9,10 @@ from dataclasses import replace
 from duplex_model.engine import (
     INPUT_RATE,
     Audio,
+    CallOptions,
     Conversation,
+    Edit,
+    EndOfTurn,
     EngineInfo,
     Frames,
     Hold,
@@ -17,7 +20,9 @@ from duplex_model.engine import (
     Interrupt,
     Notice,
     ReplyChunk,
+    Respond,
     Text,
+    Tool,
     Transcript,
     UnitResult,
     Usage,
@@ -34,6 +39,8 @@ from duplex_server.events import (
     Answer,
     AudioLost,
     ChatInput,
+    Check,
+    Checked,
     Duck,
     Ended,
     Event,
@@ -55,6 +62,7 @@ from duplex_server.events import (
 from duplex_server.session import timeouts, transcriber
 from duplex_server.session.chat_mode import ChatHandler
 from duplex_server.session.context import ServerContext
+from duplex_server.session.history import HistoryWriter
 from duplex_server.session.outage import Outage
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.session.tools import ToolPass
@@ -86,6 +94,9 @@ class Session:
     def __init__(self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
         self.id, self.owner = secrets.token_hex(8), owner
         self._context, self._protocol, self._clock = context, protocol, asyncio.get_running_loop().time
+        self._writer = HistoryWriter()
+        self._history = self._writer.history
+        protocol.attach(self._history)
         self._connection = ResumableConnection(socket, protocol)
         self._early = EarlyMessages(self._connection.receive, protocol)
         self._tasks = TaskScope(self.id)
@@ -98,6 +109,8 @@ class Session:
         self._language: str | None = None
         self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
+        self._runs_tool_pass = False  # from when the call first has tools
+        self._sending_edits = asyncio.Lock()
         self._recorder: Observer | None = None
         self._pause: asyncio.Task[None] | None = None
         self._outage = Outage(self._clock, context.audio_models.new_detector)
@@ -116,6 +129,7 @@ class Session:
                 self._expect_audio(None)
                 if self._conversation:
                     await self._conversation.close()
+                self._record(*self._writer.edits)
                 usage = self._chat.usage if self._chat else self._usage
                 self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
         # The slot is free by now, so a caller who redials at once gets it.
@@ -186,6 +200,9 @@ class Session:
     async def _on_request(self, request: Request) -> None:
         if self._pause and isinstance(request, Audio | Frames | Interrupt | Played):
             return
+        if self._conversation:
+            request = self._writer.on_request(request)
+            await self._send_edits()
         for observer in self._observers:
             observer.on_request(request)
         match request:
@@ -199,6 +216,8 @@ class Session:
                 await self._start(request)
             case Notice() | ProtocolOutput():
                 await self._send(request)
+            case Check(options):
+                await self._check(options)
             case Resume():
                 await self._send(
                     Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
@@ -213,15 +232,23 @@ class Session:
                 await self._set_pause(paused)
             case _:
                 assert not isinstance(request, ChatInput | AudioLost)
+                if isinstance(request, Instruct | Respond):
+                    await self._send_all(self._offer_tools(request.tools))
                 if self._tool_pass:
                     self._tool_pass.on_request(request)
-                elif isinstance(request, Instruct):
-                    await self._send_all(self._offer_tools(request))
                 if self._pause and isinstance(request, Text):
                     await self._set_pause(False)
                 await self._perform(self._turns.on_request(request))
         if isinstance(request, Pause | Text) and self._conversation:
             await self._update_hold()
+
+    async def _check(self, options: CallOptions) -> None:
+        try:
+            await self._context.engine.check(_for_engine(options))
+        except BadInputError as error:
+            await self._send(Checked(str(error)))
+        else:
+            await self._send(Checked())
 
     # The start
 
@@ -259,27 +286,28 @@ class Session:
         self._turns = TurnController(
             start, settings, engine, context.audio_models, self._clock, has_recogniser=recogniser is not None
         )
-        others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
-        self._conversation = await context.engine.open(replace(options, settings=others))
+        self._conversation = await context.engine.open(_for_engine(options))
         self._observers.append(LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing))
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)
-        notices += self._offer_tools(Instruct(options.system_prompt, options.tools))
+        if engine.tools and not engine.calls_tools_itself:
+            self._tool_pass = ToolPass(context, self._history, Instruct(options.system_prompt, options.tools))
+        notices += self._offer_tools(options.tools)
         if context.recordings.on:
             self._recorder = context.recordings.begin(self.id, self.owner.name, context.describe(engine), start)
             self._observers.append(self._recorder)
             self._transcribe(awaited=False)
         return notices
 
-    def _offer_tools(self, instruct: Instruct) -> list[Notice]:
-        if instruct.tools and not self._engine.tools:
+    def _offer_tools(self, tools: tuple[Tool, ...] | None) -> list[Notice]:
+        if tools and not self._engine.tools:
             return [_NO_TOOLS]
-        if not instruct.tools or self._engine.calls_tools_itself:
+        if not tools or not self._tool_pass or self._runs_tool_pass:
             return []
-        self._tool_pass = ToolPass(self._context.engine, self._context.coordinator.tool_pass_slot, instruct)
-        self._tasks.spawn(self._tool_pass.run(self._send))
-        return [] if self._transcribe(awaited=True) else [_ONLY_TYPED_TOOLS]
+        self._runs_tool_pass, transcribed = True, self._transcribe(awaited=True)
+        self._tasks.spawn(self._tool_pass.run(self._send, self._transcriber))
+        return [] if transcribed else [_ONLY_TYPED_TOOLS]
 
     def _transcribe(self, *, awaited: bool) -> bool:
         """Returns whether the call has transcripts from now on."""
@@ -305,12 +333,30 @@ class Session:
                     self._tasks.spawn(self._recognise_overlap(action))
                 case Utterance():
                     assert self._transcriber
-                    await self._transcriber.add(action)
+                    await self._transcriber.add(action, self._writer.item_of(action))
                 case _:
+                    await self._send_edits()
+                    if isinstance(action, EndOfTurn):
+                        self._history.turn = None
                     await self._conversation.send(action)
                     pieces += isinstance(action, Audio)
                     if pieces > 1:  # a long message must not keep the event loop from other calls
                         await asyncio.sleep(0)
+
+    async def _send_edits(self) -> None:
+        """The engine gets the history's edits before any later input."""
+        assert self._conversation
+        while self._writer.edits:
+            async with self._sending_edits:
+                if self._writer.edits:
+                    if self._engine.turn_based:
+                        await self._conversation.send(self._writer.edits[0])
+                    self._record(self._writer.edits.popleft())
+
+    def _record(self, *edits: Edit) -> None:
+        if self._recorder:
+            for edit in edits:
+                self._recorder.on_request(edit)
 
     async def _recognise_overlap(self, request: PartialRequest) -> None:
         partial = await self._context.coordinator.transcribe_partial(request.samples, self._language)
@@ -378,6 +424,7 @@ class Session:
         if self._transcriber and self._transcriber.awaited:
             await self._send(event)
         elif self._recorder:
+            self._writer.on_event(event)
             self._recorder.on_event(event)
 
     async def _send(self, event: Event) -> None:
@@ -396,9 +443,16 @@ class Session:
         self._tasks.spawn(self._connection.flush())
 
     def _observe(self, event: Event) -> None:
+        self._writer.on_event(event)
         for observer in self._observers:
             observer.on_event(event)
         if self._tool_pass:
             self._tool_pass.on_event(event)
         if isinstance(event, Notice):
             self._context.coordinator.count("warnings", event.code)
+
+
+def _for_engine(options: CallOptions) -> CallOptions:
+    """Without the settings that the server applies itself. Raises `BadInputError`."""
+    others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
+    return replace(options, settings=others, language=TurnSettings.parse(options.settings).language)

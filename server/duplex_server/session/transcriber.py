@@ -9,7 +9,7 @@ from duplex_model.engine import Notice, Transcript
 from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
 from duplex_server.turn_taking.tracker import Utterance
 
-_LOST = Notice("transcript_lost", "The recogniser is overloaded, and leaves words out.")
+_LOST = Notice("transcript_lost", "The recogniser is overloaded or has failed, and has left words out.")
 _WAITING_UTTERANCES = 8
 
 
@@ -17,27 +17,31 @@ class Transcriber:
     def __init__(self, coordinator: Coordinator | RemoteCoordinator, language: str | None) -> None:
         self.awaited = False  # by the client or by tools; otherwise the transcripts are only recorded
         self._coordinator, self._language = coordinator, language
-        self._utterances: asyncio.Queue[Utterance] = asyncio.Queue(_WAITING_UTTERANCES)
+        self._utterances: asyncio.Queue[tuple[Utterance, str]] = asyncio.Queue(_WAITING_UTTERANCES)
         self._lost_words = False
 
-    async def add(self, utterance: Utterance) -> None:
+    async def add(self, utterance: Utterance, item: str) -> None:
         """If the recogniser is far behind, this waits rather than lose an awaited transcript."""
         if self._utterances.full() and not self.awaited:
             self._lost_words = True
         else:
-            await self._utterances.put(utterance)
+            await self._utterances.put((utterance, item))
+
+    async def catch_up(self) -> None:
+        await self._utterances.join()
 
     async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:
-        turns, warned, unfinished = 0, False, False
+        turns, unfinished = 0, False
         while True:
-            utterance = await self._utterances.get()
+            utterance, item = await self._utterances.get()
             text: str | None = ""
             if utterance.frames:
                 samples = np.concatenate(utterance.frames)
                 text = await self._coordinator.transcribe(samples, self._language, self.awaited)
             if text or (utterance.last and unfinished):  # the end of a long turn is sent even if it has no words
                 turns, unfinished = turns + 1, not utterance.last
-                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last))
-            if (text is None or self._lost_words) and not warned:
-                warned = True
+                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last, item))
+            if text is None or self._lost_words:
+                self._lost_words = False
                 await send(_LOST)
+            self._utterances.task_done()

@@ -20,13 +20,14 @@ from duplex_model.engine import (
     Interrupt,
     Samples,
     Text,
+    Truncate,
     TurnRules,
 )
 from duplex_model.settings import Settings
 from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.turns import SilenceTimeout
-from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, Start, Truncate
+from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, Start
 from duplex_server.turn_taking.audio_input import AudioInput, AudioModels
 from duplex_server.turn_taking.interruption import Sensitivity, WordsOrLength
 from duplex_server.turn_taking.playback import Playback
@@ -77,7 +78,7 @@ class TurnController:
         self._cut_reply = 0
         self._stalled_reply = 0  # the caller spoke while an outage held it, which is a turn and no backchannel
 
-    def on_request(self, request: Input | Played | Cancel | Truncate) -> Iterator[Action]:
+    def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback
         match request:
             case Audio():
@@ -96,8 +97,6 @@ class TurnController:
                     yield from self._cut(played_s, flushed=True)
                 else:
                     yield Interrupt(reply, min(played_s, playback.sent_s))
-            case Truncate():
-                pass  # the engine corrects only its latest reply
             case TurnRules(detects=detects, end_ms=end_ms):
                 self._rules, self.tracker.ends_turns = request, detects
                 if end_ms:

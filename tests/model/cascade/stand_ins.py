@@ -87,7 +87,7 @@ def stand_in_engine(answer="You said {}.", word_s=0.02):
     """Returns the engine, its chat model, and a list that gets the length of every audio recognised."""
     recognised = []
 
-    def transcribe(samples):
+    def transcribe(samples, language=None):
         recognised.append(len(samples) / 16000)
         levels = [level for level, _ in groupby(np.round(samples * 10).astype(int).tolist()) if level]
         return " ".join(filter(None, (WORDS[level - 1] for level in levels)))

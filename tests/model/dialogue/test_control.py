@@ -1,10 +1,7 @@
 """An application that steers a call: manual turns, notes, a new prompt, and tools."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from duplex_model.cascade.context import ChatContext, Prompt
 from duplex_model.cascade.llm import Message
 from duplex_model.engine import (
     Backchannel,
@@ -61,9 +58,10 @@ def test_notes_get_no_answer_until_one_is_asked_for():
 
 
 def test_a_greeting_needs_no_turn_and_its_instructions_are_not_kept():
-    result = call(Respond("greet"), 3.0, say("one", 0.5), silence(3))
-    assert result.replies == ["You said greet.", "You said one."]
-    assert result.remembered == ["You said greet.", "one"]
+    result = call(Respond("greet"), 3.0, say("one", 0.5), silence(3), answer="Hi.")
+    assert result.replies == ["Hi.", "Hi."]
+    assert result.chat.requests[0][1:] == [Message("user", "[Instructions to the assistant: greet]")]
+    assert result.remembered == ["[no speech]", "Hi.", "one"]
 
 
 def test_a_request_that_gets_no_words_is_answered_with_no_reply():
@@ -75,7 +73,7 @@ def test_a_request_during_a_reply_brings_a_second_only_after_a_note():
     opening = Respond("go"), 1.0
     assert len(call(*opening, Respond(), 20.0, answer=LONG).replies) == 1
     result = call(*opening, Note("user", "more"), Respond(), 20.0, answer=LONG)
-    assert (result.replies, result.remembered) == ([LONG, LONG], [LONG, "more"])
+    assert (result.replies, result.remembered) == ([LONG, LONG], ["[no speech]", LONG, "more"])
 
 
 def test_a_new_prompt_keeps_the_conversation_and_a_bad_one_changes_nothing():
@@ -109,7 +107,7 @@ def test_a_slow_tool_holds_nothing_up_and_its_result_waits_for_the_caller_to_fin
     result = call(say("two", 0.5), silence(2), say("one", 0.5), silence(3), *late, silence(3), tools=TOOLS)
     assert result.replies == ["You said one.", "You said three."]
     assert NO_RESULT_YET in [message.text for message in result.chat.requests[1]]
-    assert result.remembered == ["two", "", "one", "You said one.", "result", "three"]
+    assert result.remembered == ["two\none", "You said one.", "result", "[no reply]", "three"]
     assert [unit.index for unit in result.of(UnitResult)] == list(range(11))
 
 
@@ -125,23 +123,4 @@ def test_a_result_or_an_instruction_that_is_too_long_is_cut_and_the_question_sta
     result = call(
         Note("tool", long, FIRST_CALL), MANUAL, say("one", 0.5), EndOfTurn(), Respond(long), 3.0, answer="Yes."
     )
-    assert (result.of(Notice), result.remembered[-1][:9]) == ([TEXT_CUT] * 2, "one\n\nword")
-
-
-@given(st.lists(st.tuples(st.sampled_from(["turn", "call", "user", "assistant", "tool"]), st.integers(1, 30))))
-def test_no_mix_of_turns_and_notes_outgrows_the_window_or_repeats_a_call(steps):
-    def count(message):
-        return len(message.text.split()) + 2
-
-    context, calls = ChatContext(Prompt([Message("system", "s")]), count, 120), []
-    for kind, size in steps:
-        if kind in ("turn", "call"):
-            calls += [ToolCall(str(len(calls)), "f", "{}")] * (kind == "call")
-            context.commit_reply("q " * size, "a " * size, calls=calls[-1:] * (kind == "call"))
-        elif kind != "tool" or calls:
-            context.add_note(Message(kind, "n " * size, call=calls[size % len(calls)] if kind == "tool" else None))
-        for request in (context.request(""), context.request("w " * size)):
-            assert sum(map(count, request)) <= 120
-            assert request[-1].role != "assistant"
-            named = [message.call for message in request if message.call]
-            assert len(set(named)) == len(named)
+    assert (result.of(Notice), result.remembered[-1][:9]) == ([TEXT_CUT] * 2, "one\n[Inst")

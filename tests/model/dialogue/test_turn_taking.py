@@ -7,8 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.cascade.context import ChatContext, Prompt
-from duplex_model.cascade.llm import Message
 from duplex_model.engine import (
     Audio,
     Backchannel,
@@ -51,10 +49,10 @@ def test_a_turn_ends_when_the_audio_stops_coming_but_not_at_a_hiccup():
     assert 5.5 <= done.pieces[0][0] <= 6
 
 
-def test_speech_before_a_slow_reply_is_audible_joins_the_same_turn():
+def test_speech_before_a_slow_reply_is_audible_is_its_own_turn_and_gets_the_same_reply():
     done = call(say("one", 1), silence(1), say("two", 1), silence(1), word_s=0.5)
     assert done.replies == ["You said one two."]
-    assert done.of(Transcript) == [Transcript("one", 1), Transcript("one two", 1)]
+    assert done.of(Transcript) == [Transcript("one", 1), Transcript("two", 2)]
 
 
 def test_speech_starts_with_the_first_clause_and_keeps_a_small_lead():
@@ -154,10 +152,10 @@ def test_bad_text_gets_a_notice():
     assert done.replies == ["You said fine."]
 
 
-def test_a_chat_server_that_is_down_costs_one_reply():
+def test_a_chat_server_that_is_down_costs_one_reply_and_none_of_the_callers_words():
     done = call(say("fail", 1), silence(2), say("one", 1), silence(1))
     assert done.of(Notice) == [Notice("chat_failed", "The chat server is down.")]
-    assert (done.replies, done.remembered) == (["You said one."], ["one"])
+    assert (done.replies, done.remembered) == (["You said fail one."], ["fail\none"])
 
 
 def test_any_other_failure_ends_the_call_with_a_typed_error():
@@ -206,23 +204,3 @@ def test_cues_come_in_the_order_of_a_turn(probabilities, end_ms):
     allowed = {None: {Cue.SPEECH}, Cue.SPEECH: {Cue.PAUSE}, Cue.PAUSE: {Cue.SPEECH, Cue.END}, Cue.END: {Cue.SPEECH}}
     assert all(after in allowed[before] for before, after in zip([None, *cues], cues, strict=False))
     assert not detector.in_turn
-
-
-@given(st.lists(st.tuples(st.integers(1, 150), st.integers(0, 60)), max_size=30))
-def test_memory_keeps_the_prompt_and_the_newest_turns_within_its_window(sizes):
-    def count(message):
-        return len(message.text) + 2
-
-    opening, turns = [Message("system", "x" * 18)], []
-    context = ChatContext(Prompt(opening), count, 120)
-    for number, (said, answered) in enumerate(sizes):
-        said = chr(65 + number) * said
-        first, *kept, last = context.request(said)
-        assert sum(map(count, [first, *kept, last])) <= 120
-        assert first == opening[0]
-        assert last.text == said or (len(said) > 98 and said.endswith(last.text) and len(last.text) > 80)
-        assert [message.text for message in kept] == turns[len(turns) - len(kept) :]
-        context.commit_reply(said, "a" * answered)
-        turns += [said, "a" * answered]
-        assert context.tokens <= 120
-        assert len(said) + answered > 96 or context.messages[-2].text == said

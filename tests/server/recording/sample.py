@@ -1,4 +1,6 @@
-"""A short call with every kind of entry. tests/data/recordings/format-1 is this call, and is never written again."""
+"""A short call with every kind of entry. The folders in tests/data/recordings hold it, and are never written again."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from duplex_server.recording.writer import Writer
 from tests.paths import DATA
 
 FIXTURE = DATA / "recordings" / "format-1"
+FORMAT_2 = DATA / "recordings" / "format-2"
 IMAGE = b"\x89PNG and so on"
 CALL = ToolCall("call_1", "weather", '{"city": "Rome"}')
 HEADER = {
@@ -51,8 +54,17 @@ ITEMS = [
     (1.4, answer(2, "Sunny.", last=True)),
     (1.6, engine.Notice("invalid_field", "Something was ignored.")),
     *((1.7, item) for item in (engine.Interrupt(), engine.Backchannel(), engine.EndOfTurn(), engine.TurnRules())),
-    *((1.7, item) for item in (engine.Instruct("Be kind."), events.Truncate(2, 0), events.Pause(True))),
+    *((1.7, item) for item in (engine.Instruct("Be kind."), engine.Truncate(2, 0), events.Pause(True))),
     (1.8, Ended(Cause.HUNG_UP)),
+]
+_IDS = {engine.Text: "item-1", engine.Note: "item-2"}
+_ORDER = ["turn-1", "reply-1", "item-1", "call-call_1", "item-2", "reply-2"]
+EDITED_ITEMS = [
+    *((at_s, replace(item, item=_IDS[type(item)]) if type(item) in _IDS else item) for at_s, item in ITEMS[:-1]),
+    *((1.7, engine.Place(item, after)) for item, after in zip(_ORDER, [None, *_ORDER], strict=False)),
+    *((1.7, item) for item in (engine.Place("item-3", None), engine.Note("system", "First", item="item-3"))),
+    *((1.7, item) for item in (engine.Remove("item-1"), engine.Remove("item-2"), engine.Remove("turn-1", True))),
+    ITEMS[-1],
 ]
 
 

@@ -16,7 +16,7 @@ from duplex_server.recording import layout
 from duplex_server.recording.export import Timeline, export
 from duplex_server.recording.reader import Recording
 from duplex_server.recording.writer import RECORDED_TYPES, Stopped, Writer
-from tests.server.recording.sample import FIXTURE, HEADER, IMAGE, ITEMS, answer, level, write
+from tests.server.recording.sample import EDITED_ITEMS, FIXTURE, FORMAT_2, HEADER, IMAGE, ITEMS, answer, level, write
 
 FILES = {path.name: path.read_bytes() for path in sorted(FIXTURE.iterdir())}
 places = st.sampled_from([*FILES, *[layout.EVENTS] * 3]).flatmap(
@@ -62,10 +62,28 @@ def test_format_1_opens_whole_and_exports(tmp_path):
     assert {path.stat().st_mode & 0o777 for path in (wav, text, *frames.iterdir())} == {0o600}
 
 
-def test_the_writer_still_writes_format_1(tmp_path):
-    assert {type(item) for _, item in ITEMS} == RECORDED_TYPES - {Stopped}
-    folder = write(tmp_path / "new")
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
+def test_format_2_exports_in_the_historys_order_and_without_deleted_items():
+    recording = Recording(FORMAT_2)
+    assert (recording.problems, Timeline(recording).transcript().splitlines()[1:]) == (
+        [],
+        [
+            "[00:01.6] Warning: Something was ignored.",
+            "[00:01.7] Application, as system: First",
+            "[00:00.1] Caller: Hello there",
+            '[00:00.4] Assistant: Good day [cut off after "Good"]',
+            '[00:01.2] Tool call: weather {"city": "Rome"}',
+            "[00:01.5] Assistant: Sunny.",
+            "[00:01.8] End: hung_up",
+        ],
+    )
+
+
+def test_the_writer_still_writes_format_2(tmp_path):
+    assert {type(item) for _, item in EDITED_ITEMS} == RECORDED_TYPES - {Stopped}
+    folder = write(tmp_path / "new", EDITED_ITEMS)
+    assert [(path.name, path.read_bytes()) for path in sorted(folder.iterdir())] == [
+        (path.name, path.read_bytes()) for path in sorted(FORMAT_2.iterdir())
+    ]
     with wave.open(str(folder / layout.CALLER)) as wav:
         assert (wav.getframerate(), wav.getnframes()) == (16_000, 2400)
 
@@ -105,8 +123,8 @@ def test_a_changed_byte_is_reported_and_costs_two_lines_at_most(altered, place, 
 
 def test_other_things_get_a_clear_message(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "copy")
-    (folder / layout.EVENTS).write_bytes(layout.encode_line({"type": layout.KIND, "format": 2}))
-    with pytest.raises(BadInputError, match=r"format 2, and this version reads up to 1\. Upgrade"):
+    (folder / layout.EVENTS).write_bytes(layout.encode_line({"type": layout.KIND, "format": 3}))
+    with pytest.raises(BadInputError, match=r"format 3, and this version reads up to 2\. Upgrade"):
         Recording(folder)
     (folder / layout.EVENTS).write_text('{"some": "log"}\n')
     for path in (folder, tmp_path, tmp_path / "missing", FIXTURE.parent.parent / "tiny" / "config.json"):

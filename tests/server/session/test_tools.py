@@ -3,16 +3,31 @@
 import asyncio
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from duplex_model.engine import Calls, Instruct, Note, Respond, Tool, ToolCall, Transcript, Usage
+from duplex_model.engine import (
+    Calls,
+    Instruct,
+    Note,
+    Notice,
+    Remove,
+    Respond,
+    Text,
+    Tool,
+    ToolCall,
+    Transcript,
+    TurnRules,
+    Usage,
+)
 from duplex_model.errors import BadInputError
 from duplex_model.messages import Finished
 from duplex_server.events import File
 from duplex_server.media.chat_files import ChatFiles
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
+from duplex_server.session.history import HistoryWriter
 from duplex_server.session.tools import ToolPass
 from tests.clock import simulated
 from tests.model.cascade.stand_ins import say, stand_in_engine
@@ -166,26 +181,54 @@ async def test_the_files_of_one_chat_are_limited_together():
         await files.decode(File("audio", b""))
 
 
-@simulated
-async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next():
-    engine, told = ChatsBeside(), asyncio.Queue()
-    tool_pass = ToolPass(engine, asyncio.Semaphore, Instruct(None, (Tool("count"),)))
-    running = asyncio.create_task(tool_pass.run(told.put))
-    for turn, text in enumerate(("count sheep", "thanks")):
-        tool_pass.on_event(Transcript(text, turn))
+async def passes_over(*steps):
+    """The messages of each pass, and what the passes sent."""
+    engine, writer, told = ChatsBeside(), HistoryWriter(), []
+    context = SimpleNamespace(engine=engine, coordinator=SimpleNamespace(tool_pass_slot=asyncio.Semaphore))
+    tool_pass = ToolPass(context, writer.history, Instruct(None, (Tool("count"), Tool("spell"))))
+
+    async def send(event):
+        writer.on_event(event)
+        tool_pass.on_event(event)
+        told.append(event)
+
+    running = asyncio.create_task(tool_pass.run(send, None))
+    for step in steps:
+        if isinstance(step, Transcript):
+            await send(step)
+        elif isinstance(step, Remove):
+            writer.history.remove(step.item)
+        else:
+            tool_pass.on_request(writer.on_request(step))
         await asyncio.sleep(1)
     await asyncio.sleep(9)
     running.cancel()
-    assert [[each.role for each in request.messages[1:]] for request in engine.requests] == [["user"], ["user", "tool"]]
+    return engine.requests, told
 
 
 @simulated
-async def test_a_pass_reads_the_start_of_a_long_result_and_the_end_of_long_speech():
-    engine = ChatsBeside()
-    tool_pass = ToolPass(engine, asyncio.Semaphore, Instruct(None, (Tool("count"),)))
-    running = asyncio.create_task(tool_pass.run(asyncio.Queue().put))
-    tool_pass.on_request(Note("tool", "first" + "." * 2000, ToolCall("c", "count", "{}")))
-    tool_pass.on_event(Transcript("." * 2000 + "last", 1))
-    await asyncio.sleep(1)
-    running.cancel()
-    assert [each.content for each in engine.requests[0].messages[1:]] == ["first" + "." * 1495, "." * 1496 + "last"]
+async def test_words_that_come_during_a_pass_do_not_hide_its_call_from_the_next():
+    requests, _ = await passes_over(Transcript("count sheep", 1), Transcript("thanks", 2))
+    assert [[each.role for each in request.messages[1:]] for request in requests] == [
+        ["user"],
+        ["user", "user", "tool"],
+    ]
+
+
+@simulated
+async def test_a_pass_reads_the_history_as_it_is_and_warns_once_of_what_it_leaves_out():
+    result = Note("tool", "first" + "." * 4000, ToolCall("c", "count", "{}"))
+    notes = Note("system", "Be exact."), Note("user", "deleted"), Remove("item-2"), Note("user", "asked"), result
+    (first, second), told = await passes_over(*notes, Text("more"), Text("." * 4000 + "last"))
+    assert [each.content[:9] for each in first.messages[1:]] == ["Be exact.", "asked", "first....", "more"]
+    assert [each.content[-6:] for each in second.messages[1:]] == ["exact.", "..last"]
+    assert [event.code for event in told if isinstance(event, Notice)] == ["context_trimmed"]
+
+
+@simulated
+async def test_a_pass_follows_a_requests_choice_of_tools_and_waits_for_it_with_manual_turns():
+    manual, spell = TurnRules(False, False, False), (Tool("spell"),)
+    requests, _ = await passes_over(manual, Transcript("count sheep", 1), Respond(tools=()))
+    assert requests == []
+    requests, _ = await passes_over(manual, Transcript("hello", 1), Respond(tools=spell, must_call=True))
+    assert [(request.tools, request.must_call) for request in requests] == [(spell, True)]

@@ -51,6 +51,13 @@ class _OpenUnit:
     spoken: list[int] = field(default_factory=list)
     hidden: list[Tensor] = field(default_factory=list)  # one for each spoken token
     end_of_turn: bool = False
+    at_limit: bool = False
+
+
+def prompt_tokens(model: MiniCPMO, system_prompt: str) -> list[int]:
+    """Raises `BadInputError`."""
+    limit = model.options.window_tokens // 2
+    return model.vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
 
 
 class DuplexCapability:
@@ -72,6 +79,7 @@ class DuplexCapability:
             AudioStream(audio, MelStream(audio.mel_bins), self._runtime.audio.pool.new()),
         )
         self._unit: _OpenUnit  # the latest, or at first the prompt
+        self.has_evicted = False
 
     @property
     def usage(self) -> Usage:
@@ -91,7 +99,7 @@ class DuplexCapability:
         """Feeds the prompt with the `voice` clip. Speech takes `speech_voice`, else `voice`, else the default."""
         model, state = self._model, self._state
         clip, speech_voice = model.choose_voices(voice, speech_voice)
-        text = self._prompt_tokens(system_prompt)
+        text = prompt_tokens(self._model, system_prompt)
         with self._step("new", "between units"):
             job, self._clip = Job(self._runtime, PROMPT_SECONDS), clip
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
@@ -102,7 +110,7 @@ class DuplexCapability:
 
     async def instruct(self, system_prompt: str) -> None:
         """Replaces the system prompt. The units stay as they were computed, as they do after an eviction."""
-        text = self._prompt_tokens(system_prompt)
+        text = prompt_tokens(self._model, system_prompt)
         with self._step("between units", "between units"):
             job = Job(self._runtime, PROMPT_SECONDS)
             await self._feed_prompt(job, text)
@@ -166,6 +174,7 @@ class DuplexCapability:
                 text=self._text(),
                 audio=audio,
                 end_of_turn=unit.end_of_turn,
+                at_limit=unit.at_limit and unit.end_of_turn,
                 stop=stop,
                 usage=input_usage(unit.input_tokens) + Usage(0, 0, 0, len(unit.spoken), len(codes)),
                 timings_ms=unit.job.timings_ms,
@@ -221,10 +230,6 @@ class DuplexCapability:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompt_tokens(self, system_prompt: str) -> list[int]:
-        limit = self._model.options.window_tokens // 2
-        return self._vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
-
     async def _feed_prompt(self, job: Job, text: list[int]) -> None:
         model, state, vocabulary = self._model, self._state, self._vocabulary
         embeddings = [] if self._clip is None else (await encode_clips(job, [self._clip], model.config.audio))[0]
@@ -253,7 +258,7 @@ class DuplexCapability:
             if unit.end_of_turn:  # more text would reopen the turn and hide its end
                 return vocabulary.chunk_eos, "turn_end"
             if slot > 0 and state.turn_tokens >= (self._settings.max_turn_tokens or np.inf):
-                token = vocabulary.turn_eos
+                unit.at_limit, token = token != vocabulary.turn_eos, vocabulary.turn_eos
             state.turn_open = True
             if slot > 0 and len(vocabulary.decode([*unit.spoken, token])) >= _UNIT_CHARACTERS:
                 return vocabulary.chunk_eos, "char_cap"
@@ -281,6 +286,7 @@ class DuplexCapability:
             context.prompt.truncate(len(self._state.prefix))
             await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
         await job.evict(context, eviction)
+        self.has_evicted = True
         self._runtime.trims[f"{self._settings.sliding_window_mode}_window"] += 1
 
     def _open_unit(self) -> None:

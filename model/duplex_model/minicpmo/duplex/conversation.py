@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from duplex_model.channel import Channel
+from duplex_model.context_window import CONTEXT_TRIMMED
 from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
@@ -29,16 +30,18 @@ from duplex_model.engine import (
     Respond,
     Samples,
     Text,
+    Truncate,
     TurnRules,
     UnitResult,
 )
 from duplex_model.errors import BadInputError, EngineFaultError
+from duplex_model.history import HISTORY_FIXED
 from duplex_model.minicpmo.duplex.call import DEFAULT_PROMPT, DuplexCapability
 from duplex_model.minicpmo.duplex.state import Unit
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
-from duplex_model.minicpmo.processing.prompt import as_text
+from duplex_model.minicpmo.processing.prompt import as_instructions, as_text
 from duplex_model.speech.spoken_text import SpokenText
 
 _WAITING_UNITS = 2
@@ -139,7 +142,7 @@ class DuplexConversation:
                 await self._add_frames(item)
             case Text():
                 await self._queue(UnitInput(text=item, force_listen=self._consume_interrupt()))
-            case Note():
+            case Note(role, call=call) if role == "tool" or not call:  # a call is read with its result
                 text, notice = as_text(item, self._model.vocabulary)
                 if notice:
                     await self._outputs.put(notice)
@@ -156,6 +159,8 @@ class DuplexConversation:
                     self._cancel_request()
                 if reply == self._replies and played_s is not None:
                     await self._outputs.put(Heard(reply, self._spoken.heard(played_s), played_s))
+            case Truncate():
+                await self._outputs.put(HISTORY_FIXED)
             case Hold(held):
                 self._held = held
             case Instruct() | TurnRules():
@@ -199,7 +204,10 @@ class DuplexConversation:
         if self._splitter.open.force_listen:
             await self._queue(self._splitter.flush())
         if request.instructions.strip():
-            await self._queue(UnitInput(text=Text(request.instructions, "instructions"), is_note=True))
+            text, notice = as_instructions(request.instructions, self._model.vocabulary)
+            if notice:
+                await self._outputs.put(notice)
+            await self._queue(UnitInput(text=text, is_note=True))
         unit = self._splitter.flush()
         unit.request = request
         await self._queue(unit)
@@ -231,6 +239,7 @@ class DuplexConversation:
         self._units.put_now(self._stamped(self._splitter.flush()))
 
     async def _answer_units(self) -> None:
+        warned = False
         try:
             async for item in self._units:
                 if isinstance(item, TurnRules):
@@ -242,6 +251,9 @@ class DuplexConversation:
                 else:
                     await self._outputs.put(await self._answer(item))
                     await self._call.finalize()
+                    if self._call.has_evicted and not warned:
+                        warned = True
+                        await self._outputs.put(CONTEXT_TRIMMED)
                     self._unanswered.remove(item)
                 self._schedule_silence()
         except Exception as error:  # the call's boundary: any failure ends this call alone, with one typed error
@@ -263,7 +275,7 @@ class DuplexConversation:
             else:
                 await self._call.prefill(unit.samples, unit.frames)
         except BadInputError as error:
-            return Notice("bad_text" if unit.text else "bad_audio", str(error))
+            return Notice("bad_text", str(error), unit.text.item) if unit.text else Notice("bad_audio", str(error))
         self._has_new_note |= unit.is_note
         if unit.request and (self._pending or (self._in_reply and not self._has_new_note)):
             self._outputs.put_now(NoReply(unit.request.number))
@@ -283,6 +295,7 @@ class DuplexConversation:
                 result.audio,
                 last=result.end_of_turn or interrupted,
                 interrupted=interrupted,
+                at_limit=result.at_limit,
                 answers=asked.number if asked else 0,
                 context_tokens=self._call.context_tokens,
                 heard_s=unit.heard_s,

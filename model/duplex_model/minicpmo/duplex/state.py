@@ -68,6 +68,7 @@ class Unit:
     output_tokens: Sequence[int]  # the terminator is the last
     codes: Sequence[int]
     trace: Mapping[str, Sequence[Tensor]] = field(default_factory=dict, repr=False)  # with ModelOptions.trace
+    at_limit: bool = False  # with `end_of_turn`: `max_turn_tokens` ended the turn
 
 
 def show_tokens(tokens: Iterable[int], vocabulary: Vocabulary) -> str:

@@ -4,6 +4,7 @@ Control tokens are added by id, so text from a caller never becomes one.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from duplex_model.engine import Note, Notice, Text, Usage
 from duplex_model.errors import BadInputError
@@ -91,12 +92,20 @@ def frame_tokens(frames: Iterable[Frame], queries: int, vocabulary: Vocabulary) 
 def as_text(note: Note, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
     """Formats a note. A tool result includes its call, which the model has not seen, and is cut to fit a unit."""
     if not note.call:
-        return Text(note.text, note.role), None
-    whole, room = f"{note.call.name}({note.call.arguments}): {note.text}", MAX_INPUT_TOKENS - 2 * _LABEL_CHARACTERS
+        return Text(note.text, note.role, note.item), None
+    return _cut_to_unit(Text(f"{note.call.name}({note.call.arguments}): {note.text}", item=note.item), vocabulary)
+
+
+def as_instructions(instructions: str, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+    return _cut_to_unit(Text(instructions, "instructions"), vocabulary)
+
+
+def _cut_to_unit(whole: Text, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+    room = MAX_INPUT_TOKENS - 2 * _LABEL_CHARACTERS
     text = cut_to_fit(
-        whole[: 8 * room].encode(errors="replace").decode(), lambda part: len(vocabulary.encode(part)) <= room
+        whole.text[: 8 * room].encode(errors="replace").decode(), lambda part: len(vocabulary.encode(part)) <= room
     )
-    return Text(text), TEXT_CUT if len(text) < len(whole) else None
+    return replace(whole, text=text), TEXT_CUT if len(text) < len(whole.text) else None
 
 
 def labelled(text: str, label: str) -> str:

@@ -61,6 +61,7 @@ class HalfDuplex:
         self.prompt_usage = Usage()
         self.job = Job(model.runtime)  # the latest step's
         self.generator: AnswerGenerator | None = None  # the latest
+        self.has_evicted = False
 
     async def prepare(self, system: Content, speech_voice: Samples) -> None:
         model, context = self._model, self.state.context
@@ -194,4 +195,5 @@ class HalfDuplex:
         eviction = context.due(self._window)
         if eviction and (units := min(eviction.units, len(context.units) - self.state.in_turn)):
             await Job(self._model.runtime).evict(context, replace(eviction, units=units))
+            self.has_evicted = True
             self._model.runtime.trims["half_duplex_window"] += 1

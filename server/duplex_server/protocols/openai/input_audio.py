@@ -1,32 +1,29 @@
 """The input audio buffer, and the items and transcripts of the caller's turns."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
-from duplex_server import limits
+from duplex_model.history import Item, turn_item
 from duplex_server.events import Speech
 from duplex_server.media.audio_codecs import Format, Resampler
-from duplex_server.protocols.openai.items import Item, Items, new_item
+from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.outbox import Outbox
 from duplex_server.protocols.openai.session import SessionConfig
 from duplex_server.protocols.validation import RefusedError
 
 BUFFER_S = 300
 
-_KEPT_TURNS = 32
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 @dataclass
 class _Turn:
-    item: Item
+    wire: WireItem
     began_s: float
     ended_s: float | None = None
     words: str = ""
-    transcribed: bool = False
 
 
 class InputAudioBuffer:
@@ -37,10 +34,8 @@ class InputAudioBuffer:
         self._sent_s = 0.0
         self._committed_s = 0.0  # the end of the latest turn
         self._settled_s = 0.0  # the client has committed or cleared the audio up to here
-        self._turns: deque[_Turn] = deque(maxlen=_KEPT_TURNS)
+        self._turns: dict[str, _Turn] = {}  # that may yet get words, by the history's ids
         self._open: _Turn | None = None
-        self._latest = Transcript("", 0)
-        self._unanswered = False  # a turn has been committed since the latest reply began
 
     @property
     def buffered_s(self) -> float:
@@ -76,65 +71,64 @@ class InputAudioBuffer:
         if self._open:
             self.close_turn()
         else:
-            self._commit_turn(self._new_turn(self._committed_s), self._sent_s)
+            self._commit_turn(self._start_turn(self._committed_s), self._sent_s)
         self._settled_s = self._sent_s
         return chain(audio, [EndOfTurn()])
 
     def clear(self) -> list[Input]:
         self._buffer.clear()
-        may_forget = self._open or not self._unanswered  # the engine would forget a committed turn too
         if turn := self._open:
             self._stop(turn, self._sent_s)
-            self._turns.remove(turn)
+            self._items.history.remove(turn.wire.item.id)
         self._outbox.add("input_audio_buffer.cleared")
         released = self._sent_s > self._committed_s
         self._settled_s = self._committed_s = self._sent_s
-        return [Backchannel()] if released and may_forget else []
+        return [Backchannel()] if released else []
 
-    def add_item(self, item: Item, data: bytes) -> Iterable[Input]:
+    def add_item(self, wire: WireItem, data: bytes) -> Iterator[Input]:
         """Makes a whole turn of an item that has its own audio."""
-        self.close_turn()
-        self._turns.append(turn := _Turn(item, self._sent_s))
-        audio, self._unanswered = self._convert(data), True
+        if self._open:
+            self.close_turn()
+            yield EndOfTurn()
+        turn = self._start_turn(self._sent_s, wire)
+        audio = self._convert(data)
         turn.ended_s = self._settled_s = self._committed_s = self._sent_s
-        return chain(audio, [EndOfTurn()])
+        yield from chain(audio, [EndOfTurn()])
 
     def on_speech(self, speech: Speech) -> None:
         if not speech.started:
             self.close_turn(speech.at_s)
         elif self._session.rules.detects and not self._open and not self._is_settled(speech.at_s):
-            self._open = self._new_turn(speech.at_s)
+            self._open = self._start_turn(speech.at_s)
             at_ms = round(1000 * speech.at_s)
-            self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.item.id)
+            self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.wire.id)
 
-    def on_reply(self) -> None:
-        self.close_turn()
-        self._unanswered = False
-
-    def close_turn(self, at_s: float | None = None) -> None:
+    def close_turn(self, at_s: float | None = None, before: Item | None = None) -> None:
+        """The open turn's item goes last, or `before` a reply that has begun meanwhile."""
         if turn := self._open:
             at_s = max(turn.began_s, self._sent_s if at_s is None else at_s)
             self._stop(turn, at_s)
-            self._commit_turn(turn, at_s)
+            self._commit_turn(turn, at_s, before)
 
     def on_transcript(self, transcript: Transcript) -> None:
-        earlier, self._latest = self._latest, transcript
-        words = transcript.text.removeprefix(earlier.text if earlier.turn == transcript.turn else "").strip()
-        turn = next((turn for turn in reversed(self._turns) if turn.began_s < transcript.heard_s), None)
-        if turn is None or turn.transcribed:  # the engine heard a turn that the detector did not
-            if not words:
-                return
-            turn = _Turn(_spoken_item(), turn.began_s if turn else 0)
-            self._commit_turn(turn, transcript.heard_s)
-        if turn is self._open and transcript.last:
-            self.close_turn(transcript.heard_s)
+        item_id, words = turn_item(transcript), transcript.text
+        turn, item = self._turns.get(item_id), self._items.history.find(item_id)
+        if item and not self._items.of(item_id):  # the engine heard a turn that the detector did not
+            self._announce(turn := _Turn(_spoken_item(item), min(self._committed_s, item.at_s)), item.at_s)
+        if not turn or not (item or turn is self._open):  # the client has deleted it
+            return
+        if transcript.last:
+            self._turns.pop(item_id, None)
+            if turn is self._open:
+                self.close_turn(transcript.heard_s)
         piece = f" {words}" if turn.words and words else words
-        turn.words, turn.transcribed = (turn.words + piece)[: limits.PROMPT_CHARACTERS], transcript.last
-        index = next(index for index, part in enumerate(turn.item.body["content"]) if part["type"] == "input_audio")
-        turn.item.body["content"][index]["transcript"] = turn.words
+        turn.words += piece
+        content = turn.wire.body["content"]
+        index = next(index for index, part in enumerate(content) if part["type"] == "input_audio")
+        content[index]["transcript"] = turn.words
         if not self._session.transcription:
             return
-        where = {"item_id": turn.item.id, "content_index": index}
+        where = {"item_id": turn.wire.id, "content_index": index}
         if piece:
             self._outbox.add(f"{_TRANSCRIPTION}.delta", **where, delta=piece)
         if transcript.last:
@@ -145,19 +139,33 @@ class InputAudioBuffer:
         """Whether the client has committed or cleared the audio at this time, and has sent none since."""
         return at_s < self._settled_s == self._sent_s
 
-    def _new_turn(self, began_s: float) -> _Turn:
-        self._turns.append(turn := _Turn(_spoken_item(), began_s))
+    def _start_turn(self, began_s: float, wire: WireItem | None = None) -> _Turn:
+        history = self._items.history
+        turn = _Turn(wire or _spoken_item(Item(history.new_id())), began_s)
+        history.start_turn(turn.wire.item)
+        self._turns = {item.id: self._turns[item.id] for item in history if item.id in self._turns}
+        self._turns[turn.wire.item.id] = turn
         return turn
 
     def _stop(self, turn: _Turn, at_s: float) -> None:
         self._open = None
-        self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.item.id)
+        self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.wire.id)
 
-    def _commit_turn(self, turn: _Turn, ended_s: float) -> None:
-        turn.ended_s, self._committed_s, self._unanswered = ended_s, max(ended_s, self._committed_s), True
-        self._outbox.add("input_audio_buffer.committed", previous_item_id=self._items.last_id, item_id=turn.item.id)
-        self._items.add(turn.item)
-        self._items.send_event("done", turn.item)
+    def _commit_turn(self, turn: _Turn, ended_s: float, before: Item | None = None) -> None:
+        history, item = self._items.history, turn.wire.item
+        if before:
+            item.at_s = before.at_s
+            history.insert(item, history.before(before))
+        else:
+            history.append(item)
+        self._announce(turn, ended_s)
+
+    def _announce(self, turn: _Turn, ended_s: float) -> None:
+        turn.ended_s, self._committed_s = ended_s, max(ended_s, self._committed_s)
+        previous_id = self._items.previous_id(turn.wire)
+        self._outbox.add("input_audio_buffer.committed", previous_item_id=previous_id, item_id=turn.wire.id)
+        self._items.announce(turn.wire)
+        self._items.send_event("done", turn.wire)
 
     def _drain_buffer(self) -> Iterator[Audio]:
         whole = len(self._buffer) - len(self._buffer) % self._session.input_format.sample_bytes
@@ -171,8 +179,8 @@ class InputAudioBuffer:
         return _decode_by_second(memoryview(data)[: count * audio_format.sample_bytes], audio_format, self._resampler)
 
 
-def _spoken_item() -> Item:
-    return new_item("message", role="user", content=[{"type": "input_audio", "transcript": None}])
+def _spoken_item(item: Item) -> WireItem:
+    return wire_item(item, "message", role="user", content=[{"type": "input_audio", "transcript": None}])
 
 
 def _decode_by_second(data: memoryview, audio_format: Format, resampler: Resampler) -> Iterator[Audio]:

@@ -1,9 +1,10 @@
-"""The conversation as the client sees it: a list of items. The engine keeps its own memory."""
+"""The call's history as the client sees it: each item in its wire form, and the client's edits."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from duplex_model.engine import Frames, Note, ToolCall
+from duplex_model.history import MOST_ITEMS, History, Item
 from duplex_server import limits
 from duplex_server.errors import quoted
 from duplex_server.protocols.openai import messages
@@ -11,12 +12,10 @@ from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.validation import RefusedError
 from duplex_server.protocols.wire_json import Json, base64_bytes
 
-KEPT_ITEMS = 512
-KEPT_CALLS = 128
 
-
-@dataclass
-class Item:
+@dataclass(eq=False)
+class WireItem:
+    item: Item
     body: Json
     reply: int | None = None  # the id of the reply that it holds
 
@@ -25,109 +24,126 @@ class Item:
         return str(self.body["id"])
 
 
-def new_item(kind: str, item_id: str | None = None, status: str = "completed", **fields: object) -> Item:
-    return Item({"id": item_id or new_id("item"), "object": "realtime.item", "type": kind, "status": status, **fields})
+def wire_item(
+    item: Item, kind: str, wire_id: str | None = None, status: str = "completed", **fields: object
+) -> WireItem:
+    body = {"id": wire_id or new_id("item"), "object": "realtime.item", "type": kind, "status": status, **fields}
+    return WireItem(item, body)
 
 
 @dataclass
 class ClientItem:
-    """An item from the client, and the engine's inputs for it. The item keeps no audio or images."""
+    """An item from the client. The history keeps no audio or images."""
 
-    item: Item
-    inputs: list[Frames | Note] = field(default_factory=list)
+    wire: WireItem
+    frames: Frames | None = None
     audio: bytes = b""
+    is_repeat: bool = False  # the same result has come before
+    is_last: bool = field(default=True, init=False)
+
+    @property
+    def note(self) -> Note | None:
+        item = self.wire.item
+        return Note(item.role, item.text, item.call, item.id) if item.text or item.call else None
 
 
 class Items:
+    """The history alone has the items' order."""
+
+    history: History
+
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
-        self._items: list[Item] = []
-        self._calls: dict[str, ToolCall] = {}
-        self._results: dict[str, int] = {}  # a hash of each call's latest result
-        self._forgot_items = self._forgot_calls = False
+        self._wire: dict[str, WireItem] = {}  # by the history's ids
 
-    @property
-    def last_id(self) -> str | None:
-        return self._items[-1].id if self._items else None
+    def of(self, item_id: str) -> WireItem | None:
+        """By the history's id."""
+        return self._wire.get(item_id) if self.history.find(item_id) else None
 
-    def find(self, item_id: str) -> Item | None:
-        return next((item for item in reversed(self._items) if item.id == item_id), None)
+    def find(self, wire_id: str) -> WireItem | None:
+        return next((wire for wire in self._wire.values() if wire.id == wire_id and self.of(wire.item.id)), None)
 
-    def of_reply(self, reply: int) -> Item | None:
-        return next((item for item in reversed(self._items) if item.reply == reply), None)
+    def require(self, wire_id: str, code: str) -> WireItem:
+        if wire := self.find(wire_id):
+            return wire
+        raise RefusedError(code, f"There is no item {quoted(wire_id)} among the latest {MOST_ITEMS}.", "item_id")
 
-    def require(self, item_id: str, code: str) -> Item:
-        if item := self.find(item_id):
-            return item
-        raise RefusedError(code, f"There is no item {quoted(item_id)} among the latest {KEPT_ITEMS}.", "item_id")
+    def previous_id(self, wire: WireItem) -> str | None:
+        previous = self.history.before(wire.item)
+        while previous and previous.id not in self._wire:  # the client is about to learn of it
+            previous = self.history.before(previous)
+        return self._wire[previous.id].id if previous else None
 
-    def add(self, item: Item, index: int | None = None) -> None:
-        self._items.insert(len(self._items) if index is None else index, item)
-        self.send_event("added", item)
-        if len(self._items) > KEPT_ITEMS:
-            del self._items[0]
-            self._forgot_items = True
+    def announce(self, wire: WireItem) -> None:
+        """Shows the client an item that the history has."""
+        self._wire[wire.item.id] = wire
+        self._wire = {item.id: self._wire[item.id] for item in self.history if item.id in self._wire}
+        self.send_event("added", wire)
 
-    def send_event(self, stage: Literal["added", "done"], item: Item) -> None:
-        index = next((at for at, each in enumerate(self._items) if each is item), 0)
-        previous = self._items[index - 1].id if index else None
-        self._outbox.add(f"conversation.item.{stage}", previous_item_id=previous, item=item.body)
+    def send_event(self, stage: Literal["added", "done"], wire: WireItem) -> None:
+        if self.of(wire.item.id):
+            self._outbox.add(f"conversation.item.{stage}", previous_item_id=self.previous_id(wire), item=wire.body)
 
-    def delete(self, item_id: str) -> Item | None:
+    def delete(self, wire_id: str) -> WireItem | None:
         """An item that may have been forgotten counts as deleted."""
-        item = None
-        if self.find(item_id) or not self._forgot_items:
-            self._items.remove(item := self.require(item_id, "item_delete_invalid_item_id"))
-        self._outbox.add("conversation.item.deleted", item_id=item_id)
-        return item
+        wire = None
+        if self.find(wire_id) or not self.history.has_forgotten:
+            wire = self.require(wire_id, "item_delete_invalid_item_id")
+            self.history.remove(wire.item.id)
+            del self._wire[wire.item.id]
+        self._outbox.add("conversation.item.deleted", item_id=wire_id)
+        return wire
 
-    def add_call(self, call: ToolCall) -> None:
-        self._calls[call.id] = call
-        self._results.pop(call.id, None)
-        if len(self._calls) > KEPT_CALLS:
-            del self._calls[oldest := next(iter(self._calls))]
-            self._results.pop(oldest, None)
-            self._forgot_calls = True
+    def on_refused(self, item_id: str) -> None:
+        """The session has removed an item that the engine could not take."""
+        if wire := self._wire.pop(item_id, None):
+            self._outbox.add("conversation.item.deleted", item_id=wire.id)
 
     def create(self, event: messages.ItemCreate) -> ClientItem:
-        item, index = event.item, self._index_after(event.previous_item_id)
-        if item.id and self.find(item.id):
-            raise RefusedError("item_create_duplicate_item_id", f"There is an item {quoted(item.id)}.", "item.id")
-        if isinstance(item, messages.FunctionCall):
-            self.add_call(call := ToolCall(item.call_id or new_id("call"), item.name, item.arguments))
-            stored = new_item(item.type, item.id, call_id=call.id, name=call.name, arguments=call.arguments)
-            created = ClientItem(stored)
+        given, history = event.item, self.history
+        last = next(reversed(history), None)
+        after = self._place_after(event.previous_item_id, last)
+        if given.id and self.find(given.id):
+            raise RefusedError("item_create_duplicate_item_id", f"There is an item {quoted(given.id)}.", "item.id")
+        item = Item(history.new_id(), at_s=history.now_s)
+        if isinstance(given, messages.FunctionCall):
+            call = ToolCall(given.call_id or new_id("call"), given.name, given.arguments)
+            item.role, item.call = "assistant", call
+            created = ClientItem(
+                wire_item(item, given.type, given.id, call_id=call.id, name=call.name, arguments=call.arguments)
+            )
+        elif isinstance(given, messages.FunctionCallOutput):
+            created = self._result(item, given)
         else:
-            created = self._result(item) if isinstance(item, messages.FunctionCallOutput) else _message(item)
-        self.add(created.item, index)
-        self.send_event("done", created.item)
+            created = _message(item, given)
+        created.is_last = after is last
+        history.insert(item, after)
+        self.announce(created.wire)
+        self.send_event("done", created.wire)
         return created
 
-    def _index_after(self, previous_id: str | None) -> int | None:
-        if previous_id == "root":
-            return 0
-        if previous_id and (previous := self.find(previous_id)):
-            return self._items.index(previous) + 1
-        if previous_id and not self._forgot_items:
+    def _place_after(self, previous_id: str | None, last: Item | None) -> Item | None:
+        if previous_id and (previous := self.find(previous_id)) and previous_id != "root":
+            return previous.item
+        if previous_id not in (None, "", "root") and not self.history.has_forgotten:
             problem = f"There is no item {quoted(previous_id)}."
             raise RefusedError("item_create_invalid_previous_item_id", problem, "previous_item_id")
-        return None
+        return None if previous_id else last  # a forgotten item came before all the others
 
-    def _result(self, item: messages.FunctionCallOutput) -> ClientItem:
-        call_id, output = item.call_id, item.output
-        created = ClientItem(new_item(item.type, item.id, call_id=call_id, output=output))
-        if call := self._calls.get(call_id):
-            if self._results.get(call_id) != hash(output):
-                created.inputs.append(Note("tool", output, call))
-            self._results[call_id] = hash(output)
-        elif self._forgot_calls:
-            self._outbox.warn("unknown_tool_call", f"The result is for none of the latest {KEPT_CALLS} calls.")
+    def _result(self, item: Item, given: messages.FunctionCallOutput) -> ClientItem:
+        created = ClientItem(wire_item(item, given.type, given.id, call_id=given.call_id, output=given.output))
+        earlier = next((each for each in reversed(self.history) if each.call and each.call.id == given.call_id), None)
+        if earlier:
+            item.role, item.text, item.call = "tool", given.output, earlier.call
+            created.is_repeat = earlier.role == "tool" and earlier.text == given.output
+        elif self.history.has_forgotten:
+            self._outbox.warn("unknown_tool_call", f"The result's call is not among the latest {MOST_ITEMS} items.")
         else:
-            raise RefusedError("invalid_tool_call_id", f"There was no call {quoted(call_id)}.", "item.call_id")
+            raise RefusedError("invalid_tool_call_id", f"There was no call {quoted(given.call_id)}.", "item.call_id")
         return created
 
 
-def _message(message: messages.MessageItem) -> ClientItem:
+def _message(item: Item, message: messages.MessageItem) -> ClientItem:
     content: list[Json] = []
     texts, images, clips = [], [], []
     for part in message.content:
@@ -147,9 +163,6 @@ def _message(message: messages.MessageItem) -> ClientItem:
     for unit, (size, limit) in sizes.items():
         if size > limit:
             raise RefusedError("invalid_value", f"item.content is over the limit of {limit} {unit}.", "item.content")
-    created = ClientItem(new_item("message", message.id, role=message.role, content=content), audio=b"".join(clips))
-    if images:
-        created.inputs.append(Frames(tuple(images)))
-    if (text := "\n".join(texts)).strip():
-        created.inputs.append(Note(message.role, text))
-    return created
+    item.role, item.text = message.role, text if (text := "\n".join(texts)).strip() else ""
+    wire = wire_item(item, "message", message.id, role=message.role, content=content)
+    return ClientItem(wire, Frames(tuple(images)) if images else None, b"".join(clips))

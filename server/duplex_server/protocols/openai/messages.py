@@ -13,6 +13,7 @@ EVENT_ID_CHARACTERS = 512
 _WORDING = {
     r"(?P<param>\w+\.output_modalities)(\[.*|:too_short)": '{param} must be ["audio"] or ["text"].',
     r"(?P<param>item\.content)\[\d+\]:.*": "{param} must be a list of objects.",
+    r"(?P<param>\w+\.tool_choice).*": '{param} must be auto, none, required or {{"type": "function", "name": ...}}.',
     r"item\.content:too_long": "{param} is over the limit of {max_length} parts.",
     r"(?P<param>response\.metadata)(:too_long|\..{129,}:\w+)": "{param} is over the limit of 16 pairs "
     "with names of 128 characters.",
@@ -67,13 +68,21 @@ class AudioConfig(WireModel):
     output: OrDefault[AudioOutput] = AudioOutput()
 
 
+class FunctionChoice(WireModel, extra="ignore"):
+    type: Literal["function"]
+    name: Name
+
+
+ToolChoice = Name | FunctionChoice
+
+
 class SessionChanges(WireModel):
     type: Literal["realtime"] | None = None
     instructions: Prompt | None = None
     output_modalities: Modalities | None = None
     audio: OrDefault[AudioConfig] = AudioConfig()
     tools: Tools | None = None
-    tool_choice: Any = Field(default=None, description="auto or none. Any other value means auto, with a warning.")
+    tool_choice: ToolChoice | None = Field(default=None, description="auto, none, required, or a function to call.")
     max_output_tokens: Annotated[int, between(1, 2**20)] | Literal["inf"] | None = None
 
 
@@ -195,7 +204,7 @@ class ItemRetrieve(ClientEvent):
 
 
 class ItemDelete(ClientEvent):
-    """Removes an item from the list. The engine forgets only its latest reply."""
+    """Removes an item from the conversation."""
 
     type: Literal["conversation.item.delete"]
     item_id: Name
@@ -214,6 +223,7 @@ class ResponseOptions(WireModel):
     conversation: Any = Field(default=None, description="Only auto is supported.")
     instructions: OrDefault[Prompt] = Field(default="", description="For this response alone.")
     output_modalities: Modalities | None = None
+    tool_choice: ToolChoice | None = Field(default=None, description="For this response alone.")
     metadata: dict[Name, Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=16)
 
 

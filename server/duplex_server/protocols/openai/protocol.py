@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
-from duplex_model.engine import Calls, Heard, NoReply, Notice, Transcript, TurnRules
+from duplex_model.engine import Calls, Heard, NoReply, Notice, Transcript, Truncate, TurnRules
+from duplex_model.history import HISTORY_FIXED, History, reply_item
 from duplex_server import events
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
 from duplex_server.events import Message, Request, queue_fields
@@ -32,12 +33,16 @@ class OpenAIProtocol:
         self._url_settings: Mapping[str, object] = {}
         self._id, self._model = new_id("sess"), ""
         self._session = SessionConfig()
-        self._configured = False
+        self._configured = self._edits_context = False
+        self._refusal = ""  # the answer to the latest `Check`
         self._initial: SessionConfig | None = None  # as it was at the call's start
         self._outbox = Outbox()
         self._items = Items(self._outbox)
         self._audio = InputAudioBuffer(self._outbox, self._items, self._session)
         self._responses = Responses(self._outbox, self._items, self._session)
+
+    def attach(self, history: History) -> None:
+        self._items.history = history
 
     def check_url(self) -> None:
         try:
@@ -61,7 +66,7 @@ class OpenAIProtocol:
             if event.get("type") == "input_audio_buffer.append" and given == event_id:
                 requests = self._append(base64_bytes(event.get("audio"), "audio"))
             else:
-                requests = self._handle(event)
+                requests = self._handle(event, event_id)
         except MalformedError as error:
             param = error.param if isinstance(error, RefusedError) else None
             self._outbox.error(CLIENT_ERROR, error.notice.code, str(error), param, event_id)
@@ -72,12 +77,16 @@ class OpenAIProtocol:
             case events.Queued():
                 self._outbox.add("session.queued", **queue_fields(event))
             case events.Admitted(engine):
-                self._model = engine.name
+                self._model, self._edits_context, self._responses.has_tools = (
+                    engine.name,
+                    engine.turn_based,
+                    engine.tools,
+                )
                 recording = {"recording": True} if event.recording else {}
                 self._outbox.add("session.created", session=self._session.describe(self._id, self._model), **recording)
             case events.Answer():
                 if self._responses.begins_reply(event):
-                    self._audio.on_reply()
+                    self._audio.close_turn(before=self._items.history.find(reply_item(event.reply or 0)))
                 self._responses.on_answer(event)
             case Calls():
                 self._responses.on_calls(event)
@@ -91,8 +100,11 @@ class OpenAIProtocol:
                 self._audio.on_speech(event)
             case Transcript():
                 self._audio.on_transcript(event)
-            case Notice(code, message):
+            case events.Checked(refusal):
+                self._refusal = refusal
+            case Notice(code, message, refused):
                 self._outbox.warn(code, message)
+                self._items.on_refused(refused)
                 if code == "chat_failed":
                     self._responses.on_failure(message)
             case events.Ended(cause, message, retry_after_s=retry_s):
@@ -108,7 +120,7 @@ class OpenAIProtocol:
             return ()
         return self._started()
 
-    def _handle(self, fields: Json) -> Iterable[Request]:
+    def _handle(self, fields: Json, event_id: str | None) -> Iterable[Request]:
         kind = messages.PARSER.parse(messages.ClientEvent, fields).type
         match event := messages.PARSER.parse(_MODELS.get(kind, messages.ClientEvent), fields):
             case messages.AudioCommit():
@@ -116,16 +128,15 @@ class OpenAIProtocol:
             case messages.AudioClear():
                 return self._audio.clear()
             case messages.SessionUpdate():
-                return self._update(event.session)
+                return self._update(event.session, event_id)
             case messages.ItemCreate():
                 return self._create_item(event)
             case messages.ItemRetrieve():
                 item = self._items.require(event.item_id, "item_retrieve_invalid_item_id")
                 self._outbox.add("conversation.item.retrieved", item=item.body)
                 return ()
-            case messages.ItemDelete():  # LiveKit deletes a reply of which nothing was heard
-                deleted = self._items.delete(event.item_id)
-                return [events.Truncate(deleted.reply, 0)] if deleted and deleted.reply else ()
+            case messages.ItemDelete():
+                return self._delete_item(event.item_id)
             case messages.ItemTruncate():
                 reason: CancelReason = "turn_detected" if self._audio.interrupting else "client_cancelled"
                 return [self._responses.truncate(event, reason)]
@@ -142,15 +153,33 @@ class OpenAIProtocol:
             session = self._initial = self._session
             self._responses.can_speak = session.spoken
             start = [session.start(self._url_settings), *[session.rules] * (session.rules != TurnRules())]
+            start += [session.instruct] * session.instruct.must_call
         return chain(start, self._audio.release(), inputs)
 
-    def _update(self, update: messages.SessionChanges) -> list[Request]:
-        before = self._session
-        session = before.updated(update)
-        self._outbox.warn_of_fields(ignored_fields(update))
-        requests: list[Request] = []
+    def _update(self, update: messages.SessionChanges, event_id: str | None) -> Iterator[Request]:
+        session, fixed = self._session.updated(update, self._responses.has_tools), list[str]()
         if self._initial:
             session, fixed = session.revert_fixed(self._initial)
+        return self._check_update(session, fixed, ignored_fields(update), event_id)
+
+    def _check_update(
+        self, session: SessionConfig, fixed: list[str], ignored: list[str], event_id: str | None
+    ) -> Iterator[Request]:
+        """A prompt that the engine cannot take refuses the whole update."""
+        if (session.instruct, session.max_tokens) != (self._session.instruct, self._session.max_tokens):
+            yield events.Check(session.start(self._url_settings).options)
+            if self._refusal:
+                self._outbox.error(CLIENT_ERROR, "invalid_value", self._refusal, "session.instructions", event_id)
+                yield events.ProtocolOutput()
+                return
+        self._outbox.warn_of_fields(ignored)
+        requests = self._configure(session, fixed)
+        yield from (events.ProtocolOutput(), *requests)
+
+    def _configure(self, session: SessionConfig, fixed: list[str]) -> list[Request]:
+        before = self._session
+        requests: list[Request] = []
+        if self._initial:
             if fixed:
                 self._outbox.warn("already_started", f"The call has started, and keeps these: {', '.join(fixed)}.")
             if session.transcription and not (before.transcription or self._initial.transcription):
@@ -166,7 +195,16 @@ class OpenAIProtocol:
 
     def _create_item(self, event: messages.ItemCreate) -> Iterable[Request]:
         created = self._items.create(event)
-        if created.item.body["type"] == "function_call_output" and created.inputs:
+        note = created.note if self._edits_context or not created.is_repeat else None
+        if note and note.role == "tool" and not created.is_repeat:
             self._responses.on_tool_result()
-        inputs = self._started(created.inputs)
-        return chain(inputs, self._audio.add_item(created.item, created.audio)) if created.audio else inputs
+        warnings = [HISTORY_FIXED] * (not (created.is_last or self._edits_context))
+        inputs = self._started(filter(None, (*warnings, created.frames, note)))
+        return chain(inputs, self._audio.add_item(created.wire, created.audio)) if created.audio else inputs
+
+    def _delete_item(self, wire_id: str) -> list[Request]:
+        """LiveKit deletes a reply of which nothing was heard, which also stops it."""
+        if not (deleted := self._items.delete(wire_id)):
+            return []
+        requests: list[Request] = [] if self._edits_context else [HISTORY_FIXED]
+        return [*requests, Truncate(deleted.reply, 0)] if deleted.reply == self._responses.latest_reply else requests

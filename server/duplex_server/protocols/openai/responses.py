@@ -3,13 +3,14 @@
 from dataclasses import astuple, replace
 from typing import Literal, NamedTuple
 
-from duplex_model.engine import OUTPUT_RATE, Calls, Heard, ReplyChunk, Respond, ToolCall, Usage
-from duplex_server.events import Answer, Cancel, Truncate
+from duplex_model.engine import OUTPUT_RATE, Calls, Heard, ReplyChunk, Respond, ToolCall, Truncate, Usage
+from duplex_model.history import Item, call_item, reply_item
+from duplex_server.events import Answer, Cancel
 from duplex_server.media.audio_codecs import Resampler
-from duplex_server.protocols.openai.items import Item, Items, new_item
+from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.messages import ItemTruncate, ResponseOptions
 from duplex_server.protocols.openai.outbox import Outbox, new_id
-from duplex_server.protocols.openai.session import SessionConfig, extra_fields, modalities
+from duplex_server.protocols.openai.session import SessionConfig, chosen_tools, extra_fields, modalities
 from duplex_server.protocols.validation import RefusedError
 from duplex_server.protocols.wire_json import Json, base64_text, usage_object
 
@@ -23,10 +24,11 @@ class Response:
         self.id = new_id("resp")
         self._outbox, self._items, self._session, self._metadata = outbox, items, session, metadata
         self._resampler = Resampler(OUTPUT_RATE, session.output_format.rate)
-        self._output: list[Item] = []
-        self._message: Item | None = None
+        self._output: list[WireItem] = []
+        self._message: WireItem | None = None
         self._location: Json = {}  # the fields that locate the message's one part
         self._text = self.failure = ""
+        self._at_limit = False
         self._text_event = "output_audio_transcript" if session.spoken else "output_text"
         self._text_field = "transcript" if session.spoken else "text"
         outbox.add("response.created", response=self._describe("in_progress"))
@@ -37,10 +39,11 @@ class Response:
 
     def add_chunk(self, chunk: ReplyChunk) -> None:
         if not self._message:
-            self._message = new_item("message", status="in_progress", role="assistant", content=[])
+            self._message = self._new_item(reply_item(chunk.reply), "message", role="assistant", content=[])
             self._message.reply = chunk.reply
             self._location = self._add(self._message) | {"content_index": 0}
             self._outbox.add("response.content_part.added", **self._location, part=self._part())
+        self._at_limit = chunk.at_limit
         if chunk.text:
             self._text += chunk.text
             self._outbox.add(f"response.{self._text_event}.delta", **self._location, delta=chunk.text)
@@ -50,9 +53,8 @@ class Response:
                 self._outbox.add("response.output_audio.delta", **self._location, delta=base64_text(data))
 
     def add_call(self, call: ToolCall) -> None:
-        item = new_item("function_call", status="in_progress", call_id=call.id, name=call.name, arguments="")
+        item = self._new_item(call_item(call.id), "function_call", call_id=call.id, name=call.name, arguments="")
         location = self._add(item) | {"call_id": call.id}
-        self._items.add_call(call)
         self._outbox.add("response.function_call_arguments.delta", **location, delta=call.arguments)
         self._outbox.add("response.function_call_arguments.done", **location, name=call.name, arguments=call.arguments)
         self._close(item, status="completed", arguments=call.arguments)
@@ -65,7 +67,7 @@ class Response:
             part = self._part()
             self._outbox.add("response.content_part.done", **self._location, part=part)
             content = [part | {"type": f"output_{part['type']}"}]
-            self._close(self._message, status="incomplete" if cut else "completed", content=content)
+            self._close(self._message, status="incomplete" if cut or self._at_limit else "completed", content=content)
         response = self._describe("cancelled" if cut else "completed")
         response["usage"] = usage_object(usage, "image_tokens", cached_tokens=0)
         if cut:
@@ -73,19 +75,28 @@ class Response:
         elif self.failure:
             error = {"type": "server_error", "code": "chat_failed", "message": self.failure}
             response |= {"status": "failed", "status_details": {"type": "failed", "error": error}}
+        elif self._at_limit:
+            response |= {
+                "status": "incomplete",
+                "status_details": {"type": "incomplete", "reason": "max_output_tokens"},
+            }
         self._outbox.add("response.done", response=response)
 
     def _part(self) -> Json:
         return {"type": modalities(self._session.spoken)[0], self._text_field: self._text}
 
-    def _add(self, item: Item) -> Json:
+    def _new_item(self, item_id: str, kind: str, **fields: object) -> WireItem:
+        self.failure = ""  # it was that of an earlier attempt
+        return wire_item(self._items.history.find(item_id) or Item(item_id), kind, None, "in_progress", **fields)
+
+    def _add(self, item: WireItem) -> Json:
         location = {"response_id": self.id, "output_index": len(self._output)}
         self._output.append(item)
         self._outbox.add("response.output_item.added", **location, item=item.body)
-        self._items.add(item)
+        self._items.announce(item)
         return location | {"item_id": item.id}
 
-    def _close(self, item: Item, **fields: object) -> None:
+    def _close(self, item: WireItem, **fields: object) -> None:
         item.body |= fields
         self._items.send_event("done", item)
         index = self._output.index(item)
@@ -119,11 +130,11 @@ class Responses:
 
     def __init__(self, outbox: Outbox, items: Items, session: SessionConfig) -> None:
         self._outbox, self._items, self.session = outbox, items, session
-        self.can_speak = True
+        self.can_speak = self.has_tools = True
         self._active: Response | None = None
         self._next: _Requested | None = None
         self._has_result = False  # since the active response began
-        self._closed_reply = 0
+        self.latest_reply = self._closed_reply = 0
         self._requests = self._cancelled_requests = 0  # counts of `response.create`: now, and at the latest cancel
         self._active_request = 0
         self._usage = self._reported = Usage()
@@ -138,18 +149,21 @@ class Responses:
         spoken = None if options.output_modalities is None else "audio" in options.output_modalities
         is_spoken = self.session.spoken if spoken is None else spoken and self.can_speak
         requested = _Requested(is_spoken, options.metadata or None, self._requests + 1)
+        tools, must_call = None, False
+        if options.tool_choice is not None:
+            tools, must_call = chosen_tools(self.session.tools, options.tool_choice, self.has_tools, "response")
         if self._active and (self._next or not self._has_result):
             problem = f"The response {self._active.id} is still active. Wait for response.done, or cancel it."
             raise RefusedError("conversation_already_has_active_response", problem)
         if spoken and not self.can_speak:
             self._outbox.warn("already_started", "The call started without speech, so the response is text.")
-        self._outbox.warn_of_fields(extra_fields(options, "response", tool_choice=self.session.tool_choice))
+        self._outbox.warn_of_fields(extra_fields(options, "response"))
         if self._active:
             self._next = requested
         else:
             self._open(requested)
         self._requests = requested.number
-        return Respond(options.instructions, requested.number)
+        return Respond(options.instructions, requested.number, tools, must_call)
 
     def cancel(self, response_id: str | None) -> Cancel:
         if not self._active or response_id not in (None, self._active.id):
@@ -173,10 +187,12 @@ class Responses:
 
     def on_answer(self, answer: Answer) -> None:
         self._usage, chunk = answer.usage, answer.chunk
+        self.latest_reply = chunk.reply if chunk else self.latest_reply
         if not chunk or not self._is_live(answer):
             return
         if 0 < chunk.answers <= self._cancelled_requests:  # it was in flight at the cancel
             self._closed_reply = chunk.reply
+            self._items.history.remove(reply_item(chunk.reply))
             return
         if self._active and self._active.reply not in (None, answer.reply):
             self._finish()
@@ -198,14 +214,16 @@ class Responses:
             self._finish()
 
     def on_failure(self, message: str) -> None:
-        if self._active:
-            self._active.failure = message
+        response = self._active or self._open()
+        response.failure = message
+        if response.reply is None and not self._active_request:  # neither a last chunk nor `NoReply` follows
+            self._finish()
 
     def on_heard(self, heard: Heard) -> None:
         self.cut(heard.reply, "turn_detected")
-        if item := self._items.of_reply(heard.reply):
-            part = item.body["content"][0]
-            part["transcript" if "transcript" in part else "text"] = heard.text
+        if wire := self._items.of(reply_item(heard.reply)):
+            part = wire.body["content"][0]
+            part["transcript" if "transcript" in part else "text"] = wire.item.text
 
     def cut(self, reply: int, reason: CancelReason) -> None:
         if self._active and self._active.reply == reply:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from duplex_model.engine import CallOptions, Instruct, Tool, TurnRules
+from duplex_server.errors import quoted
 from duplex_server.events import Start
 from duplex_server.media.audio_codecs import FORMATS, PCM, Format
-from duplex_server.protocols.openai.messages import SessionChanges, Transcription
+from duplex_server.protocols.openai.messages import FunctionChoice, SessionChanges, ToolChoice, Transcription
 from duplex_server.protocols.settings import CustomVoice
-from duplex_server.protocols.validation import WireModel
+from duplex_server.protocols.validation import RefusedError, WireModel
 from duplex_server.protocols.wire_json import Json
 
 _MANUAL = TurnRules(detects=False, answers=False, interrupts=False)
@@ -19,7 +20,7 @@ _READ_ONLY = ("session.object", "session.id", "session.model")  # clients echo t
 class SessionConfig:
     instructions: str | None = None
     tools: tuple[Tool, ...] = ()
-    tool_choice: str = "auto"
+    tool_choice: ToolChoice = "auto"
     spoken: bool = True
     max_tokens: int | None = None
     input_format: Format = PCM
@@ -31,7 +32,7 @@ class SessionConfig:
 
     @property
     def instruct(self) -> Instruct:
-        return Instruct(self.instructions or None, () if self.tool_choice == "none" else self.tools)
+        return Instruct(self.instructions or None, *chosen_tools(self.tools, self.tool_choice))
 
     @property
     def language(self) -> str | None:
@@ -55,7 +56,7 @@ class SessionConfig:
             any_voice=True,
         )
 
-    def updated(self, update: SessionChanges) -> "SessionConfig":
+    def updated(self, update: SessionChanges, has_tools: bool) -> "SessionConfig":
         audio_in, audio_out = update.audio.input, update.audio.output
         changes: Json = {
             "instructions": update.instructions,
@@ -66,8 +67,13 @@ class SessionConfig:
             "tools": update.tools,
         }
         changes = {name: value for name, value in changes.items() if value is not None}
-        if update.tool_choice is not None:
-            changes["tool_choice"] = "none" if update.tool_choice == "none" else "auto"
+        try:
+            changes["tool_choice"] = choice = self.tool_choice if update.tool_choice is None else update.tool_choice
+            chosen_tools(changes.get("tools", self.tools), choice, has_tools)
+        except RefusedError:
+            if update.tool_choice is not None:
+                raise
+            changes["tool_choice"] = "auto"  # the update has taken away the function that had to be called
         if update.max_output_tokens is not None:
             changes["max_tokens"] = None if update.max_output_tokens == "inf" else update.max_output_tokens
         if "transcription" in audio_in.model_fields_set:
@@ -125,12 +131,27 @@ class SessionConfig:
                 {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
                 for tool in self.tools
             ],
-            "tool_choice": self.tool_choice,
+            "tool_choice": choice.model_dump() if isinstance(choice := self.tool_choice, FunctionChoice) else choice,
             "audio": {"input": audio_in, "output": self.describe_output()},
         }
 
     def describe_output(self) -> Json:
         return {"format": _describe_format(self.output_format), "voice": self.voice or "default"}
+
+
+def chosen_tools(
+    tools: tuple[Tool, ...], choice: ToolChoice, has_tools: bool = True, owner: str = "session"
+) -> tuple[tuple[Tool, ...], bool]:
+    """The tools that `choice` allows, and whether one must be called. LiveKit names a function by a plain string."""
+    if choice in ("auto", "none"):
+        return tools if choice == "auto" else (), False
+    name = choice.name if isinstance(choice, FunctionChoice) else choice
+    chosen = tuple(tool for tool in tools if choice == "required" or tool.name == name)
+    if not (chosen and has_tools):
+        missing = "the session has no tools" if choice == "required" else f"the session has no function {quoted(name)}"
+        problem = f"{owner}.tool_choice asks for a call, but {missing if has_tools else 'this engine has no tools'}."
+        raise RefusedError("invalid_value", problem, f"{owner}.tool_choice")
+    return chosen, True
 
 
 def _describe_format(audio: Format) -> Json:
@@ -147,8 +168,6 @@ def ignored_fields(update: SessionChanges) -> list[str]:
     ignored = [path for path in extra_fields(update, "session") if path not in _READ_ONLY]
     ignored += extra_fields(audio, "session.audio") + extra_fields(audio.input, "session.audio.input")
     ignored += extra_fields(audio.output, "session.audio.output", speed=1)
-    if update.tool_choice not in (None, "auto", "none"):
-        ignored.append("session.tool_choice")
     if vad and getattr(vad, "idle_timeout_ms", None) is not None:
         ignored.append("session.audio.input.turn_detection.idle_timeout_ms")
     return ignored

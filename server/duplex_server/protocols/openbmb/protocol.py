@@ -9,6 +9,7 @@ import orjson
 
 from duplex_model import engine
 from duplex_model.engine import CallOptions, Notice
+from duplex_model.history import History
 from duplex_model.messages import Finished, Piece
 from duplex_server import events, limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
@@ -51,6 +52,9 @@ class OpenBMBProtocol:
         self._session_id: str | None = None
         self._ticket = ""
         self._recording = False
+
+    def attach(self, history: History) -> None:
+        """Its clients only add to the end, which the session does for them."""
 
     def check_url(self) -> None:
         if self._mode not in _MODES:

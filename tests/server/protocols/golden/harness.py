@@ -53,7 +53,7 @@ def detect_voice(frame):
     return float(np.abs(frame).mean() > 0.02)
 
 
-def words_in(samples):
+def words_in(samples, language=None):
     peak = np.abs(samples).max(initial=0)
     return min(LEVELS, key=lambda words: abs(LEVELS[words] - peak)) if peak > 0.05 else ""
 

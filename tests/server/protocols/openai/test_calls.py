@@ -192,10 +192,10 @@ async def test_a_text_session_may_idle_before_its_first_input_and_accepts_new_in
 
 
 @simulated
-async def test_a_request_with_nothing_to_answer_has_the_model_greet_and_then_go_on():
+async def test_a_request_with_nothing_to_answer_puts_no_words_in_the_callers_mouth():
     async with call({"output_modalities": ["text"]}) as caller:
         for _ in range(2):
             caller.send("response.create")
             await asyncio.sleep(2)
-    assert [request[-1].text for request in caller.chat.requests] == ["Hello.", "Go on."]
+    assert [request[-1].text for request in caller.chat.requests] == ["[no speech]"] * 2
     assert [words_of(response) for response in caller.responses] == [STORY] * 2

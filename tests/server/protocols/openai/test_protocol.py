@@ -1,6 +1,7 @@
 """The protocol alone: events in, requests and events out."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,16 +25,18 @@ from duplex_model.engine import (
     Tool,
     ToolCall,
     Transcript,
+    Truncate,
     TurnRules,
     UnitResult,
     Usage,
 )
+from duplex_model.history import HISTORY_FIXED, MOST_ITEMS
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Admitted, Answer, Cancel, Ended, Flush, ProtocolOutput, Speech, Start, Truncate
+from duplex_server.events import Admitted, Answer, Cancel, Check, Checked, Ended, Flush, ProtocolOutput, Speech, Start
 from duplex_server.protocols.openai.input_audio import BUFFER_S
-from duplex_server.protocols.openai.items import KEPT_CALLS, KEPT_ITEMS
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from duplex_server.protocols.selection import select_protocol
+from duplex_server.session.history import HistoryWriter
 from tests.server.protocols.openai.record import Record, audio_input, b64, message, words_of
 
 CALL = ToolCall("call_1", "weather", '{"city": "Oslo"}')
@@ -44,24 +47,39 @@ PCMU = {"type": "audio/pcmu"}
 class Peer(Record):
     """Both the client and the call."""
 
-    def __init__(self, session=None, **query):
+    def __init__(self, session=None, *, turn_based=True, **query):
         super().__init__()
-        self.protocol = OpenAIProtocol({"model": "any"} | query)
+        self.protocol, self.writer = OpenAIProtocol({"model": "any"} | query), HistoryWriter()
+        self.protocol.attach(self.writer.history)
         self.protocol.check_url()
-        self.emit(Admitted(EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False)))
+        self.emit(
+            Admitted(
+                EngineInfo("fake", 1, vision=True, speech=True, voice_cloning=False, tools=True, turn_based=turn_based)
+            )
+        )
         if session is not None:
             self.send("session.update", session=session)
 
     def emit(self, *events):
         for event in events:
+            self.writer.on_event(event)
             for each in self.protocol.encode(event):
                 self.add(each.data)
 
     def send_raw(self, text):
-        requests = list(self.protocol.decode(text))
-        self.emit(*(request for request in requests if isinstance(request, ProtocolOutput)))
+        requests = []
+        for request in self.protocol.decode(text):
+            if isinstance(request, ProtocolOutput | Check):
+                self.emit(Checked() if isinstance(request, Check) else request)
+            else:
+                requests.append(self.writer.on_request(request))
         assert not self.protocol.encode(ProtocolOutput())
-        return [request for request in requests if not isinstance(request, ProtocolOutput)]
+        return requests
+
+    def speaks(self, at_s):
+        """Returns the history's id for the turn."""
+        self.emit(Speech(True, at_s))
+        return self.writer.history.turn.id
 
     def send(self, kind, **fields):
         return self.send_raw(json.dumps({"type": kind} | fields))
@@ -106,7 +124,7 @@ def test_partial_updates_add_up_to_the_start_which_waits_for_input():
     assert (start.options.system_prompt, start.options.tools) == ("Be brief.", (Tool("f"),))
     assert start.options.settings == {"seed": "7", "max_turn_tokens": 50, "generate_audio": False, "language": "en"}
     assert (start.voice_name, start.transcripts) == ("ash", True)
-    assert (rules, respond) == (TurnRules(False, False, False), Respond("Greet.", 1))
+    assert (rules, respond) == (TurnRules(False, False, False), Respond("Greet.", 1, (Tool("f"),)))
     assert peer.of("session.updated")[-1]["session"]["instructions"] == "Be brief."
     assert peer.warnings == []
 
@@ -165,13 +183,17 @@ def test_with_a_detector_the_client_may_still_commit_and_clear():
     assert kinds == ["committed", "speech_started", "speech_stopped", "cleared"]
 
 
-def test_transcripts_find_their_items_whether_early_late_repeated_or_in_pieces():
+def test_transcripts_find_their_items_whether_early_late_or_in_pieces():
     peer = Peer(audio_input(transcription={}))
     peer.append(9)
-    peer.emit(Speech(True, 0), Transcript("What is", 1, 1), Speech(False, 1))
-    peer.emit(Speech(True, 2), Speech(False, 3), Speech(True, 4), Transcript("What is the time?", 1, 3))
-    peer.emit(Transcript("A long", 2, 5, last=False), Transcript("speech.", 3, 6, last=False), Speech(False, 7))
-    peer.emit(Transcript("", 4, 7), Transcript("Unannounced.", 5, 8))
+    peer.emit(Transcript("What is", 1, 1, item=peer.speaks(0)), Speech(False, 1))
+    second = peer.speaks(2)
+    peer.emit(Speech(False, 3))
+    third = peer.speaks(4)
+    peer.emit(Transcript("the time?", 2, 3, item=second))
+    peer.emit(Transcript("A long", 3, 5, False, third), Transcript("speech.", 4, 6, False, third), Speech(False, 7))
+    peer.emit(Transcript("", 5, 7, item=third), Transcript("Unannounced.", 6, 9.5))
+    assert [item.text for item in peer.writer.history] == peer.transcripts
     assert peer.transcripts == ["What is", "the time?", "A long speech.", "Unannounced."]
     transcribed = [event["item_id"] for event in peer.of("conversation.item.input_audio_transcription.completed")]
     assert transcribed == [event["item_id"] for event in peer.of("input_audio_buffer.committed")]
@@ -181,7 +203,7 @@ def test_transcripts_find_their_items_whether_early_late_repeated_or_in_pieces()
 def test_a_reply_closes_the_users_turn_and_has_the_protocols_events_and_its_own_usage():
     peer = Peer({})
     peer.append(1)
-    peer.emit(Speech(True, 0), Transcript("Not asked for.", 1, 1, last=False))
+    peer.emit(Transcript("Not asked for.", 1, 1, False, peer.speaks(0)))
     peer.emit(says("Hello.", last=True, tokens=3), Speech(False, 1))
     assert [kind.partition(".")[2] for kind in peer.kinds[2:]] == [
         *("speech_started", "speech_stopped", "committed", "item.added", "item.done"),
@@ -209,11 +231,13 @@ def test_a_cancelled_reply_is_dropped_and_its_item_keeps_what_was_heard():
     peer.emit(Heard(1, "One", 0.05))
     peer.send("conversation.item.retrieve", **item)
     assert peer.events[-1]["item"]["content"][0]["transcript"] == "One"
-    assert peer.send("conversation.item.delete", **item) == [Truncate(1, 0)]
+    assert peer.send("conversation.item.delete", **item) == []
+    assert peer.send("conversation.item.delete", item_id=second["output"][0]["id"]) == [Truncate(2, 0)]
+    assert list(peer.writer.history) == []
 
 
 def test_a_result_during_a_reply_earns_the_next_response_and_a_repeated_one_does_nothing():
-    peer = Peer({})
+    peer = Peer({}, turn_based=False)
     peer.emit(says("Let me look."), Calls((CALL,)))
     assert peer.send("response.create") == []
     assert peer.create(RESULT) == [Note("tool", "Rain.", CALL)]
@@ -247,7 +271,8 @@ def test_items_of_every_kind_reach_the_engine_and_keep_their_order():
     peer = Peer({})
     assert peer.create(message("Hello.", "assistant", id="a")) == [Note("assistant", "Hello.")]
     assert peer.create(message("Be brief.", "system", id="s"), previous_item_id="root") == [Note("system", "Be brief.")]
-    assert peer.create({"type": "function_call", "call_id": CALL.id, "name": CALL.name, "arguments": "{}"}) == []
+    made = peer.create({"type": "function_call", "call_id": CALL.id, "name": CALL.name, "arguments": "{}"})
+    assert made == [Note("assistant", "", ToolCall(CALL.id, CALL.name, "{}"))]
     assert peer.create(RESULT, previous_item_id="s") == [Note("tool", "Rain.", ToolCall(CALL.id, CALL.name, "{}"))]
     assert [event["previous_item_id"] for event in peer.of("conversation.item.added")] == [None, None, "a", "s"]
     item = message("What is this?")
@@ -262,8 +287,8 @@ def test_items_of_every_kind_reach_the_engine_and_keep_their_order():
 
 def test_items_and_calls_that_were_forgotten_cause_no_error():
     peer = Peer({})
-    peer.emit(Calls(tuple(ToolCall(f"call_{number}", "f", "{}") for number in range(1, KEPT_CALLS + 2))))
-    for number in range(KEPT_ITEMS + 1):
+    peer.emit(Calls((CALL,)))
+    for number in range(MOST_ITEMS + 1):
         peer.create(message("Hello.", id=str(number)))
     assert peer.create(RESULT, previous_item_id="0") == peer.send("conversation.item.delete", item_id="0") == []
     assert (peer.errors, peer.warnings) == ([], ["unknown_tool_call"])
@@ -271,9 +296,28 @@ def test_items_and_calls_that_were_forgotten_cause_no_error():
     assert peer.errors == ["item_retrieve_invalid_item_id"]
 
 
+def test_an_engine_that_cannot_edit_its_context_warns_of_each_edit():
+    peer = Peer({}, turn_based=False)
+    assert peer.create(message("One.", id="a")) == [Note("user", "One.")]
+    assert peer.create(message("Two."), previous_item_id="a") == [Note("user", "Two.")]
+    assert peer.create(message("None."), previous_item_id="root") == [HISTORY_FIXED, Note("user", "None.")]
+    assert peer.send("conversation.item.delete", item_id="a") == [HISTORY_FIXED]
+
+
+def test_a_reply_that_has_begun_goes_after_the_turn_that_it_closes():
+    peer = Peer({}, turn_based=False)
+    peer.append(1)
+    turn = peer.speaks(0)
+    peer.emit(says("Yes?"), Transcript("Hello", 1, 1, item=turn))
+    assert [item.text for item in peer.writer.history] == ["Hello", "Yes?"]
+
+
 @pytest.mark.parametrize(
     ("kind", "fields", "reported"),
     [
+        ("session.update", {"session": {"tool_choice": "required"}}, "the session has no tools"),
+        ("response.create", {"response": {"tool_choice": {"type": "function", "name": "f"}}}, "no function 'f'"),
+        ("response.create", {"response": {"tool_choice": {"type": "mcp"}}}, "must be auto, none, required or"),
         ("session.update", {"session": {"instructions": "x" * 65_537}}, "65536 characters"),
         ("session.update", {"session": audio_input(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
         ("session.update", {"session": {"type": "transcription"}}, "session.type must be realtime"),
@@ -365,9 +409,9 @@ STEPS = st.one_of(
     st.sampled_from(CLIENT_EVENTS).flatmap(spoilt).map(json.dumps),
     st.builds(says, st.sampled_from(["", "Hi."]), REPLIES, last=st.booleans(), cut=st.booleans()),
     st.builds(Speech, st.booleans(), TIMES),
-    st.builds(Transcript, st.sampled_from(["", "a", "a b"]), REPLIES, TIMES, st.booleans()),
+    st.builds(Transcript, st.sampled_from(["", "a", "a b"]), st.just(0), TIMES, st.booleans()),
     st.builds(Flush, REPLIES) | st.builds(Heard, REPLIES, st.just("Hi"), TIMES),
-    st.sampled_from([Calls((CALL,)), NoReply(), Notice("a", "b"), b"binary", "{", object()]),
+    st.sampled_from([Calls(()), NoReply(), Notice("a", "b"), b"binary", "{", object()]),
 )
 
 
@@ -375,7 +419,11 @@ STEPS = st.one_of(
 @given(st.lists(STEPS, min_size=15, max_size=40))
 def test_any_events_in_any_order_give_valid_events_in_a_valid_order_and_one_start_before_input(steps):
     peer, requests = Peer(), []
-    for step in steps:
+    for number, step in enumerate(steps, 1):
+        if isinstance(step, Transcript):
+            step = replace(step, turn=number)
+        elif isinstance(step, Calls):
+            step = Calls((replace(CALL, id=f"call_{len(peer.of('response.function_call_arguments.done')) + 1}"),))
         if isinstance(step, str):
             latest = [event["item"]["id"] for event in peer.of("conversation.item.added")] or ["none"]
             step = step.replace('"LATEST"', json.dumps(latest[-1]))

@@ -1,0 +1,69 @@
+"""One spoken turn's audio, which is recognised in pieces while the caller is still speaking."""
+
+import asyncio
+from functools import partial
+
+import numpy as np
+
+from duplex_model.cascade.models import Parts
+from duplex_model.engine import Samples
+from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES
+
+
+class Utterance:
+    def __init__(self, parts: Parts, language: str | None) -> None:
+        self._parts, self._language = parts, language
+        self._frames: list[Samples] = []
+        self._pieces: list[asyncio.Future[str]] = []
+        self._tentative: asyncio.Future[str] | None = None  # of `_frames`, at the latest pause
+
+    @property
+    def has_audio(self) -> bool:
+        return bool(self._frames or self._pieces)
+
+    def add(self, frame: Samples) -> None:
+        self._frames.append(frame)
+        if len(self._frames) >= LONGEST_FRAMES:
+            self._end_piece(self._recognise())
+
+    def speech_started(self) -> None:
+        """The caller speaks again. A short piece is recognised again with what follows, which is more accurate."""
+        if self._tentative and len(self._frames) >= LONG_FRAMES:
+            self._end_piece(self._tentative)
+        elif self._tentative:
+            self._tentative.cancel()
+        self._tentative = None
+
+    async def words(self) -> str:
+        """Recognition goes on if this is cancelled."""
+        if self._frames and not self._tentative:
+            self._tentative = self._recognise()
+        if unfinished := [piece for piece in self._all() if not piece.done()]:
+            await asyncio.wait(unfinished)
+        try:
+            return " ".join(filter(None, map(asyncio.Future.result, self._all())))
+        except Exception:
+            unfinished.clear()  # a failed future must not stay in its own error's traceback
+            self.clear()
+            raise
+
+    async def wait_for_backlog(self) -> None:
+        if len(self._pieces) > 1 and not self._pieces[-2].done():
+            await asyncio.wait([self._pieces[-2]])
+
+    def clear(self) -> None:
+        for piece in self._all():
+            piece.cancel()
+        self._frames, self._pieces, self._tentative = [], [], None
+
+    def _all(self) -> "list[asyncio.Future[str]]":
+        return [*self._pieces, *filter(None, [self._tentative])]
+
+    def _recognise(self) -> "asyncio.Future[str]":
+        transcribe = self._parts.transcribe
+        transcribe = partial(transcribe, language=self._language) if self._language else transcribe
+        return asyncio.ensure_future(self._parts.run(transcribe, np.concatenate(self._frames)))
+
+    def _end_piece(self, piece: "asyncio.Future[str]") -> None:
+        self._pieces.append(piece)
+        self._frames, self._tentative = [], None

@@ -1,0 +1,86 @@
+"""Writes what the caller and the engine say into the call's `History`, and collects the edits for the engine."""
+
+from collections import deque
+from dataclasses import replace
+
+from duplex_model.engine import (
+    INPUT_RATE,
+    Audio,
+    Calls,
+    Edit,
+    Heard,
+    Note,
+    Notice,
+    ReplyChunk,
+    Text,
+    Transcript,
+)
+from duplex_model.history import History, Item, call_item, reply_item, turn_item
+from duplex_server.events import Answer, Event, Request
+from duplex_server.turn_taking.tracker import Utterance
+
+_FRAME_S = 0.04  # an engine counts the caller's audio in whole frames, so its position can be this far behind
+
+
+class HistoryWriter:
+    """A protocol whose clients edit the list does that itself, and gives each `Note` its item."""
+
+    def __init__(self) -> None:
+        self.edits: deque[Edit] = deque()  # that the session has yet to pass on
+        self.history = History(self.edits.append)
+        self._samples = self._latest_reply = 0
+        self._completed_turn = ""
+
+    def on_request(self, request: Request) -> Request:
+        """Returns the request, with the id of any item that it has added."""
+        history = self.history
+        match request:
+            case Audio(samples):
+                self._samples += len(samples)
+                history.now_s = self._samples / INPUT_RATE
+            case Text(text, item=""):
+                history.append(item := Item(history.new_id(), "user", text.strip()))
+                return replace(request, item=item.id)
+            case Note(role, text, call, item=""):
+                history.append(item := Item(history.new_id(), role, text, call))
+                return replace(request, item=item.id)
+        return request
+
+    def on_event(self, event: Event) -> None:
+        history = self.history
+        match event:
+            case Answer(chunk=ReplyChunk() as chunk):
+                if chunk.reply > self._latest_reply:
+                    self._latest_reply = chunk.reply
+                    self._insert(Item(reply_item(chunk.reply), "assistant"), chunk.heard_s, _FRAME_S)
+                if chunk.text and (item := history.find(reply_item(chunk.reply))):
+                    item.text += chunk.text
+            case Heard(reply, text) if item := history.find(reply_item(reply)):
+                item.text, item.cut_off = text, True
+            case Calls(calls, heard_s):
+                for call in calls:
+                    self._insert(Item(call_item(call.id), "assistant", call=call), heard_s, _FRAME_S)
+            case Transcript(text):
+                item_id = turn_item(event)
+                if item := history.turn if history.turn and history.turn.id == item_id else history.find(item_id):
+                    item.add_words(text)
+                elif text and not history.was_issued(item_id):  # otherwise the client has deleted it
+                    self._insert(Item(item_id, "user", text), event.heard_s)
+            case Notice(item=refused) if refused:
+                history.remove(refused)
+
+    def item_of(self, utterance: Utterance) -> str:
+        """The id for this audio's transcript. A turn that the protocol has named is completed only once."""
+        turn = self.history.turn
+        if not turn or turn.id == self._completed_turn:
+            return ""
+        self._completed_turn = turn.id if utterance.last else ""
+        return turn.id
+
+    def _insert(self, item: Item, heard_s: float, lag_s: float = 0) -> None:
+        """Puts the item before any that came later in the caller's audio, however late the engine reports it."""
+        if heard_s:
+            item.at_s = heard_s
+            self.history.insert(item, self.history.last_before(heard_s + lag_s))
+        else:
+            self.history.append(item)
