@@ -185,7 +185,7 @@ async def test_text_typed_while_a_reply_waits_for_a_pause_to_end_joins_its_turn(
     await caller.stay(4)
     caller.type("and this")
     await caller.stay(8)
-    assert (chat.requests[-1][-1].text, caller.replies) == ("speech and this", [STORY])
+    assert (chat.requests[-1][-1].text, caller.replies) == ("speech\nand this", [STORY])
     await caller.hang_up()
 
 
