@@ -111,7 +111,7 @@ class ContextWindow:
 def _split(items: list[Item]) -> tuple[list[Item], list[Item], list[Item]]:
     """The system items, the earlier exchanges and the live turn: the caller's latest words and all that followed."""
     talk = [item for item in items if item.role != "system"]
-    start = max((index for index, item in enumerate(talk) if item.role == "user"), default=len(talk))
+    start = max((index for index, item in enumerate(talk) if item.role == "user"), default=max(0, len(talk) - 1))
     while start and talk[start - 1].role != "assistant":
         start -= 1
     return [item for item in items if item.role == "system"], talk[:start], talk[start:]

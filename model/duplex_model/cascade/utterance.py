@@ -7,7 +7,7 @@ import numpy as np
 
 from duplex_model.cascade.models import Parts
 from duplex_model.engine import Samples
-from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES
+from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES, quietest_end
 
 
 class Utterance:
@@ -24,12 +24,15 @@ class Utterance:
     def add(self, frame: Samples) -> None:
         self._frames.append(frame)
         if len(self._frames) >= LONGEST_FRAMES:
+            end = quietest_end(self._frames)
+            self._frames, rest = self._frames[:end], self._frames[end:]
             self._end_piece(self._recognise())
+            self._frames = rest
 
     def speech_started(self) -> None:
         """The caller speaks again. A short piece is recognised again with what follows, which is more accurate."""
-        if self._tentative and len(self._frames) >= LONG_FRAMES:
-            self._end_piece(self._tentative)
+        if len(self._frames) >= LONG_FRAMES:
+            self._end_piece(self._tentative or self._recognise())
         elif self._tentative:
             self._tentative.cancel()
         self._tentative = None

@@ -3,9 +3,12 @@
 The server's `TurnTracker` and the turn-based engines each have a `TurnDetector`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
+
+from duplex_model.engine import Samples
 
 FRAME_MS = 32
 MARGIN_FRAMES = 320 // FRAME_MS  # kept on both sides of speech, since the detector is late and misses soft sounds
@@ -15,6 +18,11 @@ LONGEST_FRAMES = 25_000 // FRAME_MS  # Whisper takes 30 s
 _ENTER, _LEAVE = 0.5, 0.35  # noises have been seen to reach 0.36
 _ONSET_MS = 64
 _PAUSE_MS = 96
+
+
+def quietest_end(frames: Sequence[Samples]) -> int:
+    """Where to cut speech that has had no pause: after the quietest of its last frames, so as not to split a word."""
+    return 1 + min(reversed(range(len(frames) * 4 // 5, len(frames))), key=lambda index: float(frames[index].var()))
 
 
 class Cue(Enum):

@@ -1,0 +1,145 @@
+"""Whatever happens in a call, the client, the model and the recording have the same words in the same order."""
+
+import asyncio
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from duplex_model.cascade.llm.rendering import as_instructions
+from tests.clock import simulate
+from tests.server.history.calls import WORD, openai_call, text_of
+
+COMMON = {
+    "say": [0, 0.3, 0.9, 0.9, 2],  # the silence after it
+    "wait": [0.01, 0.1, 0.3, 1, 4],
+    "type": [None] * 3,
+    "ask": ["", "", "softly"],
+    "cancel": [None],
+    "result": [0, 0, 1],
+    "plan": ["speak", "call", "speak_and_call", "fail", "break"],
+    "delay": [0.1, 3],
+}
+OPENAI = COMMON | {
+    "commit": [None] * 2,
+    "clear": [None],
+    "rule": [None],
+    "insert": [0, 1, 2],
+    "delete": [0, 1, -1, -2],
+    "truncate": [(-1, 0), (-1, 700), (0, 1000)],
+}
+
+
+def steps_of(choices):
+    return st.lists(st.sampled_from([(name, value) for name in choices for value in choices[name]]), max_size=30)
+
+
+def pick(values, index):
+    return values[index % len(values)]
+
+
+def words_in(texts):
+    return [word for text in texts for word in WORD.findall(text)]
+
+
+def check_request(request, given_words):
+    """Roles alternate as Mistral's template demands, and the caller is given no word of another's."""
+    assert [message.role for message in request].count("system") == 1 == (request[0].role == "system")
+    roles = [
+        message.role
+        for message, following in zip(request[1:], [*request[2:], None], strict=True)
+        if message.role != "tool" and not (message.role == "assistant" and following and following.role == "tool")
+    ]
+    assert roles == [("user", "assistant")[index % 2] for index in range(len(roles))]
+    assert request[-1].role != "assistant"
+    notes = {"[no speech]", as_instructions("softly"), as_instructions("last")}
+    for line in (line for message in request if message.role == "user" for line in message.text.splitlines()):
+        rule = WORD.search(line)
+        is_note = line in notes or (rule and rule[0].startswith("rule") and line == as_instructions(rule[0]))
+        assert is_note or set(line.split()) <= given_words
+    words = words_in(message.text for message in request)
+    assert len(words) == len(set(words))
+
+
+def check_views(items, request, *, warned):
+    """The model reads a call beside its result, so calls are compared apart from the order of the rest."""
+    read, shown = words_in(message.text for message in request), words_in(items)
+    calls = {word for message in request if message.call for word in words_in([message.call.arguments])}
+    others = [word for word in shown if not word.startswith("call")]
+    if warned:
+        assert read == [word for word in others if word in read]
+    else:
+        assert read == others
+        assert calls >= set(shown) - set(others)
+
+
+async def openai_conversation(steps, manual, window_tokens):
+    async with openai_call(manual=manual, window_tokens=window_tokens) as client:
+        given_words, withdrawn, unsure = set(), set(), set()
+        for number, (action, value) in enumerate(steps):
+            replies = [event["item_id"] for event in client.of("response.content_part.added")]
+            match action:
+                case "say":
+                    given_words.add(f"spoken{number}")
+                    await client.say(number, value)
+                case "type" | "insert":
+                    given_words.add(word := f"typed{number}")
+                    client.write(word, after=pick(["root", *client.items], value) if action == "insert" else None)
+                case "rule":
+                    client.write(f"rule{number}", "system")
+                case "wait":
+                    await asyncio.sleep(value)
+                case "ask":
+                    client.send("response.create", response={"instructions": value})
+                case "cancel":
+                    client.send("response.cancel")
+                case "commit":
+                    client.send("input_audio_buffer.commit")
+                case "clear":
+                    await asyncio.sleep(0.5)
+                    unsure |= {word for word in given_words if word.startswith("spoken")} - set(
+                        words_in(client.transcripts)
+                    )
+                    client.send("input_audio_buffer.clear")
+                case "result" if client.calls:
+                    client.answer(pick(client.calls[::-1], value), f"result{number}")
+                case "plan":
+                    client.model.plan = value
+                case "delay":
+                    client.model.delay_s = value
+                case "delete" if client.items:
+                    item = pick(await client.retrieve(), value)
+                    withdrawn |= set(words_in([text_of(item)]))
+                    if item.get("content", [{}])[:1] == [{"type": "input_audio", "transcript": None}]:
+                        unsure |= {word for word in given_words if word.startswith("spoken")}
+                    client.send("conversation.item.delete", item_id=item["id"])
+                    await asyncio.sleep(0.03)
+                case "truncate" if replies:
+                    where = {"item_id": pick(replies, value[0]), "audio_end_ms": value[1]}
+                    client.send("conversation.item.truncate", **where)
+        await client.play(np.zeros(24_000))
+        client.send("input_audio_buffer.commit")
+        await asyncio.sleep(30)
+        assert len(client.of("response.created")) == len(client.responses)
+
+        items, client.model.plan = await client.texts(), "speak"
+        await client.ask(instructions="last")
+        check_views(
+            items, client.model.requests[-1], warned=bool({"context_trimmed", "text_cut"} & set(client.warnings))
+        )
+        for each in client.model.requests:
+            check_request(each, given_words)
+        shown = Counter(word for word in words_in(items) if word.startswith(("spoken", "typed")))
+        assert given_words - withdrawn - unsure <= set(shown) <= given_words - withdrawn
+        assert set(shown.values()) <= {1}
+        spoken = [int(word[6:]) for word in shown if word.startswith("spoken")]
+        assert spoken == sorted(spoken)
+        items = await client.texts()
+    assert words_in(client.recorded) == words_in(items)
+
+
+@settings(max_examples=150)
+@given(steps_of(OPENAI), st.booleans(), st.sampled_from([1000, 1000, 300]))
+def test_any_conversation_in_openais_protocol(steps, manual, window_tokens):
+    simulate(openai_conversation(steps, manual, window_tokens))
