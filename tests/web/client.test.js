@@ -9,7 +9,7 @@ const STEERED = { ...ALL, resume: false };
 test("the public names are those of the manual", () => {
   assert.deepEqual(Object.keys(library), ["INPUT_RATE", "OUTPUT_RATE", "RealtimeClient"]);
   assert.deepEqual(Object.getOwnPropertyNames(library.RealtimeClient.prototype).sort(), [
-    ...["close", "constructor", "interrupt", "pause", "reportPlayed"],
+    ...["close", "constructor", "history", "interrupt", "pause", "reportPlayed", "respond"],
     ...["sendAudio", "sendImage", "sendText", "sendToolResult", "unpause"],
   ]);
 });

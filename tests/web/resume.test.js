@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { ALL, brief, delta, frame, live } from "./sockets.js";
+import { ALL, brief, connect, delta, frame, live } from "./sockets.js";
 
 const CHUNK = new Float32Array(2);
 
@@ -43,7 +43,7 @@ test("a dropped call is taken up, each time with the newest token, and nothing i
   assert.equal(resume(call, 1).sent[0].resume_token, "second");
 });
 
-test("what the server missed is repeated in order, but not old sound", async (t) => {
+test("what the server missed is repeated in order, but not an old position of the player", async (t) => {
   const call = await live(t, ALL);
   const { client, socket, wait } = call;
   client.sendText("Arrived");
@@ -55,7 +55,7 @@ test("what the server missed is repeated in order, but not old sound", async (t)
   client.sendAudio(CHUNK);
   client.pause();
   const [, ...repeated] = resume(call, 2).sent;
-  assert.deepEqual(repeated.map(seqOf), [3, 6, 7]);
+  assert.deepEqual(repeated.map(seqOf), [3, 4, 6, 7]);
   assert.equal(repeated[0].contents[0].text, "Lost");
 });
 
@@ -114,10 +114,56 @@ test("closing stops the attempts", async (t) => {
   assert.equal(sockets.length, 1);
 });
 
-test("what is kept is bounded: sound gives way to text, and then text is refused", async (t) => {
+test("the first acknowledgement goes at once, so that the server notices an early cut", async (t) => {
+  const { socket } = await connect(t);
+  socket.accept();
+  socket.receive({ type: "session.created", session_id: "s", resume_token: "first", seq: 2 });
+  assert.deepEqual(socket.sent, [{ type: "session.ack", seq: 0 }]);
+});
+
+for (const kind of ["closed", "silent"]) {
+  test(`all the speech of a ${kind} line that is back after 29 s is sent, in time`, async (t) => {
+    const call = await live(t, ALL);
+    const speak = (ms) => {
+      call.client.sendAudio(new Float32Array(16 * ms));
+      call.wait(ms);
+    };
+    let pieces = 0;
+    for (; pieces < 29 * 20; pieces++) {
+      if (kind === "closed") call.sockets.at(-1).close();
+      speak(50);
+    }
+    const failed = call.sockets.length;
+    for (; call.sockets.length === failed; pieces++) speak(50);
+    assert.ok(pieces <= 30 * 20 && failed <= 17);
+    const socket = resume(call, 1);
+    speak(50); // while all of that is still in the socket's buffer
+    assert.deepEqual(
+      socket.sent.filter((message) => typeof message === "string").map(seqOf),
+      Array.from({ length: pieces + 1 }, (_, i) => i + 2),
+    );
+    assert.deepEqual(brief(call.events), ["reconnecting", "resumed"]);
+  });
+}
+
+test("speech that has no room is dropped with one warning, and the server is told where", async (t) => {
+  const { client, socket, events } = await live(t, ALL);
+  const second = () => client.sendAudio(new Float32Array(16_000));
+  for (let i = 0; i < 40; i++) second();
+  assert.deepEqual(brief(events), ["warning slow_connection"]);
+  assert.deepEqual(socket.sent.splice(0).slice(35), [{ type: "input.lost", seq: 37 }]);
+  socket.receive({ type: "session.ack", seq: 5 });
+  second();
+  assert.equal(socket.sent.length, 0);
+  socket.receive({ type: "session.ack", seq: 30 });
+  second();
+  assert.deepEqual([socket.sent.length, events.length], [1, 1]);
+});
+
+test("what is kept is bounded: pictures give way to text, and then text is refused", async (t) => {
   const call = await live(t, ALL);
   call.socket.close();
-  for (let i = 0; i < 100; i++) call.client.sendAudio(new Float32Array(16_000));
+  for (let i = 0; i < 100; i++) call.client.sendImage(new Uint8Array(32_000));
   const taken = Array.from({ length: 600 }, () => call.client.sendText("Hello"));
   assert.deepEqual([taken.indexOf(false), taken.lastIndexOf(true)], [500, 499]);
   const [, ...repeated] = resume(call, 1).sent;

@@ -96,6 +96,21 @@ test("the states are told apart", () => {
   }
 });
 
+test("a cluster is overloaded only if every ready replica is", () => {
+  const labelWith = (overloaded) => {
+    const lines = overloaded.map(
+      (value, i) => `duplex_ready{replica="${i}"} 1\nduplex_overloaded{replica="${i}"} ${value}`,
+    );
+    return stateOf(parse([...lines, "duplex_slots 8"].join("\n")), []).label;
+  };
+  assert.deepEqual([labelWith([1, 0]), labelWith([1, 1])], ["Ready", "Overloaded"]);
+});
+
+test("a front end is named by its number", () => {
+  const { memory } = tablesOf(parse('duplex_memory_bytes{of="frontend12"} 1'), []);
+  assert.equal(memory[0].name, "Front end 12");
+});
+
 test("replicas' memory and endings are added, and of their pools the fullest is shown", () => {
   const replica = (name, share) => `duplex_pool_used_ratio{pool="llm",replica="${name}"} ${share}
 duplex_memory_bytes{of="gpu",replica="${name}"} ${2 ** 30}

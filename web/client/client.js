@@ -1,3 +1,4 @@
+import { History } from "./history.js";
 import { fitsSubprotocol, isKey, requestToken } from "./keys.js";
 import { Link } from "./link.js";
 import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
@@ -10,6 +11,7 @@ import { fromBase64, fromPcm16, IMAGE, OPUS, PCM16, toBase64, toPcm16 } from "./
 const MAX_BUFFERED_BYTES = { json: 256 * 1024, binary: 128 * 1024 }; // three seconds of PCM, or two with pictures
 const FRAME_BUFFERED_BYTES = 32 * 1024; // on a slow line, pictures give way to sound
 const MAX_STALL_SAMPLES = 15 * INPUT_RATE;
+const DRAINED_BACKLOG = 0.5; // after a loss, so that speech does not arrive in scraps
 const REPLY_MODULUS = 2 ** 16;
 
 /** One call, which starts connecting at once. */
@@ -17,6 +19,9 @@ export class RealtimeClient {
   #onEvent;
   #link;
   #payload = {};
+  #history;
+  #transcripts;
+  #hasSpoken = false;
   /** @type {"connecting" | "live" | "closed"} */
   #state = "connecting";
   /** @type {Extensions} */
@@ -43,6 +48,8 @@ export class RealtimeClient {
     const url = new URL(`v1/realtime?mode=${mode}`, address);
     url.protocol = url.protocol.replace("http", "ws");
     this.#onEvent = onEvent;
+    this.#history = new History(options.history ?? []);
+    this.#transcripts = options.transcripts ?? Boolean(options.history);
     this.#link = new Link(url.href, WebSocket, {
       onMessage: (message) => this.#receive(message),
       onUnreadable: () => this.#warnUnreadable(),
@@ -52,35 +59,59 @@ export class RealtimeClient {
     this.#open(address, options).catch((error) => this.#fail("unreachable", String(error)));
   }
 
+  /** The conversation so far, for the next call's `history`. It can still be read after the call. */
+  get history() {
+    if (this.#hasSpoken && !this.#transcripts) {
+      throw new Error(
+        "The call has no transcripts, so its history would lack words. Start it with history: [].",
+      );
+    }
+    return this.#history.messages;
+  }
+
   /**
-   * Sound is dropped before the call is ready, and while the network is seconds behind: an answer to it would
-   * come too late to be of use.
+   * Audio is dropped before the call is ready. While the connection is lost or slow, it is kept and sent late.
    *
    * @param {Float32Array} samples at `INPUT_RATE`
    */
   sendAudio(samples) {
     if (this.#state !== "live" || !samples.length) return;
-    if (this.#behind) return this.#stall(samples.length);
+    this.#hasSpoken ||= samples.some(Boolean);
+    const full = this.#link.audioBacklog >= (this.#stalledSamples ? DRAINED_BACKLOG : 1);
+    if (full || this.#behind) return this.#stall(samples.length);
     this.#stalledSamples = 0;
     if (this.#encoder?.encode(samples)) return;
-    if (this.#granted.audio) this.#link.sendFrame(PCM16, toPcm16(samples));
-    else this.#append({ audio: toBase64(samples) });
+    const keeping = { audioMs: (1000 * samples.length) / INPUT_RATE };
+    if (this.#granted.audio) this.#link.sendFrame(PCM16, toPcm16(samples), keeping);
+    else this.#append({ audio: toBase64(samples) }, keeping);
   }
 
   /** @param {Uint8Array} image a JPEG or PNG file, for the second that the next sound belongs to */
   sendImage(image) {
     if (this.#state !== "live" || this.#link.bufferedBytes > FRAME_BUFFERED_BYTES) return;
-    if (this.#granted.audio) this.#link.sendFrame(IMAGE, image);
+    if (this.#granted.audio) this.#link.sendFrame(IMAGE, image, { perishable: true });
     else this.#append({ video_frames: [toBase64(image)] });
   }
 
   /**
    * @param {string} text
-   * @returns {boolean} whether it was taken, which it is not before the call is ready or while the network is behind
+   * @returns {boolean} whether it was taken, which it is not before the call is ready or when too much is waiting
    */
   sendText(text) {
     if (this.#state !== "live" || this.#behind) return false;
-    return this.#link.send({ type: "input.standalone", contents: [{ kind: "text", text }] });
+    const taken = this.#link.send({ type: "input.standalone", contents: [{ kind: "text", text }] });
+    if (taken) this.#history.addText(text);
+    return taken;
+  }
+
+  /**
+   * Asks for a reply now, such as a greeting. If none will come, a warning has the code `no_reply`.
+   *
+   * @param {string} [instructions] for this reply only
+   * @returns {boolean} whether it was taken, which it is not before the call is ready
+   */
+  respond(instructions) {
+    return this.#state === "live" && this.#link.send({ type: "response.create", instructions });
   }
 
   /**
@@ -103,6 +134,7 @@ export class RealtimeClient {
    */
   reportPlayed(reply, ms) {
     this.#played = { reply, ms: Math.max(0, Math.round(ms)) };
+    this.#history.notePlayed(reply, ms);
     if (!this.#granted.playback) return;
     const ack = { type: "playback.ack", reply: reply % REPLY_MODULUS, played_ms: this.#played.ms };
     this.#link.send(ack, { perishable: true });
@@ -139,22 +171,25 @@ export class RealtimeClient {
    * @param {string | URL} address
    * @param {Options} options
    */
-  async #open(address, { key, prompt, voice, tools, settings, transcripts = false, opus = true }) {
+  async #open(address, { key, prompt, voice, tools, history, settings, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
       system_prompt: prompt,
       voice: typeof voice === "string" ? voice : voice && { ref_audio_base64: toBase64(voice) },
       tools,
+      history,
       config: settings,
-      extensions: { audio, transcripts, playback: true, pause: true, resume: true },
+      extensions: { audio, transcripts: this.#transcripts, playback: true, pause: true, resume: true },
     };
     const pass = !key || fitsSubprotocol(key) ? { token: key } : await requestToken(address, key);
     if ("code" in pass) return this.#fail(pass.code, pass.message);
     this.#link.open(pass.token ? ["map.realtime", `bearer.${pass.token}`] : []);
   }
 
+  /** Only for a call that cannot be resumed, which keeps nothing. */
   get #behind() {
+    if (this.#link.resumable) return false;
     return this.#link.bufferedBytes > MAX_BUFFERED_BYTES[this.#granted.audio ? "binary" : "json"];
   }
 
@@ -162,16 +197,20 @@ export class RealtimeClient {
   #stall(samples) {
     if (this.#stalledSamples === 0) {
       const message = "The connection cannot keep up, so some of what you said was not sent.";
+      if (this.#link.resumable) this.#link.send({ type: "input.lost" });
       this.#emit({ type: "warning", code: "slow_connection", message });
     }
     this.#stalledSamples += samples;
     // TCP can take minutes to notice a dead peer.
-    if (this.#stalledSamples > MAX_STALL_SAMPLES) this.#link.drop();
+    if (this.#behind && this.#stalledSamples > MAX_STALL_SAMPLES) this.#link.drop();
   }
 
-  /** @param {object} input */
-  #append(input) {
-    this.#link.send({ type: "input.append", input }, { perishable: true });
+  /**
+   * @param {object} input
+   * @param {import("./link.js").Keeping} [keeping]
+   */
+  #append(input, keeping = { perishable: true }) {
+    this.#link.send({ type: "input.append", input }, keeping);
   }
 
   /** @param {Message} message */
@@ -190,7 +229,7 @@ export class RealtimeClient {
       case "response.output.delta":
         return this.#receiveDelta(message);
       case "input.transcript":
-        return ordered.pass({ type: "transcript", item: message.item_id, text: message.text ?? "" });
+        return this.#receiveTranscript(message);
       case "response.tool_call":
         return ordered.pass({
           type: "tool_call",
@@ -233,7 +272,7 @@ export class RealtimeClient {
     this.#state = "live";
     this.#granted = extensions ?? {};
     if (this.#granted.audio?.input === "opus") {
-      this.#encoder = new OpusEncoder((packet) => this.#link.sendFrame(OPUS, packet));
+      this.#encoder = new OpusEncoder((packet) => this.#link.sendFrame(OPUS, packet, { audioMs: PACKET_MS }));
     }
     this.#emit({
       type: "ready",
@@ -241,6 +280,13 @@ export class RealtimeClient {
       extensions: this.#granted,
       recording: recording === true,
     });
+  }
+
+  /** @param {Message} transcript */
+  #receiveTranscript({ item_id: item, text, before }) {
+    const reply = before?.response_id && this.#unwrap(before.reply);
+    const place = before && { before: { reply, text: before.text } };
+    this.#ordered.pass({ type: "transcript", item, text: text ?? "", ...place });
   }
 
   /** @param {Message} frame */
@@ -253,11 +299,20 @@ export class RealtimeClient {
   }
 
   /** @param {Message} delta */
-  #receiveDelta({ kind, text, audio, reply, metrics, chunk_index: unit = null, chunk_usage: first }) {
+  #receiveDelta({
+    kind,
+    text,
+    audio,
+    reply,
+    metrics,
+    incomplete,
+    chunk_index: unit = null,
+    chunk_usage: first,
+  }) {
     if (kind === "text" && text) this.#ordered.pass({ type: "text", reply: this.#enter(reply), text });
     else if (kind === "audio") this.#receiveSound(reply, () => new Float32Array(fromBase64(audio)));
     // Any listen will do: other servers of this protocol do not mark the one that ends a turn.
-    else if (kind === "listen") this.#endReply();
+    else if (kind === "listen") this.#endReply(incomplete === true);
     if (metrics && first) this.#ordered.pass({ type: "metrics", unit, metrics });
   }
 
@@ -291,17 +346,13 @@ export class RealtimeClient {
     return this.#reply + (((wireReply - this.#reply) << 16) >> 16);
   }
 
-  #endReply() {
+  #endReply(incomplete = false) {
     if (!this.#inReply) return;
     this.#inReply = false;
-    this.#ordered.pass({ type: "reply_end", reply: this.#reply });
+    this.#ordered.pass({ type: "reply_end", reply: this.#reply, incomplete });
   }
 
-  /**
-   * This overtakes the decoder, since all that it overtakes of the reply is dropped.
-   *
-   * @param {number} reply
-   */
+  /** @param {number} reply whose flush overtakes the decoder, since all that it overtakes is dropped */
   #flush(reply) {
     if (reply <= this.#flushedReply) return;
     this.#flushedReply = reply;
@@ -312,6 +363,7 @@ export class RealtimeClient {
   #emit(event) {
     const flushed = "reply" in event && event.reply <= this.#flushedReply;
     if (this.#state === "closed" || (flushed && ["text", "audio", "duck"].includes(event.type))) return;
+    this.#history.follow(event);
     this.#onEvent(event);
   }
 

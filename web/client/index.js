@@ -3,16 +3,19 @@
 export { RealtimeClient } from "./client.js";
 export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 
+/** @typedef {{role: "system" | "user" | "assistant", content: string}} HistoryMessage */
+
 /**
  * @typedef {object} Options
  * @property {string} [key] or a token, for a server that has keys
  * @property {string} [prompt] replaces the engine's own
  * @property {string | Float32Array} [voice] the name of one of the server's, or a clip to speak like at `INPUT_RATE`
  * @property {{name: string, description?: string, parameters?: object}[]} [tools] that the assistant may call
+ * @property {HistoryMessage[]} [history] an earlier conversation to start from
  * @property {Record<string, unknown>} [settings] by the protocol's names
  * @property {boolean} [video] picks the engine's prompt for a call with pictures
  * @property {boolean} [halfDuplex] takes turns, with an engine that has that mode
- * @property {boolean} [transcripts] asks for the caller's words
+ * @property {boolean} [transcripts] asks for the caller's words; true by default with `history`
  * @property {boolean} [opus] false keeps to PCM16 even where WebCodecs has Opus
  * @property {typeof WebSocket} [WebSocket] for a runtime that has none
  */
@@ -44,11 +47,12 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 /**
  * @typedef {{type: "queued", position: number}
  *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean}
- *   | {type: "transcript", item: string, text: string}
+ *   | {type: "transcript", item: string, text: string, before?: {reply?: number, text?: number}}
  *   | {type: "text" | "truncated", reply: number, text: string}
  *   | {type: "tool_call", id: string, name: string, arguments: string}
  *   | {type: "audio", reply: number, samples: Float32Array}
- *   | {type: "reply_end" | "duck" | "unduck" | "flush", reply: number}
+ *   | {type: "reply_end", reply: number, incomplete: boolean}
+ *   | {type: "duck" | "unduck" | "flush", reply: number}
  *   | {type: "metrics", unit: number | null, metrics: Record<string, number>}
  *   | {type: "paused" | "unpaused" | "reconnecting" | "resumed"}
  *   | {type: "warning", code: string, message: string}

@@ -5,12 +5,22 @@ const TICK_MS = 1000;
 const MAX_SILENT_TICKS = 3;
 const MAX_OPENING_TICKS = 10;
 const GRACE_MS = 30_000;
-const RETRY_MS = [0, 250, 500, 1000, 2000];
+// Browsers delay a WebSocket by seconds after about 15 have failed, so attempts are saved for the last moments.
+const RETRY_MS = [0, 250, 500, 1000, 2000, 2000, 2000, 2000, 3000];
+const LAST_TRIES_FROM_MS = GRACE_MS - 2000;
+const LAST_RETRY_MS = 500;
 const FRESH_MS = 2000;
-const MAX_KEPT_MESSAGES = 500;
+const MAX_KEPT_AUDIO_MS = GRACE_MS + 5000; // with what was sent before the cut was noticed
+const MAX_KEPT_MESSAGES = 500; // this and the next leave audio aside
 const MAX_KEPT_BYTES = 2 ** 20;
 
 /** @typedef {Record<string, any>} Message a JSON event, or a binary frame under the type "frame" */
+
+/**
+ * @typedef {object} Keeping
+ * @property {boolean} [perishable] it is not repeated once it is old
+ * @property {number} [audioMs] it is always kept, and counts towards `audioBacklog`
+ */
 
 /**
  * @typedef {object} LinkListener
@@ -35,8 +45,10 @@ export class Link {
   #ticket = null;
   #sentSeq = 0;
   #receivedSeq = 0;
-  /** @type {{seq: number, data: string | Uint8Array<ArrayBuffer>, staleAt: number}[]} */
+  /** @type {{seq: number, data: string | Uint8Array<ArrayBuffer>, staleAt: number, audioMs: number}[]} */
   #kept = [];
+  #keptAudioMs = 0;
+  #heardAt = 0;
   #silentTicks = 0;
   #attempts = 0;
   #giveUpAt = 0;
@@ -59,6 +71,16 @@ export class Link {
     return this.#socket?.bufferedAmount ?? 0;
   }
 
+  /** Whether what is sent is kept until the server has it. */
+  get resumable() {
+    return this.#ticket !== null;
+  }
+
+  /** The audio that the server has yet to acknowledge, as a share of what may be kept. */
+  get audioBacklog() {
+    return this.#keptAudioMs / MAX_KEPT_AUDIO_MS;
+  }
+
   /** @param {string[]} protocols */
   open(protocols) {
     this.#protocols = protocols;
@@ -67,25 +89,30 @@ export class Link {
 
   /**
    * @param {object} event
-   * @param {{perishable?: boolean}} [options] a perishable event is not repeated once it is old
+   * @param {Keeping} [keeping]
    * @returns {boolean} whether it was sent, or kept to be sent
    */
-  send(event, { perishable = false } = {}) {
+  send(event, keeping = {}) {
     const seq = ++this.#sentSeq;
-    return this.#transmit(seq, JSON.stringify(this.#ticket ? { ...event, seq } : event), perishable);
+    return this.#transmit(seq, JSON.stringify(this.#ticket ? { ...event, seq } : event), keeping);
   }
 
   /**
    * @param {number} kind
    * @param {ArrayBufferView} body
+   * @param {Keeping} keeping
    */
-  sendFrame(kind, body) {
+  sendFrame(kind, body, keeping) {
     const seq = ++this.#sentSeq;
-    return this.#transmit(seq, binaryFrame(kind, seq, body), true);
+    return this.#transmit(seq, binaryFrame(kind, seq, body), keeping);
   }
 
-  /** Gives up on the present socket, and resumes on another if the call allows it. */
-  drop() {
+  /**
+   * Gives up on the present socket, and resumes on another if the call allows it.
+   *
+   * @param {boolean} [timedOut] so there has been a wait already
+   */
+  drop(timedOut = false) {
     this.#hangUp();
     if (!this.#ticket) return this.#lose(this.#state === "opening" ? "unreachable" : "dropped");
     const wasOpen = this.#state === "open";
@@ -95,7 +122,8 @@ export class Link {
       this.#giveUpAt = Date.now() + GRACE_MS;
     }
     if (Date.now() > this.#giveUpAt) return this.#lose("dropped");
-    const waitMs = RETRY_MS[Math.min(this.#attempts++, RETRY_MS.length - 1)];
+    const backoffMs = RETRY_MS[Math.min(this.#attempts++, RETRY_MS.length - 1)];
+    const waitMs = timedOut ? 0 : Math.min(backoffMs, Math.max(this.#untilLastTriesMs, LAST_RETRY_MS));
     this.#retry = setTimeout(() => this.#dial(`${this.#url}&resume=1`), waitMs);
     if (wasOpen) this.#listener.onConnection(false);
   }
@@ -106,6 +134,10 @@ export class Link {
     clearInterval(this.#ticker);
     clearTimeout(this.#retry);
     this.#hangUp();
+  }
+
+  get #untilLastTriesMs() {
+    return this.#heardAt + LAST_TRIES_FROM_MS - Date.now();
   }
 
   /** @param {string} url */
@@ -144,7 +176,8 @@ export class Link {
     // Without a ticket the server owes no heartbeat: a queue may be silent for long.
     const opening = socket.readyState !== socket.OPEN;
     const limit = this.#ticket ? MAX_SILENT_TICKS : opening ? MAX_OPENING_TICKS : Infinity;
-    if (this.#silentTicks > limit) this.drop();
+    const lastTries = this.#ticket && opening && this.#untilLastTriesMs <= 0; // one that hangs must not use them up
+    if (this.#silentTicks > limit || lastTries) this.drop(true);
     else if (this.#ticket && this.#state === "open")
       this.#write({ type: "session.ack", seq: this.#receivedSeq });
   }
@@ -152,6 +185,7 @@ export class Link {
   /** @param {string | ArrayBuffer} data */
   #receive(data) {
     this.#silentTicks = 0;
+    this.#heardAt = Date.now();
     const message = parse(data);
     if (!message) return this.#listener.onUnreadable();
     if (this.#state === "resuming") return this.#finishResuming(message);
@@ -159,6 +193,7 @@ export class Link {
     if (message.type === "session.ack") return this.#forget(message.seq);
     if (message.type === "session.created" && message.resume_token) {
       this.#ticket = { session_id: message.session_id, resume_token: message.resume_token };
+      this.#write({ type: "session.ack", seq: 0 }); // the server watches for a cut only from the first one
     }
     if (this.#ticket && message.seq) {
       if (message.seq <= this.#receivedSeq) return;
@@ -183,15 +218,16 @@ export class Link {
   #forget(acknowledgedSeq) {
     const now = Date.now();
     this.#kept = this.#kept.filter(({ seq, staleAt }) => seq > acknowledgedSeq && staleAt >= now);
+    this.#keptAudioMs = this.#kept.reduce((sum, { audioMs }) => sum + audioMs, 0);
   }
 
   /**
    * @param {number} seq
    * @param {string | Uint8Array<ArrayBuffer>} data
-   * @param {boolean} perishable
+   * @param {Keeping} keeping
    */
-  #transmit(seq, data, perishable) {
-    const kept = this.#ticket !== null && this.#state !== "closed" && this.#keep(seq, data, perishable);
+  #transmit(seq, data, keeping) {
+    const kept = this.#ticket !== null && this.#state !== "closed" && this.#keep(seq, data, keeping);
     if (this.#state !== "open") return kept;
     this.#socket?.send(data);
     return true;
@@ -200,14 +236,17 @@ export class Link {
   /**
    * @param {number} seq
    * @param {string | Uint8Array<ArrayBuffer>} data
-   * @param {boolean} perishable
+   * @param {Keeping} keeping
    */
-  #keep(seq, data, perishable) {
-    this.#forget(0);
+  #keep(seq, data, { perishable = false, audioMs = 0 }) {
+    if (!audioMs) this.#forget(0);
     const kept = this.#kept;
-    kept.push({ seq, data, staleAt: perishable ? Date.now() + FRESH_MS : Infinity });
-    let bytes = kept.reduce((sum, message) => sum + message.data.length, 0);
-    while (kept.length > MAX_KEPT_MESSAGES || bytes > MAX_KEPT_BYTES) {
+    kept.push({ seq, data, staleAt: perishable ? Date.now() + FRESH_MS : Infinity, audioMs });
+    this.#keptAudioMs += audioMs;
+    if (audioMs) return true;
+    const others = kept.filter((message) => !message.audioMs);
+    let bytes = others.reduce((sum, message) => sum + message.data.length, 0);
+    for (let count = others.length; count > MAX_KEPT_MESSAGES || bytes > MAX_KEPT_BYTES; count--) {
       // The oldest perishable one goes, or failing that (at index -1) the newcomer.
       const oldest = kept.findIndex(({ staleAt }) => staleAt < Infinity);
       bytes -= kept.splice(oldest, 1)[0].data.length;

@@ -66,10 +66,14 @@ const FAILURES = new Map(
     ],
     queue_full: FULL,
     worker_busy: FULL,
-    dropped: ["The call was dropped", "The connection to the server was lost. Start a new call to go on."],
+    dropped: [
+      "The call was dropped",
+      "The connection to the server was lost, and nothing that you said since was heard. Start a new call.",
+    ],
     resume_failed: [
       "The call is gone",
-      "The connection came back, but the server no longer has this call. Start a new one to go on.",
+      "The connection came back, but the server no longer has this call. Nothing that you said meanwhile " +
+        "was heard. Start a new call.",
     ],
     pause_timeout: [
       "The pause was too long",
@@ -86,6 +90,23 @@ const ENDINGS = new Map([
   ["call_ending", "Finish what you are saying. You can then start a new call."],
   ["server_stopping", "Finish what you are saying, and call again once it is back."],
 ]);
+
+const WARNINGS = new Map(
+  Object.entries({
+    context_trimmed: "This call is getting long, so the assistant no longer remembers how it began.",
+    text_cut: "A text was too long for the assistant, so it has read only a part.",
+    transcript_lost:
+      "Some of your words could not be written down. If the assistant missed them, say them again.",
+    chat_failed: "The assistant could not answer just now. Ask again in a moment.",
+    slow_connection:
+      "The connection could not keep up, and some of your words were lost. Please say them again.",
+  }),
+);
+
+/** @param {{code: string, message: string}} warning */
+export function explainWarning({ code, message }) {
+  return WARNINGS.get(code) ?? message;
+}
 
 /**
  * @param {{code: string, message: string}} warning whose message says how long is left

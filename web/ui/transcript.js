@@ -1,13 +1,12 @@
 const MAX_TURNS = 500;
 const MAX_TURN_CHARACTERS = 4000;
 const FOLLOW_WITHIN_PX = 48;
-const LATE_TRANSCRIPT_MS = 5000;
 
 /** Both sides' words, a paragraph for each turn. They are untrusted, so they are only ever text. */
 export class Transcript {
   #log;
   #following = true;
-  #replyBeganAt = 0;
+  #texts = 0;
 
   /** @param {HTMLElement} log the element that scrolls */
   constructor(log) {
@@ -33,7 +32,6 @@ export class Transcript {
       turn = this.#add("assistant", `reply-${reply}`);
       // Screen readers wait for the whole turn, instead of reading it again as it grows.
       turn.ariaBusy = "true";
-      this.#replyBeganAt = Date.now();
     }
     this.#write(turn, turn.textContent + text);
   }
@@ -50,6 +48,12 @@ export class Transcript {
     else this.#write(turn, heard ?? turn.textContent);
   }
 
+  /** @param {number} reply that the token limit ended */
+  markIncomplete(reply) {
+    this.#find(`reply-${reply}`)?.classList.add("incomplete");
+    this.#follow();
+  }
+
   endReplies() {
     for (const turn of this.#turns) turn.ariaBusy = null;
   }
@@ -57,22 +61,25 @@ export class Transcript {
   /**
    * @param {string} item names a spoken turn, whose earlier text this replaces
    * @param {string} text
+   * @param {{reply?: number, text?: number}} [before] what followed it, if the recogniser was late
    */
-  addSpoken(item, text) {
+  addSpoken(item, text, before = {}) {
     const known = this.#find(`item-${item}`);
     if (!text.trim()) return known?.remove();
-    const turn = known ?? this.#add("caller", `item-${item}`, this.#replyWithoutQuestion());
-    this.#write(turn, text);
+    const keys = [`reply-${before.reply}`, `text-${before.text}`];
+    const later = this.#turns.find(({ dataset }) => keys.includes(dataset.key ?? ""));
+    this.#write(known ?? this.#add("caller", `item-${item}`, later), text);
   }
 
   /** @param {string} text */
   addTyped(text) {
     this.#following = true;
-    this.#write(this.#add("caller", ""), text);
+    this.#write(this.#add("caller", `text-${++this.#texts}`), text);
   }
 
   clear() {
     this.#log.replaceChildren();
+    this.#texts = 0;
     this.#following = true;
   }
 
@@ -83,7 +90,8 @@ export class Transcript {
 
   toText() {
     const lines = this.#turns.map(({ dataset, textContent, classList }) => {
-      return `${dataset.speaker}: ${textContent.trim()}${classList.contains("interrupted") ? " [interrupted]" : ""}\n`;
+      const mark = ["interrupted", "incomplete"].find((name) => classList.contains(name));
+      return `${dataset.speaker}: ${textContent.trim()}${mark ? ` [${mark}]` : ""}\n`;
     });
     return lines.join("");
   }
@@ -97,23 +105,17 @@ export class Transcript {
     return this.#turns.findLast(({ dataset }) => dataset.key === key);
   }
 
-  /** MiniCPM-o can begin to answer before the recogniser beside it has written the question down. */
-  #replyWithoutQuestion() {
-    const last = this.#log.lastElementChild;
-    const fresh = Date.now() - this.#replyBeganAt < LATE_TRANSCRIPT_MS;
-    return fresh && last?.matches(".assistant:not(.interrupted, .caller + *)") ? last : null;
-  }
-
   /**
    * @param {"caller" | "assistant"} side
    * @param {string} key
    * @param {Element | null} [before]
    */
   #add(side, key, before = null) {
-    if (this.#log.childElementCount >= MAX_TURNS) this.#log.firstElementChild?.remove();
     const turn = Object.assign(document.createElement("p"), { className: side, dir: "auto" });
     Object.assign(turn.dataset, { key, speaker: side === "caller" ? "You" : "Assistant" });
-    return this.#log.insertBefore(turn, before);
+    this.#log.insertBefore(turn, before);
+    if (this.#log.childElementCount > MAX_TURNS) this.#log.firstElementChild?.remove();
+    return turn;
   }
 
   /**

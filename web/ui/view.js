@@ -1,6 +1,6 @@
 import { Details } from "./details.js";
 import { control, element, setText } from "./dom.js";
-import { explainEngine, explainFailure } from "./explain.js";
+import { explainEngine, explainFailure, explainWarning } from "./explain.js";
 import { Notices } from "./notices.js";
 import { Transcript } from "./transcript.js";
 
@@ -26,7 +26,7 @@ const STATES = {
   muted: ["Muted", "It cannot hear you."],
   speaking: ["Speaking", "It can still hear you."],
   paused: ["Paused", "Nothing is sent. Press Resume, or type, to go on."],
-  reconnecting: ["Reconnecting", "The call is kept for 30 seconds."],
+  reconnecting: ["Reconnecting", "Keep talking. Your words are kept for 30 seconds."],
   failed: ["Not connected", "The microphone is off."],
   ended: ["Call ended", "The microphone is off."],
 };
@@ -44,6 +44,7 @@ export class View {
   #details = new Details();
   #notices = new Notices();
   #connected = false;
+  #trimmed = false;
   #warningTimer = 0;
 
   constructor() {
@@ -136,14 +137,18 @@ export class View {
     if (this.#notices.follow(event)) return;
     switch (event.type) {
       case "warning":
-        return this.onWarning(event.message);
+        // A long call is trimmed again and again, and there is nothing to do about it.
+        if (event.code === "context_trimmed" && this.#trimmed) return;
+        this.#trimmed ||= event.code === "context_trimmed";
+        return this.onWarning(explainWarning(event));
       case "ready":
         return this.#begin(event.engine, event.extensions);
       case "transcript":
-        return this.transcript.addSpoken(event.item, event.text);
+        return this.transcript.addSpoken(event.item, event.text, event.before);
       case "text":
         return this.transcript.addReply(event.reply, event.text);
       case "reply_end":
+        if (event.incomplete) this.transcript.markIncomplete(event.reply);
         return this.transcript.endReplies();
       case "flush":
         return this.transcript.interruptReply(event.reply);
@@ -216,6 +221,7 @@ export class View {
    */
   #begin(engine, extensions) {
     this.#connected = true;
+    this.#trimmed = false;
     // Not before now, so that a failed attempt to call again leaves the last call's text to read.
     this.transcript.clear();
     // A screen reader would otherwise say the same words over the assistant's voice.

@@ -1,7 +1,6 @@
 """One call's connection: encoded messages in, events out, over as many sockets as resuming takes."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex_bench.client.address import Address
-from duplex_bench.client.events import HEADER, Event, Parser, Queued, Resumed, read_json
+from duplex_bench.client.events import HEADER, IMAGE, Event, Parser, Queued, Resumed, read_json
 from duplex_bench.errors import CallFailedError, CallRefusedError
 
 OPEN_TIMEOUT_S = 120.0  # many calls may open at once, and each has a prompt to feed
@@ -22,11 +21,14 @@ CLOSE_TIMEOUT_S = 2.0
 ACK_INTERVAL_S = 1.0
 SILENCE_S = 3.0  # after which a socket counts as dead
 RESUME_WITHIN_S = 30.0
-STALE_MEDIA_S = 2.0
-_RETRY_S = 0.5
+STALE_S = 2.0  # a picture or a player's position is not repeated after this long
+_RETRY_S = 0.25
+_LAST_TRIES_FROM_S = 27.0  # since the latest message; then an attempt that hangs must not use up the time that is left
+_LAST_TRY_S = 0.75
 _MAX_MESSAGE_BYTES = 128 * 2**20
 _MAX_EVENTS = 256  # beyond these the socket is left unread
-_MAX_KEPT = 4096
+_MAX_KEPT_BYTES = 32 * 2**20  # beyond these a sender waits, so that no speech is dropped
+_LEAST_BYTES = 512  # what a small message counts as
 
 
 @dataclass
@@ -42,6 +44,10 @@ class _Sent(NamedTuple):
     data: bytes
     text: bool
     stale_s: float | None  # when it is no longer worth repeating
+
+    @property
+    def cost(self) -> int:
+        return max(len(self.data), _LEAST_BYTES)
 
     def is_fresh(self, now_s: float) -> bool:
         return self.stale_s is None or now_s < self.stale_s
@@ -78,13 +84,17 @@ class Connection:
         self.created: dict[str, Any] = {}  # the server's `session.created`
         self.granted: dict[str, Any] = {}
         self.traffic = Traffic()
+        self.on_event: Callable[[Event], object] | None = None  # sees each event as it arrives
         self._socket, self._reconnect = socket, reconnect
         self._loop = asyncio.get_running_loop()
         self._parser = Parser({})
         self._events: asyncio.Queue[Event | None] = asyncio.Queue(_MAX_EVENTS)  # None only wakes a receiver
         self._tasks: list[asyncio.Task[None]] = []
         self._token: str | None = None  # None: the call cannot be resumed
-        self._kept: deque[_Sent] = deque(maxlen=_MAX_KEPT)
+        self._kept: list[_Sent] = []  # until the server acknowledges them
+        self._kept_bytes = 0
+        self._has_room = asyncio.Event()
+        self._heard_at = self._loop.time()
         self._sent_seq = self._received_seq = 0
         self._online = True
         self.closed = False
@@ -116,16 +126,18 @@ class Connection:
             raise
         return connection
 
-    async def send(self, message: bytes, *, media: bool = False) -> None:
-        """Takes a JSON object. After a break, `media` is repeated only while it is fresh."""
+    async def send(self, message: bytes, *, perishable: bool = False) -> None:
+        """Takes a JSON object. After a break, a `perishable` one is repeated only while it is fresh."""
+        await self._wait_for_room()
         self._sent_seq += 1
         if self._token:
             message = b'{"seq":%d,%b' % (self._sent_seq, message[1:])
-        await self._send(message, True, media)
+        await self._send(message, True, perishable)
 
     async def send_frame(self, kind: int, body: bytes) -> None:
+        await self._wait_for_room()
         self._sent_seq += 1
-        await self._send(HEADER.pack(kind, 0, 0, self._sent_seq % 2**32) + body, False, True)
+        await self._send(HEADER.pack(kind, 0, 0, self._sent_seq % 2**32) + body, False, kind == IMAGE)
 
     async def receive(self) -> Event:
         """The events that came before the call's end are given first."""
@@ -181,11 +193,17 @@ class Connection:
         if self._token:
             self._tasks.append(asyncio.create_task(self._acknowledge()))
 
-    async def _send(self, data: bytes, text: bool, media: bool) -> None:
+    async def _wait_for_room(self) -> None:
+        while self._kept_bytes > _MAX_KEPT_BYTES and not self._end:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    async def _send(self, data: bytes, text: bool, perishable: bool) -> None:
         if self._end:
             raise self._end
         if self._token:
-            self._kept.append(_Sent(self._sent_seq, data, text, self._loop.time() + STALE_MEDIA_S if media else None))
+            self._kept.append(_Sent(self._sent_seq, data, text, self._loop.time() + STALE_S if perishable else None))
+            self._kept_bytes += self._kept[-1].cost
         try:
             if self._online:
                 await self._write(data, text)
@@ -198,7 +216,7 @@ class Connection:
         await self._socket.send(data, text=text)
 
     async def _next(self) -> str | bytes:
-        data = await self._socket.recv()
+        data, self._heard_at = await self._socket.recv(), self._loop.time()
         self.traffic.down += _framed(len(data) if data.isascii() or isinstance(data, bytes) else len(data.encode()))
         return data
 
@@ -243,10 +261,13 @@ class Connection:
 
     async def _deliver(self, events: Iterable[Event]) -> None:
         for event in events:
+            if self.on_event:
+                self.on_event(event)
             await self._events.put(event)
 
     def _finish(self, end: CallFailedError) -> None:
         self._end = self._end or end
+        self._has_room.set()
         self._wake()
 
     def _wake(self) -> None:
@@ -255,14 +276,16 @@ class Connection:
 
     def _forget(self, acknowledged: int) -> None:
         now_s = self._loop.time()
-        self._kept = deque((sent for sent in self._kept if sent.seq > acknowledged and sent.is_fresh(now_s)), _MAX_KEPT)
+        self._kept = [sent for sent in self._kept if sent.seq > acknowledged and sent.is_fresh(now_s)]
+        self._kept_bytes = sum(sent.cost for sent in self._kept)
+        self._has_room.set()
 
     async def _acknowledge(self) -> None:
-        while not self._end:
-            await asyncio.sleep(ACK_INTERVAL_S)
+        while not self._end:  # the first goes at once, since the server watches for a cut only from then on
             if self._online:
                 with suppress(ConnectionClosed):  # the reader resumes
                     await self._write(b'{"type":"session.ack","seq":%d}' % self._received_seq)
+            await asyncio.sleep(ACK_INTERVAL_S)
 
     async def _resume(self) -> None:
         self._online = False
@@ -276,10 +299,12 @@ class Connection:
                         await asyncio.sleep(_RETRY_S)
         except TimeoutError:
             lost = f"the connection ended, and no other could be made within {RESUME_WITHIN_S:g} s"
+            lost += ", so what was sent meanwhile is lost"
             raise CallFailedError(lost, "resume_failed") from None
 
     async def _try_resume(self) -> None:
-        self._socket = await asyncio.wait_for(self._reconnect(), SILENCE_S)
+        left_s = self._heard_at + _LAST_TRIES_FROM_S - self._loop.time()
+        self._socket = await asyncio.wait_for(self._reconnect(), min(SILENCE_S, max(left_s, _LAST_TRY_S)))
         names = {"session_id": self.created.get("session_id"), "resume_token": self._token}
         await self._write(orjson.dumps({"type": "session.resume", **names, "last_seq": self._received_seq}))
         # A token works once, so there is no use in giving up on this answer and trying again.
@@ -289,6 +314,7 @@ class Connection:
         self._forget(repeated)
         while waiting := [sent for sent in self._kept if sent.seq > repeated]:  # more may be added meanwhile
             for sent in waiting:
-                await self._write(sent.data, sent.text)
+                async with asyncio.timeout(SILENCE_S):  # this connection may be cut too
+                    await self._write(sent.data, sent.text)
             repeated = waiting[-1].seq
         self._online = True

@@ -42,6 +42,7 @@ class Text(Event):
     text: str
     reply: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    response_id: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Audio(Event):
 @dataclass(frozen=True)
 class TurnEnd(Event):
     reply: int | None = None
+    incomplete: bool = False  # the token limit ended the reply
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Transcript(Event):
     item_id: str
     text: str
     final: bool
+    before: tuple[str | int, ...] = field(default=(), compare=False, repr=False)  # the reply and the text that followed
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,7 @@ class Truncated(Event):
     reply: int
     text: str
     played_ms: float
+    response_id: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -192,7 +196,9 @@ class Parser:
                 case "session.warning":
                     yield Notice(message["code"], message["message"])
                 case "input.transcript":
-                    yield Transcript(message["item_id"], message["text"], message["final"])
+                    later = message.get("before", {})
+                    before = tuple(later[name] for name in ("response_id", "text") if name in later)
+                    yield Transcript(message["item_id"], message["text"], message["final"], before)
                 case "response.tool_call":
                     yield ToolCall(message["tool_call_id"], message["name"], message["arguments"])
                 case "playback.duck":
@@ -202,7 +208,7 @@ class Parser:
                 case "playback.flush":
                     yield Flush(int(message["reply"]))
                 case "response.truncated":
-                    yield Truncated(message["reply"], message["text"], message["played_ms"])
+                    yield Truncated(message["reply"], message["text"], message["played_ms"], message.get("response_id"))
                 case "session.paused":
                     yield Paused(message["timeout_s"])
                 case "session.unpaused":
@@ -220,7 +226,7 @@ class Parser:
             name: value for name, value in (delta.get("metrics") or {}).items() if isinstance(value, int | float)
         }
         if kind == "text" and delta["text"]:
-            yield Text(delta["text"], reply, metrics)
+            yield Text(delta["text"], reply, metrics, delta.get("response_id"))
         if audio := delta.get("audio"):
             count = len(audio) * 3 // 4 // 4  # base64 of float32; the floor drops its padding
             self._samples += count
@@ -235,4 +241,4 @@ class Parser:
         if self._unit is None:
             self._samples = 0
         if kind == "listen" and "text" in delta:
-            yield TurnEnd(reply)
+            yield TurnEnd(reply, delta.get("incomplete") is True)

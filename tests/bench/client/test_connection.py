@@ -38,9 +38,9 @@ def opened(socket):
     accept(socket, session_id="s", resume_token="first", seq=2)
 
 
-@pytest.mark.parametrize(("stale_s", "repeated"), [(600, [3, 4, 5, 6]), (0, [4, 6])], ids=["fresh", "stale"])
-async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, repeated):
-    monkeypatch.setattr(connection, "STALE_MEDIA_S", stale_s)
+@pytest.mark.parametrize(("stale_s", "repeated"), [(600, [3, 4, 5, 6, 7]), (0, [3, 4, 5, 7])], ids=["fresh", "stale"])
+async def test_nothing_is_lost_or_doubled_but_a_stale_picture(monkeypatch, stale_s, repeated):
+    monkeypatch.setattr(connection, "STALE_S", stale_s)
     seen, away, sent_meanwhile = [], threading.Event(), threading.Event()
 
     def first(socket):
@@ -58,7 +58,7 @@ async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, 
         send(socket, "session.resumed", last_seq=2, resume_token="second")
         numbers = [read(socket) for _ in repeated]
         seen.append([each["seq"] if isinstance(each, dict) else each for each in numbers])
-        send(socket, "session.ack", seq=6)
+        send(socket, "session.ack", seq=7)
         say(socket, "a", 3)
         socket.send(frame(1, 1, bytes(2), seq=5))
         say(socket, "b", 6)
@@ -76,6 +76,7 @@ async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, 
             await call.send_text("lost")
             await asyncio.to_thread(away.wait)
             await call.send_audio(np.zeros(10))
+            await call.send_image(b"png")
             await call.pause()
             sent_meanwhile.set()
             events = [await call.receive() for _ in range(6)]
@@ -90,8 +91,31 @@ async def test_nothing_is_lost_or_doubled_but_stale_sound(monkeypatch, stale_s, 
     ]
 
 
+async def test_a_sender_waits_when_too_much_is_unacknowledged_and_no_speech_is_dropped(monkeypatch):
+    monkeypatch.setattr(connection, "_MAX_KEPT_BYTES", 4 * 32_008)
+    seen = []
+
+    def first(socket):
+        opened(socket)
+        seen.append(json.loads(socket.recv()))
+        seen.extend(read(socket) for _ in range(5))
+
+    def second(socket):
+        read(socket)
+        send(socket, "session.resumed", last_seq=3, resume_token="second")
+        while isinstance(seq := read(socket), int):
+            seen.append(seq)
+            send(socket, "session.ack", seq=seq)
+
+    with in_turn(first, second) as url:
+        async with connect(url, extensions=ASKED) as call:
+            await asyncio.sleep(0)
+            await call.send_audio(np.zeros(16_000 * 20))
+    assert seen == [{"type": "session.ack", "seq": 2}, *range(2, 7), *range(4, 22)]
+
+
 async def test_a_tool_result_is_repeated_however_old_it_is(monkeypatch):
-    monkeypatch.setattr(connection, "STALE_MEDIA_S", 0)
+    monkeypatch.setattr(connection, "STALE_S", 0)
     tools, seen = [{"name": "clock", "description": "The time.", "parameters": {"type": "object"}}], []
 
     def first(socket):
