@@ -4,6 +4,8 @@ docs/reference/limits.md is generated from this file. A comment on a line of its
 after a constant is its row: what is limited, and then what happens beyond the limit.
 """
 
+from duplex_model.history import MOST_CHARACTERS, MOST_ITEMS
+
 # Messages
 MESSAGE_BYTES = 16 * 2**20  # One message or HTTP body, which is 196 s of audio. `message_too_large`, or 413
 SOCKET_MESSAGE_BYTES = 2 * MESSAGE_BYTES  # A message that is still read, so as to refuse it. Close code 1009, no event
@@ -20,8 +22,8 @@ FRAMES_PER_MESSAGE = 8  # Frames in one message. A warning, and the audio is kep
 SLICES_PER_FRAME = 9  # Slices of one frame. A warning, and the audio is kept
 PROMPT_CHARACTERS = 65_536  # A system prompt, the tools as JSON, or an item in OpenAI's protocol. It is refused
 TEXT_CHARACTERS = 4096  # Typed text, a tool's result or a reply's instructions, in the native protocol. `bad_text`
-HISTORY_ITEMS = 512  # Messages of an earlier conversation that a call starts from. `invalid_request`
-HISTORY_CHARACTERS = 2**20  # Those messages together. `invalid_request`
+HISTORY_ITEMS = MOST_ITEMS  # Messages of an earlier conversation that a call starts from. `invalid_request`
+HISTORY_CHARACTERS = MOST_CHARACTERS  # Those messages together. `invalid_request`
 TOOLS = 64  # Tools of one call. `invalid_request`
 OPEN_TOOL_CALLS = 32  # Tool calls that can still get a result. `unknown_tool_call` for an older one
 TOOL_PASSES = 4  # MiniCPM-o's tool passes that run at once. Others wait

@@ -27,16 +27,17 @@ def start_call(page, url, size):
     expect_state(page, "Listening")
 
 
-def test_a_spoken_question_is_shown_and_answered_aloud_after_a_reconnection(page, server):
+def test_a_spoken_question_is_shown_and_answered_aloud_though_the_network_was_cut_meanwhile(page, server):
     with proxy_to(server.url) as network:
         start_call(page, network.url, PHONE)
         expect(page.get_by_text("a small fallback")).to_be_visible()
         network.cut()
         expect_state(page, "Reconnecting")
-        network.mend()
-        expect_state(page, "Listening")
-
         say(page, ASSETS / "check_question.wav")
+        said_at = page.evaluate("tap.contexts.at(-1).currentTime")
+        page.wait_for_function("at => tap.contexts.at(-1).currentTime > at + 5", arg=said_at)
+        network.mend()
+
         expect(page.locator(".caller")).to_contain_text(["capital of France"])
         expect(page.locator(".assistant")).to_contain_text(["Paris"])
         page.wait_for_function("() => tap.audibleSeconds > 1")

@@ -87,10 +87,10 @@ def test_the_callers_words_get_bubbles_and_a_later_transcript_replaces_its_own(p
 
 
 def test_a_late_transcript_goes_before_its_answer_and_an_interruption_after(page, stand_in):
-    page.clock.set_fixed_time(0)
     stand_in.start_call()
     stand_in.delta("text", reply=1, text="Paris")
-    stand_in.send(type="input.transcript", item_id="a", text="Capital of France?", final=True)
+    before = {"reply": 1, "response_id": "s-1"}
+    stand_in.send(type="input.transcript", item_id="a", text="Capital of France?", final=True, before=before)
     stand_in.delta("text", reply=1, text=" it is.")
     stand_in.delta("text", reply=2, text="It lies on the Seine.")
     stand_in.send(type="playback.flush", reply=2)
@@ -239,6 +239,38 @@ def test_a_recording_and_a_coming_end_are_shown_for_as_long_as_they_hold(page, s
     press(page, "End call")
     expect(ending).to_be_hidden()
     expect(recorded).to_be_hidden()
+
+
+def test_turns_in_a_row_keep_their_order_and_a_reply_at_its_limit_is_marked(page, stand_in):
+    stand_in.start_call()
+    stand_in.send(type="input.transcript", item_id="a", text="Two pizzas.", final=True)
+    page.get_by_role("textbox").fill("Make that large.")
+    press(page, "Send")
+    stand_in.send(type="input.transcript", item_id="b", text="And a lemonade.", final=True, before={"text": 1})
+    stand_in.delta("text", reply=1, text="That comes to")
+    stand_in.delta("listen", reply=1, text="", incomplete=True)
+    stand_in.delta("text", reply=2, text="Twenty.")
+    stand_in.delta("listen", reply=2, text="")
+    turns = page.locator("#transcript p")
+    expect(turns).to_have_text(["Two pizzas.", "And a lemonade.", "Make that large.", "That comes to", "Twenty."])
+    expect(turns).to_have_class(["caller"] * 3 + ["assistant incomplete", "assistant"])
+    assert "length limit" in turns.nth(3).evaluate("turn => getComputedStyle(turn, '::after').content")
+
+
+def test_warnings_of_lost_words_are_explained_one_at_a_time_and_trimming_only_once(page, stand_in):
+    stand_in.start_call()
+    for code, words in [
+        ("context_trimmed", "no longer remembers"),
+        ("text_cut", "only a part"),
+        ("transcript_lost", "written down"),
+        ("chat_failed", "could not answer"),
+    ]:
+        stand_in.send(type="session.warning", code=code, message="The server's words.")
+        expect(page.locator("#warning")).to_contain_text(words)
+    stand_in.send(type="session.warning", code="context_trimmed", message="The server's words.")
+    stand_in.delta("text", text="Still here")
+    expect(page.locator(".assistant")).to_have_text("Still here")
+    expect(page.locator("#warning")).to_have_text("The assistant could not answer just now. Ask again in a moment.")
 
 
 def test_a_dropped_call_is_explained_and_keeps_its_text(page, stand_in):

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import dropwhile
 
 import orjson
 
 from duplex_model import engine
 from duplex_model.engine import CallOptions, Notice
-from duplex_model.history import History
+from duplex_model.history import History, reply_item, turn_item
 from duplex_model.messages import Finished, Piece
 from duplex_server import events, limits
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
@@ -48,13 +49,15 @@ class OpenBMBProtocol:
         self._open_calls: dict[str, engine.ToolCall] = {}  # that still accept a result
         self._chat = ChatMode()
         self._input = self._chat if self._mode == "chat" else JsonMedia()
-        self._sent = self._received = self._latest_reply = 0
+        self._sent = self._received = self._latest_reply = self._texts = 0
+        self._history = History()
         self._session_id: str | None = None
         self._ticket = ""
         self._recording = False
 
     def attach(self, history: History) -> None:
         """Its clients only add to the end, which the session does for them."""
+        self._history = history
 
     def check_url(self) -> None:
         if self._mode not in _MODES:
@@ -128,6 +131,7 @@ class OpenBMBProtocol:
 
     def _control(self, event: Json) -> list[Request]:
         model = _MODELS.get(kind) if isinstance(kind := event.get("type"), str) else None
+        self._texts += model is messages.InputStandalone  # as the client counts them, valid or not
         match message := model and PARSER.parse(model, event):
             case messages.PlaybackAck():
                 return [events.Played(self._reply_id(message.reply), message.played_ms / 1000)]
@@ -233,8 +237,11 @@ class OpenBMBProtocol:
             return {"type": "playback.duck" if event.ducked else "playback.unduck", "reply": reply}
         if isinstance(event, events.Flush):
             return {"type": "playback.flush", "reply": reply}
-        ids = {"reply": reply, "response_id": f"{self._session_id}-{event.reply}"}
+        ids = self._reply_ids(event.reply)
         return {"type": "response.truncated", **ids, "text": event.text, "played_ms": round(1000 * event.played_s)}
+
+    def _reply_ids(self, reply: int) -> Json:
+        return {"reply": reply % REPLY_NUMBERS, "response_id": f"{self._session_id}-{reply}"}
 
     def _tool_calls(self, event: engine.Calls) -> list[Json]:
         calls = [*self._open_calls.values(), *event.calls]
@@ -246,8 +253,21 @@ class OpenBMBProtocol:
 
     def _transcripts(self, transcript: engine.Transcript) -> list[Json]:
         item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
-        native = [{"type": "input.transcript", **item, "final": True}] if self._extensions.transcripts else []
+        place = {"before": before} if (before := self._followers(transcript)) else {}
+        native = [{"type": "input.transcript", **item, "final": True, **place}] if self._extensions.transcripts else []
         return native + ([{"type": "user.transcript", **item}] if self._sdk_transcripts else [])
+
+    def _followers(self, transcript: engine.Transcript) -> Json:
+        """The first reply and the first typed text that the client has already, though they follow these words."""
+        history, own_id = self._history, turn_item(transcript)
+        later = list(dropwhile(lambda item: item.id != own_id, history))[1:]
+        ids, reply = {item.id for item in later}, self._latest_reply + 1
+        while reply_item(reply - 1) in ids:
+            reply -= 1
+        followers = self._reply_ids(reply) if reply <= self._latest_reply else {}
+        if texts := sum(item.role == "user" and history.was_issued(item.id) for item in later):
+            followers["text"] = self._texts - texts + 1
+        return followers
 
     def _closing_events(self, ended: events.Ended) -> list[Json]:
         codes = OPENBMB[ended.cause]
