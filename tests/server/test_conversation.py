@@ -10,6 +10,7 @@ import openbmb_realtime as sdk
 import pytest
 import soxr
 
+from duplex_model.cascade.prompt import local_time
 from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
@@ -112,12 +113,11 @@ async def test_a_call_remembers_a_name_over_three_turns(talk):
     assert "margaret" in words(replies[2].heard)
 
 
-async def test_the_time_is_not_invented(talk):
-    question = soxr.resample(
-        Synthesiser.load("en_US-john-medium", 2).speak("Do you know what time it is?"), 24_000, 16_000
-    )
+async def test_the_date_is_not_invented(talk):
+    question = soxr.resample(Synthesiser.load("en_US-john-medium", 2).speak("What is today's date?"), 24_000, 16_000)
+    before = local_time()
     _, (reply,) = await talk(question)
-    assert "clock" in words(reply.heard)
+    assert any(f"{day:%B} {day.day}" in reply.text for day in (before, local_time()))
 
 
 async def test_a_pause_in_mid_question_gives_one_answer_to_the_whole_question(talk):

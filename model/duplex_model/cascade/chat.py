@@ -6,10 +6,10 @@ from contextlib import aclosing, closing
 import numpy as np
 
 from duplex_model import messages
-from duplex_model.cascade.context import Prompt
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.llm.rendering import alternating
 from duplex_model.cascade.models import CascadeChatSettings, Parts
+from duplex_model.cascade.prompt import Prompt
 from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
@@ -28,8 +28,8 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
     model, settings = parts.chat, CascadeChatSettings.parse(request.settings)
     _check(parts, request, settings)
     asked = [await _transcribed(parts, message) for message in request.messages]
-    prompt = Prompt([]) if any(message.role == "system" for message in asked) else default
-    asked = [*prompt.opening, *asked]
+    prompt = Prompt() if any(message.role == "system" for message in asked) else default
+    asked = prompt.with_time(alternating([*prompt.opening, *asked]))
     declared = [Message("user", declaration_lines(request.tools))] if request.tools else []
     tokens = sum(map(model.count_tokens, [*asked, *declared]))
     if (room := model.window_tokens - tokens) < 1:
@@ -46,22 +46,19 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
 
     max_tokens = min(settings.max_turn_tokens, room)
     options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, request.must_call)
-    said, calls, clauses = prompt.refusal(asked[-1].text) or "", [], ClauseSplitter()
+    said, calls, clauses = "", [], ClauseSplitter()
     with closing(model.open()) as chat:
-        if said:
-            yield await voiced(said)
-        else:
-            try:
-                async with aclosing(chat.reply(alternating(asked), options)) as pieces:
-                    async for piece in pieces:
-                        if isinstance(piece, ToolCall):
-                            calls.append(piece)
-                            continue
-                        said += piece
-                        for text in clauses.feed(piece) if settings.generate_audio else [piece]:
-                            yield await voiced(text)
-            except ChatError as error:
-                raise EngineFaultError(str(error)) from None
+        try:
+            async with aclosing(chat.reply(asked, options)) as pieces:
+                async for piece in pieces:
+                    if isinstance(piece, ToolCall):
+                        calls.append(piece)
+                        continue
+                    said += piece
+                    for text in clauses.feed(piece) if settings.generate_audio else [piece]:
+                        yield await voiced(text)
+        except ChatError as error:
+            raise EngineFaultError(str(error)) from None
     for text in clauses.finish():
         yield await voiced(text)
     if calls:

@@ -10,12 +10,13 @@ import numpy as np
 import psutil
 
 from duplex_model.cascade.chat import NO_CLONING, answer_chat
-from duplex_model.cascade.context import ChatContext, Prompt, prompt_for
+from duplex_model.cascade.context import ChatContext
 from duplex_model.cascade.llm import ChatModel, check_text
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
 from duplex_model.cascade.llm.remote import RemoteChatModel
 from duplex_model.cascade.models import CascadeSettings, ModelThread, Parts
 from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
+from duplex_model.cascade.prompt import Prompt, prompt_for
 from duplex_model.cascade.responder import CascadeResponder
 from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.dialogue.conversation import DialogueConversation
@@ -121,7 +122,7 @@ class CascadeEngine:
         self._context(CascadeSettings.parse(options.settings), Instruct(options.system_prompt, options.tools))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
-        return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt([]))
+        return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt())
 
     async def close(self) -> None:
         for conversation in list(self._conversations):

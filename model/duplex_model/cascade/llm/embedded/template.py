@@ -63,6 +63,7 @@ class ChatTemplate:
         )
         # A fixed date keeps the start of every request the same.
         names = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, "enable_thinking": False}
+        self._takes_notes = True
         try:
             self._template = sandbox.from_string(settings["template"], settings["named"] | names)
             short = [Message("system", "a"), Message("user", "a")]
@@ -70,6 +71,10 @@ class ChatTemplate:
             short_tokens, long_tokens = len(self.request(short)), len(self.request(long))
         except (TemplateError, ChatError) as error:
             raise unsupported(f"its chat template fails on a short conversation ({error})") from None
+        try:
+            self._takes_notes = len(self.request([*long[:-1], Message("tool", "a"), long[-1]])) > long_tokens
+        except ChatError:
+            self._takes_notes = False
         # Each keeps the token of its "a", as room for text that merges differently beside the template's.
         self._turn_tokens = (long_tokens - short_tokens + 1) // 2
         self._system_tokens = short_tokens - self._turn_tokens + 1  # with any preamble, and the reply's opening
@@ -79,7 +84,14 @@ class ChatTemplate:
         return share + len(self._encode(self._as_text(message.text)))
 
     def request(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens of the messages, followed by the start of the reply."""
+        """The tokens of the messages, followed by the start of the reply.
+
+        A note is a `tool` message that answers no call. If the template refuses or drops those, it joins the prompt.
+        """
+        notes = [each for each in messages if each.role == "tool" and not each.call]
+        if notes and not self._takes_notes:
+            first, *rest = (each for each in messages if each not in notes)
+            messages = [first._replace(text=" ".join(each.text for each in (first, *notes))), *rest]
         turns = [{"role": each.role, "content": self._as_text(each.text)} for each in messages]
         try:
             return self._encode(self._template.render(messages=turns, add_generation_prompt=True))

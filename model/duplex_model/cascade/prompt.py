@@ -1,0 +1,67 @@
+"""The CPU engine's system prompt. The default one also tells the model the date and time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from duplex_model.cascade.llm import Message
+
+Clock = Callable[[], datetime]
+
+_ROLE = "You are a friendly voice assistant. Answer the user in one short sentence."
+_DEFAULT = f"{_ROLE} You know the date and time, but not the weather or the news."
+# A small model copies these more than it follows the prompt. An answer comes last in its sentence, where it is
+# easiest to catch. A name here would become the caller's, and a vaguer "I don't know" would spread to plain questions.
+_EXAMPLES = (
+    ("What are you called?", "I'm your voice assistant."),
+    ("What is my name?", "You haven't told me your name yet."),
+    ("My favorite fruit is mango.", "Got it, your favorite fruit is mango."),
+    ("What is the weather like in Oslo?", "I can't check the weather."),
+    ("What is the capital of Kenya?", "The capital of Kenya is Nairobi."),
+    ("I'm a teacher.", "Nice, you are a teacher."),
+    ("Tell me the latest news.", "I can't check the news."),
+    ("Which metal is liquid?", "The liquid metal is mercury."),
+    ("Do you remember my favorite fruit?", "Yes, your favorite fruit is mango."),
+    ("Is it snowing now?", "I can't check the weather."),
+    ("Who wrote Dracula?", "Dracula was written by Bram Stoker."),
+)
+
+
+def local_time() -> datetime:
+    return datetime.now().astimezone()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str = ""
+    clock: Clock | None = None
+    embedded: bool = False  # the default for the embedded model, with examples
+
+    @property
+    def opening(self) -> list[Message]:
+        """The start of every request. A chat server gets the time here."""
+        system = f"{self.system} {_in_words(self.clock())}" if self.clock and not self.embedded else self.system
+        messages = [Message("system", system)] if system else []
+        for question, answer in _EXAMPLES if self.embedded else ():
+            messages += [Message("user", question), Message("assistant", answer)]
+        return messages
+
+    def with_time(self, request: list[Message]) -> list[Message]:
+        """The embedded model gets the time just before the latest turn, so that a new minute leaves its KV cache valid.
+
+        It is a tool's output, since that model takes a second system message for the start of a new conversation.
+        """
+        if not (self.clock and self.embedded):
+            return request
+        turn = max(place for place, message in enumerate(request) if message.role == "user")
+        return [*request[:turn], Message("tool", _in_words(self.clock())), *request[turn:]]
+
+
+def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False, clock: Clock = local_time) -> Prompt:
+    if system_prompt and system_prompt.strip():
+        return Prompt(system_prompt)
+    return Prompt(_ROLE if tools else _DEFAULT, clock, embedded)
+
+
+def _in_words(now: datetime) -> str:
+    return f"It is {now:%A, %B} {now.day}, {now.year}. The time is {now.hour % 12 or 12}:{now:%M %p %Z}."
