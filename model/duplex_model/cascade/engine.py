@@ -134,7 +134,7 @@ class CascadeEngine:
         check_text(instruct.system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
         window, tools = settings.window_tokens(chat.window_tokens), instruct.tools if chat.takes_tools else ()
         prompt = prompt_for(instruct.system_prompt, embedded=self._embedded, tools=bool(tools))
-        reserved = settings.reserved_tokens(chat.window_tokens)
+        reserved = settings.reserved_tokens
         context = ChatContext(prompt, chat.count_tokens, window - reserved, replace(instruct, tools=tools))
         if context.room_tokens < _MIN_ROOM_TOKENS:
             raise BadInputError(
@@ -148,9 +148,6 @@ class CascadeEngine:
         yield from settings.notices(options.settings, self._parts.chat.window_tokens)
         if isinstance(options.voice, np.ndarray) or options.speech_voice is not None:
             yield NO_CLONING
-        if (settings.max_turn_tokens or 0) > (reserved := settings.reserved_tokens(self._parts.chat.window_tokens)):
-            problem = f"In a long call a reply may be limited to {reserved} tokens, since it shares the model's window."
-            yield Notice("limit_lowered", problem)
         speaks = self._parts.speak and settings.generate_audio
         if speaks and options.language not in (None, "auto", *self.info.languages):
             problem = f"The caller is understood in their language, but the voice speaks {self.info.languages[0]}."

@@ -79,15 +79,15 @@ class Parts:
 class CascadeSettings(DialogueSettings):
     temperature: float = Field(default=0, ge=0, le=2)
 
-    def reserved_tokens(self, window_limit: int) -> int:
-        """The part of the window that only a reply may use. A call can ask for up to a quarter of it."""
-        most = max(_SHORT_REPLY_TOKENS, self.window_tokens(window_limit) // 4)
-        return min(self.max_turn_tokens or _SHORT_REPLY_TOKENS, most)
+    @property
+    def reserved_tokens(self) -> int:
+        """The part of the window that only a reply may use."""
+        return min(self.max_turn_tokens or _SHORT_REPLY_TOKENS, _SHORT_REPLY_TOKENS)
 
     def reply_tokens(self, chat: ChatModel, request_tokens: int) -> int:
         """The limit of one reply: what the call asked for, as far as the window has room."""
         default = _LONG_REPLY_TOKENS if chat.takes_tools else _SHORT_REPLY_TOKENS
-        room = max(self.window_tokens(chat.window_tokens) - request_tokens, self.reserved_tokens(chat.window_tokens))
+        room = max(self.window_tokens(chat.window_tokens) - request_tokens, self.reserved_tokens)
         return min(self.max_turn_tokens or default, room)
 
 

@@ -17,6 +17,9 @@ from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, R
 from duplex_model.history import History, Item, call_item, reply_item
 from duplex_model.tools import TEXT_CUT
 
+_LIMIT_LOWERED = Notice(
+    "max_tokens_lowered", "Replies are limited to what is left of the model's window, which is less than was asked for."
+)
 _READY_CLAUSES = 160
 _WAITING_TURNS = 4  # for the recogniser; beyond these, a caller who is ahead of real time waits
 _RESULTS_WAIT_S = 3.0  # for the other results of parallel tool calls, so that one reply answers them all
@@ -45,7 +48,8 @@ class CascadeResponder:
         self._request: Request | None = None
         self._reply: Item | None = None
         self._calls: tuple[ToolCall, ...] = ()  # of the latest reply
-        self._frames_refused = False
+        self._is_lowered = False  # the latest draft's token limit, from what the call asked for
+        self._frames_refused = self._warned_of_limit = False
 
     @property
     def context_tokens(self) -> int:
@@ -116,6 +120,8 @@ class CascadeResponder:
         self._reply = None
         if answered_by and self._request:
             answered_by.notices += self._window.keep(self._request.fit) + [TEXT_CUT] * self._request.instructions_cut
+            answered_by.notices += [_LIMIT_LOWERED] * (self._is_lowered and not self._warned_of_limit)
+            self._warned_of_limit |= self._is_lowered
         self._read = self._request = None
 
     def start_reply(self, number: int, now_s: float) -> None:
@@ -201,6 +207,7 @@ class CascadeResponder:
         request = self._request = context.request(self._window, items, asked or Respond())
         must_call = asked.must_call if asked and asked.tools is not None else context.instruct.must_call
         max_tokens = settings.reply_tokens(self._parts.chat, request.tokens)
+        self._is_lowered = max_tokens < (settings.max_turn_tokens or 0)
         options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, must_call)
         clauses, calls = ClauseSplitter(), []
         try:

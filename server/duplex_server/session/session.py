@@ -77,6 +77,7 @@ from duplex_server.turn_taking.tracker import PartialRequest, Utterance
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
 _ONLY_TYPED_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
+_FORGETS = Notice("context_trimmed", "The call's history is full, and from now on forgets its oldest items.")
 _SEED_BITS = 53  # what every reader of JSON keeps exactly
 _LEAST_AUDIO_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
 _LEAST_AUDIO_BYTES = 100
@@ -110,6 +111,7 @@ class Session:
         self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
         self._runs_tool_pass = False  # from when the call first has tools
+        self._warned_of_forgetting = False
         self._sending_edits = asyncio.Lock()
         self._recorder: Observer | None = None
         self._pause: asyncio.Task[None] | None = None
@@ -352,6 +354,9 @@ class Session:
                     if self._engine.turn_based:
                         await self._conversation.send(self._writer.edits[0])
                     self._record(self._writer.edits.popleft())
+        if self._history.has_forgotten and not self._warned_of_forgetting:
+            self._warned_of_forgetting = True
+            self._send_soon(_FORGETS)
 
     def _record(self, *edits: Edit) -> None:
         if self._recorder:

@@ -179,6 +179,14 @@ async def test_a_system_item_outlasts_any_number_of_exchanges():
 
 
 @simulated
+async def test_a_history_that_forgets_before_the_model_would_says_so():
+    async with openai_call(window_tokens=100_000) as client:
+        for number in range(MOST_ITEMS + 2):
+            client.write(str(number))
+        assert ((await client.ask())[0].text.split()[0], client.warnings) == ("2", ["context_trimmed"])
+
+
+@simulated
 async def test_many_lines_before_a_reply_are_kept_or_warned_of():
     async with openai_call() as client:
         for number in range(50):
@@ -243,7 +251,7 @@ async def test_a_reply_at_its_limit_is_incomplete():
         assert response["status"] == response["output"][0]["status"] == "incomplete"
 
 
-@pytest.mark.parametrize(("window_tokens", "warnings"), [(4000, []), (1000, ["limit_lowered"])])
+@pytest.mark.parametrize(("window_tokens", "warnings"), [(4000, []), (1000, ["max_tokens_lowered"])])
 @simulated
 async def test_the_limit_that_was_asked_for_is_used_or_warned_of(window_tokens, warnings):
     async with openai_call(max_output_tokens=1000, window_tokens=window_tokens) as client:
