@@ -5,6 +5,7 @@ A spoken word is a tone, whose pitch is its number. The chat model numbers its o
 
 import asyncio
 import json
+import math
 import re
 import tempfile
 from contextlib import asynccontextmanager
@@ -14,11 +15,14 @@ from pathlib import Path
 
 import numpy as np
 
+from duplex_bench.client.events import Parser
+from duplex_bench.client.history import CallHistory
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.cascade.llm import ChatError
 from duplex_model.engine import ToolCall
 from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
+from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from duplex_server.recording.export import Timeline
 from duplex_server.recording.reader import Recording
 from duplex_server.turn_taking.audio_input import AudioModels
@@ -165,6 +169,64 @@ class Client(Record):
         return [text_of(item) for item in await self.retrieve()]
 
 
+class NativeClient:
+    """A client of the native protocol, with the Python client's own list of messages. It resumes after a cut."""
+
+    def __init__(self, server):
+        self.server, self.model = server, server.model
+        self.history, self.events, self.tasks = CallHistory(()), [], []
+        self._parser, self._sent, self._last_seq = Parser({}), [], 0
+        self.wire = Wire(self._on_message, 0.01)
+        self.tasks.append(asyncio.create_task(server.sessions.connect(self.wire, OpenBMBProtocol({"mode": "audio"}))))
+
+    def of(self, kind):
+        return [event for event in self.events if event["type"] == kind]
+
+    @property
+    def warnings(self):
+        return [event["code"] for event in self.of("session.warning")]
+
+    @property
+    def texts(self):
+        return [each["content"] for each in self.history.messages()]
+
+    def send(self, kind, **fields):
+        self._sent.append(json.dumps({"type": kind, "seq": len(self._sent) + 1} | fields))
+        self.wire.put(self._sent[-1])
+
+    def type(self, text):
+        self.history.add_text(text)
+        self.send("input.standalone", contents=[{"kind": "text", "text": text}])
+
+    async def play(self, samples):
+        for start in range(0, len(samples), 1600):
+            self.send("input.append", input={"audio": b64(samples[start : start + 1600].astype("<f4").tobytes())})
+            self.wire.put(json.dumps({"type": "session.ack", "seq": self._last_seq}))
+            await asyncio.sleep(0.1)
+
+    async def reconnect(self):
+        token = [event["resume_token"] for event in self.events if "resume_token" in event][-1]
+        self.wire.reset()
+        wire = Wire(lambda message: self._on_message(message, wire), 0.01)
+        self.tasks.append(asyncio.create_task(self.server.sessions.resume(wire, OpenBMBProtocol({"resume": "1"}))))
+        where = {"session_id": self.of("session.created")[0]["session_id"], "last_seq": self._last_seq}
+        wire.put(json.dumps({"type": "session.resume", "resume_token": token} | where))
+        await asyncio.sleep(0.03)
+
+    def _on_message(self, text, wire=None):
+        event = json.loads(text)
+        if event["type"] == "session.resumed":
+            self.wire = wire
+            for again in self._sent[event["last_seq"] :]:
+                wire.put(again)
+        elif event["type"] == "session.ack" or event.get("seq", math.inf) <= self._last_seq:
+            return
+        self._last_seq = event.get("seq", self._last_seq)
+        self.events.append(event)
+        for each in self._parser.message(event):
+            self.history.on_event(each)
+
+
 def text_of(item):
     parts = [part.get("text") or part.get("transcript") or "" for part in item.get("content", ())]
     return " ".join([*parts, item.get("arguments", ""), item.get("output", "")]).strip()
@@ -190,3 +252,18 @@ async def openai_call(*, manual=False, window_tokens=1000, language=None, **sess
         client.wire.reset()
         await serving
         client.recorded = server.recorded() if server.in_process.context.recordings._recorders else []
+
+
+@asynccontextmanager
+async def native_call(*, window_tokens=1000, **config):
+    async with serve(window_tokens) as server:
+        client = NativeClient(server)
+        extensions = {"transcripts": True, "playback": True, "resume": True}
+        payload = {"system_prompt": "Be brief.", "tools": TOOLS, "extensions": extensions, "config": config}
+        client.send("session.init", payload=payload)
+        await asyncio.sleep(0.1)
+        yield client
+        assert not client.tasks[0].done()
+        client.send("session.close")
+        await asyncio.gather(*client.tasks)
+        client.recorded = server.recorded()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from duplex_model.cascade.llm.rendering import as_instructions
 from tests.clock import simulate
-from tests.server.history.calls import WORD, openai_call, text_of
+from tests.server.history.calls import WORD, native_call, openai_call, text_of, tone
 
 COMMON = {
     "say": [0, 0.3, 0.9, 0.9, 2],  # the silence after it
@@ -29,6 +29,9 @@ OPENAI = COMMON | {
     "delete": [0, 1, -1, -2],
     "truncate": [(-1, 0), (-1, 700), (0, 1000)],
 }
+
+
+NATIVE = COMMON | {"cut": [None], "reconnect": [None] * 2, "force_listen": [None]}
 
 
 def steps_of(choices):
@@ -143,3 +146,66 @@ async def openai_conversation(steps, manual, window_tokens):
 @given(steps_of(OPENAI), st.booleans(), st.sampled_from([1000, 1000, 300]))
 def test_any_conversation_in_openais_protocol(steps, manual, window_tokens):
     simulate(openai_conversation(steps, manual, window_tokens))
+
+
+async def native_conversation(steps, barge_in, window_tokens):
+    """Its clients keep no tool calls, so the results are compared between the model and the recording."""
+
+    def spoken(words):
+        return [word for word in words if not word.startswith(("call", "result"))]
+
+    async with native_call(window_tokens=window_tokens, barge_in=barge_in) as client:
+        given_words, results, answered, cut_at = set(), set(), set(), None
+        clock = asyncio.get_running_loop().time
+        for number, (action, value) in enumerate([*steps, ("reconnect", None)]):
+            calls = [each["tool_call_id"] for each in client.of("response.tool_call")]
+            match action:
+                case "say":
+                    given_words.add(f"spoken{number}")
+                    await client.play(np.pad(tone(number), (0, round(16_000 * value))))
+                case "type":
+                    given_words.add(word := f"typed{number}")
+                    client.type(word)
+                case "wait":
+                    await client.play(np.zeros(round(16_000 * value)))
+                case "ask":
+                    client.send("response.create", instructions=value)
+                case "cancel":
+                    client.send("response.cancel")
+                case "force_listen":
+                    client.send("input.append", input={"force_listen": True})
+                case "result" if calls and (call := pick(calls[::-1], value)) not in answered:
+                    answered.add(call)
+                    results.add(word := f"result{number}")
+                    client.send("input.tool_result", tool_call_id=call, contents=[{"kind": "text", "text": word}])
+                case "plan":
+                    client.model.plan = value
+                case "delay":
+                    client.model.delay_s = value
+                case "cut":
+                    client.wire.dead, cut_at = True, cut_at or clock()
+            if action == "reconnect" or (cut_at and clock() > cut_at + 15):
+                await client.reconnect()
+                cut_at = None
+        await client.play(np.zeros(16_000 * 20))
+
+        items, client.model.plan = client.texts, "speak"
+        client.send("response.create", instructions="last")
+        await client.play(np.zeros(16_000 * 9))
+        request, warned = client.model.requests[-1], bool({"context_trimmed", "text_cut"} & set(client.warnings))
+        check_views(items, [each for each in request if each.role != "tool"], warned=warned)
+        for each in client.model.requests:
+            check_request(each, given_words)
+        shown = [word for word in words_in(items) if word.startswith(("spoken", "typed"))]
+        assert shown == sorted(given_words, key=lambda word: int(word.lstrip("spokentyd")))
+        items = client.texts
+    recorded, read = words_in(client.recorded), words_in(each.text for each in request)
+    assert spoken(recorded) == words_in(items)
+    assert [word for word in recorded if word in read] == read
+    assert results <= set(recorded if warned else read)
+
+
+@settings(max_examples=60)
+@given(steps_of(NATIVE), st.booleans(), st.sampled_from([1000, 1000, 300]))
+def test_any_conversation_in_the_native_protocol(steps, barge_in, window_tokens):
+    simulate(native_conversation(steps, barge_in, window_tokens))

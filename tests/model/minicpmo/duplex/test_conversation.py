@@ -13,6 +13,7 @@ from duplex_model.engine import (
     Audio,
     CallOptions,
     Calls,
+    EndOfInput,
     EndOfTurn,
     Instruct,
     Interrupt,
@@ -22,9 +23,11 @@ from duplex_model.engine import (
     Respond,
     Tool,
     ToolCall,
+    Truncate,
     TurnRules,
     UnitResult,
 )
+from duplex_model.errors import BadInputError
 from duplex_model.messages import ChatRequest, Message, Piece
 from duplex_model.minicpmo import Chat, DuplexCapability, DuplexSettings
 from duplex_model.minicpmo.duplex.conversation import UnitSplitter
@@ -212,3 +215,28 @@ def test_how_an_answer_is_cut_changes_neither_its_text_nor_its_calls(parts, size
         results.append((text + rest, len(calls), unusable))
     assert results[0] == results[1]
     assert results[0][0] == written.partition("<tool_call>")[0]
+
+
+async def test_a_reply_at_its_limit_the_first_eviction_and_an_edit_are_reported(cpu_model):
+    engine = MiniCPMOEngine(cpu_model, Reluctant())
+    settings = {"generate_audio": False, "max_turn_tokens": 1, "basic_window_high_tokens": 60}
+    conversation = await engine.open(CallOptions(voice=None, settings=settings))
+
+    async def send():
+        for item in (Respond(), Audio(SPEECH[: 8 * 16_000]), Truncate(1, 0), EndOfInput()):
+            await conversation.send(item)
+
+    sending = asyncio.create_task(send())
+    outputs = [output async for output in conversation.outputs()]
+    await asyncio.gather(sending, engine.close())
+    chunks = [output.chunk for output in outputs if isinstance(output, UnitResult) and output.chunk]
+    assert [(chunk.last, chunk.at_limit) for chunk in chunks[:2]] == [(False, False), (True, True)]
+    assert sorted(each.code for each in outputs if isinstance(each, Notice)) == ["context_trimmed", "history_fixed"]
+
+
+async def test_a_prompt_can_be_checked_without_a_call(cpu_model):
+    engine = MiniCPMOEngine(cpu_model)
+    await engine.check(CallOptions("Be brief."))
+    with pytest.raises(BadInputError, match="system prompt"):
+        await engine.check(CallOptions("word " * 2400))
+    assert engine.free_calls == cpu_model.max_calls

@@ -12,8 +12,10 @@ from duplex_model.engine import (
     Backchannel,
     CallOptions,
     EndOfInput,
+    EndOfTurn,
     Frames,
     Heard,
+    Hold,
     Interrupt,
     Note,
     Notice,
@@ -196,3 +198,36 @@ async def test_a_result_outlasts_a_backchannel_and_is_answered_when_that_is_aske
     for each in (plain, caller):
         await each.hang_up()
     assert caller.said[0] == plain.said[0] != ""
+
+
+async def fed_tokens(model, *inputs):
+    """The input of the one reply that follows."""
+    caller = await Caller(model).dial()
+    await caller.send(*inputs)
+    await caller.hang_up()
+    (end,) = (chunk for chunk in caller.of(ReplyChunk) if chunk.last)
+    return end.usage.input_text_tokens, end.usage.input_audio_tokens
+
+
+async def test_a_request_without_a_turn_reads_a_note_or_its_instructions_and_no_words_of_the_callers(cpu_model):
+    assert await fed_tokens(cpu_model, Respond()) == await fed_tokens(cpu_model, Text("[no speech]"))
+    marked = await fed_tokens(cpu_model, Note("instructions", "Greet."), Respond())
+    assert await fed_tokens(cpu_model, Respond("Greet.")) == marked
+
+
+async def test_a_turn_outlasts_a_cancelled_reply_and_a_later_backchannel(cpu_model):
+    turn = Hold(True), say(1.5), silence(0.7)
+    whole = await fed_tokens(cpu_model, *turn)
+    assert whole[1] > 0
+    assert await fed_tokens(cpu_model, *turn, Interrupt(), Respond()) == whole
+    assert await fed_tokens(cpu_model, *turn, EndOfTurn(), Backchannel()) == whole
+
+
+async def test_a_reply_at_its_limit_and_the_first_eviction_are_reported(cpu_model):
+    caller = await Caller(cpu_model).dial(max_turn_tokens=3, basic_window_high_tokens=100)
+    for count in range(1, 6):
+        await caller.send(Text("a " * 20))
+        await caller.until_replies(count)
+    await caller.hang_up()
+    assert [chunk.at_limit for chunk in caller.of(ReplyChunk) if chunk.last] == [True] * 5
+    assert [notice.code for notice in caller.of(Notice)] == ["context_trimmed"]
