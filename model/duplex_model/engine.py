@@ -246,6 +246,7 @@ class Transcript:
     heard_s: float = field(default=0, compare=False)  # where these words ended in the caller's audio
     last: bool = field(default=True, compare=False)  # False: a long turn continues under the next number
     item: str = field(default="", compare=False)  # the id of its item in the call's history, if it has one
+    began_s: float = field(default=0, compare=False)  # where they began, which decides the item's place
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ its context keeps a copy, to which it applies the same edits by item id.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from duplex_model.engine import Edit, Notice, Place, Remove, StartOfTurn, ToolCall, Transcript
@@ -78,6 +79,12 @@ class History:
     def last_before(self, at_s: float) -> Item | None:
         """The item after which to put something that happened at this position in the caller's audio."""
         return next((item for item in reversed(self._items) if item.at_s < at_s), None)
+
+    def last_before_turn(self, began_s: float) -> Item | None:
+        """The same for a spoken turn. It follows results and system items that came meanwhile, to be read last."""
+        after = self.last_before(began_s)
+        later = self._items[self._items.index(after) + 1 if after else 0 :]
+        return [after, *takewhile(lambda item: item.role in ("tool", "system"), later)][-1]
 
     def new_id(self) -> str:
         self._issued += 1

@@ -68,9 +68,9 @@ class CascadeResponder:
     def add_audio(self, frame: Samples) -> None:
         self._utterance.add(frame)
 
-    def close_turn(self, item: str, ended_s: float) -> "asyncio.Future[str]":
+    def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str]":
         if not (turn := self._history.find(item)):
-            self._history.insert(turn := Item(item, at_s=ended_s), self._history.last_before(ended_s))
+            self._history.insert(turn := Item(item, at_s=began_s), self._history.last_before_turn(began_s))
         utterance, self._utterance = self._utterance, Utterance(self._parts, self._language)
         self._unanswered.add(item)
         known, self._open_turn = self._open_turn, None
@@ -111,9 +111,9 @@ class CascadeResponder:
         if len(self._recognising) > _WAITING_TURNS:
             await asyncio.wait(self._recognising[:1])
 
-    def draft(self, asked: Respond | None, ended_s: float) -> Reply:
+    def draft(self, asked: Respond | None, began_s: float) -> Reply:
         self._read = self._request = None
-        return Reply(partial(self._generate, asked, ended_s, _stopwatch()), _READY_CLAUSES)
+        return Reply(partial(self._generate, asked, began_s, _stopwatch()), _READY_CLAUSES)
 
     def end_turn(self, answered_by: Reply | None) -> None:
         self._unanswered.clear()
@@ -169,7 +169,7 @@ class CascadeResponder:
         """The history, with the open turn where it would go."""
         items = list(self._history)
         if turn := self._open_turn:
-            after = self._history.last_before(turn.at_s)
+            after = self._history.last_before_turn(turn.at_s)
             items.insert(items.index(after) + 1 if after else 0, turn)
         return items
 
@@ -180,7 +180,7 @@ class CascadeResponder:
         is_result = latest is not None and latest.role == "tool" and latest.call in self._calls
         return is_result and any(call in called and call not in answered for call in self._calls)
 
-    async def _generate(self, asked: Respond | None, ended_s: float, lap_ms: Callable[[], float], reply: Reply) -> None:
+    async def _generate(self, asked: Respond | None, began_s: float, lap_ms: Callable[[], float], reply: Reply) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
             audio = None
@@ -192,7 +192,7 @@ class CascadeResponder:
         settings, context, utterance = self._settings, self._context, self._utterance
         words = await utterance.words()
         if utterance is self._utterance and utterance.has_audio:  # otherwise the turn has been closed meanwhile
-            self._open_turn = Item("", text=words, at_s=ended_s)
+            self._open_turn = Item("", text=words, at_s=began_s)
         while self._recognising:
             await asyncio.wait(self._recognising)
         items = self._items()

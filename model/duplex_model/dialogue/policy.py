@@ -42,7 +42,7 @@ class Dialogue:
         self._drafted_for = engine.Respond()  # without its number
         self._turn_spoken = False  # there is speech that no closed turn has
         self._turn_item = ""
-        self._spoken_until_s = 0.0
+        self._turn_began_s = self._spoken_until_s = 0.0
         self._closed_turns = self._transcripts = 0
         self._announcing: asyncio.Task[None] | None = None  # the latest closed turn's transcript, while it is due
         self._unanswered = False  # a closed turn or a text is waiting for a reply
@@ -77,6 +77,7 @@ class Dialogue:
         (self._responder.add_audio if self._talking else self._margin.append)(frame)
         cue = self._detector.step(probability)
         if cue is Cue.SPEECH:
+            self._turn_began_s = self._turn_began_s if self._turn_spoken else self.heard_s
             self._talking = self._turn_spoken = True
             self._responder.speech_started()
             while self._margin:
@@ -99,6 +100,8 @@ class Dialogue:
 
     def add_text(self, text: engine.Text) -> None:
         """Raises `BadInputError`."""
+        if not self._talking:  # what the caller says next comes after the text
+            self._close_turn()
         self._responder.add_text(text, self.heard_s)
         self._unanswered, self._has_news, self._unasked_results = True, True, 0
         self._reopen_turn()
@@ -221,7 +224,7 @@ class Dialogue:
         if self._reply is None:
             self._cancel()
             self._drafted_for = replace(self._request or engine.Respond(), number=0)
-            reply = self._reply = self._responder.draft(self._request, self._spoken_until_s)
+            reply = self._reply = self._responder.draft(self._request, self._turn_began_s)
             self.generating = self._spawn(reply.generate())
             self._spawn(self._deliver(reply))
 
@@ -231,16 +234,17 @@ class Dialogue:
         self._closed_turns += 1
         item, self._turn_item = self._turn_item or f"speech-{self._closed_turns}", ""
         self._turn_spoken, self._unanswered, self._has_news, self._unasked_results = False, True, True, 0
-        if words := self._responder.close_turn(item, self._spoken_until_s):
-            self._announcing = self._watch(self._announce(words, item, self._spoken_until_s, self._announcing))
+        if words := self._responder.close_turn(item, self._turn_began_s):
+            turn = Transcript("", 0, self._spoken_until_s, item=item, began_s=self._turn_began_s)
+            self._announcing = self._watch(self._announce(words, turn, self._announcing))
 
     async def _announce(
-        self, words: "asyncio.Future[str]", item: str, ended_s: float, earlier: "asyncio.Task[None] | None"
+        self, words: "asyncio.Future[str]", turn: Transcript, earlier: "asyncio.Task[None] | None"
     ) -> None:
         await asyncio.wait([words, earlier] if earlier else [words])
         if not words.cancelled() and words.result():
             self._transcripts += 1
-            await self._outputs.put(Transcript(words.result(), self._transcripts, ended_s, item=item))
+            await self._outputs.put(replace(turn, text=words.result(), turn=self._transcripts))
         if self._announcing is asyncio.current_task():
             self._announcing = None
 

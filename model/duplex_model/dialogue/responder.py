@@ -33,7 +33,7 @@ class Responder(Protocol):
     def add_audio(self, frame: Samples) -> None:
         """Receives only speech, with a short margin of silence around it."""
 
-    def close_turn(self, item: str, ended_s: float) -> "asyncio.Future[str] | None":
+    def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str] | None":
         """The audio so far is a turn for good, with this item id. Returns its words, if the model recognises them."""
 
     def discard_audio(self) -> None:
@@ -55,8 +55,8 @@ class Responder(Protocol):
     async def wait_for_backlog(self) -> None:
         """Waits while too much of the turn's audio is unprocessed."""
 
-    def draft(self, asked: Respond | None, ended_s: float) -> Reply:
-        """A reply to all so far, of which the open turn ended at `ended_s`. Cancelling it changes no state."""
+    def draft(self, asked: Respond | None, began_s: float) -> Reply:
+        """A reply to all so far, of which the open turn began at `began_s`. Cancelling it changes no state."""
 
     @property
     def draft_is_stale(self) -> bool:

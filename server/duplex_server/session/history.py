@@ -1,5 +1,6 @@
 """Writes what the caller and the engine say into the call's `History`, and collects the edits for the engine."""
 
+import math
 from collections import deque
 from dataclasses import replace
 
@@ -52,20 +53,22 @@ class HistoryWriter:
             case Answer(chunk=ReplyChunk() as chunk):
                 if chunk.reply > self._latest_reply:
                     self._latest_reply = chunk.reply
-                    self._insert(Item(reply_item(chunk.reply), "assistant"), chunk.heard_s, _FRAME_S)
+                    self._insert(Item(reply_item(chunk.reply), "assistant"), chunk.heard_s)
                 if chunk.text and (item := history.find(reply_item(chunk.reply))):
                     item.text += chunk.text
             case Heard(reply, text) if item := history.find(reply_item(reply)):
                 item.text, item.cut_off = text, True
             case Calls(calls, heard_s):
                 for call in calls:
-                    self._insert(Item(call_item(call.id), "assistant", call=call), heard_s, _FRAME_S)
+                    self._insert(Item(call_item(call.id), "assistant", call=call), heard_s)
             case Transcript(text):
                 item_id = turn_item(event)
                 if item := history.turn if history.turn and history.turn.id == item_id else history.find(item_id):
                     item.add_words(text)
                 elif text and not history.was_issued(item_id):  # otherwise the client has deleted it
-                    self._insert(Item(item_id, "user", text), event.heard_s)
+                    began_s = event.began_s or event.heard_s or math.inf
+                    item = Item(item_id, "user", text, at_s=min(began_s, history.now_s))
+                    history.insert(item, history.last_before_turn(began_s))
             case Notice(item=refused) if refused:
                 history.remove(refused)
 
@@ -77,10 +80,10 @@ class HistoryWriter:
         self._completed_turn = turn.id if utterance.last else ""
         return turn.id
 
-    def _insert(self, item: Item, heard_s: float, lag_s: float = 0) -> None:
+    def _insert(self, item: Item, heard_s: float) -> None:
         """Puts the item before any that came later in the caller's audio, however late the engine reports it."""
         if heard_s:
             item.at_s = heard_s
-            self.history.insert(item, self.history.last_before(heard_s + lag_s))
+            self.history.insert(item, self.history.last_before(heard_s + _FRAME_S))
         else:
             self.history.append(item)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from itertools import combinations
 
 import numpy as np
 from hypothesis import given, settings
@@ -40,6 +41,10 @@ def steps_of(choices):
 
 def pick(values, index):
     return values[index % len(values)]
+
+
+def number_of(word):
+    return int(word.removeprefix("spoken").removeprefix("typed"))
 
 
 def words_in(texts):
@@ -136,7 +141,7 @@ async def openai_conversation(steps, manual, window_tokens):
         shown = Counter(word for word in words_in(items) if word.startswith(("spoken", "typed")))
         assert given_words - withdrawn - unsure <= set(shown) <= given_words - withdrawn
         assert set(shown.values()) <= {1}
-        spoken = [int(word[6:]) for word in shown if word.startswith("spoken")]
+        spoken = [number_of(word) for word in shown if word.startswith("spoken")]
         assert spoken == sorted(spoken)
         items = await client.texts()
     assert words_in(client.recorded) == words_in(items)
@@ -197,7 +202,9 @@ async def native_conversation(steps, barge_in, window_tokens):
         for each in client.model.requests:
             check_request(each, given_words)
         shown = [word for word in words_in(items) if word.startswith(("spoken", "typed"))]
-        assert shown == sorted(given_words, key=lambda word: int(word.lstrip("spokentyd")))
+        assert sorted(shown) == sorted(given_words)
+        for first, second in combinations(shown, 2):  # only a turn that had begun may run on past a text
+            assert number_of(first) < number_of(second) or first[0] + second[0] == "st"
         items = client.texts
     recorded, read = words_in(client.recorded), words_in(each.text for each in request)
     assert spoken(recorded) == words_in(items)

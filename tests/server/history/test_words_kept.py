@@ -47,6 +47,17 @@ async def test_a_correction_comes_after_what_it_corrects():
         assert user_texts(await client.ask()) == ["spoken1\nMake that fifteen"]
 
 
+@pytest.mark.parametrize("silence_s", [0, 0.3, 0.5])
+@simulated
+async def test_a_correction_that_is_typed_before_the_turn_has_ended_comes_after_it_too(silence_s):
+    async with openai_call() as client:
+        await client.say(1, silence_s)
+        client.write("Make that fifteen")
+        await client.play(np.zeros(48_000))
+        assert (await client.texts())[:2] == ["spoken1", "Make that fifteen"]
+        assert user_texts(await client.ask())[0].startswith("spoken1")
+
+
 @simulated
 async def test_an_item_with_text_and_audio_keeps_both_and_its_place():
     async with openai_call(manual=True) as client:

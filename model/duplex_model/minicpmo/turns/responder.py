@@ -74,7 +74,7 @@ class HalfDuplexResponder:
             self._unfinished = [rest] if len(rest) else []
             self._queue(second)
 
-    def close_turn(self, item: str, ended_s: float) -> None:
+    def close_turn(self, item: str, began_s: float) -> None:
         for piece in (*self._done, *self._waiting):
             piece.kept = True
         self._unfinished_kept, self._unanswered = len(self._unfinished), True
@@ -115,7 +115,7 @@ class HalfDuplexResponder:
             self._progress.clear()
             await self._progress.wait()
 
-    def draft(self, asked: Respond | None, ended_s: float) -> Reply:
+    def draft(self, asked: Respond | None, began_s: float) -> Reply:
         return Reply(partial(self._generate, asked), _READY_SECONDS)
 
     def end_turn(self, answered_by: Reply | None) -> None:

@@ -35,6 +35,7 @@ class InputAudioBuffer:
         self._committed_s = 0.0  # the end of the latest turn
         self._settled_s = 0.0  # the client has committed or cleared the audio up to here
         self._turns: dict[str, _Turn] = {}  # that may yet get words, by the history's ids
+        self._turn_at_s = 0.0  # where the latest turn stands in the history
         self._open: _Turn | None = None
 
     @property
@@ -71,7 +72,9 @@ class InputAudioBuffer:
         if self._open:
             self.close_turn()
         else:
-            self._commit_turn(self._start_turn(self._committed_s), self._sent_s)
+            turn = self._start_turn(self._committed_s)
+            self._items.history.append(turn.wire.item)
+            self._announce(turn, self._sent_s)
         self._settled_s = self._sent_s
         return chain(audio, [EndOfTurn()])
 
@@ -103,18 +106,20 @@ class InputAudioBuffer:
             at_ms = round(1000 * speech.at_s)
             self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.wire.id)
 
-    def close_turn(self, at_s: float | None = None, before: Item | None = None) -> None:
-        """The open turn's item goes last, or `before` a reply that has begun meanwhile."""
+    def close_turn(self, at_s: float | None = None) -> None:
+        """The open turn's item goes before any that have come since the caller began to speak."""
         if turn := self._open:
             at_s = max(turn.began_s, self._sent_s if at_s is None else at_s)
             self._stop(turn, at_s)
-            self._commit_turn(turn, at_s, before)
+            history, item = self._items.history, turn.wire.item
+            history.insert(item, history.last_before_turn(item.at_s))
+            self._announce(turn, at_s)
 
     def on_transcript(self, transcript: Transcript) -> None:
         item_id, words = turn_item(transcript), transcript.text
         turn, item = self._turns.get(item_id), self._items.history.find(item_id)
         if item and not self._items.of(item_id):  # the engine heard a turn that the detector did not
-            self._announce(turn := _Turn(_spoken_item(item), min(self._committed_s, item.at_s)), item.at_s)
+            self._announce(turn := _Turn(_spoken_item(item), item.at_s), transcript.heard_s)
         if not turn or not (item or turn is self._open):  # the client has deleted it
             return
         if transcript.last:
@@ -141,7 +146,8 @@ class InputAudioBuffer:
 
     def _start_turn(self, began_s: float, wire: WireItem | None = None) -> _Turn:
         history = self._items.history
-        turn = _Turn(wire or _spoken_item(Item(history.new_id())), began_s)
+        self._turn_at_s = max(history.now_s, self._turn_at_s + 1 / INPUT_RATE)  # one message may hold two turns
+        turn = _Turn(wire or _spoken_item(Item(history.new_id(), at_s=self._turn_at_s)), began_s)
         history.start_turn(turn.wire.item)
         self._turns = {item.id: self._turns[item.id] for item in history if item.id in self._turns}
         self._turns[turn.wire.item.id] = turn
@@ -150,15 +156,6 @@ class InputAudioBuffer:
     def _stop(self, turn: _Turn, at_s: float) -> None:
         self._open = None
         self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * at_s), item_id=turn.wire.id)
-
-    def _commit_turn(self, turn: _Turn, ended_s: float, before: Item | None = None) -> None:
-        history, item = self._items.history, turn.wire.item
-        if before:
-            item.at_s = before.at_s
-            history.insert(item, history.before(before))
-        else:
-            history.append(item)
-        self._announce(turn, ended_s)
 
     def _announce(self, turn: _Turn, ended_s: float) -> None:
         turn.ended_s, self._committed_s = ended_s, max(ended_s, self._committed_s)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
 from duplex_model.engine import Calls, Heard, NoReply, Notice, Transcript, Truncate, TurnRules
-from duplex_model.history import HISTORY_FIXED, History, reply_item
+from duplex_model.history import HISTORY_FIXED, History
 from duplex_server import events
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
 from duplex_server.events import Message, Request, queue_fields
@@ -86,7 +86,7 @@ class OpenAIProtocol:
                 self._outbox.add("session.created", session=self._session.describe(self._id, self._model), **recording)
             case events.Answer():
                 if self._responses.begins_reply(event):
-                    self._audio.close_turn(before=self._items.history.find(reply_item(event.reply or 0)))
+                    self._audio.close_turn()
                 self._responses.on_answer(event)
             case Calls():
                 self._responses.on_calls(event)
