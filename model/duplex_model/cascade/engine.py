@@ -61,9 +61,15 @@ class CascadeEngine:
     async def load(cls, options: CascadeOptions) -> "CascadeEngine":
         threads, worker = _threads(), ModelThread()
         chat: ChatModel
+        extra_body = options.extra_body()
         if options.llm_url:
             chat = await RemoteChatModel.connect(
-                options.llm_url, options.llm_model, options.llm_api_key, options.window_tokens
+                options.llm_url,
+                options.llm_model,
+                options.llm_api_key,
+                options.window_tokens,
+                extra_body,
+                options.llm_timeout,
             )
         else:
             model, warm = options.llm_model or DEFAULT_LLM, prompt_for(None, embedded=True).opening

@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.model.cascade.llm.test_remote import DONE, Server, delta
+from tests.model.cascade.llm.mock_server import DONE, Server, delta
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.paths import DATA, VECTORS
 from tests.server.api import prompted

@@ -1,79 +1,27 @@
 import asyncio
-import contextlib
 import json
 import logging
 import re
 import socket
+import time
+from email.utils import formatdate
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, remote
-from duplex_model.cascade.llm.remote import RemoteChatModel
-from duplex_model.cascade.llm.stream_parsers import MAX_EVENT_BYTES, EventParser, ReasoningFilter
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
+from duplex_model.cascade.llm.remote import RemoteChatModel, client, startup
+from duplex_model.cascade.llm.remote.stream_parsers import MAX_EVENT_BYTES
+from duplex_model.cascade.options import CascadeOptions
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
+from tests.model.cascade.llm.mock_server import DONE, KEY, delta, refusal, streamed
 
-KEY = "sk-open-sesame"
-DONE = b"data: [DONE]\n\n"
-
-
-def delta(finish_reason=None, **fields):
-    return f"data: {json.dumps({'choices': [{'delta': fields, 'finish_reason': finish_reason}]})}\n\n".encode()
-
-
-class Server:
-    """Like llama.cpp, it lists its models for anyone, and checks the key only for completions."""
-
-    def __init__(self):
-        self.listing = {"data": [{"id": "small:latest"}, {"id": "large", "max_model_len": 2048}]}
-        self.key = None
-        self.status, self.body = 200, delta(content="Yes.") + DONE
-        self.then_repeat = None  # sent again and again after the body, until the client hangs up
-        self.requests = []
-        self.hung_up = asyncio.Event()
-
-    async def handle(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            head = (await reader.readuntil(b"\r\n\r\n")).decode()
-            length = re.search(r"content-length: (\d+)", head, re.IGNORECASE)
-            request = json.loads(await reader.readexactly(int(length[1]))) if length else None
-            status, body = self.answer(head, request)
-            writer.write(f"HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n".encode() + body)
-            if request and self.then_repeat is not None:
-                while not reader.at_eof() and not writer.is_closing():
-                    writer.write(self.then_repeat)
-                    await asyncio.sleep(0.002)
-                self.hung_up.set()
-
-    def answer(self, head, request):
-        if head.startswith("GET /v1/models "):
-            return 200, json.dumps(self.listing).encode()
-        if not head.startswith("POST /v1/chat/completions "):
-            return 404, b"<html>"
-        if self.key and f"Bearer {self.key}\r\n" not in head:
-            return 401, json.dumps({"error": {"message": f"Bad key in {head}"}}).encode()
-        if not request:
-            return 400, b'{"error": "messages is required"}'
-        self.requests.append(request)
-        return self.status, self.body
+TOOLS = (Tool("a"), Tool("b"))
 
 
 @pytest.fixture
-async def server():
-    server = Server()
-    async with await asyncio.start_server(server.handle, "127.0.0.1", 0) as server.listener:
-        server.url = f"http://127.0.0.1:{server.listener.sockets[0].getsockname()[1]}"
-        yield server
-
-
-@pytest.fixture
-async def model(server):
-    server.key = KEY
-    model = await RemoteChatModel.connect(server.url, None, KEY, 4000)
-    yield model
-    await model.close()
+async def model(connect):
+    return await connect()
 
 
 @pytest.fixture
@@ -106,6 +54,7 @@ async def test_the_request_states_the_conversation_and_its_settings(server, mode
     await said(model, "Café \ud800")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Café \ud800"}]
     settings = {"model": "small:latest", "max_tokens": 20, "temperature": 0.5, "seed": 7, "stream": True}
+    settings |= {"stream_options": {"include_usage": True}, "reasoning_effort": "none"}
     assert server.requests == [{"messages": messages} | settings]
 
 
@@ -125,6 +74,10 @@ async def test_a_model_is_found_without_its_default_tag_and_limits_the_window(se
         ({}, "/ui", None, None, "404.*OpenAI-compatible"),
         ({"key": "another"}, "", None, KEY, "key is missing or was refused"),
         ({"key": "another"}, "", None, None, "key is missing or was refused"),
+        ({"respond": lambda _: refusal("It only embeds.")}, "", None, None, "400: It only embeds. Check that small"),
+        ({"respond": lambda _: refusal("No credit.", 429)}, "", None, None, "429: No credit.*limits"),
+        ({"respond": lambda _: refusal("Out of memory.", 500)}, "", None, None, "500: Out of memory"),
+        ({"body": b"<html>"}, "", None, None, "did not stream"),
         ({}, "", None, f"{KEY}\nrest", "characters"),
     ],
 )
@@ -159,6 +112,8 @@ async def test_thoughts_are_never_spoken(server, model):
         (500, json.dumps({"error": {"message": f"No memory\nfor {KEY}"}}).encode(), r"500: No memory for \*\*\*"),
         (502, b"<html>", "HTTP 502"),
         (200, f'data: {{"error": "{KEY} ran out"}}\n\n'.encode(), r"failed: \*\*\* ran out"),
+        (200, delta("content_filter") + DONE, "content filter"),
+        (200, delta("error") + DONE, "failed"),
         (200, delta(content="Half"), "whole reply"),
         (200, b"data: {oops\n\n", "not a JSON object"),
         (200, delta(content="<think>Hm") + delta("length") + DONE, "no text"),
@@ -173,6 +128,7 @@ async def test_a_failed_reply_names_its_cause_and_spares_the_next(server, model,
         await said(model)
     server.status, server.body = 200, delta(content="Back.") + DONE
     assert await said(model) == "Back."
+    assert re.search(f"A reply failed.*{expected}", caplog.text)
     assert KEY not in caplog.text
 
 
@@ -197,62 +153,24 @@ async def test_text_streams_and_stopping_hangs_up(server, model, how):
     await asyncio.wait_for(server.hung_up.wait(), 30)
 
 
-@pytest.mark.parametrize("filler", [b"", b": ping\n\n", delta(reasoning="Hm.")], ids=["silence", "pings", "thoughts"])
-async def test_a_reply_without_text_times_out(server, model, filler, monkeypatch):
-    monkeypatch.setattr(remote, "TEXT_TIMEOUT_S", 0.1)
-    server.body, server.then_repeat = b"", filler
-    with pytest.raises(ChatError, match="sent no text"):
-        await said(model)
-
-
 async def test_endless_replies_are_cut_off(server, model, monkeypatch):
     server.body, server.then_repeat = b"", delta(content="and so on " * 7)
     assert await said(model) == "and so on " * 32
     await asyncio.wait_for(server.hung_up.wait(), 30)
-    monkeypatch.setattr(remote, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(client, "MAX_BODY_BYTES", 1000)
     server.then_repeat = delta(reasoning="Hm.")
     with pytest.raises(ChatError, match="too large"):
         await said(model)
-
-
-def cut(whole, data):
-    edges = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=len(whole))))
-    return [whole[start:end] for start, end in zip([0, *edges], [*edges, len(whole)], strict=True)]
-
-
-@given(
-    st.lists(st.lists(st.text("a: é\u2028😀", max_size=5), min_size=1, max_size=3), min_size=1, max_size=4),
-    st.sampled_from(["\n", "\r\n", "\r"]),
-    st.sampled_from(["", "\ufeff"]),
-    st.data(),
-)
-def test_events_survive_any_cutting_and_any_line_ending(events, newline, mark, data):
-    stream = mark
-    for lines in events:
-        for line in lines:
-            stream += f"data: {line}\n" + data.draw(st.sampled_from(["", ": ping\n", "event: data\n", "database: 1\n"]))
-        stream += "\n"
-    parser = EventParser()
-    chunks = cut((stream + "data: unfinished\n").replace("\n", newline).encode(), data)
-    expected = ["\n".join(lines) for lines in events if "".join(lines).strip(" ")]
-    assert [event for chunk in chunks for event in parser.feed(chunk)] == expected
-
-
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "<th", "ink>", " ", "word"])).map("".join), st.data())
-def test_thoughts_are_removed_wherever_the_text_is_cut(text, data):
-    thoughts = ReasoningFilter()
-    spoken = "".join(map(thoughts.feed, cut(text, data))) + thoughts.flush()
-    assert spoken == re.sub("<think>.*?(</think>|$)", "", text).lstrip()
 
 
 def calling(index=0, **function):
     return delta(tool_calls=[{"index": index, "function": function}])
 
 
-async def with_tools(model, messages=None):
+async def with_tools(model, messages=None, **options):
     pieces = model.open().reply(
         messages or [Message("user", "Hi.")],
-        ReplyOptions(max_tokens=9, temperature=0, seed=0, tools=[Tool("a"), Tool("b")]),
+        ReplyOptions(max_tokens=20, temperature=0, seed=0, tools=TOOLS)._replace(**options),
     )
     return [piece async for piece in pieces]
 
@@ -276,11 +194,12 @@ async def test_calls_come_whole_after_the_text(server, model, body):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (calling(name="c"), "'c', which is not one of the tools"),
+        (calling(name="c"), "not one of the tools"),
         (calling(name="a", arguments='{"x"'), "not a whole JSON object"),
-        (calling(name="a") * 17, "too many"),
+        (b"".join(calling(index, name="a") for index in range(17)), "too many"),
+        (delta(content='<tool_call>{"name": "a", "argu') + delta("length"), "token limit"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 async def test_an_unusable_call_fails_the_reply(server, model, body, cause):
     server.body = body + DONE
@@ -288,14 +207,296 @@ async def test_an_unusable_call_fails_the_reply(server, model, body, cause):
         await with_tools(model)
 
 
-async def test_each_result_follows_its_own_call(server, model):
-    results = [Message("tool", f"{name}!", call=ToolCall(name, name, "{}")) for name in "ab"]
-    await with_tools(model, [Message("user", "Hi."), Message("assistant", "Wait."), *results])
-    sent = server.requests[0]["messages"]
-    assert [(each["role"], each["content"]) for each in sent[1:]] == [
-        ("assistant", "Wait."),
-        ("tool", "a!"),
-        ("assistant", ""),
-        ("tool", "b!"),
-    ]
-    assert [each.get("tool_call_id") or each["tool_calls"][0]["id"] for each in sent[1:]] == list("aabb")
+WRITTEN = '<tool_call>{"name": "a", "arguments": {"x": 1}}</tool_call>'
+
+
+@pytest.mark.parametrize("also", [b"", calling(name="a", arguments='{"x":1}')], ids=["alone", "and parsed"])
+async def test_a_call_in_the_text_is_one_call_and_is_not_spoken(server, model, also):
+    server.body = delta(content=f"<think>{WRITTEN}</think>Wait.") + delta(content=WRITTEN) + also + DONE
+    text, call = await with_tools(model)
+    assert (text, call.name, json.loads(call.arguments)) == ("Wait.", "a", {"x": 1})
+
+
+@pytest.mark.parametrize("call", [calling(name="a"), delta(content=WRITTEN)], ids=["parsed", "written"])
+async def test_no_call_is_passed_on_if_no_tool_was_offered(server, model, call):
+    server.body = delta(content="Wait.") + call + DONE
+    assert await with_tools(model, tools=()) == ["Wait."]
+    server.body = call + DONE
+    with pytest.raises(ChatError, match="offered none"):
+        await with_tools(model, tools=())
+
+
+async def test_a_required_call_is_made_or_nothing_is_said(server, model):
+    with pytest.raises(ChatError, match="tool_choice"):
+        await anext(model.open().reply([Message("user", "Hi.")], ReplyOptions(9, 0, 0, TOOLS, must_call=True)))
+    assert server.requests[0]["tool_choice"] == "required"
+    server.body = delta(content="Well.") + calling(name="b") + DONE
+    assert [call.name for call in await with_tools(model, must_call=True)] == ["b"]
+
+
+async def test_calls_are_sent_as_strict_templates_want_them(server, model):
+    calls = [ToolCall("call_é", "a", '{"x": 1}'), ToolCall("call_é", "a", ""), ToolCall("", "b", "Rome")]
+    results = [Message("tool", str(number), call=call) for number, call in enumerate(calls)]
+    messages = [Message("user", "Hi."), Message("assistant", "Wait."), *results]
+    await with_tools(model, messages)
+    await with_tools(model, [*messages, Message("assistant", " ", cut_off=True), Message("user", "Well?")])
+    first, second = (request["messages"] for request in server.requests)
+    assert second[: len(first)] == first
+    assert [each["role"] for each in first[1:]] == ["assistant", "tool"] * 3
+    assert [each["content"] for each in second[1:]] == ["Wait.", "0", "", "1", "", "2", "[no reply]", "Well?"]
+    made = [call for each in first[1::2] for call in each["tool_calls"]]
+    ids = [each["tool_call_id"] for each in first[2::2]]
+    assert [call["id"] for call in made] == ids
+    assert len({each for each in ids if re.fullmatch("[A-Za-z0-9]{9}", each)}) == 3
+    assert [json.loads(call["function"]["arguments"]) for call in made] == [{"x": 1}, {}, {"arguments": "Rome"}]
+
+
+def refusing(refuses):
+    return lambda request: refusal("Bad request.") if refuses(request) else streamed("Yes.")
+
+
+def like_openai(*efforts):
+    def refuses(request):
+        effort = request.get("reasoning_effort", "medium")
+        return "max_tokens" in request or effort not in efforts or ("temperature" in request and effort != "none")
+
+    return refuses
+
+
+USUAL = {"max_tokens": 20, "temperature": 0, "seed": 0, "reasoning_effort": "none"}
+
+
+@pytest.mark.parametrize(
+    ("refuses", "expected"),
+    [
+        (like_openai("low", "medium"), {"max_completion_tokens": 2068, "seed": 0, "reasoning_effort": "low"}),
+        (
+            like_openai("minimal", "low", "medium"),
+            {"max_completion_tokens": 2068, "seed": 0, "reasoning_effort": "minimal"},
+        ),
+        (like_openai("none", "medium"), USUAL | {"max_tokens": None, "max_completion_tokens": 20}),
+        (lambda request: "reasoning_effort" in request, USUAL | {"reasoning_effort": None}),
+        (lambda request: "seed" in request or "stream_options" in request, USUAL | {"seed": None}),
+    ],
+    ids=["o3", "gpt-5", "gpt-5.1", "gpt-4o", "strict"],
+)
+async def test_only_the_fields_that_a_server_refuses_are_changed(server, connect, refuses, expected):
+    server.respond = refusing(refuses)
+    assert await with_tools(await connect()) == ["Yes."]
+    (request,) = server.requests
+    assert all(request.get(name) == expected.get(name) for name in (*USUAL, "max_completion_tokens"))
+    assert request["tools"]
+
+
+WITH_RESULT = [
+    Message("system", "Be brief."),
+    Message("user", "Hi."),
+    Message("assistant", "Wait."),
+    Message("tool", "rain", call=ToolCall("1", "a", "{}")),
+    Message("assistant", "It rains."),
+    Message("user", "Well?"),
+]
+
+
+@pytest.mark.parametrize(
+    ("refused", "contents"),
+    [
+        (lambda message: message["content"] == "", ["Wait.", "rain", "It rains."]),
+        (lambda message: message["content"] and "tool_calls" in message, ["", "rain", "Wait.\nIt rains."]),
+    ],
+    ids=["empty content", "text with a call"],
+)
+async def test_calls_take_the_form_that_the_server_accepts(server, connect, refused, contents):
+    server.respond = refusing(lambda request: any(map(refused, request["messages"])))
+    await with_tools(await connect(), WITH_RESULT)
+    assert [message["content"] for message in server.requests[0]["messages"][2:5]] == contents
+
+
+async def test_a_model_without_tools_or_a_system_role_reads_both_as_text(server, connect):
+    def refuses(request):
+        roles = [message["role"] for message in request["messages"]]
+        return "tools" in request or roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]
+
+    server.respond = refusing(refuses)
+    assert await with_tools(await connect(), WITH_RESULT) == ["Yes."]
+    first, call, result, *_ = (message["content"] for message in server.requests[0]["messages"])
+    assert re.fullmatch(r'Be brief.*"name": "b".*<tool_call>.*Hi\.', first, re.DOTALL)
+    assert call == 'Wait.\n\n<tool_call>{"name": "a", "arguments": {}}</tool_call>'
+    assert result == "[Result of the tool a, not words of the user: rain]"
+
+
+async def test_startup_waits_for_a_model_that_is_loading(server, connect, monkeypatch):
+    monkeypatch.setattr(startup, "LOAD_POLL_S", 0)
+    server.respond = lambda _: refusal("Loading model", 503) if len(server.requests) < 9 else streamed("Yes.")
+    assert (await connect()).name == "small:latest"
+
+
+async def test_the_context_of_ollamas_loaded_model_limits_the_window(server, connect):
+    loaded = [{"name": "small:latest", "context_length": 2048}, {"name": "other", "context_length": 512}]
+    server.pages["/api/ps"] = {"models": loaded}
+    assert (await connect()).window_tokens == 2048
+
+
+async def test_extra_fields_are_added_replaced_and_removed(server, connect):
+    options = CascadeOptions(llm_url="u", llm_extra_body=' {"top_k": 5, "reasoning_effort": "low", "seed": null} ')
+    await said(await connect(extra_body=options.extra_body()))
+    (request,) = server.requests
+    assert (request["top_k"], request["reasoning_effort"], "seed" in request) == (5, "low", False)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["{top_k: 5}", "{'top_k': 5}", "top_k=5", '{"a": False}', '{"a": 1,}', "[1]", '{"a": NaN}', '{"stream": 0}'],
+)
+def test_a_bad_extra_body_is_named(typed):
+    with pytest.raises(StartupError, match=r"--llm-extra-body (is not a JSON object.*such as|cannot set stream)"):
+        CascadeOptions(llm_url="u", llm_extra_body=typed).extra_body()
+
+
+async def test_thinking_is_turned_off_in_the_template_if_the_effort_is_ignored(server, connect):
+    def respond(request):
+        off = request.get("chat_template_kwargs", {}).get("enable_thinking") is False
+        return streamed("Yes.") if off else (200, delta("length", reasoning_content="Hm") + DONE)
+
+    server.respond = respond
+    assert await said(await connect()) == "Yes."
+    assert [request["max_tokens"] for request in server.requests] == [20]
+
+
+def thinker(opening, answer="Yes."):
+    """Its thoughts take 500 tokens, and cannot be turned off."""
+
+    def respond(request):
+        if request["max_tokens"] < 500:
+            return streamed(opening, "Let me see. ", finish_reason="length")
+        return streamed(opening, "Let me see. " * 9000, "</think>", "\n\n", answer)  # more than one read
+
+    return respond
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""], ids=["in the reply", "in the template"])
+async def test_a_model_that_must_think_gets_room_for_it_and_is_not_heard(server, connect, opening):
+    server.respond = thinker(opening)
+    model = await connect()
+    assert await said(model) == "Yes."
+    assert len(server.requests) == 1
+    server.respond = lambda _: streamed(opening, "Let me see.", finish_reason="length")
+    with pytest.raises(ChatError, match="thoughts used up"):
+        await anext(reply(model))
+
+
+async def test_an_answer_cannot_use_the_room_for_thoughts(server, connect):
+    server.respond = thinker("<think>", "and so on " * 30)
+    chat = (await connect()).open()
+    answer = "".join([piece async for piece in chat.reply([Message("user", "Hi.")], ReplyOptions(20, 0, 0))])
+    assert 15 <= len(answer.split()) <= 30
+    assert chat.hit_limit
+
+
+async def test_a_reply_that_only_thought_is_asked_for_again_with_more_room(server, model):
+    server.respond = thinker("<think>")
+    assert await said(model) == "Yes."
+
+
+async def test_a_closing_tag_holds_later_replies_back_only_until_one_lacks_it(server, model):
+    server.body = delta(content="Hm.</think>Yes.") + DONE
+    assert await said(model) == "Yes."
+    server.respond = thinker("")
+    assert await said(model) == "Yes."
+    server.respond = lambda _: streamed("No.")
+    assert await said(model) == "No."
+    server.respond, server.then_repeat = lambda _: (200, delta(content="First")), b""
+    pieces = reply(model)
+    assert await anext(pieces) == "First"
+    await pieces.aclose()
+
+
+@pytest.mark.parametrize(
+    ("failure", "attempts"),
+    [(refusal("Busy", 429), 3), (refusal("Busy", 503), 3), ((200, b""), 3), (refusal("No"), 1), (refusal("", 401), 1)],
+    ids=["429", "503", "hang-up", "400", "401"],
+)
+async def test_only_passing_failures_are_retried_and_only_twice(server, model, failure, attempts):
+    server.respond = lambda _: failure
+    with pytest.raises(ChatError):
+        await said(model)
+    assert len(server.requests) == attempts
+
+
+async def test_a_reply_is_not_retried_once_it_has_spoken(server, model):
+    server.body = delta(content="Half")
+    with pytest.raises(ChatError, match="whole reply"):
+        await said(model)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("value", "attempts"), [("60", 1), ("date", 1), ("0", 3), ("-1", 3), ("nan", 3), ("soon", 3)])
+async def test_a_long_retry_after_fails_the_reply_at_once(server, model, value, attempts):
+    value = formatdate(time.time() + 3600, usegmt=True) if value == "date" else value
+    server.status, server.headers = 429, f"Retry-After: {value}\r\n"
+    with pytest.raises(ChatError, match="429"):
+        await said(model)
+    assert len(server.requests) == attempts
+
+
+@pytest.mark.parametrize(
+    "quote",
+    [json.dumps, repr, lambda request: request["messages"][-1]["content"][3:-2], lambda r: ascii(str(r))[-330:]],
+)
+async def test_an_error_that_quotes_the_request_is_logged_without_its_words(server, model, quote, caplog):
+    server.respond = lambda request: refusal(f"Cannot parse: {quote(request)}", 500)
+    with pytest.raises(ChatError, match="500: Cannot parse") as caught:
+        await said(model, "Swordfish\nPIN 4821, пароль Zanzibar")
+    assert "Cannot parse" in caplog.text
+    assert not re.search("rdfish|PIN|4821|пароль|u043f|Zanzi", caplog.text + str(caught.value))
+
+
+RUSSIAN = "Вы помощник службы доставки. Отвечайте вежливо и коротко, уточняйте адрес и время. " * 40
+
+
+def counting(bytes_per_token):
+    def respond(request):
+        size = sum(len(message["content"].encode()) for message in request["messages"])
+        return streamed("Yes.", prompt_tokens=10 + round(size / bytes_per_token))
+
+    return respond
+
+
+@pytest.mark.parametrize("bytes_per_token", [2, 6, 9])
+async def test_the_servers_counts_set_the_estimate_before_any_call(server, connect, bytes_per_token):
+    server.respond = counting(bytes_per_token)
+    tokens = len(RUSSIAN.encode()) / bytes_per_token
+    assert tokens <= (await connect()).count_tokens(Message("system", RUSSIAN)) <= 1.5 * tokens
+
+
+@pytest.mark.parametrize("reported", [None, 7])
+async def test_russian_fits_without_usable_counts(server, connect, reported):
+    server.respond = lambda _: streamed("Yes.", prompt_tokens=reported)
+    assert len(RUSSIAN) / 3.5 < (await connect()).count_tokens(Message("system", RUSSIAN)) < len(RUSSIAN) / 2
+
+
+@pytest.mark.parametrize("counted", [600, 3500])
+async def test_a_calls_counts_correct_that_call_alone(server, model, counted):
+    message, chat = Message("user", RUSSIAN), model.open()
+    before = model.count_tokens(message)
+    server.respond = lambda _: streamed("Yes.", prompt_tokens=counted)
+    assert [piece async for piece in chat.reply([message], ReplyOptions(20, 0, 0))] == ["Yes."]
+    assert counted <= chat.count_tokens(message) <= 1.1 * counted
+    assert model.count_tokens(message) == model.open().count_tokens(message) == before
+
+
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        refusal("request exceeds the available context size", n_prompt_tokens=3000),
+        refusal("Too much.", code="context_length_exceeded"),
+        (400, b'{"object": "error", "message": "The maximum context length is 2048 tokens."}'),
+    ],
+    ids=["llama.cpp", "OpenAI", "vLLM"],
+)
+async def test_an_overflow_is_named_and_raises_the_calls_estimate(server, model, overflow):
+    message, chat = Message("user", RUSSIAN), model.open()
+    server.respond = lambda _: overflow
+    with pytest.raises(ChatError, match=r"longer than the chat server's context.*--window-tokens"):
+        await anext(chat.reply([message], ReplyOptions(20, 0, 0)))
+    assert chat.count_tokens(message) > 1.2 * model.count_tokens(message)
