@@ -119,6 +119,10 @@ def test_a_closing_tag_inside_an_argument_does_not_end_the_call():
     assert written([f"<tool_call>{call}</tool_call>"]) == ("", [("weather", arguments)], False)
 
 
+def test_a_closing_tag_without_a_call_is_not_spoken():
+    assert written(["Done.</tool", "_call> Bye."]) == ("Done. Bye.", [], False)
+
+
 @pytest.mark.parametrize(
     "broken",
     [

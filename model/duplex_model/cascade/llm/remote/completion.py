@@ -75,12 +75,12 @@ class Completion:
     def __init__(self, tools: Sequence[Tool], max_characters: int, *, maybe_open: bool = False) -> None:
         """`max_characters` is for a server that ignores the token limit. `maybe_open` is `ThoughtFilter`'s."""
         self.thoughts = ThoughtFilter(maybe_open=maybe_open)
+        self.has_text = False
         self.finish_reason = ""
         self.prompt_tokens = 0  # if the server reports them
         self._names = {tool.name for tool in tools}
         self._calls, self._written = CallParser(self._names), WrittenCalls(tools)
         self._room = max_characters
-        self._started = False
 
     @property
     def hit_limit(self) -> bool:
@@ -142,8 +142,8 @@ class Completion:
 
     def _trimmed(self, text: str) -> str:
         """Without the white space before the first word."""
-        text = text if self._started else text.lstrip()
-        self._started |= bool(text)
+        text = text if self.has_text else text.lstrip()
+        self.has_text |= bool(text)
         return text
 
 

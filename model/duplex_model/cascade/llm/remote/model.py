@@ -29,7 +29,7 @@ class RemoteChatModel:
         self.window_tokens = min(window_tokens, profile.context_tokens or window_tokens)
         # Ollama unloads an idle model, and abandons loading it if we hang up.
         self.timeout_s = timeout_s or LLM_TIMEOUT_S + min(profile.load_s, _MAX_LOAD_S)
-        self.last_began_in_thought = False
+        self.last_began_in_thought = profile.may_open_thoughts
 
     @classmethod
     async def connect(

@@ -58,6 +58,7 @@ class Profile:
     load_s: float = 0.0  # how long the first reply took
     thinks: bool = False  # although asked not to
     opens_thoughts: bool = False  # the template ends with an opening tag
+    may_open_thoughts: bool = False  # the reply that would have shown it did not finish
     tokens: TokenEstimator = field(default_factory=TokenEstimator)
 
 
@@ -80,10 +81,7 @@ async def examine(client: ApiClient, model: str | None, extra: Mapping[str, obje
         async with asyncio.timeout(_OPTIONAL_TIMEOUT_S):
             await probe.calibrate()
     if not context and ":" in entry["id"]:  # Ollama silently drops what its context cannot hold
-        loaded = field_at(await _optional(client, "../api/ps"), "models")
-        for each in loaded if isinstance(loaded, list) else ():
-            if text_at(each, "name") == entry["id"]:
-                profile.context_tokens = count_at(each, "context_length")
+        profile.context_tokens = _loaded_context(await _optional(client, "../api/ps"), entry["id"])
     if not profile.dialect.tools:
         logger.info("The chat server takes no tools for %s, so the prompt will describe them.", profile.name)
     if profile.thinks:
@@ -120,7 +118,13 @@ class _Probe:
         profile = self._profile
         if completion.hit_limit and not completion.thoughts.thought:  # a closing tag may yet come
             limit = min(_LONG_TOKENS, profile.context_tokens // 2 or _LONG_TOKENS)
-            completion = await self._ask(profile.dialect, _CONVERSATION, limit, _TOOLS)
+            try:
+                async with asyncio.timeout(_OPTIONAL_TIMEOUT_S):
+                    completion = await self._ask(profile.dialect, _CONVERSATION, limit, _TOOLS)
+            except (ChatError, TimeoutError):
+                profile.may_open_thoughts = True
+        if not (completion.has_text or completion.tried_to_call or completion.thoughts.thought):
+            logger.warning("%s gave an empty answer to a test question. Check its chat template.", profile.name)
         profile.thinks, profile.opens_thoughts = completion.thoughts.thought, completion.thoughts.was_open
         if profile.thinks:
             dialect = profile.dialect
@@ -203,6 +207,13 @@ async def _optional(client: ApiClient, path: str) -> Any:
         return await _get(client, path)
     except ServerError:
         return None
+
+
+def _loaded_context(listing: Any, name: str) -> int:
+    """Ollama lists a model under another's name if they share their weights."""
+    loaded = models if isinstance(models := field_at(listing, "models"), list) else []
+    named = [each for each in loaded if text_at(each, "name") == name]
+    return min((count_at(each, "context_length") for each in named or loaded), default=0)
 
 
 async def _choose_model(client: ApiClient, name: str | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ _TAGS = (  # whatever follows one of these is a call, even if it cannot be read
     *("<|tool_calls_section_begin|>", "<\uff5ctool▁calls▁begin\uff5c>", "<|channel|>commentary"),
     *("<seed:tool_call>", "<minimax:tool_call>", "```tool_code", "```tool_call", "<function="),
 )
+_STRAY_TAGS = ("</tool_call>", "</function>")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _CALL_KEYS = ("name", "type", "id", "function", "tool_call", "tool_calls", *_ARGUMENT_KEYS)
 _JSON_STARTS = tuple(
@@ -47,7 +48,7 @@ class WrittenCalls:
         self.calls: Calls = []
         self.unreadable = False  # a call began, and was malformed or unfinished
         self._tools = {tool.name: tool for tool in tools}
-        self._starts = (*_TAGS, *_JSON_STARTS, *(f"[{name.lower()}(" for name in self._tools))
+        self._starts = (*_TAGS, *_STRAY_TAGS, *_JSON_STARTS, *(f"[{name.lower()}(" for name in self._tools))
         self._held = ""
 
     def feed(self, piece: str) -> str:
@@ -63,6 +64,9 @@ class WrittenCalls:
             spoken += text[end:place]
             if not start:
                 return spoken + text[place:]
+            if start in _STRAY_TAGS:
+                end = text.index(">", place) + 1
+                continue
             try:
                 calls, end = self._tagged(text, place, start) if start in _TAGS else self._untagged(text, place)
             except (ValueError, RecursionError):
