@@ -12,6 +12,8 @@ from duplex_model.engine import Instruct, Notice, Respond, Tool
 from duplex_model.history import Item
 from duplex_model.tools import cut_to_fit, declaration_lines
 
+MIN_ROOM_TOKENS = 96  # for the caller's words
+
 
 class Request(NamedTuple):
     messages: list[Message]
@@ -26,9 +28,14 @@ class ChatContext:
 
     def __init__(self, prompt: Prompt, count: Callable[[Message], int], limit_tokens: int, instruct: Instruct) -> None:
         """`limit_tokens` leaves room for a reply."""
-        self.prompt, self.instruct, self._count = prompt, instruct, count
-        self.opening_tokens = sum(map(count, prompt.with_time(prompt.opening))) + self._declared_tokens(instruct.tools)
-        self.room_tokens = limit_tokens - self.opening_tokens
+        self.prompt, self.instruct, self._limit_tokens = prompt, instruct, limit_tokens
+        self.count_with(count)
+
+    def count_with(self, count: Callable[[Message], int], min_room_tokens: int = 0) -> None:
+        self._count = count
+        opening = self.prompt.with_time(self.prompt.opening)
+        self.opening_tokens = sum(map(count, opening)) + self._declared_tokens(self.instruct.tools)
+        self.room_tokens = max(self._limit_tokens - self.opening_tokens, min_room_tokens)
         self._filler_tokens = max(count(Message("user", NO_SPEECH)), count(Message("assistant", NO_REPLY)))
 
     def request(self, window: ContextWindow, history: Iterable[Item], asked: Respond) -> Request:

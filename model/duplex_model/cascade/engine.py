@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from duplex_model.cascade.chat import NO_CLONING, answer_chat
-from duplex_model.cascade.context import ChatContext
+from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext
 from duplex_model.cascade.llm import ChatModel, check_text
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
 from duplex_model.cascade.llm.remote import RemoteChatModel
@@ -30,7 +30,6 @@ from duplex_model.speech.recognition import Recogniser
 
 _MAX_THREADS = 8  # models this small gain nothing from more
 _HUNG_S = 120
-_MIN_ROOM_TOKENS = 96  # for the caller's words
 
 
 class CascadeEngine:
@@ -142,11 +141,11 @@ class CascadeEngine:
         prompt = prompt_for(instruct.system_prompt, embedded=self._embedded, tools=bool(tools))
         reserved = settings.reserved_tokens
         context = ChatContext(prompt, chat.count_tokens, window - reserved, replace(instruct, tools=tools))
-        if context.room_tokens < _MIN_ROOM_TOKENS:
+        if context.room_tokens < MIN_ROOM_TOKENS:
             raise BadInputError(
                 f"The system prompt is too long for a window of {window} tokens. "
                 f"It takes {context.opening_tokens}{' with the tools' if tools else ''}, "
-                f"and a question and its answer need {_MIN_ROOM_TOKENS + reserved}."
+                f"and a question and its answer need {MIN_ROOM_TOKENS + reserved}."
             )
         return context
 

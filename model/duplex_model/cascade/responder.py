@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
-from duplex_model.cascade.context import ChatContext, Request
+from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext, Request
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.models import CascadeSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
@@ -155,7 +155,7 @@ class CascadeResponder:
 
     def _write(self, note: Note, now_s: float) -> Item:
         if not note.call:  # a result is cut to fit instead
-            check_text(note.text, "The text", self._parts.chat.count_tokens, self._context.room_tokens)
+            check_text(note.text, "The text", self._chat.count_tokens, self._context.room_tokens)
         item = self._history.find(note.item) or self._append(Item(note.item or self._history.new_id()), now_s)
         item.role, item.text, item.call = note.role, note.text, note.call
         return item
@@ -204,6 +204,7 @@ class CascadeResponder:
             return
         if self._awaits_results(items):
             await asyncio.sleep(_RESULTS_WAIT_S)  # another result starts a new draft
+        context.count_with(self._chat.count_tokens, MIN_ROOM_TOKENS)
         request = self._request = context.request(self._window, items, asked or Respond())
         must_call = asked.must_call if asked and asked.tools is not None else context.instruct.must_call
         max_tokens = settings.reply_tokens(self._parts.chat, request.tokens)

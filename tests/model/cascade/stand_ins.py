@@ -49,7 +49,7 @@ class _Chat:
     hit_limit = False
 
     def __init__(self, model):
-        self._model = model
+        self._model, self.count_tokens = model, model.count_tokens
 
     async def prepare(self, messages):
         await asyncio.sleep(0.1)

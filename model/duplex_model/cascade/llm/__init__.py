@@ -38,6 +38,9 @@ class Chat(Protocol):
     def hit_limit(self) -> bool:
         """Whether `max_tokens` ended the latest reply."""
 
+    def count_tokens(self, message: Message) -> int:
+        """The model's count, corrected by what its server has counted in this chat's requests."""
+
     async def prepare(self, messages: Sequence[Message]) -> None:
         """Prefills these messages before the user's next one. Cancelling keeps the progress."""
 

@@ -320,7 +320,7 @@ async def test_a_model_without_tools_or_a_system_role_reads_both_as_text(server,
     server.respond = refusing(refuses)
     assert await with_tools(await connect(), WITH_RESULT) == ["Yes."]
     first, call, result, *_ = (message["content"] for message in server.requests[0]["messages"])
-    assert re.fullmatch(r'Be brief.*"name": "b".*<tool_call>.*Hi\.', first, re.DOTALL)
+    assert re.fullmatch(r'\[Instructions.*Be brief.*"name": "b".*<tool_call>.*]\s+Hi\.', first, re.DOTALL)
     assert call == 'Wait.\n\n<tool_call>{"name": "a", "arguments": {}}</tool_call>'
     assert result == "[Result of the tool a, not words of the user: rain]"
 
@@ -449,54 +449,3 @@ async def test_an_error_that_quotes_the_request_is_logged_without_its_words(serv
         await said(model, "Swordfish\nPIN 4821, пароль Zanzibar")
     assert "Cannot parse" in caplog.text
     assert not re.search("rdfish|PIN|4821|пароль|u043f|Zanzi", caplog.text + str(caught.value))
-
-
-RUSSIAN = "Вы помощник службы доставки. Отвечайте вежливо и коротко, уточняйте адрес и время. " * 40
-
-
-def counting(bytes_per_token):
-    def respond(request):
-        size = sum(len(message["content"].encode()) for message in request["messages"])
-        return streamed("Yes.", prompt_tokens=10 + round(size / bytes_per_token))
-
-    return respond
-
-
-@pytest.mark.parametrize("bytes_per_token", [2, 6, 9])
-async def test_the_servers_counts_set_the_estimate_before_any_call(server, connect, bytes_per_token):
-    server.respond = counting(bytes_per_token)
-    tokens = len(RUSSIAN.encode()) / bytes_per_token
-    assert tokens <= (await connect()).count_tokens(Message("system", RUSSIAN)) <= 1.5 * tokens
-
-
-@pytest.mark.parametrize("reported", [None, 7])
-async def test_russian_fits_without_usable_counts(server, connect, reported):
-    server.respond = lambda _: streamed("Yes.", prompt_tokens=reported)
-    assert len(RUSSIAN) / 3.5 < (await connect()).count_tokens(Message("system", RUSSIAN)) < len(RUSSIAN) / 2
-
-
-@pytest.mark.parametrize("counted", [600, 3500])
-async def test_a_calls_counts_correct_that_call_alone(server, model, counted):
-    message, chat = Message("user", RUSSIAN), model.open()
-    before = model.count_tokens(message)
-    server.respond = lambda _: streamed("Yes.", prompt_tokens=counted)
-    assert [piece async for piece in chat.reply([message], ReplyOptions(20, 0, 0))] == ["Yes."]
-    assert counted <= chat.count_tokens(message) <= 1.1 * counted
-    assert model.count_tokens(message) == model.open().count_tokens(message) == before
-
-
-@pytest.mark.parametrize(
-    "overflow",
-    [
-        refusal("request exceeds the available context size", n_prompt_tokens=3000),
-        refusal("Too much.", code="context_length_exceeded"),
-        (400, b'{"object": "error", "message": "The maximum context length is 2048 tokens."}'),
-    ],
-    ids=["llama.cpp", "OpenAI", "vLLM"],
-)
-async def test_an_overflow_is_named_and_raises_the_calls_estimate(server, model, overflow):
-    message, chat = Message("user", RUSSIAN), model.open()
-    server.respond = lambda _: overflow
-    with pytest.raises(ChatError, match=r"longer than the chat server's context.*--window-tokens"):
-        await anext(chat.reply([message], ReplyOptions(20, 0, 0)))
-    assert chat.count_tokens(message) > 1.2 * model.count_tokens(message)

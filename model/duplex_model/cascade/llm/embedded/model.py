@@ -131,6 +131,9 @@ class EmbeddedChat:
         self._closed = self.hit_limit = False
         self._lock = asyncio.Lock()  # interleaved requests could undo each other's cache for ever
 
+    def count_tokens(self, message: Message) -> int:
+        return self._model.count_tokens(message)
+
     async def prepare(self, messages: Sequence[Message]) -> None:
         tokens = self._model.template.before_user(without_unfinished(messages))[: self._model.window_tokens]
         async with self._lock:

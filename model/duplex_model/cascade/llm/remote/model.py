@@ -9,14 +9,14 @@ from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, R
 from duplex_model.cascade.llm.remote.client import ApiClient, ContextOverflowError, ServerError
 from duplex_model.cascade.llm.remote.completion import Completion, Deadline
 from duplex_model.cascade.llm.remote.startup import Profile, examine
+from duplex_model.cascade.llm.remote.tokens import AnswerLimit
 from duplex_model.cascade.options import LLM_TIMEOUT_S
 from duplex_model.engine import ToolCall
-from duplex_model.tools import cut_to_fit, declaration_lines
+from duplex_model.tools import declaration_lines
 
 THOUGHT_TOKENS = 2048  # added to the limit of a model that thinks, since servers count its thoughts
 _MAX_LOAD_S = 45.0
-_PIECE_OVERCOUNT = 1.4  # of the estimate, for text that is counted a few letters at a time
-_MIN_CORRECTED_TOKENS = 256  # in a shorter request, the template's own text outweighs the messages
+_MIN_CORRECTED_TOKENS = 128
 
 logger = logging.getLogger(__name__)
 
@@ -111,24 +111,19 @@ class RemoteChat:
             model.name, messages, options._replace(max_tokens=options.max_tokens + for_thoughts)
         )
         completion = Completion(options.tools, options.max_tokens * CHARACTERS_PER_TOKEN, maybe_open=maybe_open)
-        room_tokens = options.max_tokens * _PIECE_OVERCOUNT if for_thoughts else math.inf
+        limit = AnswerLimit(profile.tokens, options.max_tokens if for_thoughts else math.inf)
         must_call, spoke, self.hit_limit = options.must_call and bool(options.tools), False, False
-
-        def fits(text: str) -> bool:
-            return profile.tokens.of_text(text) <= room_tokens
-
         try:
             async with aclosing(completion.read(model.client.stream(body, private=True), deadline)) as texts:
                 async for text in texts:
                     if must_call:
                         continue
                     spoke = True
-                    if not fits(text):  # the answer may not use what was added for thoughts
+                    if allowed := limit.allow(text):
+                        yield allowed
+                    if allowed != text:
                         self.hit_limit = True
-                        yield cut_to_fit(text, fits)
                         return
-                    room_tokens -= profile.tokens.of_text(text)
-                    yield text
         except ContextOverflowError as error:
             self._correct(estimate, max(error.prompt_tokens, round(estimate * self._token_ratio * 1.25)))
             raise
@@ -157,7 +152,8 @@ class RemoteChat:
             self._model.last_began_in_thought = thoughts.was_open
 
     def _correct(self, estimate: int, counted: int) -> None:
-        if min(estimate, counted) >= _MIN_CORRECTED_TOKENS:
+        """Short requests are ignored, since a template's own text can outweigh their messages."""
+        if min(estimate, counted) >= _MIN_CORRECTED_TOKENS and max(estimate, counted) >= self._model.window_tokens / 4:
             self._token_ratio = min(max(1.05 * counted / estimate, 0.3), 4.0)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from duplex_model.cascade.llm import Message, ReplyOptions
 from duplex_model.cascade.llm.remote.stream_parsers import is_object
+from duplex_model.cascade.llm.rendering import NO_REPLY, as_instructions
 from duplex_model.engine import ToolCall
 from duplex_model.tools import declaration_lines, declarations
 
-_NO_REPLY = "[no reply]"
 _HOW_TO_CALL = 'To call one, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call> and then stop.'
 
 
@@ -43,7 +43,7 @@ class Dialect:
         if not self.tools:
             messages = _tools_as_text(messages, options)
         if not self.system_role and messages[0].role == "system":
-            messages = _merged([messages[0]._replace(role="user"), *messages[1:]])
+            messages = _merged([Message("user", as_instructions(messages[0].text)), *messages[1:]])
         fields = {
             "model": model,
             "messages": self._on_the_wire(messages),
@@ -79,7 +79,7 @@ class Dialect:
             elif message.role == "assistant":
                 said = "\n".join(text for text in (said, message.text) if text.strip())
                 if not (following and following.call):
-                    sent.append({"role": "assistant", "content": said or _NO_REPLY})
+                    sent.append({"role": "assistant", "content": said or NO_REPLY})
                     said = ""
             else:
                 sent.append({"role": message.role, "content": message.text})

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from duplex_model.cascade.llm import Message
+from duplex_model.tools import cut_to_fit
 
 _MESSAGE_TOKENS = 8  # the template's
 _CALL_TOKENS = 24  # a second message, the id and the tags
@@ -66,3 +67,20 @@ class TokenEstimator:
         rate = (sample_tokens * _MARGIN - self.of_text(others)) / (len(script.sample) - len(others))
         if 0.05 < rate < 4:  # no tokenizer is outside these, but some servers report made-up counts
             self._rates[script] = rate
+
+
+class AnswerLimit:
+    """Holds an answer to about `max_tokens`, where the server's limit also has room for thoughts."""
+
+    def __init__(self, estimator: TokenEstimator, max_tokens: float) -> None:
+        self._count, self._max_tokens = estimator.of_text, max_tokens
+        self._answer, self._tokens = "", 0.0
+
+    def allow(self, piece: str) -> str:
+        """The start of `piece` that still fits."""
+        self._tokens += self._count(piece)
+        if self._tokens > self._max_tokens:  # pieces add up to more than the whole, which is slower to count
+            piece = cut_to_fit(piece, lambda start: self._count(self._answer + start) <= self._max_tokens)
+            self._tokens = self._count(self._answer + piece)
+        self._answer += piece
+        return piece

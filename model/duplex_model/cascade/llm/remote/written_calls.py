@@ -49,6 +49,7 @@ class WrittenCalls:
         self.unreadable = False  # a call began, and was malformed or unfinished
         self._tools = {tool.name: tool for tool in tools}
         self._starts = (*_TAGS, *_STRAY_TAGS, *_JSON_STARTS, *(f"[{name.lower()}(" for name in self._tools))
+        self._beginnings = {start[:size] for start in self._starts for size in range(1, len(start) + 1)}
         self._held = ""
 
     def feed(self, piece: str) -> str:
@@ -84,10 +85,10 @@ class WrittenCalls:
         for first in _FIRST.finditer(text, place):
             ahead = text[first.start() : first.start() + _LOOKAHEAD]
             squeezed = "".join(ahead.lower().split())
-            for start in self._starts:
+            for start in self._starts if squeezed.startswith(self._starts) else ():
                 if (ahead.lower() if start in _TAGS else squeezed).startswith(start):
                     return first.start(), start
-            if len(ahead) < _LOOKAHEAD and any(start.startswith(squeezed) for start in self._starts):
+            if len(ahead) < _LOOKAHEAD and squeezed in self._beginnings:
                 return first.start(), ""
         return len(text), ""
 
