@@ -22,7 +22,7 @@ _LIMIT_LOWERED = Notice(
 )
 _READY_CLAUSES = 160
 _WAITING_TURNS = 4  # for the recogniser; beyond these, a caller who is ahead of real time waits
-_RESULTS_WAIT_S = 3.0  # for the other results of parallel tool calls, so that one reply answers them all
+_RESULTS_WAIT_S = 10.0  # for the other results of parallel tool calls, so that one reply answers them all
 
 
 class CascadeResponder:

@@ -171,7 +171,9 @@ async def test_a_result_is_answered_even_if_its_sibling_never_comes():
         client.write("the question")
         await client.ask()
         client.answer(client.calls[1], "done")
-        assert [each.text for each in (await client.ask())[1:]] == ["The result has not come yet.", "done"]
+        await client.ask()
+        await asyncio.sleep(2)
+        assert [each.text for each in client.model.requests[-1][2:]] == ["The result has not come yet.", "done"]
 
 
 @simulated
