@@ -16,9 +16,11 @@ from duplex_server import limits
 from duplex_server.events import Answer, AudioLost, Event, Request
 from duplex_server.turn_taking.audio_input import Detector
 
+_STALL_S = 0.4  # a gap in the audio that is too short to be noticed before it ends, and too long for jitter
 _CAUGHT_UP_S = 0.2  # audio that is no further behind the clock is live
 _AHEAD_S = 1.0  # audio that is further ahead of it is a recording
 _BACKLOG_SPEED = 2  # a backlog comes at least this many times faster than it was spoken
+_DRAINED_S = 0.01  # a wait this long shows that nothing was left in the socket
 _PATIENCE_S = 0.5  # for audio at that speed, from a client that may have kept none
 _ENGINE_LAG_S = 1.5  # it reports once a second
 _KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
@@ -38,7 +40,9 @@ class Outage:
         self.full_duplex = False  # the engine works as long on silence as on speech, and cannot forget
         self.active = False
         self._clock, self._new_detector = clock, new_detector
-        self._unreachable = False
+        self._unreachable = self._skips = False
+        self._reply, self._reply_at = 0, 0.0
+        self._piece_s = 0.0
         self._back_at = 0.0
         self._audio_until = clock()  # when the latest sample would have come, had nothing held it up
         self._slack_s = 0.0  # the time spent waiting, beyond what a backlog would take
@@ -51,17 +55,25 @@ class Outage:
         """`waiting_s` is for how long the next message has been awaited."""
         now = self._clock()
         if unreachable or self._unreachable:
-            if not self.active:
-                self._silence = _Silence(self._new_detector)
+            if self.full_duplex and not self._skips:
+                self._skips, self._silence = True, _Silence(self._new_detector)
             self.active, self._unreachable, self._back_at, self._slack_s = True, unreachable, now, 0
         elif self.active:
             behind_s = now - self._audio_until
-            received = behind_s < _CAUGHT_UP_S or self._slack_s + waiting_s > _PATIENCE_S
-            heard = not self.full_duplex or self._engine_behind_s < _ENGINE_LAG_S or behind_s < -_AHEAD_S
-            self.active = not (received and heard) and now - self._back_at < limits.RESUME_TIMEOUT_S
+            received = self._slack_s + waiting_s > (_DRAINED_S if behind_s < _CAUGHT_UP_S else _PATIENCE_S)
+            heard = not self._skips or self._engine_behind_s < _ENGINE_LAG_S
+            gives_up = behind_s < -_AHEAD_S or now - self._back_at > limits.RESUME_TIMEOUT_S
+            self.active = not ((received and heard) or gives_up)
+            self._skips &= self.active
 
     def on_message(self, waited_s: float) -> None:
-        self._slack_s += min(waited_s, self._clock() - self._back_at)
+        """A stall counts as an outage if a reply began during it, since the caller has heard nothing of that yet."""
+        now = self._clock()
+        was_streaming = self._piece_s > 0 and now - waited_s - self._audio_until < _CAUGHT_UP_S
+        if self.active:
+            self._slack_s += min(waited_s, now - self._back_at)
+        elif was_streaming and waited_s - self._piece_s > _STALL_S and self._reply_at > now - waited_s:
+            self.active, self._back_at, self._slack_s = True, now, 0
 
     def filter(self, request: Request) -> Iterator[Request]:
         """Yields what the call gets in place of the request."""
@@ -83,12 +95,14 @@ class Outage:
     def on_event(self, event: Event) -> None:
         if isinstance(event, Answer):
             self._engine_behind_s = self._sent_s - event.output.heard_s
+            if event.reply and event.reply > self._reply:
+                self._reply, self._reply_at = event.reply, self._clock()
 
     def _filter_audio(self, audio: Audio) -> Iterator[Audio]:
-        now = self._clock()
-        self._audio_until = self._audio_until + _seconds(audio) if self.active else now
+        now, self._piece_s = self._clock(), _seconds(audio)
+        self._audio_until = self._audio_until + self._piece_s if self.active else now
         self._slack_s = max(0, self._slack_s - _seconds(audio) / _BACKLOG_SPEED)
-        muted, skips = now < self._muted_until, self.active and self.full_duplex
+        muted, skips = now < self._muted_until, self._skips
         silent_s = self._silence.add(audio.samples) if muted or skips else 0
         if muted:  # the rest of a sentence whose middle was lost
             audio = replace(audio, samples=np.zeros_like(audio.samples))

@@ -188,8 +188,8 @@ class Session:
             asked_at = self._clock()
             message = await self._early.receive()
             self._audio_clock.on_message(self._clock() - asked_at, monitor.stall_s)
-            if self._held:
-                self._outage.on_message(self._clock() - asked_at)
+            self._outage.on_message(self._clock() - asked_at)
+            if self._held or self._outage.active:
                 await self._update_hold()
             requests = samples = 0
             for request in self._protocol.decode(message):

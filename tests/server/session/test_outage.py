@@ -106,6 +106,17 @@ async def test_speech_while_a_reply_stands_still_does_not_cut_it_and_is_answered
 
 
 @simulated
+async def test_a_reply_that_begins_in_a_short_stall_is_not_cut_by_what_was_said_before_it_arrived():
+    caller = await call(stand_in_engine(STORY + " {}", word_s=0.1)[0], ScriptedRecogniser("stop"))
+    await caller.stay(1.68, say("one", 1))
+    assert caller.replies == []
+    await caller.cut("stalled", 1.4, np.concatenate([silence(0.7), say("two", 0.5)]))
+    await caller.stay(16)
+    await caller.hang_up()
+    assert (caller.steering, caller.replies) == ([], [f"{STORY} one", f"{STORY} two"])
+
+
+@simulated
 async def test_a_reply_can_be_interrupted_again_after_a_cut_and_keeps_only_what_was_heard():
     caller = await call(stand_in_engine(STORY)[0])
     caller.type("go")
