@@ -101,7 +101,7 @@ def _cut_at_gaps(audio: Samples) -> Iterator[Samples]:
     """Splits long audio, each time at the quietest point in the last fifth of the longest piece."""
     while len(audio) > _PIECE_SAMPLES:
         start = _PIECE_SAMPLES * 4 // 5
-        powers = np.square(audio[start:_PIECE_SAMPLES]).reshape(-1, _GAP_SAMPLES).sum(axis=1)
+        powers = audio[start:_PIECE_SAMPLES].reshape(-1, _GAP_SAMPLES).var(axis=1)
         piece, audio = np.split(audio, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
         yield piece
     if len(audio):

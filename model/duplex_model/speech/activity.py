@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 FRAME_SAMPLES = 512
 _CONTEXT_SAMPLES = 64  # the model sees the end of the frame before
+# An orthonormal basis of the straight lines in a window. On a DC offset, steady or not, the model misses quiet speech.
+_LINES = np.linalg.qr(np.vander(np.arange(_CONTEXT_SAMPLES + FRAME_SAMPLES), 2))[0].T.astype(np.float32, order="C")
 
 
 def whole_frames(unframed: Samples, samples: Samples) -> tuple[list[Samples], Samples]:
@@ -45,14 +47,15 @@ class VoiceActivity:
 
     def stream(self) -> Callable[[Samples], float]:
         """Returns one call's detector, which maps each next frame to its speech probability."""
-        window = np.zeros((1, _CONTEXT_SAMPLES + FRAME_SAMPLES), np.float32)
-        inputs = {"input": window, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(INPUT_RATE, np.int64)}
+        window = np.zeros(_CONTEXT_SAMPLES + FRAME_SAMPLES, np.float32)
+        inputs = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array(INPUT_RATE, np.int64)}
 
         def speech_probability(frame: Samples) -> float:
             if frame.shape != (FRAME_SAMPLES,):
                 raise ValueError(f"A frame has {FRAME_SAMPLES} samples, not the shape {frame.shape}.")
-            window[0, :_CONTEXT_SAMPLES] = window[0, -_CONTEXT_SAMPLES:]
-            window[0, _CONTEXT_SAMPLES:] = frame
+            window[:_CONTEXT_SAMPLES] = window[-_CONTEXT_SAMPLES:] if "input" in inputs else frame[0]
+            window[_CONTEXT_SAMPLES:] = frame
+            inputs["input"] = (window - _LINES.dot(window).dot(_LINES))[None]
             probability, inputs["state"] = self._session.run(None, inputs)
             return float(probability.item())
 

@@ -13,6 +13,7 @@ from statistics import median
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.speech.offset import HARMLESS_OFFSET, ac_power
 
 _MS = INPUT_RATE // 1000
 _WINDOW = 192 * _MS  # of microphone audio, to correlate with the loudspeaker's
@@ -34,6 +35,7 @@ _ABOVE_NOISE = 10 ** (1.5 / 10)
 _NOISE_DOUBLING = 6000 * _MS  # the time in which the estimate of the room's noise may double
 _ECHO_TAIL = 500 * _MS
 _MATCH_HOLD = 80 * _MS
+_OFFSET_MEMORY = 200 * _MS
 _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 128  # in steps
 
 _DOWNSAMPLING = 4  # the search runs at a quarter of the rate
@@ -52,7 +54,8 @@ _GAINS, _EARLY_GAINS = 64, 40  # in steps; the echo may not have arrived during 
 class EchoCanceller:
     """One call's echo canceller. It delays the audio by about 18 ms."""
 
-    def __init__(self) -> None:
+    def __init__(self, offset: float) -> None:
+        """`offset` is the microphone's DC offset so far. The output keeps it, since a step in it would be a click."""
         import pywebrtc_audio
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
@@ -61,9 +64,10 @@ class EchoCanceller:
         self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
         self._since_update = self._since_played = 0
         self._noise = _LOUDEST_NOISE
-        self._lagging: Samples = np.zeros(_LAG, np.float32)
+        self._offset = offset
+        self._lagging: Samples = np.full(_LAG, offset, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
-        self._ready: Samples = np.zeros(_BLOCK, np.float32)
+        self._ready: Samples = np.full(_BLOCK, offset, np.float32)
 
     @property
     def ruled_out(self) -> bool:
@@ -81,7 +85,9 @@ class EchoCanceller:
         count = len(microphone)
         loudspeaker = np.concatenate([self._played, played])[-(BEFORE_SAMPLES + count + AFTER_SAMPLES) :]
         self._played = loudspeaker[count:-AFTER_SAMPLES]
-        self._recent = np.concatenate([self._recent, microphone])[-_LONG_WINDOW:]
+        self._offset += (float(microphone.sum()) - count * self._offset) / max(count, _OFFSET_MEMORY)
+        offset = self._offset if abs(self._offset) > HARMLESS_OFFSET else 0.0
+        self._recent = np.concatenate([self._recent, microphone - offset])[-_LONG_WINDOW:]
         self._since_update += count
         if self._since_update >= _STEP:
             self._update(loudspeaker[count:])
@@ -92,9 +98,9 @@ class EchoCanceller:
         raw, self._lagging = np.split(np.concatenate([self._lagging, near]), [whole])
         self._since_played = 0 if far.any() else self._since_played + whole
         if whole and not self._detector.ruled_out and self._since_played < _ECHO_TAIL:
-            clean = np.asarray(self._canceller.process(near, far), np.float32).clip(-1, 1)
+            clean = np.asarray(self._canceller.process(near, far), np.float32)  # it filters the offset out
             if self._detector.suspected and not self._gate.only_caller:
-                raw = clean * np.float32(self._gate.open)
+                raw = (clean * np.float32(self._gate.open) + offset).clip(-1, 1)
         self._ready = np.concatenate([self._ready, raw])
         done, self._ready = self._ready[:count], self._ready[count:]
         return done
@@ -102,7 +108,7 @@ class EchoCanceller:
     def _update(self, loudspeaker: Samples) -> None:
         elapsed, self._since_update, before = self._since_update, 0, self._delay.samples
         length = min(max(elapsed, _LEVEL), _WINDOW)
-        captured = _power(self._recent[-length:])
+        captured = ac_power(self._recent[-length:])
         risen = self._noise * 2 ** (elapsed / _NOISE_DOUBLING)
         self._noise = max(min(captured, risen, _LOUDEST_NOISE), _QUIET_POWER / _ABOVE_NOISE)
         floor = _ABOVE_NOISE * self._noise  # what is below this has no echo in it that anyone would hear
@@ -166,7 +172,7 @@ class _DelayEstimator:
 
     def update(self, recent: Samples, loudspeaker: Samples, elapsed: int, floor: float) -> bool:
         """Returns whether `recent` is mostly echo. A vowel matches others of its pitch, so evidence accumulates."""
-        audible = _power(recent) >= floor and loudspeaker.any()
+        audible = ac_power(recent) >= floor and loudspeaker.any()
         if audible and self.certain and _matches(recent, loudspeaker[_LONGEST_DELAY - self.samples :][:_WINDOW]):
             return True
         self._evidence *= np.exp(-elapsed / _MEMORY)

@@ -14,6 +14,11 @@ class PartialTranscript:
     words: tuple[Guess, ...] = ()  # the likeliest first few, perhaps repeated
     openings: tuple[Guess, ...] = ()  # the candidates for the first word, including the chosen one
 
+    @property
+    def confidence(self) -> float:
+        """The probability of the first word."""
+        return self.words[0][1] if self.words else 0
+
 
 def words_of(texts: Iterable[Guess]) -> tuple[Guess, ...]:
     """Takes the text up to each token, with that token's probability. A word gets its first token's probability."""

@@ -13,6 +13,7 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
+from duplex_model.speech.offset import without_offset
 from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 
 MAX_SECONDS = 30
@@ -24,19 +25,23 @@ _TRAILING_S = 4
 _TOKENS_PER_S = 12
 _MAX_TOKENS = 224
 _SILENT_PEAK = 1e-3
+_SPLIT_S = 8  # from this length on, audio that Whisper fails on is transcribed in halves
+_GAP_SAMPLES = INPUT_RATE // 10
+_STOCK_PHRASE_WORDS = 6  # "Thank you very much for watching"
 
 _PARTIAL_TOKENS_PER_S = 5
 _PARTIAL_OPENINGS = 30
-# Shown as what was said before, so that Whisper expects such short words. Its tokens mark a space with U+0120.
+# Shown as what was said before, so that Whisper expects such short words, and does not write "why" for "wow".
+# Its tokens mark a space with U+0120.
 _PARTIAL_HINT = [
     "<|startofprev|>",
-    *re.findall(
-        r"\u0120?[A-Za-z]+|[-.]", " Mm-hmm. Stop. Yeah. Wait. Uh-huh. Wow. Pause. Yep. Okay.".replace(" ", "\u0120")
-    ),
+    *re.findall(r"\u0120?[A-Za-z]+|[-.]", " Mm-hmm. Stop. Yeah. Wait. Uh-huh. Wow. Okay.".replace(" ", "\u0120")),
 ]
 
-_SOUND_TAG = re.compile(r"\[[^\]]*\]?|\([^)\d]*(?:\)|$)|\*[^\W\d][^*\d]*\*|[♪♫]+")  # and not a sum
-_LOOP = re.compile(r"(.{3,}?)\1{2,}.*", re.IGNORECASE)
+_TAG = r"\s*[^\W\d]+(?:[ -][^\W\d]+)?\s*"  # a word or two; more is an aside of the caller's, and digits are a sum
+_SOUND_TAG = re.compile(rf"\[{_TAG}(?:\]|$)|\({_TAG}(?:\)|$)|\*(?!\s){_TAG}\*|[♪♫]+|^\s*[(\[][^)\]\d]*[)\]]\s*$")
+_LOOP = re.compile(r"(.{3,}?)\1{2,}", re.IGNORECASE)
+_REPEATS = re.compile(r"(\d)(?:\W{0,2}\1){3}")
 
 
 class Recogniser:
@@ -81,15 +86,23 @@ class Recogniser:
         self.transcribe_partial(np.zeros(INPUT_RATE, np.float32))
 
     def transcribe(self, samples: Samples, language: str | None = None) -> str:
-        """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, or "" if it has none. Blocks."""
+        """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, or "" if it has none. Blocks.
+
+        `language` is "auto" or one of `languages`, and replaces the one that the recogniser was loaded with.
+        """
         seconds, language = len(samples) / INPUT_RATE, language or self._language
         if seconds > MAX_SECONDS:
             raise ValueError(f"Whisper takes at most {MAX_SECONDS} s of sound, not {seconds:.1f} s.")
+        if language not in ("auto", *self.languages):
+            raise ValueError(f"{self.name} has no language {language!r}.")
+        samples = without_offset(samples)
         if len(samples) < mel.WINDOW_SAMPLES or np.abs(samples).max() < _SILENT_PEAK:
             return ""
         window_s, most_tokens = window_seconds(seconds), min(int(_TOKENS_PER_S * (seconds + 1)), _MAX_TOKENS)
         text, ended = self._decode(samples, window_s, most_tokens, language)
-        if not ended and window_s < MAX_SECONDS:  # a loop, or a script that takes many tokens
+        if seconds >= _SPLIT_S and not (text and ended):  # Whisper gave up, looped, or needs more tokens than it has
+            return " ".join(filter(None, [self.transcribe(half, language) for half in _halves(samples)]))
+        if window_s < MAX_SECONDS and (not ended or _REPEATS.search(text)):  # a short window adds repeats
             text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
         return tidy(text, ended)
 
@@ -98,7 +111,7 @@ class Recogniser:
         language, seconds = language or self._language, len(samples) / INPUT_RATE
         english = language in ("en", "auto")  # a word or two cannot show their language
         result = self._generate(
-            samples,
+            without_offset(samples),
             max(2, math.ceil(seconds + 0.5)),
             max(4, int(_PARTIAL_TOKENS_PER_S * seconds)),
             "en" if english else language,
@@ -117,10 +130,12 @@ class Recogniser:
     def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
         """The text, and whether Whisper finished before the token limit."""
         result = self._generate(samples, window_s, max_tokens, language, [], return_scores=True)
-        # Whisper invents words for noise, but doubts them. Speech stays under 0.25, and a rumble can be as low as 0.5.
-        if result.no_speech_prob > (0.4 if result.scores[0] < -1 else 0.6):
-            return "", True
-        return self._text(result.sequences[0]), len(result.sequences[0]) < max_tokens
+        text, ended = self._text(result.sequences[0]), len(result.sequences[0]) < max_tokens
+        # For noise Whisper invents words that it doubts, a stock phrase or a loop. A rumble's `no_speech_prob` can be
+        # as low as 0.5, and that of unclear speech far higher, so a likely sentence is kept whatever it is.
+        is_sentence = ended and len(set(words_of([(text, 1)]))) > _STOCK_PHRASE_WORDS
+        most_doubt = 0.4 if result.scores[0] < -1 else 1 if is_sentence else 0.6
+        return ("", True) if result.no_speech_prob > most_doubt else (text, ended)
 
     def _generate(
         self, samples: Samples, window_s: int, max_tokens: int, language: str, hint: list[str], **wanted: bool
@@ -158,8 +173,18 @@ def tidy(text: str, ended: bool) -> str:
     """Removes tags such as [music]. If the text never ended, also removes the repeats of its loop."""
     text = " ".join(_SOUND_TAG.sub(" ", text).replace("\ufffd", "").split())
     if not ended:  # otherwise the caller may really have said "zero zero zero"
-        text = _LOOP.sub(r"\1", text).strip()
+        for loop in _LOOP.finditer(text):
+            if len(text) - loop.end() <= len(loop[1]):  # it runs to the end
+                text = text[: loop.end(1)].strip()
+                break
     return text if any(character.isalnum() for character in text) else ""
+
+
+def _halves(samples: Samples) -> list[Samples]:
+    """Splits at the quietest point of the middle third."""
+    third = len(samples) // 3 // _GAP_SAMPLES * _GAP_SAMPLES
+    quietest = int(samples[third : 2 * third].reshape(-1, _GAP_SAMPLES).var(axis=1).argmin())
+    return np.split(samples, [third + quietest * _GAP_SAMPLES + _GAP_SAMPLES // 2])
 
 
 def _features(samples: Samples, window_s: int, bins: int) -> mel.Spectrogram:

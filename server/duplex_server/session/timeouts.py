@@ -4,6 +4,8 @@ import asyncio
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from duplex_model.engine import Audio, Frames, Note, Notice, Respond, Text
 from duplex_model.messages import Piece
 from duplex_server import limits
@@ -25,7 +27,7 @@ class TimeLimits:
         self._paused = False
 
     def on_request(self, request: Request) -> None:
-        audible = isinstance(request, Audio) and request.samples.max(initial=0) > _QUIET_PEAK
+        audible = isinstance(request, Audio) and len(request.samples) and np.ptp(request.samples) > 2 * _QUIET_PEAK
         if audible or isinstance(request, Frames | Text | Note | Respond | ChatInput | Pause):
             self._active_at = self._clock()
 

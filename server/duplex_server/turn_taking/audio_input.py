@@ -10,10 +10,12 @@ import numpy as np
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.speech import echo
 from duplex_model.speech.activity import VoiceActivity, whole_frames
+from duplex_model.speech.offset import ac_power
 from duplex_server.turn_taking.playback import Playback
 
 _QUIET_POWER = 10 ** (-55 / 10)
 _SETTLING_SAMPLES = INPUT_RATE // 4  # of quiet, which the models must hear before they may be skipped
+_SHORTEST_PIECE = INPUT_RATE // 500  # in less, speech cannot be told from an offset
 
 Detector = Callable[[Samples], float]
 
@@ -62,7 +64,7 @@ class AudioInput:
             self._unframed, self._detector = samples[:0], None
             if start is None:
                 return Processed(samples, [], [])
-        is_quiet = samples @ samples < _QUIET_POWER * len(samples)
+        is_quiet = len(samples) >= _SHORTEST_PIECE and ac_power(samples) < _QUIET_POWER
         self._quiet_samples = self._quiet_samples + len(samples) if is_quiet else 0
         no_echo = start is None or (self._canceller is not None and self._canceller.ruled_out)
         skip = no_echo and self._quiet_samples >= _SETTLING_SAMPLES
@@ -82,7 +84,7 @@ class AudioInput:
         begin = start - echo.BEFORE_SAMPLES
         begin = self._played_until if begin < self._played_until <= start else begin
         self._played_until = start + len(samples)
-        canceller = self._canceller = self._canceller or echo.EchoCanceller()
+        canceller = self._canceller = self._canceller or echo.EchoCanceller(float(samples.mean()))
         canceller.skip(self._skipped_pieces)
         self._skipped_pieces = 0
         return canceller.process(samples, self._playback.loudspeaker(begin, self._played_until + echo.AFTER_SAMPLES))

@@ -10,20 +10,22 @@ NOISE = np.random.default_rng(0).normal(0, 10 ** (-45 / 20), len(VOICE)).astype(
 
 
 def cancel(microphone):
-    canceller, played = EchoCanceller(), np.pad(VOICE, (0, AFTER_SAMPLES + 640))
+    canceller, played = EchoCanceller(float(microphone[:640].mean())), np.pad(VOICE, (0, AFTER_SAMPLES + 640))
     starts = range(0, len(VOICE) - 640, 640)
     pieces = [canceller.process(microphone[at:][:640], played[at:][: 640 + AFTER_SAMPLES]) for at in starts]
     return canceller, np.concatenate(pieces)
 
 
-def test_a_noisy_room_without_an_echo_is_only_delayed_and_needs_no_canceller():
-    canceller, output = cancel(NOISE)
+@pytest.mark.parametrize("offset", [0, 0.2])
+def test_a_noisy_room_without_an_echo_is_only_delayed_and_needs_no_canceller(offset):
+    canceller, output = cancel(NOISE + offset)
     assert canceller.ruled_out
-    assert np.array_equal(output[288:], NOISE[: len(output) - 288])
+    assert np.array_equal(output[288:], NOISE[: len(output) - 288] + offset)
 
 
-@pytest.mark.parametrize("delay", [800, 6400])
-def test_an_echo_in_that_room_is_removed_down_to_its_noise(delay):
-    canceller, output = cancel(NOISE + 0.3 * np.pad(VOICE, (delay, 0))[: len(VOICE)])
+@pytest.mark.parametrize(("delay", "offset"), [(800, 0), (6400, 0), (800, -0.3)])
+def test_an_echo_in_that_room_is_removed_down_to_its_noise(delay, offset):
+    canceller, output = cancel(NOISE + offset + 0.3 * np.pad(VOICE, (delay, 0))[: len(VOICE)])
     assert not canceller.ruled_out
     assert output[16_000:].std() < NOISE.std()
+    assert output[16_000:].mean() == pytest.approx(offset, abs=0.001)

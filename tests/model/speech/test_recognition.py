@@ -14,7 +14,9 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, recognition, whisper_files
+from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser, tidy
+from tests.paths import DATA
 
 MODEL = "openai/whisper-base"
 QUESTION = "What is the capital of France?"
@@ -84,6 +86,9 @@ def test_a_text_that_does_not_end_is_decoded_again(recogniser, say, monkeypatch)
         (" What is (2 + 3) * 4 * 5?", True, "What is (2 + 3) * 4 * 5?"),
         (" Stop. Stop. Stop. Stop. Sto", False, "Stop."),
         (" Well, go on, go on, go on, go on, go", False, "Well, go on"),
+        (" Dial 555 555 555 555 and ask for Anna, who", False, "Dial 555 555 555 555 and ask for Anna, who"),
+        (" The red one (the one by the door), please.", True, "The red one (the one by the door), please."),
+        (" (speaking in foreign language)", True, ""),
         (" zero zero zero zero one", True, "zero zero zero zero one"),
     ],
 )
@@ -101,6 +106,36 @@ def test_features_equal_those_of_the_padded_audio(length):
 def test_the_language_is_detected_or_forced(say):
     assert "capital of France" in Recogniser.load(MODEL, "auto", threads=1).transcribe(say(QUESTION))
     assert "What is the" not in Recogniser.load(MODEL, "de", threads=1).transcribe(say(QUESTION))
+
+
+def test_a_call_may_have_another_language_than_the_recognisers_own(recogniser):
+    german = read_audio(DATA / "questions" / "german.flac")
+    assert re.search("möchte.*Tisch", recogniser.transcribe(german, "de"))
+    with pytest.raises(ValueError, match="no language 'xx'"):
+        recogniser.transcribe(german, "xx")
+
+
+def test_words_beyond_the_token_limit_are_kept(recogniser, say, monkeypatch):
+    monkeypatch.setattr(recognition, "_MAX_TOKENS", 22)
+    questions = [QUESTION, "Tell me about the moon.", "How many legs does a spider have?", "Where do bears live?"]
+    audio = np.concatenate([np.pad(say(question), (0, 4000)) for question in questions])
+    assert re.search("France.*moon.*spider.*live", recogniser.transcribe(audio))
+
+
+def test_a_likely_sentence_is_kept_even_if_whisper_takes_it_for_noise(recogniser, monkeypatch):
+    def heard(text, score):
+        tokens = [f"\u0120{word}" for word in text.split()]
+        result = Mock(sequences=[tokens], scores=[score], no_speech_prob=0.7)
+        monkeypatch.setattr(recogniser, "_generate", lambda *_, **__: result)
+        return recogniser.transcribe(np.sin(np.arange(INPUT_RATE, dtype=np.float32)))
+
+    sentence = "I would like a table for four people"
+    assert [heard(sentence, -0.3), heard(sentence, -2), heard("Thank you", -0.3)] == [sentence, "", ""]
+
+
+def test_an_offset_alone_has_no_words_and_hides_none(recogniser):
+    assert recogniser.transcribe(np.full(INPUT_RATE, 0.2, np.float32)) == ""
+    assert "spider" in recogniser.transcribe(read_audio(DATA / "questions" / "dc.flac") - np.float32(0.9))
 
 
 def test_an_unknown_language_is_refused():
@@ -170,7 +205,7 @@ def test_what_is_not_a_whole_whisper_is_refused(folder):
 def test_converting_and_running_import_neither_torch_nor_transformers(original, tmp_path):
     program = f"""
 import sys, soxr
-from duplex_model.cascade.synthesis import Synthesiser
+from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.recognition import Recogniser
 voice = Synthesiser.load("en_US-john-medium", 1)

@@ -6,6 +6,7 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.speech.mel import HOP_SAMPLES, WINDOW_SAMPLES, Spectrogram, log_energies, log_mel, normalise
+from duplex_model.speech.offset import without_offset
 
 UNIT_SAMPLES = INPUT_RATE
 UNIT_FRAMES = UNIT_SAMPLES // HOP_SAMPLES
@@ -41,7 +42,7 @@ class MelStream:
 
     def advance(self, samples: Samples) -> tuple["MelStream", Spectrogram]:
         """Takes one second, and returns the stream after it and its block: 102 frames at first, then 104."""
-        stream = np.concatenate([self.carried, samples])
+        stream = np.concatenate([self.carried, without_offset(samples)])
         taken = stream[: len(stream) - self.waiting]
         reflected_start = taken[_HALF_WINDOW:0:-1] if self.units == 0 else taken[:0]
         logs = log_energies(np.concatenate([reflected_start, taken, taken[-2 : -2 - _HALF_WINDOW : -1]]), self.bins)[
@@ -64,4 +65,4 @@ class MelStream:
 
 def clip_mel(samples: Samples, bins: int) -> Spectrogram:
     """Two windows of zeros give the same frames and peak as padding the clip to 30 s."""
-    return log_mel(np.pad(samples, (0, 2 * WINDOW_SAMPLES)), bins)[: -(-len(samples) // HOP_SAMPLES)]
+    return log_mel(np.pad(without_offset(samples), (0, 2 * WINDOW_SAMPLES)), bins)[: -(-len(samples) // HOP_SAMPLES)]
