@@ -145,10 +145,12 @@ class Dialogue:
         self._end_turn()
 
     def set_rules(self, rules: engine.TurnRules) -> None:
-        self._rules = rules
+        resumes, self._rules = rules.detects and not self._rules.detects, rules
         if rules.end_ms:
             self._detector.end_of_turn = SilenceTimeout(rules.end_ms)
         self._set_request(self._request)
+        if resumes and self._turn_spoken:  # the silence that ends it may have passed
+            self._end_turn()
 
     def interrupt(self, number: int | None, played_s: float | None) -> None:
         """A reply that was sent in full may still be playing, so it is truncated in the context too."""

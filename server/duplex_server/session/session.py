@@ -72,7 +72,8 @@ from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.rate_limiter import RateLimiter
 from duplex_server.transports.resumable import ResumableConnection
 from duplex_server.turn_taking.controller import Action, TurnController, TurnSettings
-from duplex_server.turn_taking.tracker import PartialRequest, Utterance
+from duplex_server.turn_taking.overlap import PartialRequest
+from duplex_server.turn_taking.tracker import Utterance
 
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
@@ -329,7 +330,7 @@ class Session:
         pieces = 0
         for action in actions:
             match action:
-                case Duck() | Flush() | Speech():
+                case Duck() | Flush() | Speech() | Notice():
                     self._send_soon(action)
                 case PartialRequest():
                     self._tasks.spawn(self._recognise_overlap(action))
@@ -364,8 +365,9 @@ class Session:
                 self._recorder.on_request(edit)
 
     async def _recognise_overlap(self, request: PartialRequest) -> None:
-        partial = await self._context.coordinator.transcribe_partial(request.samples, self._language)
-        await self._perform(self._turns.on_partial(request, partial))
+        pool, given = self._context.coordinator, (request.samples, self._language)
+        words = await (pool.transcribe(*given, False) if request.thorough else pool.transcribe_partial(*given))
+        await self._perform(self._turns.on_partial(request, words))
 
     def _expect_audio(self, within_s: float | None) -> None:
         if self._audio_timer:
@@ -420,7 +422,9 @@ class Session:
         async for output in conversation.outputs():
             if isinstance(output, UnitResult | ReplyChunk):
                 self._usage += output.usage
-                await self._send(self._turns.on_answer(Answer(output, self._usage)))
+                for speech in self._turns.before_answer(answer := Answer(output, self._usage)):
+                    self._send_soon(speech)
+                await self._send(self._turns.on_answer(answer))
             else:
                 await self._send(output)
         raise EndOfCallError(Cause.HUNG_UP)

@@ -11,6 +11,7 @@ import numpy as np
 
 from duplex_model.engine import (
     INPUT_RATE,
+    OUTPUT_RATE,
     Audio,
     Backchannel,
     EndOfTurn,
@@ -18,6 +19,8 @@ from duplex_model.engine import (
     Hold,
     Input,
     Interrupt,
+    Notice,
+    Respond,
     Samples,
     Text,
     Truncate,
@@ -30,14 +33,18 @@ from duplex_model.speech.turns import SilenceTimeout
 from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, Start
 from duplex_server.turn_taking.audio_input import AudioInput, AudioModels
 from duplex_server.turn_taking.interruption import Sensitivity, WordsOrLength
+from duplex_server.turn_taking.overlap import PartialRequest
 from duplex_server.turn_taking.playback import Playback
-from duplex_server.turn_taking.tracker import Decision, Overlap, PartialRequest, TurnTracker, Utterance
+from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Utterance
 
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
 _RECORDING_LEAD_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
+_QUESTION_TAIL_S = 0.35  # a player that stops this near a question's end has played its words
 
-Action = Input | Duck | Flush | Speech | Utterance | PartialRequest
-"""An `Input` is for the engine, the next three are for the client, and the last two are for the recogniser."""
+_LOST = Notice("transcript_lost", "A few words over the reply could not be recognised, and got no answer.")
+
+Action = Input | Duck | Flush | Speech | Notice | Utterance | PartialRequest
+"""An `Input` is for the engine, the next four are for the client, and the last two are for the recogniser."""
 
 
 class TurnSettings(Settings):
@@ -71,7 +78,9 @@ class TurnController:
         )
         self.tracker.emits_speech_events = start.speech_events and self._has_detector
         self._input = AudioInput(models, self.playback, skips_quiet=not self._detects_for_engine)
+        self._turn_based = engine.turn_based or start.options.half_duplex
         self._rules = TurnRules()
+        self._engine_waits = False  # it ends no turn, until the tracker has judged an overlap
         self._samples = 0
         self._live = True
         self._ducked = False
@@ -93,12 +102,13 @@ class TurnController:
                 if reply is None and self._start.speech_events:  # the next one may have been requested already
                     yield Interrupt()
             case Truncate(reply, played_s) if reply == playback.reply:
+                played_s = self._with_whole_question(played_s)
                 if playback.under_way and reply > self._cut_reply:
                     yield from self._cut(played_s, flushed=True)
                 else:
                     yield Interrupt(reply, min(played_s, playback.sent_s))
             case TurnRules(detects=detects, end_ms=end_ms):
-                self._rules, self.tracker.ends_turns = request, detects
+                self._rules, self.tracker.ends_turns, self._engine_waits = request, detects, False
                 if end_ms:
                     self.tracker.detector.end_of_turn = SilenceTimeout(end_ms)
                 yield request
@@ -121,19 +131,26 @@ class TurnController:
             case _:
                 yield request
 
+    def before_answer(self, answer: Answer) -> list[Speech]:
+        """Returns the events that must reach the client before this output of the engine."""
+        if not answer.chunk or answer.chunk.reply <= self.playback.reply:
+            return []
+        self._live = True
+        return self.tracker.on_reply()
+
     def on_answer(self, answer: Answer) -> Answer:
         """Notes what is about to be sent. Of a reply that has been cut, what was still on its way is emptied."""
         if not (chunk := answer.chunk):
             return answer
         if chunk.reply <= self._cut_reply:
             answer = answer.with_chunk(chunk := replace(chunk, text="", audio=None))
-        if chunk.reply > self.playback.reply:
-            self._live, self.tracker.interrupting = True, False
+        seconds = 0 if chunk.audio is None else len(chunk.audio) / OUTPUT_RATE
+        self.tracker.on_chunk(chunk.text, seconds, last=chunk.last)
         self._live &= self.playback.in_outage or self._samples / INPUT_RATE - answer.output.heard_s < _RECORDING_LEAD_S
         self.playback.add(chunk.reply, chunk.audio, last=chunk.last)
         return answer
 
-    def on_partial(self, request: PartialRequest, partial: PartialTranscript | None) -> Iterator[Action]:
+    def on_partial(self, request: PartialRequest, partial: PartialTranscript | str | None) -> Iterator[Action]:
         yield from self._act(self.tracker.on_partial(request, partial))
         if partial is not None:
             yield from self._request_partial()
@@ -141,7 +158,7 @@ class TurnController:
     def on_silence(self, frames: int) -> Iterator[Action]:
         """Stands in for a microphone that has stopped, so that a turn or an overlap can end."""
         for _ in range(frames):
-            yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0)
+            yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0, 0)
         yield from self._request_partial()
 
     @property
@@ -155,7 +172,9 @@ class TurnController:
 
     @property
     def _keeps_turn(self) -> bool:
-        return self.playback.in_outage or self._stalled_reply == self.playback.reply
+        """Whether the engine has speech that a `Backchannel` would discard along with the backchannel."""
+        stalled = self.playback.in_outage or self._stalled_reply == self.playback.reply
+        return stalled or self.tracker.has_turn or not self._rules.detects
 
     def _on_audio(self, audio: Audio) -> Iterator[Action]:
         samples, tracker = audio.samples, self.tracker
@@ -168,9 +187,10 @@ class TurnController:
             piece, frames, speech = self._input.process(samples[:size], cancel_echo=cancel_echo, detect=detect)
             samples = samples[size:]
             if not detect:
-                tracker.flush()
+                yield from self._act(tracker.flush())
+            lag_s = self.playback.input_lag_s if frames else 0
             for frame, probability in zip(frames, speech, strict=True):
-                yield from self._on_frame(frame, probability)
+                yield from self._on_frame(frame, probability, lag_s)
             yield from self._request_partial()
             ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
             if ends_unit and tracker.interrupting:  # or the model might start to speak again at once
@@ -180,11 +200,12 @@ class TurnController:
             self._samples += len(piece)
             yield Audio(piece, audio.input_id, tuple(speech) if self._detects_for_engine else None)
 
-    def _on_frame(self, frame: Samples, probability: float) -> Iterator[Action]:
+    def _on_frame(self, frame: Samples, probability: float, lag_s: float) -> Iterator[Action]:
         over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
         if self.playback.in_outage and self.tracker.detector.in_turn:
             self._stalled_reply = self.playback.reply
-        return self._act(self.tracker.on_frame(frame, probability, self._samples / INPUT_RATE, over_reply=over_reply))
+        now_s, played_s = self._samples / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
+        return self._act(self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s))
 
     def _request_partial(self) -> Iterator[Action]:
         if request := self.tracker.partial_request():
@@ -193,16 +214,33 @@ class TurnController:
     def _act(self, decisions: Iterable[Decision]) -> Iterator[Action]:
         for decision in decisions:
             match decision:
-                case Overlap.INTERRUPTION if self._can_cut:
-                    yield from self._cut(flushed=self._start.flushes)
                 case Overlap():
-                    yield from self._duck(decision is Overlap.STARTED)
-                    if decision is Overlap.BACKCHANNEL and not self._keeps_turn:
-                        yield Backchannel()
+                    yield from self._on_overlap(decision)
                 case Speech(started=False):
                     yield from (decision, EndOfTurn())
                 case _:
                     yield decision
+        waits = self._turn_based and self._rules.detects and self.tracker.in_overlap
+        if waits != self._engine_waits:  # or it might answer a backchannel as soon as it has sent its reply
+            self._engine_waits = waits
+            yield replace(self._rules, detects=not waits, end_ms=None)
+
+    def _on_overlap(self, outcome: Overlap) -> Iterator[Action]:
+        if outcome in (Overlap.INTERRUPTION, Overlap.ANSWER) and self._can_cut:
+            yield from self._cut(flushed=self._start.flushes)
+        else:
+            yield from self._duck(outcome is Overlap.STARTED)
+        if outcome is Overlap.ANSWER and not self._turn_based and self._rules.answers:
+            yield Respond()  # a full-duplex model heard the answer while it spoke, and may not come back to it
+        discards = outcome in (Overlap.BACKCHANNEL, Overlap.UNRECOGNISED) and not self._keeps_turn
+        if discards:
+            yield Backchannel()
+        if outcome is Overlap.UNRECOGNISED and (self.tracker.emits_utterances or (discards and self._turn_based)):
+            yield _LOST
+
+    def _with_whole_question(self, played_s: float) -> float:
+        end_s = self.tracker.question_end_s
+        return end_s if end_s - _QUESTION_TAIL_S <= played_s < end_s else played_s
 
     def _duck(self, ducked: bool) -> Iterator[Action]:
         if self._start.ducks and ducked != self._ducked:
@@ -217,7 +255,7 @@ class TurnController:
             return
         self._cut_reply = reply = playback.reply
         if played_s is None:
-            played_s = playback.played_s if flushed else playback.sent_s
+            played_s = self._with_whole_question(playback.played_s if flushed else playback.sent_s)
         played_s = min(played_s, playback.sent_s)
         if flushed:
             playback.flush()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from duplex_model.speech.partial_transcript import PartialTranscript
+from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 
 Sensitivity = Literal["low", "normal", "high"]
 
@@ -17,20 +17,22 @@ def _words(text: str) -> frozenset[str]:
 _COMMANDS = _words("stop wait hold hang pause cancel enough quiet silence shut shush hush halt skip 停 等 别 別 闭 閉")
 # These open a question or an objection, so what follows need not be waited for.
 _OPENERS = _words("""
-    no not nope never don don't wrong sorry excuse pardon actually but hey hello listen please just
+    no not nope never don't wrong sorry excuse pardon actually but hey hello listen please
     what what's why how who where when which can can't could would will did does tell say give want need repeat
     不 什 为 為 怎 谁 誰 哪 请 請 但
 """)
+# Words that agree, that show understanding, that praise or thank, and the small words that go with them.
 _BACKCHANNELS = _words("""
-    yeah yea yes yep yup ya yah okay ok kay right alright all sure see got gotcha cool nice good great fine fair
-    wow wah whoa really true exactly indeed totally absolutely definitely certainly interesting interest makes make
-    sense go on of course know understand understood agree sounds amazing awesome excellent perfect lovely neat
-    thanks thank bye i i'm you it it's that that's is a the and so well very too my
+    yeah yea yes yep yup ya yah okay ok right alright sure true exactly indeed totally absolutely definitely certainly
+    course agree see got gotcha know understand understood makes sense go on
+    cool nice good great fine wow whoa really interesting sounds amazing awesome excellent perfect lovely thanks thank
+    i you it it's that that's is all of and so well very
     嗯 恩 哦 噢 喔 啊 呃 哈 对 對 好 是 的 行 了 呀 吧 明 白 知 道 没 沒 错 錯 真 这 這 样 樣 可 以
 """)
-_IDIOMS = {("no", "way"), ("no", "kidding"), ("not", "bad"), ("how", "nice"), ("how", "lovely"), ("不", "错")}
 _MURMUR = re.compile(r"[aeou]*[hmn]+(?:[au]+[hm]*)?|[aeou]+|er+m*")  # mm, mhm, uh, huh, aha, ooh
 
+_AUDIBLE = 0.2  # a first word with a lower probability is more often a sneeze
+_POSSIBLE = 0.15  # the probability from which a word is worth a full transcript
 _SCALE = {"low": 1.6, "normal": 1.0, "high": 0.6}  # of the probabilities that it takes
 _LONG_SPEECH_MS = {"low": 1800, "normal": 1100, "high": 700}
 
@@ -41,6 +43,15 @@ class InterruptionPolicy(Protocol):
 
     def interrupts_by_words(self, partial: PartialTranscript, *, finished: bool) -> bool:
         """Whether these first words stop the reply. `finished` means that the caller has paused after them."""
+
+    def is_command(self, partial: PartialTranscript) -> bool:
+        """Whether these words stop even a question, which an answer would let finish."""
+
+    def is_unclear(self, partial: PartialTranscript) -> bool:
+        """Whether finished words that did not interrupt may be more than a backchannel. A full transcript decides."""
+
+    def interrupts_by_text(self, text: str) -> bool:
+        """Whether that transcript stops the reply."""
 
 
 @dataclass(frozen=True)
@@ -54,25 +65,37 @@ class WordsOrLength:
 
     def interrupts_by_words(self, partial: PartialTranscript, *, finished: bool) -> bool:
         """Weighs each word by its probability, since half a word or a murmur is easily misheard."""
-
-        def chance(kind: Callable[[str], bool]) -> float:
-            return sum(probability for word, probability in partial.openings if kind(word))
-
-        words, scale = partial.words, _SCALE[self.sensitivity]
-        if not words or tuple(word for word, _ in words[:2]) in _IDIOMS:
+        words, scale, backchannel = partial.words, _SCALE[self.sensitivity], _chance(partial, _is_backchannel)
+        if not words:
             return False
-        if words[0][0] == "no" and not finished and all(word == "no" or _is_backchannel(word) for word, _ in words):
-            return False  # the "oh" of "oh, I see" is often heard so
-        backchannel = chance(_is_backchannel)
-        if chance(_COMMANDS.__contains__) > scale * max(0.3, 2 * backchannel):
+        if self.is_command(partial):
             return True
-        if self.sensitivity != "low" and chance(_OPENERS.__contains__) > scale * max(0.45, 3 * backchannel):
+        if self.sensitivity != "low" and _chance(partial, _OPENERS.__contains__) > scale * max(0.45, 3 * backchannel):
             return True
         first, first_chance = words[0]
         content_words = {word for word, probability in words if probability > scale / 2 and not _is_backchannel(word)}
-        if (content_words - {first}) & (_COMMANDS | _OPENERS):
+        if (content_words - {first}) & _OPENERS:
             return True
         return first_chance > scale * 0.4 and len(content_words) >= (1 if finished and backchannel < 0.05 else 2)
+
+    def is_command(self, partial: PartialTranscript) -> bool:
+        scale = _SCALE[self.sensitivity]
+        if _chance(partial, _COMMANDS.__contains__) > scale * max(0.3, 2 * _chance(partial, _is_backchannel)):
+            return True
+        later = (guess for guess in partial.words if guess[0] != partial.words[0][0])
+        return any(word in _COMMANDS and probability > scale / 2 for word, probability in later)
+
+    def is_unclear(self, partial: PartialTranscript) -> bool:
+        guesses = (*partial.words, *partial.openings) if partial.confidence >= _AUDIBLE else ()
+        return any(probability >= _POSSIBLE and not _is_backchannel(word) for word, probability in guesses)
+
+    def interrupts_by_text(self, text: str) -> bool:
+        return not all(_is_backchannel(word) for word, _ in words_of([(text, 1)]))
+
+
+def _chance(partial: PartialTranscript, kind: Callable[[str], bool]) -> float:
+    """The probability that the first word is of this kind."""
+    return sum(probability for word, probability in partial.openings if kind(word))
 
 
 def _is_backchannel(word: str) -> bool:

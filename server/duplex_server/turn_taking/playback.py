@@ -80,6 +80,11 @@ class Playback:
         return max(0, self._position() - self._starts[-1][1]) / INPUT_RATE
 
     @property
+    def input_lag_s(self) -> float:
+        """How long ago the microphone captured its latest audio, as far as that is known."""
+        return min(max(0, self._now() - self._input_until), _LATE) / INPUT_RATE
+
+    @property
     def sent_s(self) -> float:
         """Of the latest reply."""
         return (self._sent - self._starts[-1][1]) / INPUT_RATE

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from duplex_model.engine import Audio, Interrupt
+from duplex_model.engine import Audio, Interrupt, UnitResult
+from duplex_model.speech.media import read_audio
 from tests.clock import simulated
+from tests.paths import DATA
 from tests.server.fakes import FakeEngine
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
 from tests.server.phone import QUESTION, STORY, Phone, storyteller
@@ -234,7 +236,7 @@ async def test_with_barge_in_off_the_model_hears_the_input_untouched():
 
 
 @pytest.mark.parametrize(
-    ("words", "told", "warnings"), [("hello", ["hello", "hello"], []), (None, [], ["transcript_lost"])]
+    ("words", "told", "warnings"), [("hello", ["hello", "hello"], []), (None, [], ["transcript_lost"] * 2)]
 )
 @simulated
 async def test_the_server_transcribes_for_an_engine_that_does_not(words, told, warnings):
@@ -283,3 +285,17 @@ async def test_a_bad_setting_is_refused_by_name(config, cause):
     (refusal,) = caller.of("error")
     assert refusal["error"]["code"] == "invalid_request"
     assert cause in refusal["error"]["message"]
+
+
+@pytest.mark.parametrize("offset", [0.2, -0.5])
+@simulated
+async def test_a_quiet_question_on_an_offset_is_heard_and_the_offset_alone_is_idle(offset):
+    recorded = read_audio(DATA / "questions" / "dc.flac")
+    caller = Phone(unit_engine(), SpeechModels(ScriptedRecogniser("hello")), noise=0)
+    caller.server.context.options = replace(caller.server.context.options, idle_seconds=9)
+    await caller.dial({"transcripts": True}, barge_in=False)
+    caller.server.context.engine.conversations[0]._answer = lambda *_: UnitResult(0, True)
+    await caller.stay(7.92, recorded - recorded.mean() + np.float32(offset))
+    assert [event["text"] for event in caller.of("input.transcript")] == ["hello"]
+    assert [event["code"] for event in caller.of("session.warning")] == ["idle_ending"]
+    await caller.hang_up()

@@ -16,7 +16,7 @@ def partial(text, chance=0.9, **others):
 
 @pytest.mark.parametrize(
     "text",
-    ["Mm-hmm.", "Uh-huh", "yeah yeah", "I see.", "Oh, really?", "That\u2019s right", "No way!", "嗯嗯", "好的", ""],
+    ["Mm-hmm.", "Uh-huh", "yeah yeah", "I see.", "Oh, really?", "That\u2019s right", "嗯嗯", "好的", ""],
 )
 def test_a_backchannel_does_not_interrupt(text):
     assert not interrupts(partial(text), "high", finished=True)
@@ -49,8 +49,10 @@ def test_one_unknown_word_counts_only_when_it_is_whole_and_sure():
     assert not interrupts(partial("Yet", 0.6, yeah=0.3), "normal", finished=True)
 
 
-def test_a_bare_no_is_waited_for():
-    assert [interrupts(partial("No. No."), "normal", finished=finished) for finished in (False, True)] == [False, True]
+@pytest.mark.parametrize("text", ["I disagree.", "Too fast.", "Bye.", "No way.", "Make it two."])
+def test_a_transcript_with_any_word_beyond_a_backchannel_interrupts(text):
+    assert WordsOrLength().is_unclear(partial(text))
+    assert WordsOrLength().interrupts_by_text(text)
 
 
 def test_doubts_are_weighed_by_the_sensitivity():

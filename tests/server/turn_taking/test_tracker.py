@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,7 +38,7 @@ def test_the_interruption_policy_decides_on_an_overlap():
         def interrupts_by_length(self, speech_ms):
             return speech_ms >= 200
 
-    for policy, outcome in ((WordsOrLength(), Overlap.BACKCHANNEL), (Eager(), Overlap.INTERRUPTION)):
+    for policy, outcome in ((WordsOrLength(), Overlap.UNRECOGNISED), (Eager(), Overlap.INTERRUPTION)):
         decisions = run(TurnTracker(SilenceTimeout(), policy, has_recogniser=False), [(10, 1, True), (30, 0, True)])
         assert [each for _, each in decisions if isinstance(each, Overlap)] == [Overlap.STARTED, outcome]
 
@@ -49,9 +51,9 @@ def test_whatever_begins_ends_once_and_no_frame_is_transcribed_twice(stretches, 
     tracker = TurnTracker(SilenceTimeout(), WordsOrLength(), has_recogniser=has_recogniser)
     decisions = [each for _, each in run(tracker, [*stretches, (60, 0, False)])]
     starts = [each.started for each in decisions if isinstance(each, Speech)]
-    overlaps = [each is Overlap.STARTED for each in decisions if isinstance(each, Overlap)]
-    for began in (starts, overlaps):
-        assert began == [True, False] * (len(began) // 2)
+    overlaps = "".join(each.name[0] for each in decisions if isinstance(each, Overlap))
+    assert starts == [True, False] * (len(starts) // 2)
+    assert re.fullmatch("(S[SW]*[IABUR])*", overlaps)
     numbers = [int(frame[0]) for each in decisions if isinstance(each, Utterance) for frame in each.frames]
     assert numbers == sorted(set(numbers))
     assert not tracker.awaits_audio
