@@ -24,6 +24,7 @@ class FakeServer:
     answers_anything: bool = False  # once its reply is over
     reply_s: float = 6
     breaks: bool = False
+    text: str = "Once"
 
     def __post_init__(self):
         self.extensions = {"playback": True}
@@ -88,7 +89,7 @@ class FakeServer:
 
     async def _speak(self):
         await asyncio.sleep(0.3)
-        self._events.put_nowait(Text("Once", self._reply))
+        self._events.put_nowait(Text(self.text, self._reply))
         for _ in range(round(self.reply_s / 0.2)):
             self._events.put_nowait(Audio(4800, lambda: _SPEECH, self._reply))
             await asyncio.sleep(0.2)

@@ -24,6 +24,7 @@ from tests.clock import SimulatedLoop
 
 STOPPING = Kind.INTERRUPTION, Kind.COMMAND
 HARMLESS = Kind.BACKCHANNEL, Kind.COUGH, Kind.NOISE
+NO_FAIR_REPLY = "no reply was a statement that lasted long enough to try it"
 
 
 def flat_clip(kind, number):
@@ -84,10 +85,11 @@ def test_a_server_that_never_stops_fails():
         (FakeServer(answers=False), Kind.COMMAND, ""),
         (FakeServer(unducks=False), Kind.COUGH, "the volume stayed down"),
         (FakeServer(answers_anything=True), Kind.BACKCHANNEL, "it prompted a reply"),
+        (FakeServer(answers_anything=True, text="Why?"), Kind.BACKCHANNEL, NO_FAIR_REPLY),
         (FakeServer(ducks_for=0.01, stops_for=0.01), Kind.ECHO, "the reply was cut"),
         (FakeServer(ducks_for=0.01, answers_anything=True), Kind.ECHO, "it prompted a reply"),
-        (FakeServer(reply_s=0.4), Kind.NOISE, "no reply lasted long enough to try it"),
-        (FakeServer(reply_s=0), Kind.COMMAND, "no reply lasted long enough to try it"),
+        (FakeServer(reply_s=0.4), Kind.NOISE, NO_FAIR_REPLY),
+        (FakeServer(reply_s=0), Kind.COMMAND, NO_FAIR_REPLY),
         (FakeServer(breaks=True), Kind.COUGH, "the call failed: session_failed: Out of memory."),
     ],
 )

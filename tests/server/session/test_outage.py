@@ -14,11 +14,19 @@ from duplex_model.synthetic.script import Scripted
 from duplex_server import limits
 from duplex_server.turn_taking.audio_input import AudioModels
 from tests.clock import simulated
-from tests.model.cascade.stand_ins import say, silence, stand_in_engine
+from tests.model.cascade import stand_ins
+from tests.model.cascade.stand_ins import silence, stand_in_engine
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.server.fakes import FakeEngine
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
 from tests.server.phone import STORY, Phone
+
+
+def say(word, seconds):
+    """With a ripple, since to the server a constant level is only a microphone's offset."""
+    level = stand_ins.say(word, seconds)
+    return level + np.resize(np.float32([0.01, -0.01]), len(level))
+
 
 EXTENSIONS = {"audio": {}, "playback": True, "transcripts": True, "resume": True}
 BY_LEVEL = AudioModels(lambda: lambda frame: float(frame.any()))

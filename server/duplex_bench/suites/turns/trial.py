@@ -161,7 +161,7 @@ async def run_trial(caller: TrialCaller, trial: Trial, clip: Clip | None, play_o
         await caller.cancel_reply()
         if fair:
             return
-    trial.fault = "no reply lasted long enough to try it"
+    trial.fault = "no reply was a statement that lasted long enough to try it"
 
 
 async def _ask(caller: TrialCaller, rng: random.Random) -> Reply | None:
@@ -202,6 +202,9 @@ class _Attempt:
             await self._expect_stop(end_s)
         else:
             await self._expect_no_stop(end_s, play_out)
+        if not trial.kind.should_stop and trial.fault and self._has_question():
+            trial.fault = ""
+            return False
         if early:
             trial.fault = "the reply was cut before the clip"
         return True
@@ -251,6 +254,11 @@ class _Attempt:
 
     def _moments(self, kind: type[Duck | Flush]) -> list[float]:
         return [at_s for at_s, event in self.caller.log if isinstance(event, kind) and at_s >= self.reply.arrived_s]
+
+    def _has_question(self) -> bool:
+        """Over a question, "yes" is an answer and rightly gets a reply."""
+        texts = (event for _, event in self.caller.log if isinstance(event, Text) and event.reply == self.reply.number)
+        return any("?" in event.text for event in texts)
 
     def _is_over(self) -> bool:
         return self.caller.player.is_over(self.reply, self.caller.now_s)
