@@ -65,7 +65,9 @@ async def connect(
 class Call:
     """Made by `connect`. One task may send while another receives. Every method raises `CallFailedError` at its end."""
 
-    def __init__(self, connection: Connection, history: Sequence[Mapping[str, str]], *, transcripts: bool) -> None:
+    def __init__(
+        self, connection: Connection, history: Sequence[Mapping[str, str]] = (), *, transcripts: bool = False
+    ) -> None:
         self.session_id: str = connection.created.get("session_id", "")
         self.engine: Mapping[str, Any] = connection.created.get("engine", {})
         self.extensions: Mapping[str, Any] = connection.granted

@@ -22,7 +22,7 @@ _AHEAD_S = 1.0  # audio that is further ahead of it is a recording
 _BACKLOG_SPEED = 2  # a backlog comes at least this many times faster than it was spoken
 _DRAINED_S = 0.01  # a wait this long shows that nothing was left in the socket
 _PATIENCE_S = 0.5  # for audio at that speed, from a client that may have kept none
-_ENGINE_LAG_S = 1.5  # it reports once a second
+_UNIT_S = 1.0  # an engine with less audio than this unanswered is waiting for more
 _KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
 _MOST_PIECES = 64
 _PAUSE_SAMPLES = INPUT_RATE * 4 // 25  # long enough to end speech, and too short to end a turn
@@ -61,7 +61,7 @@ class Outage:
         elif self.active:
             behind_s = now - self._audio_until
             received = self._slack_s + waiting_s > (_DRAINED_S if behind_s < _CAUGHT_UP_S else _PATIENCE_S)
-            heard = not self._skips or self._engine_behind_s < _ENGINE_LAG_S
+            heard = not self._skips or self._engine_behind_s < _UNIT_S
             gives_up = behind_s < -_AHEAD_S or now - self._back_at > limits.RESUME_TIMEOUT_S
             self.active = not ((received and heard) or gives_up)
             self._skips &= self.active

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from duplex_model.engine import INPUT_RATE, Audio, UnitResult
+from duplex_model.engine import INPUT_RATE, Audio, Note, UnitResult
 from duplex_server.events import Answer, Event, Request
 
 _LEAST_GAP_S = 0.5  # a second of audio that comes sooner after the last was held up by the network
 _MOST_AHEAD_S = 2.0  # audio that is further ahead of its clock is a recording
+_HISTORY_S = 30  # of audio, which may be late because the engine first read an earlier conversation
 _DRAINED_S = 0.015  # a wait this long shows that nothing was left in the socket
 
 
@@ -63,9 +64,12 @@ class LatencyObserver:
         self._arrivals: deque[tuple[int, float]] = deque(maxlen=64)  # of live seconds: the number, and the time
         self._unit_lag_s = 0.0
         self._reply = 0
+        self._behind_history = False
 
     def on_request(self, request: Request) -> None:
-        if isinstance(request, Audio):
+        if isinstance(request, Note) and not self._samples:
+            self._behind_history = self._audio_clock.was_held = True
+        elif isinstance(request, Audio):
             arrived_at = self._audio_clock.on_audio(len(request.samples) / INPUT_RATE)
             before, self._samples = self._samples // INPUT_RATE, self._samples + len(request.samples)
             if seconds := self._samples // INPUT_RATE - before:
@@ -92,5 +96,8 @@ class LatencyObserver:
         while self._arrivals and self._arrivals[0][0] <= unit.heard_s:
             second, arrived_at = self._arrivals.popleft()
             lag_s = self._clock() - arrived_at if second == unit.heard_s else None
+        if lag_s is not None:
+            self._behind_history &= lag_s > _LEAST_GAP_S and unit.heard_s < _HISTORY_S
+        lag_s = None if self._behind_history else lag_s
         self._unit_lag_s = lag_s or 0  # the engine has heard the end of a turn this late
         return lag_s

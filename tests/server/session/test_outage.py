@@ -175,7 +175,7 @@ async def test_a_client_that_has_only_stopped_its_microphone_is_still_answered()
 
 
 def slow_full_duplex():
-    """It takes a second for each second of audio, so it never makes up for lost time."""
+    """A unit takes 0.95 s, so it hardly makes up for lost time."""
     engine, opens = FakeEngine(), FakeEngine.open
     engine.info = replace(engine.info, whole_units=True, transcripts=False)
 
@@ -184,9 +184,11 @@ def slow_full_duplex():
         send, items = conversation.send, asyncio.Queue(200)
 
         async def work():
+            samples = 0
             while not conversation.closed:
                 item = await items.get()
-                await asyncio.sleep(len(item.samples) / 16_000 if isinstance(item, Audio) else 0)
+                units, samples = divmod(samples + (len(item.samples) if isinstance(item, Audio) else 0), 16_000)
+                await asyncio.sleep(0.95 * units)
                 await send(item)
 
         conversation.send, conversation.worker = items.put, asyncio.create_task(work())
@@ -208,9 +210,10 @@ async def test_full_duplex_gets_all_the_speech_and_catches_up_without_counting_a
     heard = np.concatenate([item.samples for item in conversation.received if isinstance(item, Audio)])
     assert heard[heard != 0] == pytest.approx(NUMBER)
     assert caller.transcripts == ["words"]
+    assert await caller.server.metric("missed_units_total") == 0
 
     began = await caller.stay(4, say("one", 1))
-    assert next(at for at, event in caller.events if at > began and event.get("kind") == "text") - began < 2
+    assert next(at for at, event in caller.events if at > began and event.get("kind") == "text") - began < 2.5
     caller.send("input.lost")
     await caller.stay(2)
     assert [item.role for item in conversation.received if isinstance(item, Note)] == ["system"]

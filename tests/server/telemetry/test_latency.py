@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_server.telemetry.latency import AudioClock
+from duplex_model.engine import Audio, Note, UnitResult, Usage
+from duplex_server.events import Answer
+from duplex_server.telemetry.latency import AudioClock, LatencyObserver
 from tests.clock import simulated
 from tests.server.client import b64, second
 from tests.server.coordinator.test_admission import dial, serving, stream
@@ -54,6 +56,20 @@ async def test_audio_that_waits_in_the_socket_is_late_though_each_packet_is_answ
     lags_s = [0.45 * number + 0.04 for number in range(1, 21)]  # the last is 9 s behind
     assert await server.metric('unit_lag_seconds_sum{kind="listen"}') == pytest.approx(sum(lags_s))
     assert await server.metric("missed_units_total") == sum(lag_s > 1 for lag_s in lags_s)
+
+
+@simulated
+async def test_audio_that_waits_behind_a_calls_history_is_not_counted_but_later_lag_is():
+    timings, clock = [], asyncio.get_running_loop().time
+    observer = LatencyObserver("call", AudioClock(clock), timings.append)
+    observer.on_request(Note("user", "Earlier."))
+    for index, lag_s in enumerate([0.9, 0.8, 0.1, 0.9]):
+        observer._audio_clock.on_message(1, 0)
+        observer.on_request(Audio(second(0)))
+        await asyncio.sleep(lag_s)
+        observer.on_event(Answer(UnitResult(index, listening=True, heard_s=index + 1), Usage()))
+        await asyncio.sleep(1 - lag_s)
+    assert [timing.lag_s for timing in timings] == [None, None, pytest.approx(0.1), pytest.approx(0.9)]
 
 
 @simulated
