@@ -3,10 +3,12 @@
 
 import re
 
-from duplex_model.cascade.tts.normalisation import BEFORE_NUMBERS, OPENERS, SHORT_FORMS, TITLES
+from duplex_model.cascade.tts.lexicon import BEFORE_NUMBERS, MONTHS, OPENERS, SHORT_FORMS, TITLES
 
 MAX_CHARACTERS = 400
 _MIN_WORDS = 3
+_BEFORE_CHARACTERS = 160
+_EXTRA_WORDS = 12  # that a clause may have, to keep a number whole
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Burmese, Khmer, CJK
 # Text without spaces is counted in lengths that take about as long to say as a word.
@@ -24,7 +26,7 @@ _ADDRESS = re.compile(r"(?:://|www\.)\S*\Z")
 _ABBREVIATION = re.compile(
     rf"(?<![\w°'’])(?:{'|'.join(map(re.escape, TITLES | SHORT_FORMS))}|[A-Z]|(?:[^\W\d]\.)+[^\W\d])\Z"
 )
-_NUMBERING = re.compile(rf"\b(?:{'|'.join(BEFORE_NUMBERS)})\Z")
+_NUMBERING = re.compile(rf"\b(?:{'|'.join(BEFORE_NUMBERS)}|no)\Z")
 _UNIT = re.compile(r"\b(?:ft|in|lbs?|oz|tsp|tbsp|min|hrs?|sq)\Z")
 _LIST_NUMBER = re.compile(r"(?:^|\n|:(?!\d))[\s*#]*\d{1,2}\Z")
 _JOINT = re.compile(
@@ -37,27 +39,48 @@ _NO_BREAK_AFTER = re.compile(
     r"(?:[\d.$€£°+=×*/-]|\b(?:the|an?|of|it|s?he|they|we|you|there|that|which|who))\Z", re.IGNORECASE
 )
 
+# What a number means can depend on the next few words: "415 555 0123", "482913 is your code", "4821 Elm Street".
+_OPEN_NUMBER = re.compile(
+    r"(?:\d\d|[+(A-Z]\d|\d[A-Z/])\S{0,40}(?:\s+\S{1,24}){0,3}\Z"
+    rf"|(?:\s[*#]|\b(?:[A-Z]{{2}}|ext|{'|'.join(f'{month}|{month[:3]}' for month in MONTHS)}))\Z"
+)
+
+
+class Clause(str):
+    """A clause that knows the text before it, since "Your code is:" decides how the next one is read."""
+
+    before = ""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """Only the synthesiser needs `before`. Other processes get a plain string."""
+        return str, (str(self),)
+
 
 class ClauseSplitter:
     """Splits one reply. The clauses join to exactly the input, and do not depend on how it was chunked."""
 
     def __init__(self) -> None:
-        self._pending = ""
+        self._pending = self._before = ""
         self._words_cut = 0
 
-    def feed(self, piece: str) -> list[str]:
+    def feed(self, piece: str) -> list[Clause]:
         clauses = []
         for character in piece:
             self._pending += character
             if end := self._end_at_mark() or self._end_of_first_phrase() or self._end_by_length():
-                clauses.append(self._pending[:end])
-                self._pending = self._pending[end:]
-                self._words_cut += len(_WORD.findall(clauses[-1]))
+                clauses.append(self._cut(end))
         return clauses
 
-    def finish(self) -> list[str]:
-        rest, self._pending, self._words_cut = self._pending, "", 0
-        return [rest] if rest else []
+    def finish(self) -> list[Clause]:
+        rest = [self._cut(len(self._pending))] if self._pending else []
+        self._before, self._words_cut = "", 0
+        return rest
+
+    def _cut(self, end: int) -> Clause:
+        clause, self._pending = Clause(self._pending[:end]), self._pending[end:]
+        clause.before, self._before = self._before, (self._before + clause)[-_BEFORE_CHARACTERS:]
+        self._words_cut += len(_WORD.findall(clause))
+        return clause
 
     def _end_at_mark(self) -> int | None:
         text = self._pending
@@ -78,7 +101,7 @@ class ClauseSplitter:
         """The caller waits for the first clause, so it ends where a speaker could first take a breath."""
         text = self._pending
         joint = None if self._words_cut else _FIRST_JOINT.search(text)
-        if not joint or _NO_BREAK_AFTER.search(text, 0, joint.start()):
+        if not joint or _NO_BREAK_AFTER.search(text, 0, joint.start()) or _OPEN_NUMBER.search(text, 0, joint.start()):
             return None
         return joint.start() if len(_WORD.findall(text, 0, joint.start())) >= _MIN_WORDS else None
 
@@ -86,12 +109,21 @@ class ClauseSplitter:
         """A clause may be about three times as long as the speech before it, which plays during its synthesis."""
         text = self._pending
         words = list(_WORD.finditer(text))
-        if len(words) <= min(max(3 * self._words_cut + 2, 8), 30):
-            return len(text) if len(text) >= MAX_CHARACTERS else None
-        gaps = list(re.compile(r"\s+").finditer(text, words[_MIN_WORDS - 1].end()))
+        extra = len(words) - min(max(3 * self._words_cut + 2, 8), 30)
+        if extra <= 0:
+            return _end_by_characters(text)
+        gaps = list(re.compile(r"\s++(?!\* )").finditer(text, words[_MIN_WORDS - 1].end()))
+        outside_numbers = [gap for gap in gaps if not _OPEN_NUMBER.search(text, 0, gap.start())]
+        if gaps and not outside_numbers and extra <= _EXTRA_WORDS:
+            return _end_by_characters(text)
+        gaps = outside_numbers or gaps
         free = [gap for gap in gaps if not _NO_BREAK_AFTER.search(text, 0, gap.start())]
         joints = [gap for gap in gaps if _JOINT.match(text, gap.end())]
         return best[-1].start() if (best := joints or free or gaps) else words[-1].start()
+
+
+def _end_by_characters(text: str) -> int | None:
+    return (text.rfind(" ", MAX_CHARACTERS // 2) + 1 or len(text)) if len(text) >= MAX_CHARACTERS else None
 
 
 def _ends_sentence(before: str, following: str) -> bool:
@@ -99,6 +131,6 @@ def _ends_sentence(before: str, following: str) -> bool:
     return not (
         _ABBREVIATION.search(before)
         or _LIST_NUMBER.search(before)
-        or (following.isdigit() and _NUMBERING.search(before))
+        or ((following.isdigit() or following in "+(") and _NUMBERING.search(before))
         or (following.islower() and _UNIT.search(before))
     )

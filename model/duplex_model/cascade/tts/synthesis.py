@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from duplex_model import hub
+from duplex_model.cascade.tts.clauses import Clause
 from duplex_model.cascade.tts.normalisation import spoken_form
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.errors import StartupError
@@ -67,7 +68,7 @@ class Synthesiser:
 
     def speak(self, text: str) -> Samples:
         """One clause at `OUTPUT_RATE`, with the pause that follows it. Empty if there is nothing to say. Blocks."""
-        words = spoken_form(text, self.language)
+        words = spoken_form(text, self.language, text.before if isinstance(text, Clause) else "")
         sentences = [phonemes for phonemes in self._voice.phonemize(words) if any(map(str.isalpha, phonemes))]
         pieces = [np.zeros(0, np.float32)]
         for phonemes in sentences:

@@ -7,6 +7,7 @@ import pytest
 import soxr
 
 from duplex_model.cascade.tts import synthesis
+from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.cascade.tts.synthesis import Synthesiser, trimmed
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE
 from duplex_model.errors import StartupError
@@ -31,6 +32,28 @@ def test_joined_clauses_are_understood_to_the_last_word(voice, hear):
     clauses = ["**The ticket** 😀 costs $5,", " and the train goes", " to Paris"]
     heard = hear(np.concatenate([voice.speak(clause) for clause in clauses]))
     assert re.search(r"ticket costs? (\$5|(5|five) dollars).* train .* paris\W?$", heard)
+
+
+@pytest.mark.parametrize("voice", VOICES[:1], indirect=True)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Call +14155550123.",
+        "Your number is 4155550123.",
+        "Your confirmation code is: 482913.",
+        "It is order 5120-7734.",
+    ],
+)
+def test_a_code_is_heard_digit_by_digit(voice, hear, text):
+    splitter = ClauseSplitter()
+    heard = hear(np.concatenate([voice.speak(clause) for clause in splitter.feed(text) + splitter.finish()]))
+    assert re.findall(r"\d", heard) == re.findall(r"\d", text)
+    assert not re.search(r"illion|thousand|\d,\d{3}\b| to ", heard)
+
+
+def test_a_cue_word_in_the_clause_before_reaches_the_voice(voice):
+    _, code = ClauseSplitter().feed("Your PIN is:\n1984\n")
+    assert np.array_equal(voice.speak(code), voice.speak("1 9 8 4."))
 
 
 def test_a_clause_starts_at_once_and_ends_with_the_pause_of_its_mark(voice):
