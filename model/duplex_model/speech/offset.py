@@ -1,6 +1,7 @@
 """Removes the DC offset that some microphones add. It is inaudible, but it hides quiet speech from a model."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from duplex_model.engine import INPUT_RATE, Samples
 
@@ -24,7 +25,7 @@ def without_offset(samples: Samples) -> Samples:
     return centred
 
 
-def _means(samples: Samples, size: int) -> tuple[Samples, Samples]:
+def _means(samples: Samples, size: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The centre and the mean of each block of `size` samples. The last block also takes the remainder."""
     starts = np.arange(max(1, len(samples) // size)) * size
     lengths = np.diff(starts, append=len(samples))

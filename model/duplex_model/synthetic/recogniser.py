@@ -70,4 +70,4 @@ class RandomRecogniser(Recogniser):
 
     def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
         super().transcribe_partial(samples)
-        return PartialTranscript()
+        return PartialTranscript((("mm", 1.0),), (("mm", 1.0),))  # a murmur, which needs no full transcript

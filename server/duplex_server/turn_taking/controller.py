@@ -188,7 +188,7 @@ class TurnController:
             samples = samples[size:]
             if not detect:
                 yield from self._act(tracker.flush())
-            lag_s = self.playback.input_lag_s if frames else 0
+            lag_s = self.playback.input_lag_s if interruptible else 0
             for frame, probability in zip(frames, speech, strict=True):
                 yield from self._on_frame(frame, probability, lag_s)
             yield from self._request_partial()

@@ -158,7 +158,8 @@ class TurnTracker:
             overlap.interrupts |= policy.interrupts_by_words(words, finished=request.finished)
             overlap.has_words = words.confidence >= _NOISE_CONFIDENCE
             may_be_cough = words.confidence < _SURE_CONFIDENCE and self._question(overlap) is not Question.NONE
-            unclear = overlap.has_words and not overlap.interrupts and (may_be_cough or policy.is_unclear(words))
+            is_doubtful = overlap.has_words and (may_be_cough or policy.is_unclear(words))
+            unclear = not overlap.interrupts and (is_doubtful or not words.words)  # a clear word can come back empty
         overlap.has_words |= overlap.interrupts
         if request.finished:
             overlap.finish(request, unclear=unclear)

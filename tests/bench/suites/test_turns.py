@@ -24,6 +24,7 @@ from tests.clock import SimulatedLoop
 
 STOPPING = Kind.INTERRUPTION, Kind.COMMAND
 HARMLESS = Kind.BACKCHANNEL, Kind.COUGH, Kind.NOISE
+OVER_STATEMENTS = *STOPPING, *HARMLESS, Kind.ECHO, Kind.OVER_ECHO
 NO_FAIR_REPLY = "no reply was a statement that lasted long enough to try it"
 
 
@@ -34,7 +35,7 @@ def flat_clip(kind, number):
     return Clip(f"{kind} {number}", "flat", samples)
 
 
-def suite_on(fake_server, kinds=tuple(Kind), count=4):
+def suite_on(fake_server, kinds=OVER_STATEMENTS, count=4):
     with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
         suite = Suite(fake_server.connect, {"top_k": 1}, 40, 0, lambda _: None, runner.get_loop().time)
         runner.run(suite.run(schedule(kinds, count, 0, flat_clip)))
@@ -52,7 +53,9 @@ def faults(suite):
 def test_a_faultless_server_meets_every_target_and_is_timed_from_the_first_audible_sample():
     suite = suite_on(fake_server := FakeServer())
     assert (faults(suite), missed(suite), len(list(targets(suite.trials)))) == ({""}, [], 7)
-    assert {kind: summary.trials for kind, summary in summaries(suite.trials).items()} == dict.fromkeys(Kind, 4) | {
+    assert {kind: summary.trials for kind, summary in summaries(suite.trials).items()} == dict.fromkeys(
+        OVER_STATEMENTS, 4
+    ) | {
         "echo": 6,
         "over-echo": 2,
     }
@@ -86,6 +89,10 @@ def test_a_server_that_never_stops_fails():
         (FakeServer(unducks=False), Kind.COUGH, "the volume stayed down"),
         (FakeServer(answers_anything=True), Kind.BACKCHANNEL, "it prompted a reply"),
         (FakeServer(answers_anything=True, text="Why?"), Kind.BACKCHANNEL, NO_FAIR_REPLY),
+        (FakeServer(answers_anything=True, text="Why?"), Kind.ANSWER, ""),
+        (FakeServer(text="Why?"), Kind.ANSWER, "the answer was dropped"),
+        (FakeServer(stop_after=2, stops_for=0, text="Why?"), Kind.ANSWER, "the question was cut"),
+        (FakeServer(answers_anything=True), Kind.ANSWER, NO_FAIR_REPLY.replace("statement", "question")),
         (FakeServer(ducks_for=0.01, stops_for=0.01), Kind.ECHO, "the reply was cut"),
         (FakeServer(ducks_for=0.01, answers_anything=True), Kind.ECHO, "it prompted a reply"),
         (FakeServer(reply_s=0.4), Kind.NOISE, NO_FAIR_REPLY),

@@ -12,7 +12,7 @@ from tests.paths import DATA
 from tests.server.fakes import FakeConversation, FakeEngine, unit_with
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
 from tests.server.phone import STORY, VOICE, Phone, storyteller
-from tests.server.protocols.golden import openai
+from tests.server.protocols.golden import openai, openbmb
 from tests.server.protocols.golden.harness import Scene, cpu_engine
 
 YES = read_audio(DATA / "questions" / "yes.flac")
@@ -29,7 +29,8 @@ class Unsure(ScriptedRecogniser):
         self.guess, self.text = guess, text
 
     def transcribe_partial(self, samples, language):
-        return PartialTranscript(((self.guess, 0.3),), ((self.guess, 0.3),))
+        words = ((self.guess, 0.3),) if self.guess else ()
+        return PartialTranscript(words, words)
 
 
 async def saying_yes(story, at_s, recogniser="yes", *, delay_s=0.1, buffer_ms=None, **config):
@@ -114,13 +115,14 @@ async def test_other_short_speech_is_still_a_backchannel(story, at_s, recogniser
     [
         (STORY, Unsure("tree", "Three."), 0.1),
         (OFFER, Unsure("yes", "Yes."), 0.1),
+        (OFFER, Unsure("", "Seven."), 0.1),
         (STORY, "Paris", 2),
         (STORY, "Paris", 60),
         (RUNS_ON, "yes", 60),
         (RUNS_ON, ScriptedRecogniser(None), 0.1),
         (OFFER, None, 0),
     ],
-    ids=["unsure", "unsure answer", "slow", "stopped", "stopped at a question", "failing", "absent"],
+    ids=["unsure", "unsure answer", "empty", "slow", "stopped", "stopped at a question", "failing", "absent"],
 )
 @simulated
 async def test_words_are_kept_when_the_recogniser_is_unsure_or_late(story, recogniser, delay_s):
@@ -184,6 +186,21 @@ async def test_an_openai_client_gets_the_answer_as_one_turn_after_the_question(s
     assert (transcript["transcript"], transcript["item_id"]) == ("mm-hmm", buffer[0]["item_id"])
     heard, answer = (message.text for message in chat.requests[-1][2:])
     assert (heard.startswith(OFFER), answer) == (True, "mm-hmm")
+
+
+@simulated
+async def test_half_duplex_takes_the_answer_too(tmp_path):
+    scene, engine = Scene(tmp_path), cpu_engine()
+    chat = engine._parts.chat
+    chat.answer = RUNS_ON
+    scene.serve(engine)
+    client = await openbmb._call(scene, "mode=half_duplex", extensions={"playback": True})
+    await client.say("two", 0.4)
+    await client.silence(2.6)
+    await client.say("mm-hmm", 0.32)
+    await client.silence(3)
+    await scene.finish()
+    assert [message.text for message in chat.requests[-1][1:]] == ["two", OFFER, "mm-hmm"]
 
 
 class Scripted(FakeConversation):

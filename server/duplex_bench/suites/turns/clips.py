@@ -11,7 +11,7 @@ import numpy as np
 from duplex_bench.errors import BenchError
 from duplex_bench.simulation.player import AUDIBLE_LEVEL
 from duplex_bench.suites.turns import sounds
-from duplex_bench.suites.turns.phrases import BACKCHANNELS, COMMANDS, HUMS, INTERRUPTIONS, Kind
+from duplex_bench.suites.turns.phrases import ANSWERS, BACKCHANNELS, COMMANDS, HUMS, INTERRUPTIONS, Kind
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 
@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 SYNTHETIC = "synthetic"
-_SPOKEN = {Kind.INTERRUPTION: INTERRUPTIONS, Kind.COMMAND: COMMANDS, Kind.BACKCHANNEL: BACKCHANNELS}
+_SPOKEN = {
+    Kind.INTERRUPTION: INTERRUPTIONS,
+    Kind.COMMAND: COMMANDS,
+    Kind.BACKCHANNEL: BACKCHANNELS,
+    Kind.ANSWER: ANSWERS,
+}
 _BACKCHANNEL_S = 0.31, 0.89
 _MARGIN_SAMPLES = INPUT_RATE // 20
 

@@ -9,6 +9,7 @@ class Kind(StrEnum):
     INTERRUPTION = "interruption"
     COMMAND = "command"
     BACKCHANNEL = "backchannel"
+    ANSWER = "answer"  # to a question, before that has ended
     COUGH = "cough"
     NOISE = "noise"
     ECHO = "echo"  # nothing but the reply's own sound
@@ -87,6 +88,8 @@ BACKCHANNELS = (
     "I see.",
     "Nice.",
 )
+
+ANSWERS = ("Yes.", "No.", "Sure.", "Mm-hm.", "Okay.", "Yeah.", "Tomorrow.", "Nope.", "Seven.", "Of course.")
 
 HUMS = {"Mm-hm.": 2, "Hmm.": 1}
 """With their syllables. Piper spells these out or gives them a vowel, so they are made by formula."""

@@ -79,6 +79,7 @@ def targets(trials: Sequence[Trial]) -> Iterator[Check]:
     shares = (
         ("Interruptions and commands stop it, and the former are answered", stopping, PASS_PERCENT),
         ("Backchannels, coughs and noises do not", _of(trials, Kind.BACKCHANNEL, Kind.COUGH, Kind.NOISE), PASS_PERCENT),
+        ("Short answers let the question finish, and get a reply", _of(trials, Kind.ANSWER), PASS_PERCENT),
         ("Its echo causes no stop and no reply, with acks", [trial for trial in echoes if trial.acks], 100),
         ("Its echo causes no stop and no reply, without acks", [trial for trial in echoes if not trial.acks], 100),
         ("Interruptions over its echo stop it and are answered", _of(trials, Kind.OVER_ECHO), PASS_PERCENT),

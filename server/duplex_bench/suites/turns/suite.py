@@ -19,9 +19,9 @@ from duplex_bench.results.report import Launch
 from duplex_bench.simulation.caller import Clock
 from duplex_bench.simulation.player import Player, Room
 from duplex_bench.suites.turns.clips import Clip
-from duplex_bench.suites.turns.phrases import MOST_CLIPS, Kind
+from duplex_bench.suites.turns.phrases import ANSWERS, MOST_CLIPS, Kind
 from duplex_bench.suites.turns.result import FORMAT_VERSION, Result, summaries, targets
-from duplex_bench.suites.turns.trial import PROMPT, Trial, TrialCaller, run_trial
+from duplex_bench.suites.turns.trial import PROMPT, REPEAT_PROMPT, Trial, TrialCaller, run_trial
 
 _TRIALS_A_CALL = 5
 _ECHO_REPLIES = 3
@@ -39,6 +39,7 @@ class TrialCall:
     echo_delay_ms: int | None = None
     acks: bool = True
     reply_tokens: int = 24  # about 6 s of speech
+    prompt: str = PROMPT
 
     def new_trial(self, kind: Kind, clip: Clip | None) -> Trial:
         words, voice, clip_ms = (clip.words, clip.voice, round(1000 * clip.seconds)) if clip else ("", "", 0)
@@ -47,7 +48,7 @@ class TrialCall:
 
 def schedule(kinds: Collection[Kind], clips: int, seed: int, clip: Callable[[Kind, int], Clip]) -> list[TrialCall]:
     """`clips` of each kind are shuffled, and the echo's trials shrink with that number."""
-    plain = [kind for kind in Kind if kind in kinds and kind not in (Kind.ECHO, Kind.OVER_ECHO)]
+    plain = [kind for kind in Kind if kind in kinds and kind not in (Kind.ANSWER, Kind.ECHO, Kind.OVER_ECHO)]
     trials: list[tuple[Kind, Clip | None]] = [(kind, clip(kind, number)) for kind in plain for number in range(clips)]
     random.Random(seed).shuffle(trials)
     calls = [TrialCall(trials[first : first + _TRIALS_A_CALL]) for first in range(0, len(trials), _TRIALS_A_CALL)]
@@ -59,6 +60,9 @@ def schedule(kinds: Collection[Kind], clips: int, seed: int, clip: Callable[[Kin
         for side, (delay_ms, acks) in enumerate(_OVER_ECHO_CALLS):
             numbers = range(side, max(2, clips // 2), 2)
             calls.append(TrialCall([(Kind.OVER_ECHO, clip(Kind.INTERRUPTION, n)) for n in numbers], delay_ms, acks))
+    if Kind.ANSWER in kinds:  # a call each, since a small model stops repeating once it has been answered
+        numbers = range(min(clips, len(ANSWERS)))
+        calls += [TrialCall([(Kind.ANSWER, clip(Kind.ANSWER, n))], prompt=REPEAT_PROMPT) for n in numbers]
     return calls
 
 
@@ -92,7 +96,7 @@ class Suite:
     async def _run_call(self, planned: TrialCall, waiting: list[Trial], number: int) -> None:
         """Takes each trial off `waiting` as it ends."""
         settings = {"seed": number, "max_turn_tokens": planned.reply_tokens, **self.config}
-        async with self.connect(prompt=PROMPT, settings=settings, extensions=_EXTENSIONS) as call:
+        async with self.connect(prompt=planned.prompt, settings=settings, extensions=_EXTENSIONS) as call:
             if not call.extensions.get("playback"):
                 raise BenchError("The server does not grant the `playback` extension, which the suite judges it by.")
             room = None if planned.echo_delay_ms is None else Room(planned.echo_delay_ms)

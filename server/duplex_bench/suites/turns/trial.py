@@ -31,6 +31,12 @@ _TOPICS = (
     "volcanoes",
     "a big forest",
 )
+REPEAT_PROMPT = "You repeat the user's words exactly, and add nothing."
+_QUESTIONS = (
+    "Shall I book the table for you now?",
+    "Would you like me to send it today?",
+    "Do you want the seat by the window?",
+)
 _ATTEMPTS = 3
 _FIRST_AUDIO_S = 15.0
 _LONGEST_REPLY_S = 60.0
@@ -156,18 +162,22 @@ async def run_trial(caller: TrialCaller, trial: Trial, clip: Clip | None, play_o
     """Fills in `trial`. Without `play_out`, it cancels a reply that has survived its clip, to save time."""
     while trial.attempts < _ATTEMPTS:
         trial.attempts += 1
-        reply = await _ask(caller, rng)
+        reply = await _ask(caller, trial.kind, rng)
         fair = reply is not None and await _Attempt(caller, trial, reply).run(clip, play_out, rng.uniform(*_MOMENT_S))
         await caller.cancel_reply()
         if fair:
             return
-    trial.fault = "no reply was a statement that lasted long enough to try it"
+    wanted = "question" if trial.kind == Kind.ANSWER else "statement"
+    trial.fault = f"no reply was a {wanted} that lasted long enough to try it"
 
 
-async def _ask(caller: TrialCaller, rng: random.Random) -> Reply | None:
+async def _ask(caller: TrialCaller, kind: Kind, rng: random.Random) -> Reply | None:
     replies, known = caller.player.replies, len(caller.player.replies)
     caller.log.clear()
-    await caller.call.send_text(f"Tell me a long story about {rng.choice(_TOPICS)}.")
+    if kind == Kind.ANSWER:
+        await caller.call.send_text(f"Repeat exactly: {rng.choice(_QUESTIONS)}")
+    else:
+        await caller.call.send_text(f"Tell me a long story about {rng.choice(_TOPICS)}.")
 
     def heard() -> Reply | None:
         return next((reply for reply in replies[known:] if reply.audible_s is not None), None)
@@ -190,6 +200,8 @@ class _Attempt:
             return True
         onset_s = caller.say(clip, (reply.audible_s or 0) + moment_s)
         end_s = onset_s + clip.seconds
+        if trial.kind == Kind.ANSWER:
+            return await self._expect_reply(end_s)
         await caller.until(end_s + (_STOP_S if trial.kind.should_stop else _WATCH_S), self._is_over)
         needed_s = onset_s + _FAIR_S if trial.kind.should_stop else end_s
         early = reply.flushed and self._moments(Flush)[0] < onset_s
@@ -215,6 +227,22 @@ class _Attempt:
         self.trial.silent_ms, self.trial.ducked_ms = (
             round(1000 * (min(moments_s) - onset_s), 1) if moments_s else None for moments_s in (silent_s, ducked_s)
         )
+
+    async def _expect_reply(self, end_s: float) -> bool:
+        """Returns whether the reply was a question."""
+        caller, trial = self.caller, self.trial
+        await caller.until(end_s)
+        await caller.until(end_s + _LONGEST_REPLY_S, self._is_over)
+        trial.stopped = self.reply.flushed
+        trial.replied = await caller.until(caller.now_s + _ANSWER_S, self._is_answered)
+        self._note()
+        if not self._has_question():
+            return False
+        if trial.stopped:
+            trial.fault = "the question was cut"
+        elif not (trial.replied and trial.transcript):
+            trial.fault = "the answer was dropped"
+        return True
 
     async def _expect_stop(self, end_s: float) -> None:
         trial = self.trial
