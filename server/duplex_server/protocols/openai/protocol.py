@@ -1,6 +1,7 @@
 """Maps the events of OpenAI's Realtime protocol to a session's requests and events."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 
 from duplex_model.engine import Calls, Heard, NoReply, Notice, Transcript, Truncate, TurnRules
@@ -166,8 +167,9 @@ class OpenAIProtocol:
         self, session: SessionConfig, fixed: list[str], ignored: list[str], event_id: str | None
     ) -> Iterator[Request]:
         """A prompt that the engine cannot take refuses the whole update."""
-        if (session.instruct, session.max_tokens) != (self._session.instruct, self._session.max_tokens):
-            yield events.Check(session.start(self._url_settings).options)
+        if (session.instructions, session.tools) != (self._session.instructions, self._session.tools):
+            options = session.start(self._url_settings).options
+            yield events.Check(replace(options, tools=session.tools))  # a response may allow them all
             if self._refusal:
                 self._outbox.error(CLIENT_ERROR, "invalid_value", self._refusal, "session.instructions", event_id)
                 yield events.ProtocolOutput()
