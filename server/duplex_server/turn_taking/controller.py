@@ -85,7 +85,6 @@ class TurnController:
         self._live = True
         self._ducked = False
         self._cut_reply = 0
-        self._stalled_reply = 0  # the caller spoke while an outage held it, which is a turn and no backchannel
 
     def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback
@@ -173,8 +172,7 @@ class TurnController:
     @property
     def _keeps_turn(self) -> bool:
         """Whether the engine has speech that a `Backchannel` would discard along with the backchannel."""
-        stalled = self.playback.in_outage or self._stalled_reply == self.playback.reply
-        return stalled or self.tracker.has_turn or not self._rules.detects
+        return self.playback.in_outage or self.tracker.has_turn or not self._rules.detects
 
     def _on_audio(self, audio: Audio) -> Iterator[Action]:
         samples, tracker = audio.samples, self.tracker
@@ -202,8 +200,6 @@ class TurnController:
 
     def _on_frame(self, frame: Samples, probability: float, lag_s: float) -> Iterator[Action]:
         over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
-        if self.playback.in_outage and self.tracker.detector.in_turn:
-            self._stalled_reply = self.playback.reply
         now_s, played_s = self._samples / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
         return self._act(self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s))
 

@@ -101,16 +101,27 @@ async def test_all_that_was_said_in_a_long_cut_gets_one_prompt_answer_which_is_n
 
 
 @CUTS
-@pytest.mark.parametrize("spoken_s", [0.3, 2])
+@pytest.mark.parametrize("spoken_s", [0.3, 4.4], ids=["short", "to the end"])
 @simulated
 async def test_speech_while_a_reply_stands_still_does_not_cut_it_and_is_answered_next(kind, spoken_s):
     caller = await call(stand_in_engine(STORY + " {}")[0])
     caller.type("go")
     await caller.stay(1)
-    await caller.cut(kind, 5, np.concatenate([silence(1), say("two", spoken_s)]))
+    await caller.cut(kind, 5.6, np.concatenate([silence(1), say("two", spoken_s)]))
     await caller.stay(14)
     await caller.hang_up()
     assert (caller.steering, caller.replies) == ([], [f"{STORY} go", f"{STORY} two"])
+
+
+@simulated
+async def test_a_backchannel_just_after_a_cut_does_not_take_the_speech_from_the_cut_with_it():
+    caller = await call(stand_in_engine(STORY + " {}")[0])
+    caller.type("go")
+    await caller.stay(1)
+    await caller.cut("closed", 3, np.concatenate([silence(1), say("two", 2), silence(0.4), say("", 0.2)]))
+    await caller.stay(14)
+    await caller.hang_up()
+    assert caller.replies == [f"{STORY} go", f"{STORY} two"]
 
 
 @simulated
@@ -175,7 +186,7 @@ async def test_a_client_that_has_only_stopped_its_microphone_is_still_answered()
 
 
 def slow_full_duplex():
-    """A unit takes 0.95 s, so it hardly makes up for lost time."""
+    """A unit takes 0.55 s, so it is slow to make up for lost time."""
     engine, opens = FakeEngine(), FakeEngine.open
     engine.info = replace(engine.info, whole_units=True, transcripts=False)
 
@@ -188,7 +199,7 @@ def slow_full_duplex():
             while not conversation.closed:
                 item = await items.get()
                 units, samples = divmod(samples + (len(item.samples) if isinstance(item, Audio) else 0), 16_000)
-                await asyncio.sleep(0.95 * units)
+                await asyncio.sleep(0.55 * units)
                 await send(item)
 
         conversation.send, conversation.worker = items.put, asyncio.create_task(work())
@@ -205,11 +216,11 @@ async def test_full_duplex_gets_all_the_speech_and_catches_up_without_counting_a
     caller = await call(engine, ScriptedRecogniser("words"), barge_in=False, speech_s=0)
     await caller.stay(1, NUMBER)
     await caller.cut(kind, 20)
-    await caller.stay(10)
+    await caller.stay(10, say("stop", 2))
     (conversation,) = engine.conversations
     heard = np.concatenate([item.samples for item in conversation.received if isinstance(item, Audio)])
-    assert heard[heard != 0] == pytest.approx(NUMBER)
-    assert caller.transcripts == ["words"]
+    assert heard[heard != 0] == pytest.approx(np.concatenate([NUMBER, say("stop", 2)]))
+    assert caller.transcripts == ["words", "words"]
     assert await caller.server.metric("missed_units_total") == 0
 
     began = await caller.stay(4, say("one", 1))
