@@ -9,20 +9,17 @@ from duplex_model.cascade.llm import Message
 Clock = Callable[[], datetime]
 
 _ROLE = "You are a friendly voice assistant. Answer the user in one short sentence."
-_DEFAULT = f"{_ROLE} You know the date and time, but not the weather or the news."
+_DEFAULT = f"{_ROLE} You do not know the weather or the news."
 # A small model copies these more than it follows the prompt. An answer comes last in its sentence, where it is
-# easiest to catch. A name here would become the caller's, and a vaguer "I don't know" would spread to plain questions.
+# easiest to catch. A name here would become the caller's, and a refusal would spread to plain questions.
 _EXAMPLES = (
     ("What are you called?", "I'm your voice assistant."),
     ("What is my name?", "You haven't told me your name yet."),
     ("My favorite fruit is mango.", "Got it, your favorite fruit is mango."),
-    ("What is the weather like in Oslo?", "I can't check the weather."),
     ("What is the capital of Kenya?", "The capital of Kenya is Nairobi."),
     ("I'm a teacher.", "Nice, you are a teacher."),
-    ("Tell me the latest news.", "I can't check the news."),
     ("Which metal is liquid?", "The liquid metal is mercury."),
     ("Do you remember my favorite fruit?", "Yes, your favorite fruit is mango."),
-    ("Is it snowing now?", "I can't check the weather."),
     ("Who wrote Dracula?", "Dracula was written by Bram Stoker."),
 )
 

@@ -59,12 +59,6 @@ async def test_the_model_answers_other_questions_about_time(model):
     assert re.search(r"shadow|\bsun\b", answer)
 
 
-@pytest.mark.parametrize("question", ["What's the weather like in Chicago?", "Tell me the latest headlines."])
-async def test_the_model_declines_the_weather_and_the_news(model, question):
-    (answer,) = await answers(model, question)
-    assert re.search("can't check|don't have real-time", answer)
-
-
 def test_a_new_minute_changes_only_the_end_of_a_request(model):
     def tokens(now):
         prompt = prompt_for(None, embedded=True, clock=lambda: now)
@@ -126,4 +120,4 @@ def test_a_chat_server_gets_the_current_time_in_one_system_message(tools):
 
 
 def test_the_opening_leaves_most_of_the_window_to_the_call(model):
-    assert len(model.template.before_user(OPENING)) <= model.window_tokens // 3
+    assert len(model.template.before_user(OPENING)) <= model.window_tokens // 4

@@ -28,7 +28,7 @@ _LINKS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"!\[", "["),
-        (r"\]\((?![\d)])[^\s)]*\)?", "]"),  # a link's target
+        (r"\]\((?:https?://|www\.|mailto:|tel:|[/#]|[A-Za-z][\w-]*[./])[^\s)]*\)?", "]"),  # a link's target
         (r"<((?:https?|ftp)://[^\s>]+|[\w.+-]+@[\w.-]+)>", r"\1"),
         (r"</?(?:a|b|i|u|p|br|em|strong|code|pre|ul|ol|li|sub|sup|span|div|h\d)(?: [^<>]*=[^<>]*| ?/)?>", " "),
         (r"\\(?=[*#_])", ""),
