@@ -57,6 +57,13 @@ test("a late transcript goes before the reply or the text that followed it", asy
   ]);
 });
 
+test("a reply goes before a text that crossed it on the way", async (t) => {
+  const { client, socket } = await live(t, EXTENSIONS, { history: [] });
+  client.sendText("Wait.");
+  socket.receive(delta("text", { reply: 1, text: "Hello.", before: { text: 1 } }));
+  assert.deepEqual(said(client), ["assistant: Hello.", "user: Wait."]);
+});
+
 test("of a reply that is still playing, only the clauses that were played count", async (t) => {
   const { client, socket } = await live(t, EXTENSIONS);
   for (const clause of ["One.", " Two.", " Three."]) speak(socket, 1, clause);

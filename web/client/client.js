@@ -306,11 +306,14 @@ export class RealtimeClient {
     reply,
     metrics,
     incomplete,
+    before,
     chunk_index: unit = null,
     chunk_usage: first,
   }) {
-    if (kind === "text" && text) this.#ordered.pass({ type: "text", reply: this.#enter(reply), text });
-    else if (kind === "audio") this.#receiveSound(reply, () => new Float32Array(fromBase64(audio)));
+    if (kind === "text" && text) {
+      const place = before && { before: { text: before.text } };
+      this.#ordered.pass({ type: "text", reply: this.#enter(reply), text, ...place });
+    } else if (kind === "audio") this.#receiveSound(reply, () => new Float32Array(fromBase64(audio)));
     // Any listen will do: other servers of this protocol do not mark the one that ends a turn.
     else if (kind === "listen") this.#endReply(incomplete === true);
     if (metrics && first) this.#ordered.pass({ type: "metrics", unit, metrics });

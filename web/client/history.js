@@ -57,7 +57,8 @@ export class History {
         if (isLatest) reply.audioMs += (1000 * event.samples.length) / OUTPUT_RATE;
         break;
       case "text": {
-        const entry = find() ?? this.#add({ role: "assistant", content: "", key });
+        const entry =
+          find() ?? this.#add({ role: "assistant", content: "", key }, [`text-${event.before?.text}`]);
         if (isLatest) reply.pieces.push({ at: entry.content.length, ms: reply.audioMs });
         entry.content += event.text;
         this.#trim();

@@ -48,7 +48,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @typedef {{type: "queued", position: number}
  *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean}
  *   | {type: "transcript", item: string, text: string, before?: {reply?: number, text?: number}}
- *   | {type: "text" | "truncated", reply: number, text: string}
+ *   | {type: "text" | "truncated", reply: number, text: string, before?: {text: number}}
  *   | {type: "tool_call", id: string, name: string, arguments: string}
  *   | {type: "audio", reply: number, samples: Float32Array}
  *   | {type: "reply_end", reply: number, incomplete: boolean}

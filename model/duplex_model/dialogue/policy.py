@@ -243,7 +243,9 @@ class Dialogue:
     async def _announce(
         self, words: "asyncio.Future[str]", turn: Transcript, earlier: "asyncio.Task[None] | None"
     ) -> None:
-        await asyncio.wait([words, earlier] if earlier else [words])
+        if earlier:
+            await asyncio.wait([earlier])
+        await asyncio.wait([words])
         if not words.cancelled() and words.result():
             self._transcripts += 1
             await self._outputs.put(replace(turn, text=words.result(), turn=self._transcripts))

@@ -43,6 +43,7 @@ class Text(Event):
     reply: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
     response_id: str | None = field(default=None, compare=False, repr=False)
+    before: tuple[str | int, ...] = field(default=(), compare=False, repr=False)  # as a `Transcript`'s
 
 
 @dataclass(frozen=True)
@@ -196,9 +197,7 @@ class Parser:
                 case "session.warning":
                     yield Notice(message["code"], message["message"])
                 case "input.transcript":
-                    later = message.get("before", {})
-                    before = tuple(later[name] for name in ("response_id", "text") if name in later)
-                    yield Transcript(message["item_id"], message["text"], message["final"], before)
+                    yield Transcript(message["item_id"], message["text"], message["final"], _followers(message))
                 case "response.tool_call":
                     yield ToolCall(message["tool_call_id"], message["name"], message["arguments"])
                 case "playback.duck":
@@ -226,7 +225,7 @@ class Parser:
             name: value for name, value in (delta.get("metrics") or {}).items() if isinstance(value, int | float)
         }
         if kind == "text" and delta["text"]:
-            yield Text(delta["text"], reply, metrics, delta.get("response_id"))
+            yield Text(delta["text"], reply, metrics, delta.get("response_id"), _followers(delta))
         if audio := delta.get("audio"):
             count = len(audio) * 3 // 4 // 4  # base64 of float32; the floor drops its padding
             self._samples += count
@@ -242,3 +241,8 @@ class Parser:
             self._samples = 0
         if kind == "listen" and "text" in delta:
             yield TurnEnd(reply, delta.get("incomplete") is True)
+
+
+def _followers(message: Mapping[str, Any]) -> tuple[str | int, ...]:
+    later = message.get("before", {})
+    return tuple(later[name] for name in ("response_id", "text") if name in later)

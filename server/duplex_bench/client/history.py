@@ -70,7 +70,7 @@ class CallHistory:
             case Text():
                 reply = self._current(event.reply)
                 if not reply.message:
-                    reply.message = self._add(_Message("assistant", "", event.response_id))
+                    reply.message = self._add(_Message("assistant", "", event.response_id), event.before)
                 reply.pieces.append((len(reply.message.content), reply.audio_ms))
                 reply.message.content += event.text
                 self._trim()

@@ -1,7 +1,9 @@
 """Writes what the caller and the engine say into the call's `History`, and collects the edits for the engine."""
 
+import asyncio
 import math
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from duplex_model.engine import (
@@ -20,6 +22,7 @@ from duplex_model.history import History, Item, call_item, reply_item, turn_item
 from duplex_server.events import Answer, Event, Request
 from duplex_server.turn_taking.tracker import Utterance
 
+_FORGETS = Notice("context_trimmed", "The call's history is full, and from now on forgets its oldest items.")
 _FRAME_S = 0.04  # an engine counts the caller's audio in whole frames, so its position can be this far behind
 
 
@@ -27,8 +30,10 @@ class HistoryWriter:
     """A protocol whose clients edit the list does that itself, and gives each `Note` its item."""
 
     def __init__(self) -> None:
-        self.edits: deque[Edit] = deque()  # that the session has yet to pass on
-        self.history = History(self.edits.append)
+        self._edits: deque[Edit] = deque()  # that have yet to be sent
+        self.history = History(self._edits.append)
+        self._sending = asyncio.Lock()
+        self._warned = False
         self._samples = self._latest_reply = 0
         self._completed_turn = ""
 
@@ -71,6 +76,17 @@ class HistoryWriter:
                     history.insert(item, history.last_before_turn(began_s))
             case Notice(item=refused) if refused:
                 history.remove(refused)
+
+    async def send_edits(self, send: Callable[[Edit], Awaitable[None]], warn: Callable[[Notice], None]) -> None:
+        """Returns once all have been sent, also by another task, so that the engine has them before any later input."""
+        while self._edits:
+            async with self._sending:
+                if self._edits:
+                    await send(self._edits[0])
+                    self._edits.popleft()
+        if self.history.has_forgotten and not self._warned:
+            self._warned = True
+            warn(_FORGETS)
 
     def item_of(self, utterance: Utterance) -> str:
         """The id for this audio's transcript. A turn that the protocol has named is completed only once."""

@@ -78,7 +78,6 @@ from duplex_server.turn_taking.tracker import Utterance
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
 _ONLY_TYPED_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
-_FORGETS = Notice("context_trimmed", "The call's history is full, and from now on forgets its oldest items.")
 _SEED_BITS = 53  # what every reader of JSON keeps exactly
 _LEAST_AUDIO_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
 _LEAST_AUDIO_BYTES = 100
@@ -97,8 +96,7 @@ class Session:
         self.id, self.owner = secrets.token_hex(8), owner
         self._context, self._protocol, self._clock = context, protocol, asyncio.get_running_loop().time
         self._writer = HistoryWriter()
-        self._history = self._writer.history
-        protocol.attach(self._history)
+        protocol.attach(self._writer.history)
         self._connection = ResumableConnection(socket, protocol)
         self._early = EarlyMessages(self._connection.receive, protocol)
         self._tasks = TaskScope(self.id)
@@ -112,8 +110,6 @@ class Session:
         self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
         self._runs_tool_pass = False  # from when the call first has tools
-        self._warned_of_forgetting = False
-        self._sending_edits = asyncio.Lock()
         self._recorder: Observer | None = None
         self._pause: asyncio.Task[None] | None = None
         self._outage = Outage(self._clock, context.audio_models.new_detector)
@@ -132,7 +128,8 @@ class Session:
                 self._expect_audio(None)
                 if self._conversation:
                     await self._conversation.close()
-                self._record(*self._writer.edits)
+                    self._conversation = None
+                    await self._writer.send_edits(self._send_edit, self._observe)  # for the recording
                 usage = self._chat.usage if self._chat else self._usage
                 self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
         # The slot is free by now, so a caller who redials at once gets it.
@@ -205,7 +202,7 @@ class Session:
             return
         if self._conversation:
             request = self._writer.on_request(request)
-            await self._send_edits()
+            await self._writer.send_edits(self._send_edit, self._send_soon)
         for observer in self._observers:
             observer.on_request(request)
         match request:
@@ -295,7 +292,7 @@ class Session:
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)
         if engine.tools and not engine.calls_tools_itself:
-            self._tool_pass = ToolPass(context, self._history, Instruct(options.system_prompt, options.tools))
+            self._tool_pass = ToolPass(context, self._writer.history, Instruct(options.system_prompt, options.tools))
         notices += self._offer_tools(options.tools)
         if context.recordings.on:
             self._recorder = context.recordings.begin(self.id, self.owner.name, context.describe(engine), start)
@@ -338,31 +335,19 @@ class Session:
                     assert self._transcriber
                     await self._transcriber.add(action, self._writer.item_of(action))
                 case _:
-                    await self._send_edits()
+                    await self._writer.send_edits(self._send_edit, self._send_soon)
                     if isinstance(action, EndOfTurn):
-                        self._history.turn = None
+                        self._writer.history.turn = None
                     await self._conversation.send(action)
                     pieces += isinstance(action, Audio)
                     if pieces > 1:  # a long message must not keep the event loop from other calls
                         await asyncio.sleep(0)
 
-    async def _send_edits(self) -> None:
-        """The engine gets the history's edits before any later input."""
-        assert self._conversation
-        while self._writer.edits:
-            async with self._sending_edits:
-                if self._writer.edits:
-                    if self._engine.turn_based:
-                        await self._conversation.send(self._writer.edits[0])
-                    self._record(self._writer.edits.popleft())
-        if self._history.has_forgotten and not self._warned_of_forgetting:
-            self._warned_of_forgetting = True
-            self._send_soon(_FORGETS)
-
-    def _record(self, *edits: Edit) -> None:
+    async def _send_edit(self, edit: Edit) -> None:
+        if self._conversation and self._engine.turn_based:
+            await self._conversation.send(edit)
         if self._recorder:
-            for edit in edits:
-                self._recorder.on_request(edit)
+            self._recorder.on_request(edit)
 
     async def _recognise_overlap(self, request: PartialRequest) -> None:
         pool, given = self._context.coordinator, (request.samples, self._language)

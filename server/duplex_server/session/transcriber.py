@@ -40,7 +40,7 @@ class Transcriber:
                 text = await self._coordinator.transcribe(samples, self._language, self.awaited)
             if text or (utterance.last and unfinished):  # the end of a long turn is sent even if it has no words
                 turns, unfinished = turns + 1, not utterance.last
-                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last, item))
+                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last, item, utterance.began_s))
             if text is None or self._lost_words:
                 self._lost_words = False
                 await send(_LOST)

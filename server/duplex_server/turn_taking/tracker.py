@@ -16,6 +16,7 @@ from duplex_model.speech.turns import (
     Cue,
     EndOfTurnPolicy,
     TurnDetector,
+    quietest_end,
 )
 from duplex_server.events import Speech
 from duplex_server.turn_taking.interruption import InterruptionPolicy
@@ -48,6 +49,7 @@ class Utterance:
     """A turn's audio, to be transcribed. A long turn comes in several, of which the `last` may be empty."""
 
     frames: list[Samples]
+    began_s: float
     ended_s: float
     last: bool
 
@@ -65,7 +67,7 @@ class TurnTracker:
         self.interrupting = False  # from an interruption until the caller stops
         self.question_end_s = math.inf  # in the reply, of the question that the caller has answered
         self._interruption, self._has_recogniser = interruption, has_recogniser
-        self._now_s = self._began_s = self._ended_s = self._spoken_until_s = 0.0
+        self._now_s = self._began_s = self._ended_s = self._spoken_from_s = self._spoken_until_s = 0.0
         self._start_emitted = False
         self._committed = False  # by the caller, who has not spoken since
         self._silent_ms = 0
@@ -191,6 +193,7 @@ class TurnTracker:
         if not self.emits_utterances:
             return
         if new_ms:
+            self._spoken_from_s = self._spoken_from_s if self._has_speech else self._now_s
             self._has_speech, self._spoken_until_s = True, self._now_s
         self._utterance_frames.append(frame)
         length = len(self._utterance_frames)
@@ -200,12 +203,19 @@ class TurnTracker:
         elif not self._has_speech:
             if length > MARGIN_FRAMES:
                 self._utterance_frames.popleft()
-        elif (cue is Cue.PAUSE and length >= LONG_FRAMES) or length >= LONGEST_FRAMES:
+        elif cue is Cue.PAUSE and length >= LONG_FRAMES:
             yield from self._end_utterance(last=False)
+        elif length >= LONGEST_FRAMES:
+            frames = list(self._utterance_frames)
+            end = quietest_end(frames)
+            yield Utterance(frames[:end], self._spoken_from_s, self._spoken_until_s, last=False)
+            self._utterance_frames, self._spoken_from_s, self._continues = deque(frames[end:]), self._now_s, True
 
     def _end_utterance(self, *, last: bool = True) -> Iterator[Decision]:
         if self._has_speech or self._continues:
-            yield Utterance([*self._utterance_frames] * self._has_speech, self._spoken_until_s, last)
+            yield Utterance(
+                [*self._utterance_frames] * self._has_speech, self._spoken_from_s, self._spoken_until_s, last
+            )
         self._has_speech, self._continues = False, not last
         self._utterance_frames.clear()
 

@@ -43,6 +43,14 @@ def test_the_interruption_policy_decides_on_an_overlap():
         assert [each for _, each in decisions if isinstance(each, Overlap)] == [Overlap.STARTED, outcome]
 
 
+def test_speech_without_a_pause_is_cut_at_its_quietest_frame():
+    tracker = TurnTracker(SilenceTimeout(), WordsOrLength(), has_recogniser=False)
+    tracker.emits_utterances = True
+    frames = [np.array([1, -1]) * (0.1 if number == 700 else 1) for number in range(900)]
+    decisions = [each for at, frame in enumerate(frames) for each in tracker.on_frame(frame, 1, at, over_reply=False)]
+    assert [len(each.frames) for each in (*decisions, *tracker.commit())] == [701, 199]
+
+
 STRETCHES = st.lists(st.tuples(st.integers(1, 250), st.sampled_from([0, 0.4, 1]), st.booleans()), max_size=12)
 
 

@@ -49,7 +49,7 @@ class OpenBMBProtocol:
         self._open_calls: dict[str, engine.ToolCall] = {}  # that still accept a result
         self._chat = ChatMode()
         self._input = self._chat if self._mode == "chat" else JsonMedia()
-        self._sent = self._received = self._latest_reply = self._texts = 0
+        self._sent = self._received = self._latest_reply = self._placed_reply = self._texts = 0
         self._history = History()
         self._session_id: str | None = None
         self._ticket = ""
@@ -228,6 +228,8 @@ class OpenBMBProtocol:
         if chunk and chunk.audio is None and not (answer.unit or chunk.text or chunk.last):
             return frames  # a delta for each small chunk would use as much bandwidth as its audio
         deltas = encode_deltas(answer, self._session_id, numbered=bool(self._binary) or self._extensions.playback)
+        if self._extensions.transcripts and chunk and chunk.text and chunk.reply > self._placed_reply:
+            self._placed_reply, deltas[0]["before"] = chunk.reply, self._followers(reply_item(chunk.reply))
         speech_s = 0 if chunk is None or chunk.audio is None else len(chunk.audio) / engine.OUTPUT_RATE
         return frames + [self._numbered(delta, speech_s if delta["kind"] == "audio" else 0) for delta in deltas]
 
@@ -253,21 +255,20 @@ class OpenBMBProtocol:
 
     def _transcripts(self, transcript: engine.Transcript) -> list[Json]:
         item = {"item_id": f"{self._session_id}-input-{transcript.turn}", "text": transcript.text}
-        place = {"before": before} if (before := self._followers(transcript)) else {}
+        place = {"before": self._followers(turn_item(transcript))}
         native = [{"type": "input.transcript", **item, "final": True, **place}] if self._extensions.transcripts else []
         return native + ([{"type": "user.transcript", **item}] if self._sdk_transcripts else [])
 
-    def _followers(self, transcript: engine.Transcript) -> Json:
-        """The first reply and the first typed text that the client has already, though they follow these words."""
-        history, own_id = self._history, turn_item(transcript)
+    def _followers(self, own_id: str) -> Json:
+        """The first reply and the first typed text that follow an item. That text may still be on its way here."""
+        history = self._history
         later = list(dropwhile(lambda item: item.id != own_id, history))[1:]
         ids, reply = {item.id for item in later}, self._latest_reply + 1
         while reply_item(reply - 1) in ids:
             reply -= 1
         followers = self._reply_ids(reply) if reply <= self._latest_reply else {}
-        if texts := sum(item.role == "user" and history.was_issued(item.id) for item in later):
-            followers["text"] = self._texts - texts + 1
-        return followers
+        texts = sum(item.role == "user" and history.was_issued(item.id) for item in later)
+        return followers | {"text": self._texts - texts + 1}
 
     def _closing_events(self, ended: events.Ended) -> list[Json]:
         codes = OPENBMB[ended.cause]
