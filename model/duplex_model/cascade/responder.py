@@ -202,7 +202,7 @@ class CascadeResponder:
         reply.timings_ms["recognition"] = lap_ms()
         if not (reply.question or asked):
             return
-        if self._awaits_results(items):
+        if not (asked and asked.instructions) and self._awaits_results(items):
             await asyncio.sleep(_RESULTS_WAIT_S)  # another result starts a new draft
         context.count_with(self._chat.count_tokens, MIN_ROOM_TOKENS)
         request = self._request = context.request(self._window, items, asked or Respond())

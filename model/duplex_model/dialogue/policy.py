@@ -158,6 +158,8 @@ class Dialogue:
             self._set_request(None)
             self._unasked_results = 0
             if self._rules.answers or not self._turn_spoken:
+                if self._turn_over.is_set() and not self.speaking:
+                    self._close_turn()
                 self._reopen_turn()
             if not self.speaking:
                 return

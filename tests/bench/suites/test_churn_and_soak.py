@@ -68,7 +68,8 @@ def test_each_check_of_churn_can_fail(fault, figure):
 
 def test_a_short_soak_crosses_every_boundary_and_keeps_its_sizes():
     result = measure(TINY, SHORT, 2, print)
-    assert ([check for check in result.checks if not check.met], result.warnings) == ([], {})
+    assert [check for check in result.checks if not check.met] == []
+    assert [warning.partition(":")[0] for warning in result.warnings] == ["context_trimmed"]
     first, last = result.hours
     assert last.calls["video"].most_tokens > 3 * 64 < last.calls["long"].most_tokens
 

@@ -217,7 +217,7 @@ class NativeClient:
         event = json.loads(text)
         if event["type"] == "session.resumed":
             self.wire = wire
-            for again in self._sent[event["last_seq"] :]:
+            for again in self._sent[max(1, event["last_seq"]) :]:
                 wire.put(again)
         elif event["type"] == "session.ack" or event.get("seq", math.inf) <= self._last_seq:
             return

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import combinations
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from duplex_model.cascade.llm.rendering import as_instructions
@@ -116,8 +116,8 @@ async def openai_conversation(steps, manual, window_tokens):
                     client.model.plan = value
                 case "delay":
                     client.model.delay_s = value
-                case "delete" if client.items:
-                    item = pick(await client.retrieve(), value)
+                case "delete" if items := await client.retrieve():
+                    item = pick(items, value)
                     withdrawn |= set(words_in([text_of(item)]))
                     if item.get("content", [{}])[:1] == [{"type": "input_audio", "transcript": None}]:
                         unsure |= {word for word in given_words if word.startswith("spoken")}
@@ -214,5 +214,7 @@ async def native_conversation(steps, barge_in, window_tokens):
 
 @settings(max_examples=60)
 @given(steps_of(NATIVE), st.booleans(), st.sampled_from([1000, 1000, 300]))
+@example([("cut", None), ("ask", ""), ("say", 2), ("force_listen", None)], True, 1000)
+@example([("ask", ""), ("wait", 0.01), ("cut", None), ("type", None), ("say", 0.9)], False, 1000)
 def test_any_conversation_in_the_native_protocol(steps, barge_in, window_tokens):
     simulate(native_conversation(steps, barge_in, window_tokens))
