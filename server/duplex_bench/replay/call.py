@@ -127,9 +127,7 @@ class Replay:
 
     async def _answer_call(self, socket: ClientConnection, call: Entry) -> None:
         if results := self._results[call["name"]]:
-            note, *requests = results.popleft()
-            await _send(socket, self._protocol.result(call["id"], note["text"]))
-            for message in filter(None, map(self._protocol.request, requests)):
+            for message in filter(None, self._protocol.results(call["id"], *results.popleft())):
                 await _send(socket, message)
 
     async def _hang_up(self, socket: ClientConnection) -> None:
@@ -142,10 +140,11 @@ class Replay:
 def _tool_results(entries: list[Entry]) -> list[list[Entry]]:
     """Each result, with the request for a reply if that is what the caller did next."""
     acts = [entry for entry in entries if entry["type"] in ("note", "respond", "text", "end_of_turn", "transcript")]
+    given = {act["call"]["id"] for act in acts if act.get("call") and act["role"] == "assistant"}  # by the client
     return [
         [act, following] if following and following["type"] == "respond" else [act]
         for act, following in zip_longest(acts, acts[1:])
-        if act.get("call")
+        if act.get("call") and act["call"]["id"] not in given
     ]
 
 

@@ -88,7 +88,7 @@ class CallLog:
                 self.flushes_s.append(event.received_s - start_s)
             case Transcript(final=True):
                 self.transcripts_s.append(event.received_s - start_s)
-            case Notice():
+            case Notice() if event.code != "context_trimmed":  # the bench fills windows on purpose
                 self.warnings[str(event)] += 1
 
     def fail(self, error: CallFailedError) -> None:

@@ -34,6 +34,7 @@ from tests.server.client import append, b64, dial, second
 from tests.server.fakes import FakeEngine
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
 from tests.server.phone import QUESTION
+from tests.server.protocols.openai.record import message
 from tests.server.recording.sample import CALL, ITEMS, write
 from tests.server.recording.test_retention import finished
 from tests.serving import until
@@ -199,6 +200,26 @@ async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(server
     sent[0]["settings"]["seed"] = str(sent[0]["settings"]["seed"])  # it travels in the URL
     assert len(sent_again) == len(sent) == 8
     assert all(entry in sent_again for entry in sent)  # a tool's result follows its call, and not the clock
+
+
+async def test_a_replay_repeats_the_clients_edits_of_the_history(server, quick_engine):
+    async with dial(await server.open(quick_engine), "model=any") as client:
+        await send(client, "session.update", session={"output_modalities": ["text"]})
+        await send(client, "conversation.item.create", item=message("deleted", id="a"))
+        await send(client, "conversation.item.create", item=message("last"))
+        await send(client, "conversation.item.create", item=message("first"), previous_item_id="root")
+        await send(client, "conversation.item.delete", item_id="a")
+        await send(client, "response.create")
+        await events_until(client, "response.done")
+    assert (await replay(server, (await server.recordings())[0])).count("You said first last.") == 2
+
+
+async def test_a_replay_starts_from_the_same_history_and_speaks_first(server, quick_engine):
+    async with dial(await server.open(quick_engine)) as client:
+        await client.start(history=[{"role": "user", "content": "earlier"}], config={"generate_audio": False})
+        await send(client, "response.create")
+        await events_until(client, "response.output.delta", kind="listen")
+    assert (await replay(server, (await server.recordings())[0])).count("You said earlier.") == 2
 
 
 async def test_a_replay_answers_a_tool_call_with_the_recorded_result(server, quick_engine):
