@@ -3,15 +3,28 @@
 import asyncio
 from collections import Counter
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from jinja2 import Template
 
+from duplex_model.cascade.llm import ReplyOptions
+from duplex_model.cascade.llm.remote.request import Dialect
 from duplex_model.cascade.llm.rendering import as_instructions
 from tests.clock import simulate
+from tests.model.cascade.llm import llama_cpp
 from tests.server.history.calls import WORD, native_call, openai_call, text_of, tone
 
+TEMPLATES = [
+    (Template((Path(llama_cpp.__file__).parent / "templates" / name).read_text()), dialect)
+    for name, dialect in (
+        ("like_mistral.jinja", Dialect()),
+        ("like_gemma.jinja", Dialect(system_role=False, tools=False)),
+    )
+]
 COMMON = {
     "say": [0, 0.3, 0.9, 0.9, 2],  # the silence after it
     "wait": [0.01, 0.1, 0.3, 1, 4],
@@ -52,14 +65,9 @@ def words_in(texts):
 
 
 def check_request(request, given_words):
-    """Roles alternate as Mistral's template demands, and the caller is given no word of another's."""
-    assert [message.role for message in request].count("system") == 1 == (request[0].role == "system")
-    roles = [
-        message.role
-        for message, following in zip(request[1:], [*request[2:], None], strict=True)
-        if message.role != "tool" and not (message.role == "assistant" and following and following.role == "tool")
-    ]
-    assert roles == [("user", "assistant")[index % 2] for index in range(len(roles))]
+    """It passes strict templates as it goes to a chat server, and the caller is given no word of another's."""
+    for template, dialect in TEMPLATES:
+        template.render(dialect.body("any", request, ReplyOptions(1, 0, 0)), raise_exception=pytest.fail)
     assert request[-1].role != "assistant"
     notes = {"[no speech]", as_instructions("softly"), as_instructions("last")}
     for line in (line for message in request if message.role == "user" for line in message.text.splitlines()):
