@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext, Request
@@ -82,6 +83,9 @@ class CascadeResponder:
         else:
             self._recognising.append(words := asyncio.create_task(_recognise(utterance, turn)))
             words.add_done_callback(self._recognising.remove)
+        if not self._history.was_issued(item):  # the session never learns of such a turn if it is only a noise
+            history = self._history
+            words.add_done_callback(lambda _: turn.text or history.remove(item))
         return words
 
     def discard_audio(self) -> None:
@@ -111,9 +115,9 @@ class CascadeResponder:
         if len(self._recognising) > _WAITING_TURNS:
             await asyncio.wait(self._recognising[:1])
 
-    def draft(self, asked: Respond | None, began_s: float) -> Reply:
+    def draft(self, asked: Respond | None, turn: Item) -> Reply:
         self._read = self._request = None
-        return Reply(partial(self._generate, asked, began_s, _stopwatch()), _READY_CLAUSES)
+        return Reply(partial(self._generate, asked, turn, _stopwatch()), _READY_CLAUSES)
 
     def end_turn(self, answered_by: Reply | None) -> None:
         self._unanswered.clear()
@@ -180,7 +184,7 @@ class CascadeResponder:
         is_result = latest is not None and latest.role == "tool" and latest.call in self._calls
         return is_result and any(call in called and call not in answered for call in self._calls)
 
-    async def _generate(self, asked: Respond | None, began_s: float, lap_ms: Callable[[], float], reply: Reply) -> None:
+    async def _generate(self, asked: Respond | None, turn: Item, lap_ms: Callable[[], float], reply: Reply) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
             audio = None
@@ -192,7 +196,7 @@ class CascadeResponder:
         settings, context, utterance = self._settings, self._context, self._utterance
         words = await utterance.words()
         if utterance is self._utterance and utterance.has_audio:  # otherwise the turn has been closed meanwhile
-            self._open_turn = Item("", text=words, at_s=began_s)
+            self._open_turn = replace(turn, text=words)
         while self._recognising:
             await asyncio.wait(self._recognising)
         items = self._items()

@@ -13,9 +13,10 @@ from duplex_model.dialogue.reply import CallClock, Reply, SentText
 from duplex_model.dialogue.responder import DialogueSettings, Responder
 from duplex_model.engine import Calls, Heard, NoReply, Output, ReplyChunk, Samples, Transcript, Usage
 from duplex_model.errors import EngineFaultError
-from duplex_model.history import MOST_ITEMS
+from duplex_model.history import MOST_ITEMS, Item
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
 
+_REPEATED_REQUEST_S = 2.0  # after a reply, in which a client sends a request that it had held back
 _KEPT_REPLIES = MOST_ITEMS // 2  # that can still be truncated
 
 
@@ -49,7 +50,7 @@ class Dialogue:
         self._has_news = False  # something has been added since the latest reply began
         self._unasked_results = 0  # the latest tool results, less the requests for a reply since
         self._reply: Reply | None = None
-        self._replies = 0
+        self._replies, self._finished_at_s = 0, 0.0
         self._sent: dict[int, SentText] = {}
         self._unreported = Usage()  # of replies that were interrupted before their first chunk
         self._tasks: list[asyncio.Task[None]] = []
@@ -72,6 +73,10 @@ class Dialogue:
     def reply_id(self) -> int | None:
         """The reply under way, once any of it has been sent."""
         return self._replies if self._reply and self._reply.sent is self._sent.get(self._replies) else None
+
+    @property
+    def _open_item(self) -> str:
+        return self._turn_item or f"speech-{self._closed_turns + 1}"
 
     def add_frame(self, frame: Samples, probability: float) -> None:
         (self._responder.add_audio if self._talking else self._margin.append)(frame)
@@ -134,13 +139,14 @@ class Dialogue:
         """If the caller is speaking, the reply waits for the end of their turn."""
         wishes = replace(request, number=0)
         # Some clients ask for a reply for each of several results, which one reply has answered together.
-        answered = self._unasked_results > 0 and not (self._has_news or request.instructions)
+        is_recent = self.speaking or self._clock.now() < self._finished_at_s + _REPEATED_REQUEST_S
+        answered = self._unasked_results > 0 and is_recent and not (self._has_news or request.instructions)
         self._unasked_results = max(0, self._unasked_results - 1)
         if self._request or answered or (self.speaking and not self._has_news):
             self._outputs.put_now(NoReply(request.number))
             return
         self._set_request(request)
-        if not (self._reply and self._reply.question) or wishes != self._drafted_for:
+        if not (self._reply and self._reply.question) or self._reply.failure or wishes != self._drafted_for:
             self._redraft()
         self._end_turn()
 
@@ -228,15 +234,14 @@ class Dialogue:
         if self._reply is None:
             self._cancel()
             self._drafted_for = replace(self._request or engine.Respond(), number=0)
-            reply = self._reply = self._responder.draft(self._request, self._turn_began_s)
+            reply = self._reply = self._responder.draft(self._request, Item(self._open_item, at_s=self._turn_began_s))
             self.generating = self._spawn(reply.generate())
             self._spawn(self._deliver(reply))
 
     def _close_turn(self) -> None:
         if not self._turn_spoken:
             return
-        self._closed_turns += 1
-        item, self._turn_item = self._turn_item or f"speech-{self._closed_turns}", ""
+        item, self._turn_item, self._closed_turns = self._open_item, "", self._closed_turns + 1
         self._turn_spoken, self._unanswered, self._has_news, self._unasked_results = False, True, True, 0
         if words := self._responder.close_turn(item, self._turn_began_s):
             turn = Transcript("", 0, self._spoken_until_s, item=item, began_s=self._turn_began_s)
@@ -275,6 +280,7 @@ class Dialogue:
         self._send_calls(reply)
         if reply.failure:
             self._outputs.put_now(reply.failure)
+            self._unasked_results = 0
         if asked and not self.speaking:
             self._outputs.put_now(NoReply(asked.number))
         self._finish(cut_off=False)
@@ -335,7 +341,7 @@ class Dialogue:
             if number and cut_off:
                 self._outputs.put_now(Heard(number, heard, reply.sent.seconds if played_s is None else played_s))
             self._send_notices(reply)
-        self.speaking = False
+        self.speaking, self._finished_at_s = False, self._clock.now()
         self._redraft()  # the caller's next turn may have been waiting
 
     def _drop_reply(self) -> None:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.history import Item
 from duplex_model.settings import CallSettings
 
 NO_SPEECH = "[no speech]"  # stands in for the caller's turn, where a model needs one and there was none
@@ -55,8 +56,8 @@ class Responder(Protocol):
     async def wait_for_backlog(self) -> None:
         """Waits while too much of the turn's audio is unprocessed."""
 
-    def draft(self, asked: Respond | None, began_s: float) -> Reply:
-        """A reply to all so far, of which the open turn began at `began_s`. Cancelling it changes no state."""
+    def draft(self, asked: Respond | None, turn: Item) -> Reply:
+        """A reply to all so far, where `turn` will be the item of any open turn. Cancelling it changes no state."""
 
     @property
     def draft_is_stale(self) -> bool:

@@ -359,10 +359,12 @@ class Session:
             self._audio_timer.cancel()
             self._audio_timer = None
         if within_s and self._turns.tracker.awaits_audio:
-            loop = asyncio.get_running_loop()
-            self._audio_timer = loop.call_later(within_s, lambda: self._tasks.spawn(self._assume_silence()))
+            loop, heard_s = asyncio.get_running_loop(), self._writer.history.now_s
+            self._audio_timer = loop.call_later(within_s, lambda: self._tasks.spawn(self._assume_silence(heard_s)))
 
-    async def _assume_silence(self) -> None:
+    async def _assume_silence(self, heard_s: float) -> None:
+        if self._writer.history.now_s > heard_s:  # audio has come at the last moment
+            return
         if not self._outage.active and self._connection.silent_s <= _ACKNOWLEDGE_S:  # or the rest may still come
             await self._perform(self._turns.on_silence(_SILENT_FRAMES))
         self._expect_audio(_SILENT_FRAMES * FRAME_SAMPLES / INPUT_RATE)

@@ -43,8 +43,8 @@ class ToolPass:
             case Text():
                 self._unread = True
                 self._due.set()
-            case Note("user"):
-                self._unread = True
+            case Note("user" | "assistant" as role):  # an earlier conversation's requests have had their answers
+                self._unread = role == "user"
             case Respond():
                 self._asked = request
                 self._due.set()
@@ -79,7 +79,8 @@ class ToolPass:
         items = list(self._history)
         last = max((at for at, item in enumerate(items) if item.role == "user" and item.text), default=len(items))
         # The model may have begun to answer before the caller's words were known.
-        items = [item for at, item in enumerate(items) if at <= last or item.role != "assistant" or item.call]
+        early = [item for item in items[last:] if item.role == "assistant" and not item.call]
+        items = [item for item in items if item not in early or self._history.was_issued(item.id)]
         fit = ContextWindow().fit(items, _size, _CHARACTERS)
         messages += [Message(item.role, item.text, item.call) for item in fit.items]
         warns = not self._warned and bool(

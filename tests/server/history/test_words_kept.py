@@ -8,8 +8,8 @@ import pytest
 from duplex_model.cascade.llm import Message
 from duplex_model.history import MOST_ITEMS
 from tests.clock import simulated
-from tests.server.history.calls import openai_call, tone
-from tests.server.protocols.openai.record import b64, message, pcm
+from tests.server.history.calls import native_call, openai_call, tone
+from tests.server.protocols.openai.record import audio_input, b64, message, pcm
 
 
 def user_texts(request):
@@ -155,7 +155,7 @@ async def test_parallel_calls_get_one_answer_however_often_the_client_asks(order
                 client.answer(next(calls), "done")
             elif step == "ask":
                 client.send("response.create")
-            await asyncio.sleep({"done": 9, "ask": 1}.get(step, 0))
+            await asyncio.sleep({"done": 2, "ask": 0.5}.get(step, 0))  # the answer lasts 1.8 s
         await asyncio.sleep(9)
         assert [len(response["output"]) for response in client.responses] == [2, 1, 0]
         assert [each.text for each in client.model.requests[-1][2:]] == ["done", "done"]
@@ -285,3 +285,49 @@ async def test_the_choice_of_tools_holds_for_its_response_or_its_session():
             (["look"], True),
             (["book"], True),
         ]
+
+
+@simulated
+async def test_a_turn_that_was_shortened_does_not_stand_in_for_the_next():
+    async with openai_call(window_tokens=300) as client:
+        client.model.plan = "fail"
+        for number in range(150):
+            await client.play(tone(number % 2, 0.2, 24_000))
+        await client.play(np.zeros(48_000))
+        await client.say(7, 2)
+        assert client.model.requests[-1][-1].text.endswith("spoken7")
+
+
+@pytest.mark.parametrize(("plan", "wait_s"), [("speak", 9), ("break", 1.5)])
+@simulated
+async def test_a_later_request_or_a_retry_is_answered_after_parallel_calls(plan, wait_s):
+    async with openai_call() as client:
+        client.model.plan = "call"
+        client.write("the question")
+        await client.ask()
+        client.model.plan = plan
+        for call in client.calls:
+            client.answer(call, "done")
+        client.send("response.create")
+        await asyncio.sleep(wait_s)
+        await client.ask()
+        assert [len(response["output"]) for response in client.responses] == [2, 1, 1]
+
+
+@simulated
+async def test_a_request_never_gets_the_failure_of_a_draft_that_nobody_asked_for():
+    async with openai_call(**audio_input(turn_detection={"create_response": False})) as client:
+        client.model.plan = "fail"
+        await client.say(1, 2)
+        client.model.plan = "speak"
+        await client.ask()
+        assert [response["status"] for response in client.responses] == ["completed"]
+
+
+@simulated
+async def test_noise_leaves_nothing_in_the_engines_copy():
+    async with native_call() as client:
+        for _ in range(3):
+            await client.play(np.pad(tone(1) / 3, (0, 16_000)))
+        (conversation,) = client.server.engine._conversations
+        assert (conversation._dialogue._closed_turns, list(conversation._responder._history)) == (3, [])

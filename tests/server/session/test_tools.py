@@ -232,3 +232,9 @@ async def test_a_pass_follows_a_requests_choice_of_tools_and_waits_for_it_with_m
     assert requests == []
     requests, _ = await passes_over(manual, Transcript("hello", 1), Respond(tools=spell, must_call=True))
     assert [(request.tools, request.must_call) for request in requests] == [(spell, True)]
+
+
+@simulated
+async def test_a_request_of_an_earlier_conversation_is_not_carried_out_again():
+    earlier = Note("user", "count sheep"), Note("assistant", "Done.")
+    assert (await passes_over(*earlier, Respond("Welcome them back.")))[0] == []

@@ -48,6 +48,7 @@ _WAITING_UNITS = 2
 _WAITING_OUTPUTS = 8
 _STOPPED_S = 1.3  # without audio for this long, a caller has stopped sending; some send a second at a time
 _LEAD_S = 0.5  # of speech left in the player when the next silent unit is inserted
+_AUDIBLE_LEVEL = 0.01  # -40 dB, over a whole unit
 _THINKING_UNITS = 3  # after a caller's turn, in which the model may still decide to answer
 
 
@@ -141,8 +142,11 @@ class DuplexConversation:
             case Frames():
                 await self._add_frames(item)
             case Text():
+                await self._flush_speech()
                 await self._queue(UnitInput(text=item, force_listen=self._consume_interrupt()))
             case Note(role, call=call) if role == "tool" or not call:  # a call is read with its result
+                if role == "user":
+                    await self._flush_speech()
                 text, notice = as_text(item, self._model.vocabulary)
                 if notice:
                     await self._outputs.put(notice)
@@ -193,6 +197,13 @@ class DuplexConversation:
             await self._outputs.put(Notice("bad_frame", str(error)))
         else:
             self._splitter.open.frames = frames or self._splitter.open.frames
+
+    async def _flush_speech(self) -> None:
+        """What the caller said before they typed is read first, and starts no reply by itself."""
+        if self._splitter.open.samples.std() > _AUDIBLE_LEVEL:
+            unit = self._splitter.flush()
+            unit.is_note = True
+            await self._queue(unit)
 
     def _consume_interrupt(self) -> bool:
         """After an interruption, a text's unit ends the old turn, so that the answer to the text is a new reply."""

@@ -3,6 +3,7 @@
 Control tokens are added by id, so text from a caller never becomes one.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from duplex_model.tools import TEXT_CUT, cut_to_fit
 
 MAX_INPUT_TOKENS = 2048
 _LABEL_CHARACTERS = 32
+_MARK = re.compile(r"<(?=\s*(?:instructions|system)\s*>)", re.IGNORECASE)
 
 
 class PromptBuilder:
@@ -108,11 +110,16 @@ def _cut_to_unit(whole: Text, vocabulary: Vocabulary) -> tuple[Text, Notice | No
     return replace(whole, text=text), TEXT_CUT if len(text) < len(whole.text) else None
 
 
+def without_marks(text: str) -> str:
+    """A caller's text must not pass for the application's."""
+    return _MARK.sub("(", text)
+
+
 def labelled(text: str, label: str) -> str:
     if not text.strip():
         raise BadInputError("The text is empty.")
     label = "".join(c for c in label.lower() if c.isalnum() or c == "_")[:_LABEL_CHARACTERS] or "tool_result"
-    return f"\n<{label}>\n{text.strip()}\n</{label}>\n"
+    return f"\n<{label}>\n{without_marks(text.strip())}\n</{label}>\n"
 
 
 def text_tokens(text: str, label: str, vocabulary: Vocabulary) -> list[int]:

@@ -14,10 +14,11 @@ from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import NO_SPEECH
 from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
 from duplex_model.errors import BadInputError
+from duplex_model.history import Item
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
-from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, as_instructions, as_text, labelled
+from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, as_instructions, as_text, labelled, without_marks
 from duplex_model.minicpmo.turns.answer import AnswerGenerator
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
 
@@ -35,8 +36,6 @@ class _Piece:
 class HalfDuplexResponder:
     """Whoever holds the lock may change the call's state, after restoring it from `_fed`."""
 
-    draft_is_stale = False  # the context only grows at its end, and whatever is added starts a new draft
-
     def __init__(self, model: MiniCPMO, call: HalfDuplex, max_slices: int) -> None:
         self._model, self._call, self._max_slices = model, call, max_slices
         self.prompt_usage = call.prompt_usage
@@ -51,7 +50,8 @@ class HalfDuplexResponder:
         self._frames: list[Frame] = []
         self._changed, self._progress = asyncio.Event(), asyncio.Event()
         self._turns = 0  # changes whenever a piece that is being fed becomes stale
-        self._answered = self._rewind = self._idle = False
+        self._answered = self._rewind = False
+        self._idle = 0  # runs of `run_idle`, of which a cancelled one may have yet to stop
         self._kept_tokens: int | None = None
         self._latest_reply = 0
         self._unanswered = self._warned_of_eviction = False
@@ -59,6 +59,10 @@ class HalfDuplexResponder:
     @property
     def context_tokens(self) -> int:
         return len(self._call.state.context)
+
+    @property
+    def draft_is_stale(self) -> bool:
+        return self._kept_tokens is not None  # the answer before it has yet to be cut
 
     def speech_started(self) -> None:
         if self._unfinished_kept:
@@ -88,7 +92,7 @@ class HalfDuplexResponder:
             self._progress.set()
 
     def add_text(self, text: Text, now_s: float) -> None:
-        self._write(text.text)
+        self._write(without_marks(text.text))
         self._unanswered = True
 
     def add_note(self, note: Note, now_s: float) -> Notice | None:
@@ -111,11 +115,12 @@ class HalfDuplexResponder:
         return None
 
     async def wait_for_backlog(self) -> None:
+        await asyncio.sleep(0)  # for a `run_idle` that has just been started
         while self._idle and len(self._waiting) > _WAITING_PIECES:
             self._progress.clear()
             await self._progress.wait()
 
-    def draft(self, asked: Respond | None, began_s: float) -> Reply:
+    def draft(self, asked: Respond | None, turn: Item) -> Reply:
         return Reply(partial(self._generate, asked), _READY_SECONDS)
 
     def end_turn(self, answered_by: Reply | None) -> None:
@@ -152,15 +157,15 @@ class HalfDuplexResponder:
             self._changed.set()
 
     async def run_idle(self) -> None:
+        self._idle += 1
         try:
             while True:
                 async with self._lock:
-                    self._idle = True
                     await self._catch_up()
                 self._changed.clear()
                 await self._changed.wait()
         finally:
-            self._idle = False
+            self._idle -= 1
             self._progress.set()
 
     async def close(self) -> None:

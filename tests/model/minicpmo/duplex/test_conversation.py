@@ -21,6 +21,7 @@ from duplex_model.engine import (
     Note,
     Notice,
     Respond,
+    Text,
     Tool,
     ToolCall,
     Truncate,
@@ -240,3 +241,15 @@ async def test_a_prompt_can_be_checked_without_a_call(cpu_model):
     with pytest.raises(BadInputError, match="system prompt"):
         await engine.check(CallOptions("word " * 2400))
     assert engine.free_calls == cpu_model.max_calls
+
+
+@pytest.mark.parametrize("typed", [Text("fifteen"), Note("user", "fifteen")])
+@pytest.mark.parametrize(("level", "order"), [(1, ["audio", "text"]), (0, ["text", "audio"])])
+async def test_speech_is_read_before_the_text_that_follows_it(cpu_model, typed, level, order):
+    engine = MiniCPMOEngine(cpu_model, Reluctant())
+    conversation = await engine.open(CallOptions(voice=None, settings={"generate_audio": False}))
+    for item in (Audio(level * np.sin(np.arange(8000, dtype=np.float32)) / 4), typed, EndOfInput()):
+        await conversation.send(item)
+    units = [output async for output in conversation.outputs()]
+    await engine.close()
+    assert ["audio" if unit.usage.input_audio_tokens else "text" for unit in units] == order
