@@ -12,6 +12,9 @@ from duplex_model.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+# The default prompt was fitted to these weights, so a later upload must not replace them.
+_REVISIONS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951"}
+
 
 def local_folder(model: str) -> Path | None:
     """The folder that `model` names, or None if it is a name on the hub."""
@@ -29,6 +32,7 @@ def download(model: str, patterns: Sequence[str], revision: str | None = None) -
         return folder
     from huggingface_hub import snapshot_download
 
+    revision = revision or _REVISIONS.get(model)
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the client's errors have no common base, and differ between its versions

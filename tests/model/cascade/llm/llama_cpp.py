@@ -6,6 +6,7 @@ import struct
 import subprocess
 import threading
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -13,7 +14,9 @@ from safetensors.torch import load_file
 
 from tests.deploy.image import tool
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+download = partial(
+    hf_hub_download, "HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac"
+)
 TEMPLATES = Path(__file__).with_name("templates")
 _ALIGNMENT = 32
 _TENSOR_NAMES = {
@@ -31,7 +34,7 @@ _TENSOR_NAMES = {
 
 def write_gguf(path):
     config, tokenizer = (
-        json.loads(Path(hf_hub_download(MODEL, name)).read_bytes()) for name in ("config.json", "tokenizer.json")
+        json.loads(Path(download(name)).read_bytes()) for name in ("config.json", "tokenizer.json")
     )
     vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
@@ -53,7 +56,7 @@ def write_gguf(path):
         "tokenizer.ggml.bos_token_id": config["bos_token_id"],
         "tokenizer.ggml.eos_token_id": config["eos_token_id"],
     }
-    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    tensors = load_file(download("model.safetensors"))
     head = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
     for key, value in metadata.items():
         head += _packed(key) + struct.pack("<I", _type(value)) + _packed(value)
