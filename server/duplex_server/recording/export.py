@@ -94,8 +94,11 @@ class Timeline:
     def transcript(self) -> str:
         recording, header = self._recording, self._recording.header
         about = [f"Call {header['call']}, {header['began']}, engine {header['engine']['name']}"] if header else []
-        in_order = heapq.merge(_in_history_order(self._items(), recording), self._remarks(), key=lambda line: line.at_s)
-        lines = [f"[{clock(line.at_s)}] {line.text}" for line in in_order]
+        warnings = (Line(entry["t"], f"Warning: {entry['message']}") for entry in recording.of("warning"))
+        in_order = heapq.merge(_in_history_order(self._items(), recording), warnings, key=lambda line: line.at_s)
+        last_s = self._call_time(self._ends_s.max(initial=0))
+        end = (Line(max(entry["t"], last_s), f"End: {entry['cause']}") for entry in recording.of("end"))
+        lines = [f"[{clock(line.at_s)}] {line.text}" for line in (*in_order, *end)]
         return "".join(f"{printable(line)}\n" for line in (*about, *recording.problems, *lines))
 
     def _find_delays(self) -> Iterator[float]:
@@ -156,13 +159,6 @@ class Timeline:
         for number, reply in self.replies.items():
             cut = f' [cut off after "{reply.heard["text"].strip()}"]' if reply.heard else ""
             yield Line(reply.at_s, f"Assistant: {reply.text.strip()}{cut}", reply_item(number))
-
-    def _remarks(self) -> Iterator[Line]:
-        for entry in self._recording.entries:
-            if entry["type"] == "warning":
-                yield Line(entry["t"], f"Warning: {entry['message']}")
-            elif entry["type"] == "end":
-                yield Line(max(entry["t"], self._call_time(self._ends_s.max(initial=0))), f"End: {entry['cause']}")
 
 
 def _in_history_order(lines: Iterable[Line], recording: Recording) -> Iterator[Line]:

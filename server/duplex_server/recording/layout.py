@@ -13,7 +13,7 @@ from duplex_model.engine import INPUT_RATE, OUTPUT_RATE
 
 FORMAT = 2
 KIND = "duplex_recording"
-MAGIC = b'{"type":"%b","format":' % KIND.encode()
+_MAGICS = tuple(b'{"type":"%b","format":%d,' % (KIND.encode(), version) for version in range(1, FORMAT + 1))
 NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{16}")
 
 EVENTS, CALLER, ASSISTANT, ATTACHMENTS = "events.jsonl", "caller.wav", "assistant.wav", "attachments.bin"
@@ -53,3 +53,8 @@ def decode_line(line: bytes) -> Entry | None:
         return dict(orjson.loads(line))
     except orjson.JSONDecodeError:
         return None
+
+
+def may_be_header(line: bytes) -> bool:
+    """Whether a first line starts as that of a known format does. A crash may have cut it short."""
+    return any(magic.startswith(line[: len(magic)]) for magic in _MAGICS)

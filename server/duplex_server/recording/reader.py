@@ -32,7 +32,7 @@ class Recording:
         except OSError as error:
             raise BadInputError(f"Cannot read '{path}': {error.strerror}.") from error
         entries = [layout.decode_line(line) for line in lines]
-        if not any(entries) and not layout.MAGIC.startswith(lines[0][: len(layout.MAGIC)]):
+        if not any(entries) and not layout.may_be_header(lines[0]):
             raise BadInputError(f"'{path}' is not a recording: its {EVENTS} is of another kind.")
         self.header: Entry = first
         self.entries = [entry for entry in entries if entry and "t" in entry]

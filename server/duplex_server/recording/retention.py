@@ -71,14 +71,14 @@ class Retention:
         return [each for each in stored if each]
 
     def _measure(self, name: str, now: float) -> _Stored | None:
-        """None for anything that is not a recording of this format."""
+        """None for anything that is not a recording of a known format."""
         folder = self._root / name
         try:
             if not layout.NAME.fullmatch(name) or folder.is_symlink():
                 return None
             with os.fdopen(os.open(folder / layout.EVENTS, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                 head = file.readline(_FIRST_LINE_BYTES)
-                if not layout.MAGIC.startswith(head[: len(layout.MAGIC)]):
+                if not layout.may_be_header(head):
                     return None
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +13,8 @@ from duplex_server.recording.retention import Retention
 from duplex_server.recording.writer import Writer
 from tests.server.recording.sample import FIXTURE, HEADER, ITEMS, write
 
-SIZE = sum(path.stat().st_size for path in FIXTURE.iterdir())
+with TemporaryDirectory() as _root:
+    SIZE = sum(path.stat().st_size for path in write(Path(_root) / "sample").iterdir())
 
 
 def named(number):
@@ -73,7 +76,10 @@ def test_nothing_else_is_deleted(tmp_path):
     shutil.copytree(FIXTURE, root / "kept-by-name")
     (root / named(1)).symlink_to(shutil.copytree(FIXTURE, tmp_path / "elsewhere"))
     (root / named(2)).write_text("a file")
-    for number, first_line in ((3, b"a log\n"), (4, layout.encode_line({"type": layout.KIND, "format": 2}))):
+    for number, first_line in (
+        (3, b"a log\n"),
+        (4, layout.encode_line({"type": layout.KIND, "format": layout.FORMAT + 1})),
+    ):
         (finished(root, number, 0) / layout.EVENTS).write_bytes(first_line)
     (root / named(5)).mkdir()
     (root / named(5) / "notes.txt").write_text("mine")
