@@ -25,6 +25,12 @@ _SENTENCE_END = re.compile(
     re.VERBOSE,
 )
 
+_ASKS_FOR_ANSWER = re.compile(  # as a question does, without its mark
+    r"""\b(?: (?:say|answer|reply) (?:\ with)? \W+ (?:yes|no|ok|okay) | let\ me\ know | please\ confirm
+        | tell\ me\ (?:if|whether) )\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
 
 class Question(Enum):
     """What some speech over a reply answers."""
@@ -107,7 +113,10 @@ class Questions:
         ]
         text, sentences, start_s, rest = "".join(piece.text for piece in pieces), [], pieces[0].start_s, 0
         for mark in _SENTENCE_END.finditer(text):
-            rest, is_question = mark.end(), not _QUESTION_MARKS.isdisjoint(mark[0])
+            is_question = not _QUESTION_MARKS.isdisjoint(mark[0]) or bool(
+                _ASKS_FOR_ANSWER.search(text, rest, mark.start())
+            )
+            rest = mark.end()
             sentences.append(
                 _Sentence(start_s, times_s[mark.start() + len(mark[0].rstrip()) - 1], is_question, rest < len(text))
             )

@@ -24,6 +24,9 @@ def reply(*texts, last=True):
         ("Did you", ' say "Paris?"'),
         ("Shall I call Dr.", " Smith?"),
         ("Is 4.50", " at 8 p.m. fine?"),
+        ("Please say", ' "yes" to confirm.'),
+        ("Let me know", " if that suits you."),
+        ("Just answer", " yes or no."),
         ("هل أحجز", " الآن\u061f"),
     ],
 )
@@ -34,7 +37,13 @@ def test_a_question_is_found_from_its_start(texts):
 
 @pytest.mark.parametrize(
     "texts",
-    [("I will", " book it."), ("See a.com/?", "page=1 now."), ('"Why?"', " she asked."), ("It was cut", " off")],
+    [
+        ("I will", " book it."),
+        ("See a.com/?", "page=1 now."),
+        ('"Why?"', " she asked."),
+        ("It was cut", " off"),
+        ("They say", " nothing."),
+    ],
 )
 def test_a_statement_has_no_question(texts):
     assert reply(*texts).answered_at(0.3, 2) is Question.NONE
