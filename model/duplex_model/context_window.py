@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from duplex_model.engine import Notice
+from duplex_model.engine import Notice, ToolCall
 from duplex_model.history import Item
 from duplex_model.tools import NO_RESULT_YET, TEXT_CUT, cut_to_fit
 
 CONTEXT_TRIMMED = Notice("context_trimmed", "The model's context is full, so it no longer reads the oldest words.")
 SYSTEM_TRIMMED = Notice("context_trimmed", "The model's context is full, so it does not read the oldest system items.")
+
+LATE_RESULT = "[The next call was made before the caller's latest words. Its result has just come.]"
 
 _Cost = Callable[[Item], int]
 
@@ -25,16 +27,23 @@ _Cost = Callable[[Item], int]
 def readable(items: Iterable[Item]) -> list[Item]:
     """The items that have something to read. A call is read with its result, where that result stands."""
     items, kept = list(items), []
-    answered = {item.call for item in items if item.role == "tool"}
+    answered = {item.call for item in items if item.role == "tool" and item.call}
     results = set()
+    turns = 0  # of the caller, so far
+    made: dict[ToolCall | None, int] = {}  # how many there were at each call
     for item in items:
         if item.role == "tool":
+            if made.pop(item.call, turns) < turns:
+                kept.append(Item(f"late {item.id}", "assistant", LATE_RESULT))
             kept += [item] * ((item.call, item.text) not in results)  # some clients repeat a result
             results.add((item.call, item.text))
-        elif item.call and item.call not in answered:
+        elif item.call in answered:
+            made[item.call] = turns
+        elif item.call:
             kept.append(replace(item, role="tool", text=NO_RESULT_YET))
         elif item.text:
             kept.append(item)
+            turns += item.role == "user"
     return kept
 
 
@@ -94,7 +103,7 @@ class ContextWindow:
         """Above three quarters of the room, trims to half. Trims are kept rare, since each invalidates a KV cache."""
         items, cost = list(history), cache(cost)
         ids = {item.id for item in items}
-        self._left_out &= ids
+        self._left_out &= ids | {item.id for item in readable(items)}
         self._shortened = {item_id: text for item_id, text in self._shortened.items() if item_id in ids}
         system, earlier, live = _split(self._remaining(items))
         free = room - sum(map(cost, _newest(system, cost, room)))

@@ -20,8 +20,8 @@ JSON_ESCAPES = 400_000  # Backslashes in JSON, since some encoders escape each /
 # A call's content
 FRAMES_PER_MESSAGE = 8  # Frames in one message. A warning, and the audio is kept
 SLICES_PER_FRAME = 9  # Slices of one frame. A warning, and the audio is kept
-PROMPT_CHARACTERS = 65_536  # A system prompt, the tools as JSON, or an item in OpenAI's protocol. It is refused
-TEXT_CHARACTERS = 4096  # Typed text, a tool's result or a reply's instructions, in the native protocol. `bad_text`
+PROMPT_CHARACTERS = 65_536  # A system prompt, the tools as JSON, a tool's result or an OpenAI item. It is refused
+TEXT_CHARACTERS = 4096  # Typed text or a reply's instructions, in the native protocol. `bad_text`
 HISTORY_ITEMS = MOST_ITEMS  # Messages of an earlier conversation that a call starts from. `invalid_request`
 HISTORY_CHARACTERS = MOST_CHARACTERS  # Those messages together. `invalid_request`
 TOOLS = 64  # Tools of one call. `invalid_request`

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_model.context_window import CONTEXT_TRIMMED, SYSTEM_TRIMMED, ContextWindow, readable
+from duplex_model.context_window import CONTEXT_TRIMMED, LATE_RESULT, SYSTEM_TRIMMED, ContextWindow, readable
 from duplex_model.engine import Remove, ToolCall
 from duplex_model.history import MOST_CHARACTERS, MOST_ITEMS, History, Item
 from duplex_model.tools import TEXT_CUT
@@ -42,6 +42,14 @@ def test_system_items_keep_half_of_the_room_against_a_long_turn():
     sizes = ("system", 90), ("system", 90), ("user", 500)
     assert read(*sizes) == ([("system", 90), ("user", 98)], [CONTEXT_TRIMMED, SYSTEM_TRIMMED])
     assert read(*sizes[:2], ("user", 10))[1] == []
+
+
+def test_a_result_that_follows_further_words_says_that_its_call_came_before_them():
+    call = ToolCall("1", "book", "{}")
+    asked, made = Item("a", "user", "Book it."), Item("b", "assistant", "", call)
+    change, result = Item("c", "user", "No, wait."), Item("d", "tool", "Booked.", call)
+    assert [item.text for item in readable([asked, made, change, result])][1:] == ["No, wait.", LATE_RESULT, "Booked."]
+    assert readable([asked, made, result, change]) == [asked, result, change]
 
 
 ROLES = st.sampled_from(["user", "user", "assistant", "assistant", "tool", "system"])

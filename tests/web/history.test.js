@@ -88,6 +88,14 @@ test("the history stays within the server's limits, and keeps its system message
   assert.deepEqual(said(client).slice(0, -1), ["system: Rule.", "user: 599"]);
 });
 
+test("a text that the server refuses is counted and not kept", async (t) => {
+  const { client, socket } = await live(t, EXTENSIONS, { history: [] });
+  client.sendText("x".repeat(4097));
+  client.sendText("Second.");
+  socket.receive({ ...transcript("a", "First."), before: { text: 2 } });
+  assert.deepEqual(said(client), ["user: First.", "user: Second."]);
+});
+
 test("a history that would lack the caller's speech is refused", async (t) => {
   const { client } = await live(t, EXTENSIONS);
   client.sendAudio(new Float32Array(640));

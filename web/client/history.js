@@ -6,6 +6,7 @@ import { OUTPUT_RATE } from "./rates.js";
 // The server's limits.
 const MAX_MESSAGES = 512;
 const MAX_CHARACTERS = 2 ** 20;
+const MAX_TEXT_CHARACTERS = 4096;
 const SLACK_MS = 300; // a player's latest report can be this old
 
 /** The conversation so far. Beyond the limits it forgets its oldest messages, and system messages last. */
@@ -34,7 +35,8 @@ export class History {
 
   /** @param {string} content */
   addText(content) {
-    this.#add({ role: "user", content, key: `text-${++this.#texts}` });
+    const key = `text-${++this.#texts}`; // the server also counts a text that it refuses
+    if ([...content].length <= MAX_TEXT_CHARACTERS) this.#add({ role: "user", content, key });
   }
 
   /**

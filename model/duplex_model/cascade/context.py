@@ -42,8 +42,10 @@ class ChatContext:
         """The messages that ask for a reply. This changes no state, so the reply can be discarded."""
         tools = self.instruct.tools if asked.tools is None else asked.tools
         room = self._history_tokens + self._declared_tokens(self.instruct.tools) - self._declared_tokens(tools)
+        history = list(history)
+        wanted = asked.instructions or ("" if history else self.prompt.greeting)
         instructions = cut_to_fit(
-            asked.instructions[: room * CHARACTERS_PER_TOKEN],
+            wanted[: room * CHARACTERS_PER_TOKEN],
             lambda text: self.cost(Item("", "system", text)) <= room // 2,
         )
         last = [Item("", "system", instructions)] if instructions.strip() else []
@@ -51,7 +53,7 @@ class ChatContext:
         fit = window.fit(history, self.cost, room)
         messages = alternating([*self.prompt.opening, *map(_message, fit.items)], instructions)
         tokens = self.opening_tokens + self.room_tokens - room + fit.size
-        return Request(self.prompt.with_time(messages), tools, tokens, fit, instructions != asked.instructions)
+        return Request(self.prompt.with_time(messages), tools, tokens, fit, instructions != wanted)
 
     def prefix(self, window: ContextWindow, history: Iterable[Item]) -> list[Message]:
         """The messages that the next request will most likely start with."""

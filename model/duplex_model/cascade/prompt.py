@@ -10,6 +10,7 @@ Clock = Callable[[], datetime]
 
 _ROLE = "You are a friendly voice assistant. Answer the user in one short sentence."
 _DEFAULT = f"{_ROLE} You do not know the weather or the news."
+_GREETING = "Greet the user and offer help."
 # A small model copies these more than it follows the prompt. An answer comes last in its sentence, where it is
 # easiest to catch. A name here would become the caller's, and a refusal would spread to plain questions.
 _EXAMPLES = (
@@ -42,6 +43,11 @@ class Prompt:
         for question, answer in _EXAMPLES if self.embedded else ():
             messages += [Message("user", question), Message("assistant", answer)]
         return messages
+
+    @property
+    def greeting(self) -> str:
+        """Instructions for speaking first. Without them, the embedded model says that it cannot speak."""
+        return _GREETING if self.embedded else ""
 
     def with_time(self, request: list[Message]) -> list[Message]:
         """The embedded model gets the time just before the latest turn, so that a new minute leaves its KV cache valid.

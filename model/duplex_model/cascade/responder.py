@@ -85,7 +85,7 @@ class CascadeResponder:
             words.add_done_callback(self._recognising.remove)
         if not self._history.was_issued(item):  # the session never learns of such a turn if it is only a noise
             history = self._history
-            words.add_done_callback(lambda _: turn.text or history.remove(item))
+            words.add_done_callback(lambda _: None if turn.text else history.remove(item))
         return words
 
     def discard_audio(self) -> None:

@@ -57,7 +57,8 @@ class CallHistory:
 
     def add_text(self, text: str) -> None:
         self._texts += 1
-        self._add(_Message("user", text, self._texts))
+        if len(text) <= limits.TEXT_CHARACTERS:  # the server refuses a longer one, and counts it
+            self._add(_Message("user", text, self._texts))
 
     def on_played(self, reply: int | None, played_ms: float) -> None:
         if reply in (None, self._reply.number):

@@ -82,3 +82,11 @@ def test_the_history_stays_within_the_servers_limits_and_keeps_its_system_messag
     assert (len(history.messages()), said(history.messages())[:2]) == (512, ["system: Rule.", "user: 89"])
     history.on_event(Transcript("a", "x" * (2**20 - 8), final=True))
     assert said(history.messages())[:-1] == ["system: Rule.", "user: 599"]
+
+
+def test_a_text_that_the_server_refuses_is_counted_and_not_kept():
+    history = CallHistory([])
+    history.add_text("x" * 4097)
+    history.add_text("Second.")
+    history.on_event(Transcript("a", "First.", final=True, before=(2,)))
+    assert said(history.messages()) == ["user: First.", "user: Second."]

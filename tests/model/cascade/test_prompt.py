@@ -54,6 +54,11 @@ async def test_the_model_tells_the_date_and_the_time_as_it_passes(model):
     assert "10:00" in later
 
 
+async def test_the_model_greets_when_it_is_asked_to_speak_first(model):
+    pieces = model.open().reply(request(PROMPT), ReplyOptions(160, CascadeSettings().temperature, seed=0))
+    assert re.match(r"(Hello|Hi)\b.*help", "".join([piece async for piece in pieces]))
+
+
 async def test_the_model_answers_other_questions_about_time(model):
     (answer,) = await answers(model, "How does a sundial tell the time?")
     assert re.search(r"shadow|\bsun\b", answer)

@@ -3,6 +3,7 @@
 import pytest
 
 from duplex_model.cascade.llm import Message
+from duplex_model.context_window import LATE_RESULT
 from duplex_model.engine import (
     Backchannel,
     Calls,
@@ -107,7 +108,7 @@ def test_a_slow_tool_holds_nothing_up_and_its_result_waits_for_the_caller_to_fin
     result = call(say("two", 0.5), silence(2), say("one", 0.5), silence(3), *late, silence(3), tools=TOOLS)
     assert result.replies == ["You said one.", "You said three."]
     assert NO_RESULT_YET in [message.text for message in result.chat.requests[1]]
-    assert result.remembered == ["two\none", "You said one.", "result", "[no reply]", "three"]
+    assert result.remembered == ["two\none", f"You said one.\n{LATE_RESULT}", "result", "[no reply]", "three"]
     assert [unit.index for unit in result.of(UnitResult)] == list(range(11))
 
 

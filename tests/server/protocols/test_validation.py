@@ -10,6 +10,7 @@ import pytest
 from pydantic import Field
 
 from duplex_model.engine import EngineInfo, ReplyChunk, Usage
+from duplex_model.history import History
 from duplex_server.api.chat_request import ChatCompletionRequest
 from duplex_server.api.routes import TokenRequest
 from duplex_server.errors import Cause, EndOfCallError
@@ -91,6 +92,7 @@ MESSAGES = [
 
 def run_call(query):
     protocol, engine = select_protocol(query, []).protocol, EngineInfo("fake", 1, False, True, False)
+    protocol.attach(History())
     protocol.encode(Admitted(engine))
     for message in map(json.dumps, MESSAGES):
         with suppress(EndOfCallError):

@@ -71,10 +71,10 @@ class ChatModel(Protocol):
 
 def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
     if len(text) > limit * CHARACTERS_PER_TOKEN:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+        raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")
     try:
         text.encode()
     except UnicodeEncodeError:
         raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
     if count(Message("user", text)) > limit:
-        raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+        raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")

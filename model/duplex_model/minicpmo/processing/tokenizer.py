@@ -74,7 +74,7 @@ class Vocabulary:
     @staticmethod
     def check_length(tokens: int, limit: int, what: str) -> None:
         if tokens > limit:
-            raise BadInputError(f"{what} is too long: it may have {limit} tokens.")
+            raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")
 
     def to_bytes(self, tokens: Iterable[int]) -> bytes:
         """The UTF-8 of `tokens` without the special ones. It may start or end inside a character."""

@@ -164,9 +164,16 @@ class TextContent(WireModel):
 def _join_text(contents: list[TextContent]) -> str:
     if not (text := "\n".join(part.text for part in contents)).strip():
         raise ValueError("is blank")
-    if len(text) > limits.TEXT_CHARACTERS:
-        raise MalformedError("bad_text", f"The text is over the limit of {limits.TEXT_CHARACTERS} characters.")
     return text
+
+
+def _at_most(characters: int) -> AfterValidator:
+    def check(text: str) -> str:
+        if len(text) > characters:
+            raise MalformedError("bad_text", f"The text is over the limit of {characters} characters.")
+        return text
+
+    return AfterValidator(check)
 
 
 JoinedText = Annotated[
@@ -178,7 +185,9 @@ class InputStandalone(ClientMessage):
     """Sends typed text as a turn of the caller's."""
 
     type: Literal["input.standalone"]
-    contents: JoinedText = Field(description="The texts are joined with line breaks.")
+    contents: Annotated[JoinedText, _at_most(limits.TEXT_CHARACTERS)] = Field(
+        description="The texts are joined with line breaks."
+    )
 
 
 class InputToolResult(ClientMessage):
@@ -186,7 +195,7 @@ class InputToolResult(ClientMessage):
 
     type: Literal["input.tool_result"]
     tool_call_id: str
-    contents: JoinedText
+    contents: Annotated[JoinedText, _at_most(limits.PROMPT_CHARACTERS)]
 
 
 class InputLost(ClientMessage):

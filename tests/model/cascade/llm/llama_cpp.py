@@ -33,9 +33,7 @@ _TENSOR_NAMES = {
 
 
 def write_gguf(path):
-    config, tokenizer = (
-        json.loads(Path(download(name)).read_bytes()) for name in ("config.json", "tokenizer.json")
-    )
+    config, tokenizer = (json.loads(Path(download(name)).read_bytes()) for name in ("config.json", "tokenizer.json"))
     vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
     metadata = {

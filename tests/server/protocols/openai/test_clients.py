@@ -101,11 +101,11 @@ def transcribe():
 
 
 async def test_the_sdk_interrupts_a_story_with_a_question_and_hears_the_answer(server, transcribe):
-    session = {"instructions": "Do as you are asked.", "max_output_tokens": 20} | audio_input(transcription={})
+    session = {"instructions": "Do as you are asked."} | audio_input(transcription={})
     async with connect(server, session, seed="0") as client:
         speaking = asyncio.create_task(client.microphone())
         await client.sdk.conversation.item.create(item=message("Tell me a long story about the moon."))
-        await client.sdk.response.create()
+        await client.sdk.response.create(response={"max_output_tokens": 20})
         story = await client.until("response.output_audio.delta")
         client.to_say = question("italy")
         await client.until("input_audio_buffer.speech_started")

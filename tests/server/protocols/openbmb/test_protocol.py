@@ -24,8 +24,9 @@ from duplex_model.engine import (
     Usage,
 )
 from duplex_server import limits
-from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.errors import Cause, EndOfCallError, MalformedError
 from duplex_server.events import Answer, Ended, Played, Request, Start
+from duplex_server.protocols.openbmb.messages import PARSER, InputToolResult
 from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
 from tests.server.client import append, b64, init
 from tests.server.fakes import unit_with
@@ -179,6 +180,16 @@ def test_typed_text_is_joined_and_bounded():
     assert [notice.code for notice in typed([part, part])] == ["bad_text"]
     for contents in (None, "a", [], ["a"], [part | {"text": " "}], [part | {"text": 1}], [part, {"kind": "image"}]):
         assert [notice.code for notice in typed(contents)] == ["invalid_field"]
+
+
+def test_a_tools_result_may_be_longer_than_typed_text():
+    def result(characters):
+        contents = [{"kind": "text", "text": "x" * characters}]
+        return PARSER.parse(InputToolResult, {"type": "input.tool_result", "tool_call_id": "a", "contents": contents})
+
+    assert len(result(limits.PROMPT_CHARACTERS).contents) == limits.PROMPT_CHARACTERS
+    with pytest.raises(MalformedError, match="over the limit of 65536 characters"):
+        result(limits.PROMPT_CHARACTERS + 1)
 
 
 def test_a_sample_may_span_messages():
