@@ -14,6 +14,7 @@ from duplex_model.engine import (
     NoReply,
     Notice,
     ReplyChunk,
+    Samples,
     Transcript,
     UnitResult,
     Usage,
@@ -116,6 +117,14 @@ class AudioLost:
 
 
 @dataclass(frozen=True)
+class BufferedAudio:
+    """Audio that the protocol keeps until the caller commits it. It then comes again, as `Audio`."""
+
+    samples: Samples
+    rate: int
+
+
+@dataclass(frozen=True)
 class Acknowledged:
     seq: int
 
@@ -128,7 +137,7 @@ class Resume:
 
 
 _Control = Played | Cancel | Check | Pause | Acknowledged | Resume
-Request = Start | HangUp | ChatInput | Input | AudioLost | _Control | ProtocolOutput | Notice
+Request = Start | HangUp | ChatInput | Input | AudioLost | BufferedAudio | _Control | ProtocolOutput | Notice
 """A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
 

@@ -38,6 +38,7 @@ from duplex_server.events import (
     Admitted,
     Answer,
     AudioLost,
+    BufferedAudio,
     ChatInput,
     Check,
     Checked,
@@ -78,6 +79,7 @@ from duplex_server.turn_taking.tracker import Utterance
 _NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
 _ONLY_TYPED_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
+_STRAY_RESUME = Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
 _SEED_BITS = 53  # what every reader of JSON keeps exactly
 _LEAST_AUDIO_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
 _LEAST_AUDIO_BYTES = 100
@@ -167,10 +169,7 @@ class Session:
             self._early.start(self._tasks.spawn)
             await context.coordinator.stagger()
         await self._early.stop()
-        time_limits = timeouts.TimeLimits(context.options.idle_seconds, context.options.max_call_seconds)
-        self._observers = [time_limits]
-        self._tasks.spawn(time_limits.watch_idleness(self.warn))
-        self._tasks.spawn(time_limits.watch_length(self.warn))
+        self._observers = [timeouts.TimeLimits(context.options, context.audio_models, self.warn, self._tasks.spawn)]
         if self._protocol.starts_promptly:
             self._tasks.spawn(timeouts.limit_start(lambda: self._started))
         await self._send(Admitted(context.describe(context.engine.info), context.recordings.on))
@@ -191,7 +190,8 @@ class Session:
                 await self._update_hold()
             requests = samples = 0
             for request in self._protocol.decode(message):
-                requests, samples = requests + 1, samples + (len(request.samples) if isinstance(request, Audio) else 0)
+                requests += 1
+                samples += len(request.samples) if isinstance(request, Audio | BufferedAudio) else 0
                 for each in self._outage.filter(request):
                     await self._on_request(each)
             buffered = not requests and len(message) >= _LEAST_AUDIO_BYTES  # by the protocol, for a later commit
@@ -214,14 +214,14 @@ class Session:
                 raise EndOfCallError(Cause.HUNG_UP, reason)
             case Start():
                 await self._start(request)
+            case BufferedAudio():
+                pass  # it is only for the observers
             case Notice() | ProtocolOutput():
                 await self._send(request)
             case Check(options):
                 await self._check(options)
             case Resume():
-                await self._send(
-                    Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
-                )
+                await self._send(_STRAY_RESUME)
             case _ if self._chat:
                 await self._chat.on_request(request, self._send, self._tasks)
             case _ if not self._conversation:

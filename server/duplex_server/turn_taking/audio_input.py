@@ -13,7 +13,7 @@ from duplex_model.speech.activity import VoiceActivity, whole_frames
 from duplex_model.speech.offset import ac_power
 from duplex_server.turn_taking.playback import Playback
 
-_QUIET_POWER = 10 ** (-55 / 10)
+QUIET_POWER = 10 ** (-55 / 10)
 _SETTLING_SAMPLES = INPUT_RATE // 4  # of quiet, which the models must hear before they may be skipped
 _SHORTEST_PIECE = INPUT_RATE // 500  # in less, speech cannot be told from an offset
 
@@ -64,7 +64,7 @@ class AudioInput:
             self._unframed, self._detector = samples[:0], None
             if start is None:
                 return Processed(samples, [], [])
-        is_quiet = len(samples) >= _SHORTEST_PIECE and ac_power(samples) < _QUIET_POWER
+        is_quiet = len(samples) >= _SHORTEST_PIECE and ac_power(samples) < QUIET_POWER
         self._quiet_samples = self._quiet_samples + len(samples) if is_quiet else 0
         no_echo = start is None or (self._canceller is not None and self._canceller.ruled_out)
         skip = no_echo and self._quiet_samples >= _SETTLING_SAMPLES

@@ -148,7 +148,7 @@ async def test_a_quiet_call_is_warned_and_ended_but_sound_or_a_pause_keeps_it():
     await stream(phone, 59, 0.01)  # a room's noise
     assert not error(phone)
     await stream(phone, 2, 0)
-    assert (error(phone)["code"], warnings(phone)) == ("idle_timeout", ["idle_ending"] * 2)
+    assert (error(phone)["code"], warnings(phone)) == ("idle_timeout", ["idle_ending", "idle_lifted", "idle_ending"])
 
 
 @simulated

@@ -292,7 +292,7 @@ async def test_a_bad_setting_is_refused_by_name(config, cause):
 async def test_a_quiet_question_on_an_offset_is_heard_and_the_offset_alone_is_idle(offset):
     recorded = read_audio(DATA / "questions" / "dc.flac")
     caller = Phone(unit_engine(), SpeechModels(ScriptedRecogniser("hello")), noise=0)
-    caller.server.context.options = replace(caller.server.context.options, idle_seconds=9)
+    caller.server.context.options = replace(caller.server.context.options, idle_seconds=6)
     await caller.dial({"transcripts": True}, barge_in=False)
     caller.server.context.engine.conversations[0]._answer = lambda *_: UnitResult(0, True)
     await caller.stay(7.92, recorded - recorded.mean() + np.float32(offset))

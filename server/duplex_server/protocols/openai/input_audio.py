@@ -6,7 +6,7 @@ from itertools import chain
 
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_model.history import Item, turn_item
-from duplex_server.events import Speech
+from duplex_server.events import BufferedAudio, Speech
 from duplex_server.media.audio_codecs import Format, Resampler
 from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.outbox import Outbox
@@ -54,12 +54,18 @@ class InputAudioBuffer:
         if not session.rules.detects:
             self.close_turn()
 
-    def append(self, data: bytes) -> None:
-        added_s = len(data) / self._session.input_format.bytes_per_s
-        if not self._session.rules.detects and self.buffered_s + added_s > BUFFER_S:
+    def append(self, data: bytes) -> list[BufferedAudio]:
+        """Returns the audio if it has to wait for a commit."""
+        audio_format, is_manual = self._session.input_format, not self._session.rules.detects
+        if is_manual and self.buffered_s + len(data) / audio_format.bytes_per_s > BUFFER_S:
             problem = f"The audio would take the buffer over the limit of {BUFFER_S} s. Commit or clear it first."
             raise RefusedError("input_audio_buffer_full", problem, "audio")
+        start = len(self._buffer) - len(self._buffer) % audio_format.sample_bytes
         self._buffer += data
+        if not is_manual:
+            return []
+        end = len(self._buffer) - len(self._buffer) % audio_format.sample_bytes
+        return [BufferedAudio(audio_format.decode(bytes(self._buffer[start:end])), audio_format.rate)]
 
     def release(self) -> Iterable[Input]:
         """Returns the buffered audio, unless it has to wait for a commit."""

@@ -116,10 +116,10 @@ class OpenAIProtocol:
         return self._outbox.drain()
 
     def _append(self, audio: bytes) -> Iterable[Request]:
-        self._audio.append(audio)
+        buffered = self._audio.append(audio)
         if not (self._initial or self._configured) and self._audio.buffered_s < _EARLY_S:
             return ()
-        return self._started()
+        return self._started(buffered)
 
     def _handle(self, fields: Json, event_id: str | None) -> Iterable[Request]:
         kind = messages.PARSER.parse(messages.ClientEvent, fields).type
