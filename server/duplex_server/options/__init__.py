@@ -40,7 +40,10 @@ class ServerOptions:
         Path | None, Option("Where voices and recordings are kept.", "duplex-server in your XDG data folder")
     ] = None
     record: Annotated[bool, Option("Record every call: audio, frames, text and timings.")] = False
-    record_days: Annotated[float, Option("Delete recordings that are older than this.", positive=True)] = 7
+    record_days: Annotated[
+        float | None,
+        Option("Delete recordings that are older than this.", "7, or as an earlier recording says", positive=True),
+    ] = None
     record_gib: Annotated[float, Option("Delete the oldest recordings beyond this size.", positive=True)] = 10
     log_format: Annotated[Literal["text", "json"], Option("json writes one object a line.")] = "text"
     no_call_log: Annotated[bool, Option("Do not log each call's start, resume and end, only its faults.")] = False

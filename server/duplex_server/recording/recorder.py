@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import os
 import tempfile
 import threading
@@ -19,12 +20,13 @@ from duplex_server.events import Answer, Ended, Event, Pause, Played, Request, S
 from duplex_server.media.voices import default_data_dir
 from duplex_server.options import ServerOptions
 from duplex_server.recording import layout
-from duplex_server.recording.retention import Retention
+from duplex_server.recording.retention import DAY_S, Retention
 from duplex_server.recording.writer import RECORDED_TYPES, Stopped, TimedItem, Writer
 from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
+KEEP_DAYS = 7
 WRITE_EVERY_S = 1.0
 SWEEP_EVERY_S = 60.0
 CLOSE_TIMEOUT_S = 5.0
@@ -126,13 +128,18 @@ class Recorder:
 
 
 class Recordings:
-    """Does nothing without `--record`. Its threads are daemons, so a hung disk cannot block the server's exit."""
+    """Without `--record`, it only deletes recordings that have expired.
+
+    Its threads are daemons, so a hung disk cannot block the server's exit.
+    """
 
     def __init__(self, options: ServerOptions, on_failure: Callable[[], object]) -> None:
         self.on = options.record
         self.root = Path(os.path.expanduser(options.data_dir or default_data_dir())) / "recordings"  # noqa: PTH111
         self._on_failure, self._max_bytes = on_failure, options.record_gib * 2**30
-        self._retention = Retention(self.root, options.record_days * 86_400, self._max_bytes)
+        self._keep_days = options.record_days or KEEP_DAYS
+        limits = (options.record_days or math.inf) * DAY_S, self._max_bytes, self._keep_days * DAY_S
+        self._retention = Retention(self.root, *limits) if self.on else Retention(self.root)
         self._recorders: dict[str, Recorder] = {}
         self._backlog = Backlog()
         self._unswept_bytes = 0
@@ -144,8 +151,10 @@ class Recordings:
         if self.on:
             await asyncio.to_thread(self._prepare)
             self._writer_thread.start()
-            threading.Thread(target=self._retention_loop, name="retention", daemon=True).start()
             log.info("Every call is recorded in %s", self.root)
+        else:
+            self._sweep_due.set()
+        threading.Thread(target=self._retention_loop, name="retention", daemon=True).start()
 
     async def close(self) -> None:
         self._closing.set()
@@ -161,6 +170,7 @@ class Recordings:
         header = {
             "call": call_id,
             "began": began.isoformat(timespec="milliseconds"),
+            "keep_days": self._keep_days,
             "protocol": "openai" if start.speech_events else "openbmb",
             "key_name": key_name or None,
             "engine": public_facts(engine),

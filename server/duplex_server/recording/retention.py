@@ -1,18 +1,22 @@
-"""Deletes recordings beyond the age and size limits. Several servers may share one folder."""
+"""Deletes recordings that have expired, or are beyond a server's limits. Several servers may share one folder."""
 
 import fcntl
 import logging
+import math
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from duplex_server.recording import layout
 
 log = logging.getLogger(__name__)
 
+DAY_S = 86_400
 _FIRST_LINE_BYTES = 2**16
+_LAST_LINES_BYTES = 2**13
 _FIRST_LINE_GRACE_S = 60  # a new recording counts as in progress for this long before its first line
 
 
@@ -22,6 +26,7 @@ class _Stored(NamedTuple):
     size: int
     in_progress: bool
     key_name: str
+    expires_at: float | None  # None if it does not say
 
 
 def _deletion_order(stored: _Stored) -> tuple[bool, float, str]:
@@ -29,8 +34,11 @@ def _deletion_order(stored: _Stored) -> tuple[bool, float, str]:
 
 
 class Retention:
-    def __init__(self, root: Path, max_age_s: float, max_bytes: float) -> None:
-        self._root, self._max_age_s, self._max_bytes = root, max_age_s, max_bytes
+    def __init__(
+        self, root: Path, max_age_s: float = math.inf, max_bytes: float = math.inf, default_age_s: float = math.inf
+    ) -> None:
+        """A recording's own expiry always applies. `default_age_s` is for one that has none."""
+        self._root, self._max_age_s, self._max_bytes, self._default_age_s = root, max_age_s, max_bytes, default_age_s
         self._finished: dict[str, _Stored] = {}  # these no longer change, so each is measured once
         self._undeletable: set[str] = set()
 
@@ -39,9 +47,13 @@ class Retention:
         stored = self._list(now)
         self._finished = {each.name: each for each in stored if not each.in_progress}
         self._undeletable &= self._finished.keys()
-        too_old = [each.name for each in self._finished.values() if now - each.written_at > self._max_age_s]
+        too_old = [each.name for each in self._finished.values() if now > self._due_at(each)]
         gone = {name for name in too_old if self._delete(name)}
         return self._make_room([each for each in stored if each.name not in gone])
+
+    def _due_at(self, stored: _Stored) -> float:
+        expires_at = stored.written_at + self._default_age_s if stored.expires_at is None else stored.expires_at
+        return min(expires_at, stored.written_at + self._max_age_s)
 
     def _make_room(self, stored: list[_Stored]) -> list[str]:
         """Always deletes from the key that holds the most, so a key within an equal share loses nothing."""
@@ -86,6 +98,8 @@ class Retention:
                 except BlockingIOError:
                     locked = True
                 status = os.fstat(file.fileno())
+                header = layout.decode_line(head.removesuffix(b"\n")) or {}
+                expires_at = _expiry(header, file, status)
             size = status.st_size
             for media in layout.MEDIA:
                 with suppress(FileNotFoundError):
@@ -93,8 +107,7 @@ class Retention:
         except OSError:
             return None
         in_progress = locked or (not head and now - status.st_mtime < _FIRST_LINE_GRACE_S)
-        header = layout.decode_line(head.removesuffix(b"\n")) or {}
-        return _Stored(status.st_mtime, name, size, in_progress, str(header.get("key_name") or ""))
+        return _Stored(status.st_mtime, name, size, in_progress, str(header.get("key_name") or ""), expires_at)
 
     def _delete(self, name: str) -> bool:
         """Deletes only the recording's own files. The folder stays if it holds any others."""
@@ -111,3 +124,15 @@ class Retention:
             folder.rmdir()
         del self._finished[name]
         return True
+
+
+def _expiry(header: layout.Entry, events: BinaryIO, status: os.stat_result) -> float | None:
+    """It counts from the time of the last line, since a copy or a restored backup has a new modification time."""
+    if not isinstance(days := header.get("keep_days"), int | float):
+        return None
+    events.seek(max(0, status.st_size - _LAST_LINES_BYTES))
+    entries = filter(None, map(layout.decode_line, reversed(events.read(_LAST_LINES_BYTES).split(b"\n"))))
+    ended_at = status.st_mtime
+    with suppress(KeyError, TypeError, ValueError):
+        ended_at = min(ended_at, datetime.fromisoformat(header["began"]).timestamp() + next(entries, {})["t"])
+    return ended_at + days * DAY_S

@@ -2,16 +2,24 @@
 
 import os
 import shutil
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duplex_server.recording import layout
-from duplex_server.recording.retention import Retention
+from duplex_model.engine import CallOptions
+from duplex_server.events import Start
+from duplex_server.options import ServerOptions
+from duplex_server.recording import layout, recorder
+from duplex_server.recording.retention import DAY_S, Retention
 from duplex_server.recording.writer import Writer
+from tests.server.fakes import FakeEngine
 from tests.server.recording.sample import FIXTURE, HEADER, ITEMS, write
+from tests.serving import until
 
 with TemporaryDirectory() as _root:
     SIZE = sum(path.stat().st_size for path in write(Path(_root) / "sample").iterdir())
@@ -87,3 +95,62 @@ def test_nothing_else_is_deleted(tmp_path):
     shutil.copytree(FIXTURE, root / named(5), dirs_exist_ok=True)
     Retention(root, 1, 1).sweep(1e11)
     assert set(tmp_path.rglob("*")) == before
+
+
+def made(root, number, began_at, items=ITEMS, **header):
+    """Its files have the present time, as those of a restored backup do."""
+    writer = Writer(root / named(number), HEADER | header | {"began": datetime.fromtimestamp(began_at, UTC)})
+    writer.write(items)
+    writer.close()
+    return root / named(number)
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({}, {"1 of 3", "10 of 30", "1 of none", "10 of none"}),
+        ({"record_days": 0.5, "record_gib": 1e-9}, {"1 of 3", "10 of 30", "1 of none", "10 of none"}),
+        ({"record": True}, {"1 of 3", "10 of 30", "1 of none"}),
+        ({"record": True, "record_days": 90}, {"1 of 3", "10 of 30", "1 of none", "10 of none"}),
+        ({"record": True, "record_days": 2}, {"1 of 3", "1 of none"}),
+    ],
+)
+async def test_a_recordings_own_expiry_holds_whatever_a_later_servers_flags(tmp_path, options, kept):
+    root, folders = tmp_path / "recordings", {}
+    for number, (age, days) in enumerate([(1, 3), (4, 3), (10, 30), (1, None), (10, None)]):
+        at = time.time() - age * DAY_S
+        folder = made(root, number, at, keep_days=days) if days else shutil.copytree(FIXTURE, root / named(number))
+        os.utime(folder / layout.EVENTS, (at, at))
+        folders[f"{age} of {days or 'none'}"] = folder
+    store, sweeps = recorder.Recordings(ServerOptions(data_dir=tmp_path, **options), print), []
+    store._retention.sweep = lambda now, sweep=store._retention.sweep: sweeps.append(sweep(now)) or []
+    await store.start()
+    await until(lambda: sweeps)
+    await store.close()
+    assert {name for name, folder in folders.items() if folder.exists()} == kept
+
+
+@pytest.mark.parametrize(("record_days", "days"), [(None, 7), (0.5, 0.5)])
+async def test_a_new_recording_carries_the_servers_period(tmp_path, record_days, days):
+    store = recorder.Recordings(ServerOptions(data_dir=tmp_path, record=True, record_days=record_days), print)
+    await store.start()
+    store.begin("0" * 16, "", FakeEngine().info, Start(CallOptions()))
+    await store.close()
+    for later_days, left in ((days - 0.1, 1), (days + 0.1, 0)):
+        Retention(store.root).sweep(time.time() + later_days * DAY_S)
+        assert len(list(store.root.iterdir())) == left
+
+
+def test_an_expiry_counts_from_the_end_of_the_call_and_a_copy_does_not_renew_it(tmp_path):
+    folder = made(tmp_path, 1, 1000, [*ITEMS[:-1], (5000, ITEMS[-1][1])], keep_days=1)
+    Retention(tmp_path).sweep(5999 + DAY_S)
+    assert folder.exists()
+    Retention(tmp_path).sweep(6001 + DAY_S)
+    assert not folder.exists()
+
+
+async def test_a_server_that_does_not_record_makes_no_folder(tmp_path):
+    store = recorder.Recordings(ServerOptions(data_dir=tmp_path), print)
+    await store.start()
+    await store.close()
+    assert not list(tmp_path.iterdir())
