@@ -104,6 +104,7 @@ class TestAnOpenDoor:
             assert (await http.get(f"http://{replica}/v1/models", headers=OPEN)).status_code == 401
 
     async def test_one_queue_waits_for_any_replica(self, door):
+        waits = total(door, "duplex_queue_wait_seconds_count")
         async with call(door, **AS_OPEN) as first, call(door, **AS_OPEN) as other:
             assert first.engine_pid != other.engine_pid
             async with dial(door, **AS_OPEN) as leaver:
@@ -117,6 +118,7 @@ class TestAnOpenDoor:
                 while (event := await waiter.event())["type"] != "session.created":
                     assert event["type"] in ("session.queue_update", "session.queue_done")
                 assert event["engine"]["details"]["pid"] == other.engine_pid
+            assert total(door, "duplex_queue_wait_seconds_count") == waits + 1
             await hang_up(first)
 
     async def test_a_keys_limit_spans_replicas_and_lasts_while_its_call_can_be_resumed(self, door, http):
@@ -193,7 +195,6 @@ class TestAnOpenDoor:
             assert load(door)[0] == 0
 
     async def test_metrics_have_every_replica_and_count_nothing_twice(self, door):
-        waits = total(door, "duplex_queue_wait_seconds_count")
         async with call(door, **AS_OPEN) as client:
             assert [total(door, f"duplex_{name}{{") for name in ("calls", "slots", "ready", "replica_up")] == [
                 1,
@@ -201,7 +202,6 @@ class TestAnOpenDoor:
                 2,
                 2,
             ]
-            assert total(door, "duplex_queue_wait_seconds_count") == waits + 1
             await hang_up(client)
 
 

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { percentile, stateOf, tablesOf } from "../../web/status/figures.js";
+import { percentile, period, stateOf, tablesOf } from "../../web/status/figures.js";
 import { History } from "../../web/status/history.js";
 import { parse, quantile, total } from "../../web/status/series.js";
 
@@ -76,6 +76,16 @@ test("only what rose lately counts: not a first reading, a newcomer's past or a 
   assert.equal(history.restartedAt, 202_000);
   rise(600_000, `${MISSES} 4`);
   assert.deepEqual(history.between(0, Infinity), []);
+});
+
+test("the recent figures name the time that they cover, also after a long absence", () => {
+  const history = new History();
+  const periods = [0, 2000, 30_000, 60_000, 62_000, 200_000, 202_000].map((at) => {
+    history.add(parse(`${MISSES} 1`), at);
+    return period(history.measured(at - 60_000, at));
+  });
+  const opening = ["measuring", "last 2 s"];
+  assert.deepEqual(periods, [...opening, "last 30 s", "last minute", "last minute", ...opening]);
 });
 
 test("the states are told apart", () => {

@@ -64,10 +64,10 @@ export function stateOf(now, recent) {
   }
   if (!ready) return state("busy", "Loading", "A first start downloads its models, which can take minutes.");
   if (total(recent, MISSES) > LATE_SHARE * total(recent, `${LAG}_count`)) {
-    return state("bad", "Running late", "Over 1% of the last minute's answers took more than a second.");
+    return state("bad", "Running late", "Over 1% of recent answers took more than a second.");
   }
   if (total(recent, "duplex_late_replies_total")) {
-    return state("bad", "Running late", "In the last minute, a caller waited over 3 s for a reply.");
+    return state("bad", "Running late", "A caller has lately waited over 3 s for a reply.");
   }
   if (total(now, "duplex_overloaded") >= ready) {
     return state("busy", "Overloaded", "The load allows no more calls. New callers wait, or are refused.");
@@ -112,6 +112,13 @@ export function percentile(series, histogram, share) {
 export function duration(seconds) {
   if (seconds >= 0.9995) return `${Number(seconds.toFixed(seconds < 10 ? 2 : 0))} s`;
   return `${Number((1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0))} ms`;
+}
+
+/** @param {number} ms over which the recent figures were measured */
+export function period(ms) {
+  const seconds = Math.round(ms / 1000);
+  if (!ms) return "measuring";
+  return Math.abs(seconds - 60) <= 3 ? "last minute" : `last ${Math.max(1, seconds)} s`;
 }
 
 /** @param {number} number */

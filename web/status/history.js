@@ -11,7 +11,7 @@ const OWN_LABELS = ["le", "kind", "stage", "cause", "code", "status", "pool", "p
 export class History {
   /** @type {number | undefined} when a reading last showed that counters had begun again */
   restartedAt;
-  /** @type {{at: number, rises: Series[]}[]} */
+  /** @type {{from: number, at: number, rises: Series[]}[]} */
   #steps = [];
   /** @type {Series[]} */
   #last = [];
@@ -36,7 +36,7 @@ export class History {
         return { ...each, value: each.value - from };
       });
     this.#steps = this.#steps.filter((step) => step.at > at - KEPT_MS && step.at <= at);
-    if (at - this.#lastAt <= LONGEST_GAP_MS) this.#steps.push({ at, rises });
+    if (at - this.#lastAt <= LONGEST_GAP_MS) this.#steps.push({ from: this.#lastAt, at, rises });
     this.#last = reading;
     this.#lastAt = at;
   }
@@ -47,7 +47,24 @@ export class History {
    * @returns {Series[]} the rises that were read after `from` and up to `to`, which are to be summed
    */
   between(from, to) {
-    return this.#steps.filter(({ at }) => at > from && at <= to).flatMap(({ rises }) => rises);
+    return this.#within(from, to).flatMap(({ rises }) => rises);
+  }
+
+  /**
+   * @param {number} from
+   * @param {number} to
+   * @returns {number} the ms over which those rises were measured, which is 0 until there are two readings
+   */
+  measured(from, to) {
+    return this.#within(from, to).reduce((sum, step) => sum + step.at - step.from, 0);
+  }
+
+  /**
+   * @param {number} from
+   * @param {number} to
+   */
+  #within(from, to) {
+    return this.#steps.filter(({ at }) => at > from && at <= to);
   }
 }
 

@@ -1,6 +1,6 @@
 import { element, setText } from "../ui/dom.js";
 import { drawChart } from "./chart.js";
-import { count, duration, LAG, MISSES, percentile, stateOf, tablesOf } from "./figures.js";
+import { count, duration, LAG, MISSES, percentile, period, stateOf, tablesOf } from "./figures.js";
 import { KEPT_MS, RECENT_MS } from "./history.js";
 import { mean, total, valuesOf } from "./series.js";
 
@@ -16,6 +16,8 @@ const DELAY = "duplex_reply_delay_seconds";
  */
 export function showReading(now, history, at) {
   const recent = history.between(at - RECENT_MS, at);
+  const measuredMs = history.measured(at - RECENT_MS, at);
+  for (const label of document.querySelectorAll(".period")) label.textContent = period(measuredMs);
   showState(stateOf(now, recent), "live");
   showLoad(now, recent);
   for (const [id, histogram] of Object.entries({ lag: LAG, delay: DELAY })) {
@@ -25,9 +27,12 @@ export function showReading(now, history, at) {
     drawChart(id, history, at, histogram, MISSES);
   }
   element("no-times").hidden = !(element("lag").hidden && element("delay").hidden);
-  setText("delay-count", count(total(recent, `${DELAY}_count`)));
-  setText("misses", `${count(total(recent, MISSES))} of ${count(total(recent, `${LAG}_count`))}`);
-  element("misses").classList.toggle("alarming", total(recent, MISSES) > 0);
+  const [replies, misses, units] = [`${DELAY}_count`, MISSES, `${LAG}_count`].map((name) =>
+    total(recent, name),
+  );
+  setText("delay-count", measuredMs ? count(replies) : "–");
+  setText("misses", units ? `${count(misses)} of ${count(units)}` : "–");
+  element("misses").classList.toggle("alarming", misses > 0);
   for (const [id, rows] of Object.entries(tablesOf(now, recent))) {
     element(id).hidden = !rows.length;
     element(id).lastElementChild?.replaceChildren(...rows.map(row));
@@ -69,7 +74,7 @@ function showLoad(now, recent) {
   element("calls-bar").style.setProperty("--share", String(slots && calls / slots));
   setText("queue", count(total(now, "duplex_queue")));
   const waitS = mean(recent, "duplex_queue_wait_seconds");
-  setText("queue-wait", waitS >= 0.1 ? `Mean wait ${duration(waitS)}` : "");
+  setText("queue-wait", Number.isNaN(waitS) ? "" : `Mean wait ${duration(waitS)}`);
   const restarts = total(now, "duplex_engine_restarts_total");
   setText("restarts", count(restarts));
   element("restarts").classList.toggle("alarming", restarts > 0);

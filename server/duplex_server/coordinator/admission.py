@@ -62,8 +62,9 @@ class Admission:
         self._admit()
         began = clock()
         try:
-            await self._wait(waiter, on_queued)
-            self._on_wait(clock() - began)
+            if not waiter.admitted:
+                await self._wait(waiter, on_queued)
+                self._on_wait(clock() - began)
             began = clock()
             yield
         finally:

@@ -15,7 +15,7 @@ from duplex_server.errors import Cause
 from duplex_server.telemetry.latency import Timing
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2.5, 5, 15)
-_WAITS = (0, 1, 2.5, 5, 10, 20, 30, 60, 120)
+_WAITS = (1, 2.5, 5, 10, 20, 30, 60, 120)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 _MISS_S = 1.0
 _LATE_REPLY_S = 3.0
@@ -81,7 +81,7 @@ class Metrics:
             name: Counter(f"duplex_{name}", meaning, labels, registry=registry)
             for name, (meaning, *labels) in _COUNTERS.items()
         }
-        self.queue_wait = histogram("queue_wait", "From asking for a slot to getting it", buckets=_WAITS)
+        self.queue_wait = histogram("queue_wait", "From joining the queue to getting a slot", buckets=_WAITS)
         self._unit_lag = histogram(
             "unit_lag", "From when a live unit's last sample was due by the caller's audio clock to its answer", "kind"
         )

@@ -69,6 +69,16 @@ async def test_callers_wait_in_order_see_their_place_and_past_the_queue_get_a_hi
 
 
 @simulated
+async def test_the_queues_wait_counts_only_callers_who_queued():
+    server = serving(2)
+    first, _, _ = [await dial(server) for _ in range(3)]
+    await asyncio.sleep(10)
+    await first.hang_up()
+    waits = [await server.metric(f"queue_wait_seconds_{part}") for part in ("count", "sum")]
+    assert waits == [1, pytest.approx(10, abs=0.1)]
+
+
+@simulated
 async def test_an_openai_client_waits_too_and_nobody_waits_for_ever():
     server = serving()
     first, patient = await dial(server), await dial(server, query={"model": "m"})
