@@ -1,10 +1,12 @@
-# An example for KubeRay. It has not been run on Kubernetes. docs/guide/cluster.md says what to create first.
+# An example for KubeRay 1.6 or newer. It has not been run on Kubernetes. docs/guide/cluster.md says what to create first.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: duplex
 spec:
+  excludeHeadPodFromServeSvc: true
   serveConfigV2: |
+    proxy_location: Disabled
     applications:
       - name: duplex
         import_path: duplex_server.cluster.deployment:build
@@ -12,11 +14,13 @@ spec:
         args:
           door: duplex-reports:8001
           flags: [--drain-seconds, 120, --log-format, json]
+          drain_file: /tmp/drain
         deployments:
           - name: replica
             num_replicas: 2
   rayClusterConfig:
     rayVersion: 2.61.0
+    authOptions: {mode: token} # KubeRay makes the token, and gives it to Ray's pods
     headGroupSpec:
       rayStartParams: {}
       template:
@@ -31,6 +35,19 @@ spec:
                 - name: DUPLEX_CLUSTER_KEY
                   valueFrom:
                     secretKeyRef: {name: duplex, key: cluster-key}
+                # An update deletes the head with the workers, which must outlast it while they drain.
+                - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "180"}
+              # KubeRay's own probes run wget, and wait for a Serve proxy. The image has no wget, and we run no proxy.
+              readinessProbe: &ready
+                httpGet: &health {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+              livenessProbe: &alive
+                httpGet: *health
+                initialDelaySeconds: 60
+                periodSeconds: 10
+                timeoutSeconds: 5
+                failureThreshold: 30
               resources:
                 limits: {cpu: 2, memory: 4Gi}
     workerGroupSpecs:
@@ -43,6 +60,7 @@ spec:
           metadata:
             labels: *labels
           spec:
+            terminationGracePeriodSeconds: 150 # the drain, and time to close
             securityContext:
               runAsNonRoot: true
               fsGroup: 1000
@@ -50,6 +68,12 @@ spec:
               - name: ray
                 image: *image
                 env: *variables
+                readinessProbe: *ready
+                livenessProbe: *alive
+                lifecycle:
+                  preStop: # returns once the pod's replicas have drained
+                    exec:
+                      command: [sh, -c, touch /tmp/drain && flock /tmp/drain.lock true]
                 resources:
                   limits: {cpu: 16, memory: 48Gi, nvidia.com/gpu: 1}
                 volumeMounts:
@@ -74,13 +98,14 @@ spec:
     metadata:
       labels: {app: duplex-door, app.kubernetes.io/part-of: duplex}
     spec:
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 150
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: door
           image: registry.example.com/duplex-server:cluster
           command: [duplex-server, cluster, --replicas, "0", --reports, "0.0.0.0:8001", --log-format, json]
           env:
+            - {name: DUPLEX_DRAIN_SECONDS, value: "120"}
             - name: DUPLEX_API_KEY
               valueFrom:
                 secretKeyRef: {name: duplex, key: api-key}

@@ -129,6 +129,7 @@ def test_the_kuberay_example_has_a_valid_serve_config():
     built = import_attr(app.import_path)(app.args)._bound_deployment
     assert [each.name for each in app.deployments] == [built.name]
     assert built.ray_actor_options["num_gpus"] == 1
+    assert str(built.init_args[0].drain_file) == app.args["drain_file"]
     [workers] = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
     assert app.deployments[0].num_replicas == workers["replicas"]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -69,10 +70,11 @@ def wants_gpu(choice: EngineChoice) -> bool:
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """`door` is HOST:PORT of its --reports, and `flags` is a list of the server's flags."""
-    door, flags = args.get("door"), args.get("flags", [])
-    if not (isinstance(door, str) and isinstance(flags, list) and args.keys() <= {"door", "flags"}):
-        raise ValueError('args must have door: "HOST:PORT", and may have only a list of flags beside it.')
+    """`door` is HOST:PORT of its --reports, `flags` is a list of the server's flags, and `drain_file` is a path."""
+    door, flags, drain_file = args.get("door"), args.get("flags", []), args.get("drain_file")
+    well_typed = isinstance(door, str) and isinstance(flags, list) and isinstance(drain_file, str | None)
+    if not (door and well_typed and args.keys() <= {"door", "flags", "drain_file"}):
+        raise ValueError('args must have door: "HOST:PORT", and may have only a list of flags and a drain_file.')
     split_address(door)
     configs: list[ReplicaConfig] = []
     parser = typer.Typer(add_completion=False)
@@ -81,7 +83,8 @@ def build(args: Mapping[str, Any]) -> Any:
     @with_engine_flags()
     @with_server_flags
     def read(options: ServerOptions, choice: EngineChoice) -> None:
-        configs.append(ReplicaConfig(door, replace(options, api_key=None), choice, engine_factory))
+        path = Path(drain_file) if drain_file else None
+        configs.append(ReplicaConfig(door, replace(options, api_key=None), choice, engine_factory, path))
 
     parser([str(flag) for flag in flags], standalone_mode=False)
     return application(configs[0], 1, wants_gpu(configs[0].choice))

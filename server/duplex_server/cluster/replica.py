@@ -1,11 +1,14 @@
 """One whole server that gets its calls from the gateway, and reports to it. It knows nothing of Ray."""
 
 import asyncio
+import fcntl
 import logging
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
@@ -38,6 +41,7 @@ from duplex_server.transports.listener import listen
 log = logging.getLogger(__name__)
 
 _REPORT_S = 1.0
+_DRAIN_FILE_EVERY_S = 0.5
 _NOTICE_S = 0.5  # for a report to reach the gateway, and for the calls that it had sent by then to arrive
 
 
@@ -53,10 +57,12 @@ class Replica:
         self._parts = AsyncExitStack()
         self._running: asyncio.Task[None] | None = None
         self._failure: tuple[str, str] | None = None
-        self._leaving = False
+        self._drain_file = config.drain_file
+        self._leaving: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Returns once calls are admitted. Raises `StartupError`."""
+        lock = self._parts.enter_context(_open_lock(self._drain_file)) if self._drain_file else None
         listener = self._parts.enter_context(listen(self._host, 0, self._access))
         self._parts.callback(asyncio.create_task(self._keep_reporting(address_of(listener))).cancel)
         self._parts.push_async_callback(self._server.close)
@@ -66,6 +72,9 @@ class Replica:
             self._failure = error.cause, error.fix
             raise
         self._running = asyncio.create_task(self._server.keep_running())
+        if lock and self._drain_file:
+            await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_SH)  # whoever made the file waits for this lock
+            self._parts.callback(asyncio.create_task(self._leave_when_exists(self._drain_file)).cancel)
         self._coordinator.changed.set()
 
     def check(self) -> None:
@@ -75,7 +84,17 @@ class Replica:
 
     async def stop(self) -> None:
         """Lets calls finish first."""
-        self._leaving = True
+        self._leaving = self._leaving or asyncio.create_task(self._leave())
+        await self._leaving
+
+    async def _leave_when_exists(self, drain_file: Path) -> None:
+        """Kubernetes stops a pod without a word to Serve, so the pod's preStop hook makes this file."""
+        while not await asyncio.to_thread(drain_file.exists):  # noqa: ASYNC110 (another process makes it)
+            await asyncio.sleep(_DRAIN_FILE_EVERY_S)
+        log.info("The replica drains, since %s exists.", drain_file)
+        self._leaving = self._leaving or asyncio.create_task(self._leave())
+
+    async def _leave(self) -> None:
         self._coordinator.changed.set()
         try:
             await asyncio.sleep(_NOTICE_S)
@@ -130,6 +149,14 @@ class Replica:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
                     await coordinator.changed.wait()
+
+
+def _open_lock(drain_file: Path) -> BinaryIO:
+    try:
+        return Path(f"{drain_file}.lock").open("ab")
+    except OSError as error:
+        cause = f"{drain_file}.lock cannot be written: {error.strerror}."
+        raise StartupError(cause, "Put drain_file in a folder that this user may write in.") from None
 
 
 @dataclass(frozen=True)

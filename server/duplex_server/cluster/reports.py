@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
@@ -44,6 +45,7 @@ class ReplicaConfig:
     options: ServerOptions
     choice: EngineChoice
     factory_of: Callable[[EngineChoice], EngineFactory]
+    drain_file: Path | None = None  # the replica drains once this exists
 
 
 def cluster_key() -> str:
