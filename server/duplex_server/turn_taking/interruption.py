@@ -70,6 +70,8 @@ class WordsOrLength:
             return False
         if self.is_command(partial):
             return True
+        if not finished and {word for word, _ in words if not _is_backchannel(word)} == {"no"}:
+            return False  # an "oh" is often heard as "no" until what follows it is known
         if self.sensitivity != "low" and _chance(partial, _OPENERS.__contains__) > scale * max(0.45, 3 * backchannel):
             return True
         first, first_chance = words[0]

@@ -42,6 +42,11 @@ def test_a_command_or_a_question_interrupts_before_it_is_finished(text):
     assert interrupts(partial(text), "normal", finished=False)
 
 
+@pytest.mark.parametrize("text", ["No.", "No, no", "No, I see"])
+def test_a_no_that_may_be_an_oh_waits_for_what_follows(text):
+    assert [interrupts(partial(text), "normal", finished=finished) for finished in (False, True)] == [False, True]
+
+
 def test_one_unknown_word_counts_only_when_it_is_whole_and_sure():
     assert interrupts(partial("Louder"), "normal", finished=True)
     assert not interrupts(partial("Louder"), "normal", finished=False)
