@@ -7,14 +7,13 @@ The rule, with a warning for each step that loses something:
 3. System items beyond half of the room are left out, oldest first, and so is the start of the live turn.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from duplex_model.engine import Notice, ToolCall
 from duplex_model.history import Item
-from duplex_model.tools import NO_RESULT_YET, TEXT_CUT, cut_to_fit
+from duplex_model.tools import NO_RESULT_YET, TEXT_CUT, cut_to_fit, longest_fit
 
 CONTEXT_TRIMMED = Notice("context_trimmed", "The model's context is full, so it no longer reads the oldest words.")
 SYSTEM_TRIMMED = Notice("context_trimmed", "The model's context is full, so it does not read the oldest system items.")
@@ -153,5 +152,5 @@ def _start_of(item: Item, cost: _Cost, room: int) -> Item:
 
 def _end_of(item: Item, cost: _Cost, room: int) -> Item:
     """A question usually comes last."""
-    start = bisect_left(range(len(item.text)), True, key=lambda at: cost(replace(item, text=item.text[at:])) <= room)
-    return replace(item, text=item.text[start:])
+    kept = longest_fit(len(item.text), lambda length: cost(replace(item, text=item.text[-length:])) <= room)
+    return replace(item, text=item.text[len(item.text) - kept :])

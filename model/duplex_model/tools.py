@@ -10,6 +10,7 @@ from duplex_model.engine import Notice, Tool
 NO_RESULT_YET = "The result has not come yet."
 TEXT_CUT = Notice("text_cut", "A result or an instruction was too long for the model, which reads only its start.")
 MOST_CALLS = 16  # in one answer
+_FIRST_TRY_CHARACTERS = 256
 
 
 def declarations(tools: Sequence[Tool]) -> list[dict[str, object]]:
@@ -37,6 +38,12 @@ def new_call_id() -> str:
 
 def cut_to_fit(text: str, fits: Callable[[str], bool]) -> str:
     """Shortens `text` until it fits, since part of a result is more useful than none."""
-    if fits(text):
-        return text
-    return text[: max(0, bisect_left(range(len(text)), True, key=lambda end: not fits(text[:end])) - 1)]
+    return text[: longest_fit(len(text), lambda length: fits(text[:length]))]
+
+
+def longest_fit(most: int, fits: Callable[[int], bool]) -> int:
+    """Tries short lengths first, so that the cost follows what is kept and not what was given."""
+    fitting, length = 0, min(most, _FIRST_TRY_CHARACTERS)
+    while fitting < most and fits(length):
+        fitting, length = length, min(most, 4 * length)
+    return fitting + bisect_left(range(fitting + 1, length), True, key=lambda each: not fits(each))

@@ -42,12 +42,12 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
         status = await sessions.context.coordinator.status()
         if status.engine is None:
             return JSONResponse({"ready": False, "reason": status.why_closed}, status_code=503)
-        info = sessions.context.describe(status.engine)
+        info = sessions.context.describe(status.engine) if status.recognisers else status.engine
         shown: dict[str, object] = {"engine": public_facts(replace(info, details={}))}
         with suppress(EndOfCallError):
             access.key_of(request)
-            load = {"calls": status.calls, "queue": status.waiting, "vitals": status.vitals}
-            shown = {"engine": public_facts(info), **load}
+            load = {"calls": status.calls, "queue": status.waiting, "recognisers": status.recognisers}
+            shown = {"engine": public_facts(info), **load, "vitals": status.vitals}
         return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
 
     @app.websocket("/v1/realtime")

@@ -51,7 +51,8 @@ REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speec
 
 # Chats, files and voices
 MEDIA_SECONDS = 300  # One clip or video, and all the audio of a chat. 400, or `bad_chat`
-MEDIA_TIMEOUT_S = 30.0  # The time to decode one file. 400, or `bad_chat`
+MEDIA_TIMEOUT_S = 30.0  # The CPU time to decode one file. 400, or `bad_chat`
+MEDIA_MEMORY_BYTES = 512 * 2**20  # The memory to decode one file, on Linux. 400, or `bad_chat`
 PICTURE_SIDE = 2048  # Pixels on a picture's longer side. It is scaled down
 CHAT_FILES = 64  # Files in a chat. 400, or `bad_chat`
 CHAT_DECODING_S = 60.0  # The time to decode all of a chat's files. 400, or `bad_chat`

@@ -42,6 +42,9 @@ class SpeechModels:
         await asyncio.sleep(self.delay_s)
         return getattr(self.recogniser, method)(*arguments)
 
+    def usage(self):
+        return 0, 0
+
 
 class InProcess(Server):
     """It has no port and no child process. Without `models` it cannot detect speech."""

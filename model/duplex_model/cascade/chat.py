@@ -1,7 +1,8 @@
 """A chat with the CPU engine: transcribes the messages' audio, and speaks the answer clause by clause."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, closing
+from functools import partial
 
 import numpy as np
 
@@ -26,12 +27,12 @@ _GAP_SAMPLES = INPUT_RATE // 10
 async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
     """`default` is the prompt of a chat that has no system message."""
     model, settings = parts.chat, CascadeChatSettings.parse(request.settings)
-    _check(parts, request, settings)
-    asked = [await _transcribed(parts, message) for message in request.messages]
+    await parts.tokenise(partial(_check, parts, request, settings))
+    asked = [message async for message in _transcribed(parts, request.messages)]
     prompt = Prompt() if any(message.role == "system" for message in asked) else default
     asked = prompt.with_time(alternating([*prompt.opening, *asked]))
     declared = [Message("user", declaration_lines(request.tools))] if request.tools else []
-    tokens = sum(map(model.count_tokens, [*asked, *declared]))
+    tokens = await parts.tokenise(lambda: sum(map(model.count_tokens, [*asked, *declared])))
     if (room := model.window_tokens - tokens) < 1:
         raise BadInputError(
             f"The chat is too long: it has {tokens} tokens, and the window holds {model.window_tokens}."
@@ -80,21 +81,30 @@ def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) ->
         raise BadInputError("This server was started without speech.")
     if request.tools and not parts.chat.takes_tools:
         raise BadInputError(NO_TOOLS)
-    text = "".join(part for part in given if isinstance(part, str))
+    _check_length(parts, "".join(part for part in given if isinstance(part, str)))
+
+
+async def _transcribed(parts: Parts, given: Sequence[messages.Message]) -> AsyncIterator[Message]:
+    """Stops as soon as the words are too many for the window."""
+    heard: list[str] = []
+    for message in given:
+        texts = []
+        for part in message.parts:
+            if isinstance(part, str):
+                texts.append(part)
+            elif isinstance(part, np.ndarray):
+                start = len(heard)
+                for piece in _cut_at_gaps(part):
+                    heard += filter(None, [await parts.recognise(piece)])
+                    await parts.tokenise(partial(_check_length, parts, " ".join(heard)))
+                if not heard[start:]:
+                    raise BadInputError("No speech was recognised in a message's sound.")
+                texts.append(" ".join(heard[start:]))
+        yield Message(message.role, "\n".join(texts), call=message.call)
+
+
+def _check_length(parts: Parts, text: str) -> None:
     check_text(text, "The chat", parts.chat.count_tokens, parts.chat.window_tokens)
-
-
-async def _transcribed(parts: Parts, message: messages.Message) -> Message:
-    texts = []
-    for part in message.parts:
-        if isinstance(part, str):
-            texts.append(part)
-        elif isinstance(part, np.ndarray):
-            words = [await parts.run(parts.transcribe, piece) for piece in _cut_at_gaps(part)]
-            if not any(words):
-                raise BadInputError("No speech was recognised in a message's sound.")
-            texts.append(" ".join(filter(None, words)))
-    return Message(message.role, "\n".join(texts), call=message.call)
 
 
 def _cut_at_gaps(audio: Samples) -> Iterator[Samples]:

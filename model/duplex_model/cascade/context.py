@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, Message
+from duplex_model.cascade.llm import Message
 from duplex_model.cascade.llm.rendering import NO_REPLY, alternating, as_instructions
 from duplex_model.cascade.prompt import Prompt
 from duplex_model.context_window import ContextWindow, Fit
 from duplex_model.dialogue.responder import NO_SPEECH
 from duplex_model.engine import Instruct, Notice, Respond, Tool
 from duplex_model.history import Item
+from duplex_model.tokenising import BYTES_PER_TOKEN, may_fit
 from duplex_model.tools import cut_to_fit, declaration_lines
 
 MIN_ROOM_TOKENS = 96  # for the caller's words
@@ -45,7 +46,7 @@ class ChatContext:
         history = list(history)
         wanted = asked.instructions or ("" if history else self.prompt.greeting)
         instructions = cut_to_fit(
-            wanted[: room * CHARACTERS_PER_TOKEN],
+            wanted[: room * BYTES_PER_TOKEN],
             lambda text: self.cost(Item("", "system", text)) <= room // 2,
         )
         last = [Item("", "system", instructions)] if instructions.strip() else []
@@ -65,8 +66,8 @@ class ChatContext:
 
     def cost(self, item: Item) -> int:
         """In tokens, with any note that `alternating` may add for it."""
-        if len(item.text) > self.room_tokens * CHARACTERS_PER_TOKEN:
-            return len(item.text)  # too long in any case, and slow to count
+        if not may_fit(item.text, self.room_tokens):
+            return max(len(item.text), self.room_tokens + 1)
         message = Message("user", as_instructions(item.text)) if item.role == "system" else _message(item)
         return self._count(message) + self._filler_tokens * (item.role == "tool")
 

@@ -26,7 +26,7 @@ from duplex_model.errors import BadInputError, EngineFullError, StartupError
 from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import VoiceActivity
-from duplex_model.speech.recognition import Recogniser
+from duplex_model.speech.recognition import Recogniser, load_and_transcribe
 
 _MAX_THREADS = 8  # models this small gain nothing from more
 _HUNG_S = 120
@@ -76,7 +76,8 @@ class CascadeEngine:
         recogniser = Recogniser.load(options.asr_model, options.asr_language, threads)
         voice = Synthesiser.load(options.tts_voice, threads) if options.speech else None
         speak = voice.speak if voice else None
-        parts = Parts(VoiceActivity.load().stream, recogniser.transcribe, chat, speak, worker)
+        apart = partial(load_and_transcribe, options.asr_model, options.asr_language)
+        parts = Parts(VoiceActivity.load().stream, recogniser.transcribe, chat, speak, worker, apart)
 
         details: dict[str, str | int] = {"device": "CPU", "threads": threads, "window_tokens": chat.window_tokens}
         named = {"recogniser": options.asr_model, "chat": chat.name, "voice": options.tts_voice if speak else "none"}
@@ -84,7 +85,7 @@ class CascadeEngine:
         calls, language = options.max_calls or _default_calls(), voice.language if voice else "en"
         engine = cls(parts, calls, embedded=not options.llm_url, details=details, language=language)
         try:
-            engine._context(CascadeSettings(), Instruct(None))
+            await engine._context(CascadeSettings(), Instruct(None))
         except BadInputError as error:
             raise StartupError(str(error), "Raise --window-tokens.") from None
         # The first run allocates memory and selects kernels. No caller should wait for that.
@@ -110,9 +111,9 @@ class CascadeEngine:
 
     async def open(self, options: CallOptions) -> DialogueConversation:
         settings = CascadeSettings.parse(options.settings)
+        first = await self._context(settings, Instruct(options.system_prompt, options.tools))
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
-        first = Instruct(options.system_prompt, options.tools)
         conversation = DialogueConversation(
             CascadeResponder(self._parts, partial(self._context, settings), first, settings, options.language),
             self._parts.activity(),
@@ -124,7 +125,7 @@ class CascadeEngine:
         return conversation
 
     async def check(self, options: CallOptions) -> None:
-        self._context(CascadeSettings.parse(options.settings), Instruct(options.system_prompt, options.tools))
+        await self._context(CascadeSettings.parse(options.settings), Instruct(options.system_prompt, options.tools))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
         return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt())
@@ -134,7 +135,10 @@ class CascadeEngine:
             await conversation.close()
         await self._parts.chat.close()
 
-    def _context(self, settings: CascadeSettings, instruct: Instruct) -> ChatContext:
+    async def _context(self, settings: CascadeSettings, instruct: Instruct) -> ChatContext:
+        return await self._parts.tokenise(partial(self._new_context, settings, instruct))
+
+    def _new_context(self, settings: CascadeSettings, instruct: Instruct) -> ChatContext:
         chat = self._parts.chat
         check_text(instruct.system_prompt or "", "The system prompt", chat.count_tokens, chat.window_tokens)
         window, tools = settings.window_tokens(chat.window_tokens), instruct.tools if chat.takes_tools else ()

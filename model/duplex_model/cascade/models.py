@@ -1,40 +1,49 @@
 """The models that all calls of the CPU engine share, and the settings that a call or a chat may choose for them."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import ParamSpec, Protocol, TypeVar
 
 from pydantic import Field
 
 from duplex_model.cascade.llm import ChatModel
 from duplex_model.dialogue.responder import DialogueSettings
-from duplex_model.engine import Samples
+from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.fairness import CALLER, FairExecutor
+from duplex_model.isolation import Bounds, isolated
 from duplex_model.settings import MAX_ANSWER_TOKENS, CallSettings
+from duplex_model.tokenising import tokenise
 
 _SHORT_REPLY_TOKENS = 160  # the window always has room for these, and the embedded model rambles beyond them
 _LONG_REPLY_TOKENS = 1024
+_SHORT_SPEECH_SAMPLES = 6 * INPUT_RATE
+_SPEECH_BOUNDS = Bounds("The speech", cpu_seconds=300, memory_bytes=None, urgent=False)  # its length bounds it
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 Args = ParamSpec("Args")
 
 
-class ModelThread(ThreadPoolExecutor):
+class ModelThread(FairExecutor):
     """The one thread that runs every model. Each job uses all the cores in turn, and the event loop stays free."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        super().__init__(1, "models")
-        self._clock, self._lock = clock, threading.Lock()
+        super().__init__("models", clock)
+        self._lock = threading.Lock()
         self._read_at = self._counted_at = clock()
         self._busy, self._busy_s = False, 0.0
 
     def submit(self, job: Callable[Args, Out], /, *args: Args.args, **kwargs: Args.kwargs) -> Future[Out]:
+        caller = CALLER.get()
+
         def timed() -> Out:
-            self._set_busy(True)
+            self._set_busy(self.is_live(caller))  # other work gives way to a new call, so it must not keep one out
             try:
                 return job(*args, **kwargs)
             finally:
@@ -43,7 +52,7 @@ class ModelThread(ThreadPoolExecutor):
         return super().submit(timed)
 
     def busy_ratio(self) -> float:
-        """The share of the time since the previous call in which a job was running, finished or not."""
+        """The share of the time since the previous call in which a live call's job was running, finished or not."""
         with self._lock:
             now = self._count()
             busy_s, elapsed_s, self._busy_s, self._read_at = self._busy_s, now - self._read_at, 0.0, now
@@ -71,9 +80,19 @@ class Parts:
     chat: ChatModel
     speak: Callable[[str], Samples] | None
     worker: ModelThread
+    transcribe_apart: Transcribe | None = None  # it survives pickling, and loads a recogniser of its own
 
     async def run(self, model: Callable[[In], Out], given: In) -> Out:
         return await asyncio.get_running_loop().run_in_executor(self.worker, model, given)
+
+    async def recognise(self, samples: Samples, language: str | None = None) -> str:
+        """Long speech would hold the thread for seconds, so only a live call's gets it. Other goes to a worker."""
+        if self.transcribe_apart and len(samples) > _SHORT_SPEECH_SAMPLES and not self.worker.is_live(CALLER.get()):
+            return await isolated(partial(self.transcribe_apart, samples, language), _SPEECH_BOUNDS)
+        return await self.run(partial(self.transcribe, language=language) if language else self.transcribe, samples)
+
+    async def tokenise(self, work: Callable[[], Out], characters: float = math.inf) -> Out:
+        return await tokenise(work, characters)
 
 
 class CascadeSettings(DialogueSettings):

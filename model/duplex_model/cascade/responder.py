@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from duplex_model.cascade.tts.clauses import ClauseSplitter
 from duplex_model.cascade.utterance import Utterance
 from duplex_model.context_window import ContextWindow, readable
 from duplex_model.dialogue.reply import Reply
+from duplex_model.dialogue.responder import Written
 from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
 from duplex_model.history import History, Item, call_item, reply_item
 from duplex_model.tools import TEXT_CUT
@@ -30,12 +31,12 @@ class CascadeResponder:
     def __init__(
         self,
         parts: Parts,
-        new_context: Callable[[Instruct], ChatContext],
-        first: Instruct,
+        new_context: Callable[[Instruct], Awaitable[ChatContext]],
+        first: ChatContext,
         settings: CascadeSettings,
         language: str | None,
     ) -> None:
-        self._parts, self._new_context, self._context, self._settings = parts, new_context, new_context(first), settings
+        self._parts, self._new_context, self._context, self._settings = parts, new_context, first, settings
         self._language = language
         self.prompt_usage = Usage(self._context.opening_tokens)
         self._history_tokens: int | None = 0  # None: they must be counted again
@@ -92,6 +93,15 @@ class CascadeResponder:
         self._open_turn = None
         self._utterance.clear()
 
+    async def checked(self, written: Written) -> tuple[Written, None]:
+        if not (isinstance(written, Note) and written.call):  # a result is cut to fit instead
+            check = partial(check_text, written.text, "The text", self._chat.count_tokens, self._context.room_tokens)
+            await self._parts.tokenise(check, len(written.text))
+        if isinstance(written, Note):  # so that its count is remembered
+            item = Item("", written.role, written.text, written.call)
+            await self._parts.tokenise(partial(self._context.cost, item), item.characters)
+        return written, None
+
     def add_text(self, text: Text, now_s: float) -> None:
         self._unanswered.add(self._write(Note("user", text.text, item=text.item), now_s).id)
 
@@ -103,8 +113,8 @@ class CascadeResponder:
         self._history.now_s = now_s
         self._history.apply(edit)
 
-    def instruct(self, instruct: Instruct) -> None:
-        self._context = self._new_context(instruct)
+    async def instruct(self, instruct: Instruct) -> None:
+        self._context = await self._new_context(instruct)
 
     async def add_images(self, frames: Frames) -> Notice | None:
         warned, self._frames_refused = self._frames_refused, True
@@ -148,7 +158,8 @@ class CascadeResponder:
             item.text, item.cut_off = heard, True
 
     async def run_idle(self) -> None:
-        await self._chat.prepare(self._context.prefix(self._window, self._history))
+        prefix = partial(self._context.prefix, self._window, list(self._history))
+        await self._chat.prepare(await self._parts.tokenise(prefix))
 
     async def close(self) -> None:
         self._utterance.clear()
@@ -158,8 +169,6 @@ class CascadeResponder:
         self._chat.close()
 
     def _write(self, note: Note, now_s: float) -> Item:
-        if not note.call:  # a result is cut to fit instead
-            check_text(note.text, "The text", self._chat.count_tokens, self._context.room_tokens)
         item = self._history.find(note.item) or self._append(Item(note.item or self._history.new_id()), now_s)
         item.role, item.text, item.call = note.role, note.text, note.call
         return item
@@ -209,7 +218,9 @@ class CascadeResponder:
         if not (asked and asked.instructions) and self._awaits_results(items):
             await asyncio.sleep(_RESULTS_WAIT_S)  # another result starts a new draft
         context.count_with(self._chat.count_tokens, MIN_ROOM_TOKENS)
-        request = self._request = context.request(self._window, items, asked or Respond())
+        copies = [replace(item) for item in items]  # a turn may gain its words meanwhile
+        fit = partial(context.request, self._window, copies, asked or Respond())
+        request = self._request = await self._parts.tokenise(fit)
         must_call = asked.must_call if asked and asked.tools is not None else context.instruct.must_call
         max_tokens = settings.reply_tokens(self._parts.chat, request.tokens)
         self._is_lowered = max_tokens < (settings.max_turn_tokens or 0)

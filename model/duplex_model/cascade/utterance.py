@@ -1,7 +1,6 @@
 """One spoken turn's audio, which is recognised in pieces while the caller is still speaking."""
 
 import asyncio
-from functools import partial
 
 import numpy as np
 
@@ -63,9 +62,7 @@ class Utterance:
         return [*self._pieces, *filter(None, [self._tentative])]
 
     def _recognise(self) -> "asyncio.Future[str]":
-        transcribe = self._parts.transcribe
-        transcribe = partial(transcribe, language=self._language) if self._language else transcribe
-        return asyncio.ensure_future(self._parts.run(transcribe, np.concatenate(self._frames)))
+        return asyncio.ensure_future(self._parts.recognise(np.concatenate(self._frames), self._language))
 
     def _end_piece(self, piece: "asyncio.Future[str]") -> None:
         self._pieces.append(piece)

@@ -57,7 +57,9 @@ class DialogueConversation:
                 self._dialogue.edit(edit)
             case engine.Instruct() as instruct:
                 try:
-                    self._dialogue.instruct(instruct)
+                    await self._responder.instruct(instruct)
+                    if self._open:
+                        self._dialogue.on_new_prompt()
                 except BadInputError as error:
                     await self._outputs.put(Notice("bad_prompt", f"{error} The call keeps the one that it had."))
             case engine.Respond() as request:
@@ -181,13 +183,17 @@ class DialogueConversation:
     async def _add_written(self, written: engine.Text | engine.Note) -> None:
         await self._outputs.wait_for_room()
         await self._responder.wait_for_backlog()
-        if not self._open:
-            return
         try:
             if isinstance(written, engine.Note):
-                self._dialogue.add_note(written)
-            elif text := written.text.strip():
-                self._dialogue.add_text(replace(written, text=text))
+                note, notice = await self._responder.checked(written)
+                if notice:
+                    self._outputs.put_now(notice)
+                if self._open:
+                    self._dialogue.add_note(note)
+            elif written.text.strip():
+                text, _ = await self._responder.checked(replace(written, text=written.text.strip()))
+                if self._open:
+                    self._dialogue.add_text(text)
             else:
                 raise BadInputError("The text is empty.")
         except BadInputError as error:

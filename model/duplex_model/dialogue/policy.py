@@ -114,8 +114,7 @@ class Dialogue:
 
     def add_note(self, note: engine.Note) -> None:
         """Raises `BadInputError`."""
-        if notice := self._responder.add_note(note, self.heard_s):
-            self._outputs.put_now(notice)
+        self._responder.add_note(note, self.heard_s)
         self._unasked_results = self._unasked_results + 1 if note.role == "tool" else 0
         self._has_news = True
         self._redraft()
@@ -130,9 +129,7 @@ class Dialogue:
         self._responder.edit(edit, self.heard_s)
         self._redraft_if_stale()
 
-    def instruct(self, instruct: engine.Instruct) -> None:
-        """Raises `BadInputError`."""
-        self._responder.instruct(instruct)
+    def on_new_prompt(self) -> None:
         self._redraft()
 
     def respond(self, request: engine.Respond) -> None:

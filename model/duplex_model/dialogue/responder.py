@@ -1,7 +1,7 @@
 """The interface between the turn-taking policy and a model."""
 
 import asyncio
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from pydantic import Field
 
@@ -12,6 +12,8 @@ from duplex_model.settings import CallSettings
 
 NO_SPEECH = "[no speech]"  # stands in for the caller's turn, where a model needs one and there was none
 PLAYBACK_BUFFER_MS = 40  # speech is sent ahead of real time, so a player hardly needs to buffer
+
+Written = TypeVar("Written", Text, Note)
 
 
 class DialogueSettings(CallSettings):
@@ -40,15 +42,18 @@ class Responder(Protocol):
     def discard_audio(self) -> None:
         """Forgets the audio since the latest `close_turn`."""
 
+    async def checked(self, written: Written) -> tuple[Written, Notice | None]:
+        """What `add_text` or `add_note` takes, with a warning if it was cut. Raises `BadInputError`."""
+
     def add_text(self, text: Text, now_s: float) -> None:
         """Raises `BadInputError`."""
 
-    def add_note(self, note: Note, now_s: float) -> Notice | None:
+    def add_note(self, note: Note, now_s: float) -> None:
         """Raises `BadInputError`."""
 
     def edit(self, edit: Place | Remove, now_s: float) -> None: ...
 
-    def instruct(self, instruct: Instruct) -> None:
+    async def instruct(self, instruct: Instruct) -> None:
         """Raises `BadInputError`."""
 
     async def add_images(self, frames: Frames) -> Notice | None: ...

@@ -93,7 +93,7 @@ class MiniCPMOEngine:
 
     async def check(self, options: CallOptions) -> None:
         DuplexSettings.parse(options.settings)
-        prompt_tokens(self._model, prompt_of(Instruct(options.system_prompt, options.tools)))
+        await prompt_tokens(self._model, prompt_of(Instruct(options.system_prompt, options.tools)))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
         return answer_chat(self._model, request, self._steer_answer())

@@ -1,7 +1,7 @@
 """The loaded model, which all calls share."""
 
-import asyncio
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -11,13 +11,14 @@ import torch
 from duplex_model.engine import Frames, Samples
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.hub import local_folder
+from duplex_model.isolation import isolated
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, OWN_VOICE, RESTORE_FILES, fetch
 from duplex_model.minicpmo.loading.loader import Loader, open_device
 from duplex_model.minicpmo.loading.random_weights import stand_in_files
 from duplex_model.minicpmo.nn.sampling import CodeParams
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions
-from duplex_model.minicpmo.processing.images import Frame, cut_frame
+from duplex_model.minicpmo.processing.images import FRAME_BOUNDS, Frame, cut_frame
 from duplex_model.minicpmo.processing.prompt import frame_tokens
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.memory import CACHED_VOICES
@@ -106,7 +107,7 @@ class MiniCPMO:
 
     async def frame(self, image: bytes, max_slices: int = 1) -> Frame:
         """Decodes and slices a JPEG or PNG file for `DuplexCapability.prefill`."""
-        return await asyncio.to_thread(cut_frame, image, max_slices, self.config.vision)
+        return await isolated(partial(cut_frame, image, max_slices, self.config.vision), FRAME_BOUNDS)
 
     async def frames(self, given: Frames, max_slices: int) -> list[Frame]:
         """Decodes the frames of one message, which must fit in a unit."""

@@ -73,7 +73,7 @@ def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: i
         if codec.width * codec.height > MAX_PIXELS:
             raise BadInputError(f"{_name(source)} has frames over the limit of {MAX_PIXELS // 10**6} million pixels.")
         codec.options["max_pixels"] = str(MAX_PIXELS)  # a stream may change its size
-        videos[0].thread_type = "AUTO"
+        videos[0].thread_type, codec.thread_count = "AUTO", 2  # each holds frames of its own
         images: list[bytes] = []
         showing: VideoFrame | None = None
         origin_s, seconds = _audio_start_s(container), 0.0

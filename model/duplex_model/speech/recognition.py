@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +158,14 @@ class Recogniser:
     def _text(self, tokens: Sequence[str]) -> str:
         text: str = self._decoder.decode([token for token in tokens if not token.startswith("<|")])
         return text
+
+
+_load_once = cache(Recogniser.load)
+
+
+def load_and_transcribe(model: str, default_language: str, samples: Samples, language: str | None = None) -> str:
+    """For a worker process, which keeps the recogniser for its next job."""
+    return _load_once(model, default_language, 1).transcribe(samples, language)
 
 
 def _softmax(logits: Samples) -> Samples:

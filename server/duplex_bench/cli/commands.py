@@ -37,7 +37,8 @@ NO_RUN = 2
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
     "Other commands: table measures the performance table, turns tests interruptions, churn and soak look for leaks, "
-    "compare finds regressions, report draws a result, and replay and export take a recording of a call."
+    "isolation sets costly input beside a call, compare finds regressions, report draws a result, "
+    "and replay and export take a recording of a call."
 )
 
 app = Typer(
@@ -218,6 +219,24 @@ def soak(
     from duplex_bench.suites.soak import FULL, SHORT, measure, show  # it imports PyTorch
 
     result = measure(checkpoint, SHORT if short else FULL, hours, _progress)
+    _conclude(result, show, json, met=all(check.met for check in result.checks))
+
+
+@app.command(epilog="Flags after -- go to every server that it starts.")
+def isolation(
+    context: Context,
+    inputs: Annotated[list[str] | None, Argument(help="Names of costly inputs, or scaling. Default: all.")] = None,
+    server: Annotated[list[str] | None, Option(help="minicpmo, cascade or cascade-url. Default: all.")] = None,
+    checkpoint: Annotated[Path, Option(metavar="FOLDER", help="A tiny checkpoint.")] = Path("tests/data/tiny"),
+    seconds: Annotated[int, Option(min=1, help="Of the healthy call beside each input.")] = 22,
+    memory_mb: Annotated[int, Option(min=1, help="A server whose processes pass this is killed.")] = 2500,
+    json: _Json = None,
+) -> None:
+    """Run a healthy call beside each costly input of another key, and check its lag and the server's memory."""
+
+    from duplex_bench.suites.isolation.suite import Suite, show  # it imports PyTorch
+
+    result = Suite(checkpoint, context.obj, seconds, memory_mb, _progress).measure(server, inputs)
     _conclude(result, show, json, met=all(check.met for check in result.checks))
 
 

@@ -1,7 +1,7 @@
 """A server's memory, pools and tasks, and whether they stay as they were."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from duplex_bench.client.address import Address, ask_status
-from duplex_bench.results.report import CPU
+from duplex_bench.load.launch import tree_rss_bytes
 
 MEMORY, POOL, TASKS, BLOCKS = "_used_bytes", "_pool_share", "_tasks", "_blocks"
 CACHED_VOICES = 8  # that an idle server keeps, so that its pools can be compared only once it has met as many
@@ -26,16 +26,16 @@ class Check:
 
 
 class Gauges:
-    """The server's vitals and its `calls`. On its own machine, also the RSS and CPU use of its workers."""
+    """The server's vitals and its `calls`. On its own machine, also its processes."""
 
     def __init__(self, address: Address) -> None:
-        self._address, self._workers = address, list[psutil.Process]()
+        self._address = address
         self._server = _server_process(address) if address.loopback else None
-        self.sees_workers = self._server is not None
+        self.sees_processes = self._server is not None
 
     def read(self) -> dict[str, float]:
         status = ask_status(self._address)
-        return {**status.vitals, **dict(self._worker_gauges()), "calls": status.other_calls}
+        return {**status.vitals, "calls": status.other_calls}
 
     def when_idle(self, calls: int = 0) -> dict[str, float]:
         """Waits until only `calls` are left, and then for new vitals. Each process takes them about once a second."""
@@ -51,22 +51,22 @@ class Gauges:
         processes = [self._server, *self._server.children(recursive=True)] if self._server else []
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
+    def rss_bytes(self) -> int:
+        """Of all the server's processes, if it is on this machine."""
+        return tree_rss_bytes(self._server) if self._server else 0
+
+    def kill(self) -> None:
+        """The server's other processes end with it."""
+        if self._server:
+            with suppress(psutil.NoSuchProcess):
+                self._server.kill()
+
     def _first(self, wanted: Callable[[Mapping[str, float]], bool]) -> dict[str, float]:
         """Or the last, if none is."""
         deadline_s = time.monotonic() + _TIMEOUT_S
         while not wanted(reading := self.read()) and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)
         return reading
-
-    def _worker_gauges(self) -> Iterator[tuple[str, float]]:
-        with suppress(psutil.Error):
-            for process in self._server.children() if self._server else ():
-                if process not in self._workers and "duplex_server.ipc.worker" in process.cmdline():
-                    self._workers.append(process)
-        for number, process in enumerate(self._workers, 1):
-            with suppress(psutil.Error):
-                yield f"worker{number}{MEMORY}", process.memory_info().rss
-                yield f"worker{number}{CPU}", round(process.cpu_percent() / 100, 3)  # since the last reading
 
 
 def _server_process(address: Address) -> psutil.Process | None:

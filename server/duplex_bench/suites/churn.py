@@ -222,8 +222,6 @@ def measure(address: Address, launch: Launch | None, plan: Plan, progress: Calla
     with suppress(BenchError):
         after = gauges.idle_again(before)
     notes = [report.SCRIPTED_NOTE] * server.scripted
-    if not gauges.sees_workers:
-        notes.append("The server was not found on this machine, so its worker processes' memory is left out.")
     if 100 * totals.counts["late_sends"] > totals.counts["sends"]:
         notes.append(report.LATE_NOTE)
     return Result(

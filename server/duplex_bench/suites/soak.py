@@ -273,7 +273,7 @@ def measure(checkpoint: Path, mix: Workload, hours: int, progress: Callable[[str
 
 async def _soak(address: Address, launch: Launch, mix: Workload, count: int, progress: Callable[[str], None]) -> Result:
     server, gauges, callers, hours = ask_status(address), Gauges(address), Callers(address, mix), list[Hour]()
-    if not gauges.sees_workers:
+    if not gauges.sees_processes:
         raise BenchError("This system does not show the server's processes, so their CPU time cannot be read.")
     started_s = time.perf_counter()
     for _ in range(CACHED_VOICES):

@@ -14,11 +14,12 @@ from duplex_model.messages import ChatRequest, Finished, Piece
 from duplex_server.api.chat_request import ParsedChat, decode_messages, files_of, parse_chat
 from duplex_server.api.chat_response import ChatResponse, StopSequences, StreamedResponse, WholeResponse
 from duplex_server.api.endpoint import RequestContext
-from duplex_server.api.errors import ApiError, for_param, invalid
+from duplex_server.api.errors import for_param, invalid
 from duplex_server.engine.client import EngineClient
 from duplex_server.errors import STOPPING, Cause, EndOfCallError
 from duplex_server.media.audio_codecs import encode_file
 from duplex_server.media.chat_files import ChatFiles
+from duplex_server.media.files import bounds
 from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
@@ -32,12 +33,8 @@ async def complete(server: ServerContext, context: RequestContext) -> None:
 
 
 async def _complete(server: ServerContext, context: RequestContext, body: bytes) -> None:
-    parse = partial(parse_chat, body)
-    if len(body) <= _QUICK_BODY_BYTES:
-        chat = parse()
-    else:
-        async with server.coordinator.upload_slot(context.owner.name):
-            chat = await server.media.run(parse, ApiError)
+    parse, run = partial(parse_chat, body), server.coordinator.run_media
+    chat = parse() if len(body) <= _QUICK_BODY_BYTES else await run(parse, bounds("The request"))
     try:
         async with server.slot(context.owner, logs.CALL_ID.get() or ""):
             engine = server.engine
@@ -58,7 +55,8 @@ async def _engine_request(server: ServerContext, owner: str, chat: ParsedChat, e
         raise invalid(seen[0].param, f"cannot be used: the engine {engine.name} does not see.", "unsupported_parameter")
     with for_param("audio.voice"):
         voice = await server.voices.read(owner, chat.voice) if chat.voice else None
-    return replace(chat.request, voice=voice, messages=await decode_messages(chat.messages, ChatFiles(server.media)))
+    messages = await decode_messages(chat.messages, ChatFiles(server.coordinator.run_media))
+    return replace(chat.request, voice=voice, messages=messages)
 
 
 async def _whole(server: ServerContext, engine: EngineClient, chat: ParsedChat, request: ChatRequest) -> Json:
@@ -66,7 +64,8 @@ async def _whole(server: ServerContext, engine: EngineClient, chat: ParsedChat, 
     pieces = [piece async for piece in _pieces(engine, chat, request, response)]
     speech, audio = [piece.audio for piece in pieces if piece.audio is not None], b""
     if chat.voice and any(map(len, speech)):
-        audio = await server.media.run(partial(encode_file, np.concatenate(speech), chat.audio_format))
+        encode = partial(encode_file, np.concatenate(speech), chat.audio_format)
+        audio = await server.coordinator.run_media(encode, bounds("The answer"))
     return response.body(pieces, audio)
 
 

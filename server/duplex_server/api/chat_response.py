@@ -17,6 +17,10 @@ _USAGE_NAMES = {
 }
 
 
+def warnings_field(warnings: Sequence[Notice]) -> Json:
+    return {"warnings": [{"code": each.code, "message": each.message} for each in warnings]} if warnings else {}
+
+
 class ChatResponse:
     """What both forms share: ids, warnings, tool calls and usage."""
 
@@ -32,7 +36,7 @@ class ChatResponse:
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         """Each warning is sent once."""
         warnings, self.warnings = self.warnings, []
-        return self._head | {"object": kind, "choices": choices} | ({"warnings": warnings} if warnings else {})
+        return self._head | {"object": kind, "choices": choices} | warnings_field(warnings)
 
     def _finish_reason(self) -> str:
         return "tool_calls" if self.calls else "length" if self.hit_token_limit else "stop"

@@ -12,6 +12,7 @@ import orjson
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
+from duplex_model.fairness import CALLER, Caller
 from duplex_server import limits
 from duplex_server.api.errors import ApiError, api_error
 from duplex_server.auth.access import Access
@@ -110,6 +111,7 @@ class RequestContext:
         with suppress(_DisconnectedError):
             try:
                 self.key = access.key_of(self.request)
+                CALLER.set(Caller(self.owner.name, live=False))
                 await handler(self)
             except _DisconnectedError:
                 raise

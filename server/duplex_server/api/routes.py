@@ -10,13 +10,16 @@ from starlette.routing import Route
 
 from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
+from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.api.chat import complete
+from duplex_server.api.chat_response import warnings_field
 from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.api.errors import ApiError
 from duplex_server.auth.access import Access
 from duplex_server.auth.keys import Key
 from duplex_server.auth.tokens import issue_token
+from duplex_server.media.files import bounds
 from duplex_server.media.voices import Voice, check_name
 from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
 from duplex_server.protocols.wire_json import Json, json_object
@@ -88,13 +91,13 @@ async def _add_voice(server: ServerContext, context: RequestContext) -> None:
     name = check_name(request.query_params["name"])
 
     async def add(data: bytes) -> None:
-        async with server.coordinator.upload_slot(context.owner.name):
-            clip = await server.media.audio(data, MAX_VOICE_SECONDS + 1, cut=True)
+        read = partial(read_audio, data, max_seconds=MAX_VOICE_SECONDS + 1, cut=True)
+        clip = await server.coordinator.run_media(read, bounds())
         voice = await server.voices.add(context.owner.name, name, clip)
         warnings = [VOICE_CUT] if is_cut(clip) else []
         if (engine := (await server.coordinator.status()).engine) and not engine.voice_cloning:
             warnings.append(_NO_CLONING)
-        await context.send_json(_voice(voice) | ({"warnings": warnings} if warnings else {}), 201)
+        await context.send_json(_voice(voice) | warnings_field(warnings), 201)
 
     await context.while_connected(add(await context.read_body()))
 
@@ -116,7 +119,7 @@ async def _create_client_secret(server: ServerContext, context: RequestContext) 
     key = context.key or Key(secrets.token_hex())  # a server without keys accepts any token
     token: Json = {"value": issue_token(key, expires_at), "expires_at": expires_at, "session": {"type": "realtime"}}
     if isinstance(body.session, dict) and body.session.keys() - {"type", "model"}:
-        token["warnings"] = [_NO_SESSION]
+        token |= warnings_field([_NO_SESSION])
     await context.send_json(token, 200, {"Cache-Control": "no-store"})
 
 

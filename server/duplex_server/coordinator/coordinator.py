@@ -6,12 +6,13 @@ has the same methods.
 
 import asyncio
 import math
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TypeVar, cast
 
 from duplex_model.engine import EngineInfo, Samples
+from duplex_model.fairness import FairQueue
+from duplex_model.isolation import Bounds
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_server import limits
 from duplex_server.auth.keys import Owner
@@ -19,12 +20,14 @@ from duplex_server.coordinator.admission import Admission, OnQueued
 from duplex_server.coordinator.overload import OverloadControl
 from duplex_server.coordinator.recognisers import RecogniserPool
 from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.ipc.pool import WorkerPool
 from duplex_server.ipc.rpc import Peer
-from duplex_server.media.pool import MediaWorkers
+from duplex_server.ipc.worker import vitals_of
 from duplex_server.telemetry.latency import Timing
 from duplex_server.telemetry.metrics import CounterName, Metrics, Status
 
 _STAGGER_S = 0.04
+_MEDIA_WORKERS = 2
 
 T = TypeVar("T")
 
@@ -34,14 +37,13 @@ class Coordinator:
         self.metrics = Metrics()
         self.admission = Admission(max_queue, self.metrics.queue_wait.observe)
         self.recognisers = RecogniserPool()  # replaced once the engine has loaded
-        self.media = MediaWorkers()
+        self.media = WorkerPool(_MEDIA_WORKERS)
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
         self._overload: OverloadControl | None = None
         self._slots = 0
         self._last_start_s = -math.inf
-        self._tool_passes = asyncio.Semaphore(limits.TOOL_PASSES)
-        self._uploads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tool_passes = FairQueue(limits.TOOL_PASSES, keeps_one_free=True)
 
     def open(self, engine: EngineInfo) -> None:
         self._overload, self._slots = OverloadControl(engine), engine.max_calls
@@ -54,6 +56,8 @@ class Coordinator:
     async def keep_limit_updated(self) -> None:
         while True:
             await asyncio.sleep(1)
+            self.vitals["media"] = vitals_of("media_workers", self.media.workers)
+            self.vitals["recognisers"] = self.recognisers.vitals()
             if (control := self._overload) and (engine := self.admission.engine):
                 control.update(self.admission.calls, self._all_vitals(), self.recognisers.wait_s)
                 self._apply_limit(engine, control)
@@ -83,14 +87,10 @@ class Coordinator:
 
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
         """A tool pass uses pages of the engine that no call has reserved, so only a few run at once."""
-        return self._tool_passes
+        return self._tool_passes.place()
 
-    def upload_slot(self, owner_name: str) -> AbstractAsyncContextManager[object]:
-        """For a media worker's time outside a call's slot. One owner's requests take turns."""
-        return self._uploads[owner_name]
-
-    async def run_media(self, work: Callable[[], T], refusal: type[Exception]) -> T:
-        return await self.media.run(work, refusal)
+    async def run_media(self, work: Callable[[], T], bounds: Bounds) -> T:
+        return await self.media.run(work, bounds)
 
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         return await self.recognisers.transcribe_partial(samples, language)
@@ -114,6 +114,7 @@ class Coordinator:
             overloaded=control.overloaded if control else admission.overloaded,
             load_ratios=control.ratios if control else {},
             vitals=self._all_vitals(),
+            recognisers=self.recognisers.ready,
         )
 
     async def metrics_text(self) -> bytes:
@@ -149,11 +150,8 @@ class RemoteCoordinator:
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
         return self._peer.enter("tool_pass_slot")
 
-    def upload_slot(self, owner_name: str) -> AbstractAsyncContextManager[object]:
-        return self._peer.enter("upload_slot", owner_name)
-
-    async def run_media(self, work: Callable[[], T], refusal: type[Exception]) -> T:
-        return cast(T, await self._peer.call("run_media", work, refusal))
+    async def run_media(self, work: Callable[[], T], bounds: Bounds) -> T:
+        return cast(T, await self._peer.call("run_media", work, bounds))
 
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         return cast(PartialTranscript | None, await self._peer.call("transcribe_partial", samples, language))

@@ -3,24 +3,23 @@
 import asyncio
 import logging
 import math
-import os
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.engine import EngineInfo, Samples
 from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.fairness import FairQueue
 from duplex_model.resources import usable_cores
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser
-from duplex_server.ipc.worker import Worker
+from duplex_server.ipc.worker import Worker, vitals_of, yield_cpu
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,8 @@ _MOST_WORKERS = 8
 _PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
 _WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
 _STUCK_S = 120.0
+_MOST_FAILURES = 3
+_FIRST_LOAD_S = 1800.0  # with a download
 _LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
 
 
@@ -39,22 +40,30 @@ class RecogniserInfo:
 
 
 class RecogniserPool:
-    """Both methods give None if the worker has failed, or if the job was dropped under load."""
+    """Both methods give None if the workers have failed, or if the job was dropped under load."""
 
     def __init__(self, workers: Sequence[Worker] = (), info: RecogniserInfo | None = None) -> None:
         self.info, self._workers = info, workers
         self._jobs: Counter[tuple[str, Worker]] = Counter()
-        self._transcribing = asyncio.Semaphore(len(workers))
+        self._failures: Counter[Worker] = Counter()  # in a row
+        self._transcribing = FairQueue(len(workers))
         self._waiting_since: list[float] = []
+
+    @property
+    def ready(self) -> int:
+        return sum(worker.ready.is_set() for worker in self._workers)
 
     @property
     def wait_s(self) -> float:
         """How long the oldest queued transcript has waited."""
         return asyncio.get_running_loop().time() - self._waiting_since[0] if self._waiting_since else 0
 
+    def vitals(self) -> dict[str, float]:
+        return vitals_of("recognisers", self._workers)
+
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         worker = self._least_busy("transcribe_partial")
-        if self._jobs["transcribe_partial", worker] >= _PARTIALS_PER_WORKER:
+        if not worker or self._jobs["transcribe_partial", worker] >= _PARTIALS_PER_WORKER:
             return None
         partial: PartialTranscript | None = await asyncio.shield(
             self._start("transcribe_partial", worker, samples, language)
@@ -63,20 +72,29 @@ class RecogniserPool:
 
     async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
         """One that is `awaited`, by a client or by tools, is never dropped. A call asks for one at a time."""
-        if not awaited and len(self._waiting_since) >= _WAITING_PER_WORKER * len(self._workers):
+        if not self.ready or (not awaited and len(self._waiting_since) >= _WAITING_PER_WORKER * self.ready):
             return None
         self._waiting_since.append(since := asyncio.get_running_loop().time())
         try:
-            await self._transcribing.acquire()
+            release = await self._transcribing.acquire()
         finally:
             self._waiting_since.remove(since)
-        job = self._start("transcribe", self._least_busy("transcribe"), samples, language)
-        job.add_done_callback(lambda _: self._transcribing.release())
-        text: str | None = await asyncio.shield(job)
+        job = asyncio.create_task(self._transcribe(samples, language))
+        job.add_done_callback(lambda _: release())
+        return await asyncio.shield(job)
+
+    async def _transcribe(self, samples: Samples, language: str | None) -> str | None:
+        """If a worker fails, one other is tried."""
+        text: str | None = None
+        tried: list[Worker] = []
+        while text is None and len(tried) < 2 and (worker := self._least_busy("transcribe", tried)):
+            tried.append(worker)
+            text = await self._start("transcribe", worker, samples, language)
         return text
 
-    def _least_busy(self, method: str) -> Worker:
-        return min(self._workers, key=lambda worker: (not worker.ready.is_set(), self._jobs[method, worker]))
+    def _least_busy(self, method: str, but: Sequence[Worker] = ()) -> Worker | None:
+        able = (worker for worker in self._workers if worker.ready.is_set() and worker not in but)
+        return min(able, key=lambda worker: self._jobs[method, worker], default=None)
 
     def _start(self, method: str, worker: Worker, *arguments: object) -> asyncio.Task[Any]:
         """The worker is busy until the job is done, even if its call has ended."""
@@ -84,14 +102,17 @@ class RecogniserPool:
         async def run() -> Any:
             try:
                 async with asyncio.timeout(_STUCK_S):
-                    return await worker.call(method, *arguments)
-            except TimeoutError:
-                await worker.kill()
-            except EngineFaultError:
-                pass
+                    result = await worker.call(method, *arguments)
+            except (TimeoutError, EngineFaultError) as error:
+                self._failures[worker] += 1
+                if isinstance(error, TimeoutError) or self._failures[worker] >= _MOST_FAILURES:
+                    del self._failures[worker]
+                    await worker.kill()  # and so replaced. One that fails at once would draw most of the work
+                return None
             finally:
                 self._jobs[method, worker] -= 1
-            return None
+            del self._failures[worker]
+            return result
 
         self._jobs[method, worker] += 1
         return asyncio.create_task(run())
@@ -110,7 +131,7 @@ async def open_pool(model: str | None, language: str | None, engine: EngineInfo)
     async with AsyncExitStack() as stack:
         for worker in workers:
             stack.push_async_callback(worker.kill)
-        outcomes = await asyncio.gather(*(worker.start() for worker in workers), return_exceptions=True)
+        outcomes = await asyncio.gather(*(worker.start(_FIRST_LOAD_S) for worker in workers), return_exceptions=True)
         if error := next(filter(None, outcomes), None):
             if model or language or not isinstance(error, StartupError):
                 raise error
@@ -128,7 +149,7 @@ class _RecogniserWorker:
 
     def __init__(self, model: str | None, language: str | None, engine: EngineInfo, *, shares_cores: bool) -> None:
         if shares_cores:  # a pool can fill the machine, and audio must not wait for words
-            _yield_cpu()
+            yield_cpu()
         threads = 1 if engine.transcripts else 2
         self._recogniser: Recogniser
         if engine.scripted and model is None:
@@ -149,11 +170,3 @@ class _RecogniserWorker:
 
     async def transcribe(self, samples: Samples, language: str | None) -> str:
         return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.transcribe, samples, language))
-
-
-def _yield_cpu() -> None:
-    """Linux may schedule each session as a group, and then only the group's niceness counts."""
-    os.nice(19)
-    with suppress(OSError, AttributeError):
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        Path("/proc/self/autogroup").write_text("19")

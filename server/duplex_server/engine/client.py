@@ -11,6 +11,7 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Audio, CallOptions, Engine, EngineInfo, Input, Output, Usage
 from duplex_model.errors import EngineLostError, StartupError
+from duplex_model.fairness import CALLER
 from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel
@@ -75,7 +76,7 @@ class EngineClient:
         if self._loss:
             raise EngineLostError(self._loss)
         number = next(self._numbers)
-        self.channel.send(Kind.OPEN, number, (logs.CALL_ID.get(), request))
+        self.channel.send(Kind.OPEN, number, (logs.CALL_ID.get(), CALLER.get(), request))
         self._conversations[number] = _RemoteConversation(self.channel, number, whole_units)
         return self._conversations[number]
 

@@ -10,12 +10,15 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing
 from typing import Any
 
-from duplex_model.engine import Conversation, Engine, Input, Output, Usage
+from duplex_model.engine import Audio, Conversation, Engine, Input, Output, Usage
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
+from duplex_model.fairness import CALLER, Caller
+from duplex_model.isolation import RUNNER
 from duplex_model.messages import ChatOutput, ChatRequest
 from duplex_server.engine.client import EngineFactory
 from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel, SocketChannel
+from duplex_server.ipc.pool import EngineWorkers
 from duplex_server.ipc.process import SWITCH_INTERVAL_S, run_child
 from duplex_server.telemetry import logs
 from duplex_server.telemetry.loop_monitor import LoopMonitor
@@ -24,6 +27,7 @@ log = logging.getLogger("duplex_server.engine.host")
 
 _YOUNG_OBJECTS = 20_000  # between collections, which find little: a call has no reference cycles
 _CLOSING_S = 5.0
+_READY_WORKERS = 2  # for frames, so that one is free while another key's takes long
 
 _Flow = Flow[Output | ChatOutput, Input]
 
@@ -69,8 +73,9 @@ class _Client:
         elif kind is Kind.LOAD:
             self.factory.set_result(payload)
 
-    async def _serve_call(self, number: int, call_id: str | None, request: OpenRequest) -> None:
+    async def _serve_call(self, number: int, call_id: str | None, caller: Caller, request: OpenRequest) -> None:
         logs.CALL_ID.set(call_id)
+        CALLER.set(caller)
         flow, closing = self._calls[number]
         try:
             if isinstance(request, ChatRequest):
@@ -100,10 +105,14 @@ class _Client:
 
 
 async def _serve(end: socket.socket, sockets: SocketChannel) -> None:
+    workers = EngineWorkers()
+    RUNNER.set(workers.run)
     parent = _Client(closing := set[asyncio.Task[Any]]())
     await parent.channel.connect(end)
     try:
         engine = await _load(await parent.factory)
+        if workers.live.workers:  # its warm-up has used one, as its calls will
+            await workers.live.keep_ready(_READY_WORKERS)
     except StartupError as error:
         parent.channel.send(Kind.LOADED, 0, error)
         await parent.channel.lost.wait()
@@ -115,17 +124,18 @@ async def _serve(end: socket.socket, sockets: SocketChannel) -> None:
     async with asyncio.TaskGroup() as tasks:  # the front ends have exited before the parent's channel closes
         sockets.listen(lambda passed, _: tasks.create_task(_Client(closing).serve(engine, passed)))
         parent.channel.send(Kind.LOADED, 0, engine.info)
-        reporting = tasks.create_task(_send_vitals(engine, parent.channel))
+        reporting = tasks.create_task(_send_vitals(engine, workers, parent.channel))
         await parent.serve(engine)
         reporting.cancel()
     await engine.close()
+    await workers.close()
     gc.unfreeze()  # or Triton's bindings report every frozen object as a leak on exit
 
 
-async def _send_vitals(engine: Engine, channel: Channel) -> None:
+async def _send_vitals(engine: Engine, workers: EngineWorkers, channel: Channel) -> None:
     monitor = LoopMonitor("engine")
     while True:
-        own = await monitor.measure()
+        own = await monitor.measure() | workers.vitals()
         try:
             channel.send(Kind.VITALS, 0, ({**own, **engine.vitals()}, engine.take_batches()))
         except Exception:
@@ -157,6 +167,8 @@ async def _until(closing: asyncio.Event, *work: Coroutine[Any, Any, None]) -> No
 async def _feed(flow: _Flow, conversation: Conversation) -> None:
     while (item := await flow.get()) is not None:
         await conversation.send(item)
+        if not isinstance(item, Audio):  # or a call's whole backlog would be one turn of the event loop
+            await asyncio.sleep(0)
 
 
 def _for_caller(error: BaseException) -> Exception:

@@ -41,7 +41,7 @@ class Kind(IntEnum):
     LOAD = auto()  # to the engine: the factory
     LOADED = auto()  # from it: EngineInfo or StartupError
     VITALS = auto()  # from it, once a second: its vitals, and its batches
-    OPEN = auto()  # to the engine: the call's id for the log, and CallOptions or a ChatRequest
+    OPEN = auto()  # to the engine: the call's id for the log, its Caller, and an OpenRequest
     OPENED = auto()  # from it: the prompt's Usage
     ITEM = auto()  # either way: an Input or an Output
     CREDIT = auto()  # either way: bytes of items that were read

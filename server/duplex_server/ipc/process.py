@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+import psutil
 import uvloop
 
 from duplex_model.errors import StartupError
@@ -27,6 +28,7 @@ class ChildProcess:
     sockets: SocketChannel
     _process: asyncio.subprocess.Process
     _watcher: asyncio.Task[str]
+    _measured: psutil.Process | None = None
 
     def __init__(self, title: str, channel: Channel, on_exit: Callable[[str], None]) -> None:
         """`on_exit` is given a sentence on how the process ended."""
@@ -41,9 +43,21 @@ class ChildProcess:
             raise StartupError(cause, "Check the free memory, and the limits on processes and open files.") from None
         self._watcher = asyncio.create_task(self._watch())
 
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.returncode
+
     async def wait(self) -> str:
         """Waits for the process to end, and says how it did."""
         return await asyncio.shield(self._watcher)
+
+    def usage(self) -> tuple[float, int]:
+        """The cores that it has used since the last time, and its resident bytes."""
+        with suppress(psutil.Error):
+            if self._process.returncode is None:
+                self._measured = self._measured or psutil.Process(self._process.pid)
+                return self._measured.cpu_percent() / 100, self._measured.memory_info().rss
+        return 0, 0
 
     async def close(self) -> None:
         self._channel.close()  # which asks the process to finish and exit

@@ -1,6 +1,7 @@
 """Calls the methods of an object in another process. Each end of the channel may serve an object to the other."""
 
 import asyncio
+import contextvars
 import inspect
 import itertools
 import logging
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any, Literal
 
 from duplex_model.errors import EngineFaultError
+from duplex_model.fairness import CALLER
 from duplex_server.ipc.channel import Channel
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ class Peer:
         self.channel.send("notify", 0, (method, arguments))
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Cancelling this cancels the method."""
+        """The method runs for the same `CALLER`. Cancelling this cancels it."""
         number = self._begin("call", (method, arguments))
         try:
             return await self._pending[number].answer
@@ -79,7 +81,7 @@ class Peer:
     def _begin(self, kind: _Kind, request: object, on_progress: Callable[[Any], object] | None = None) -> int:
         if self._loss:
             raise EngineFaultError(self._loss)
-        self.channel.send(kind, number := next(self._numbers), request)
+        self.channel.send(kind, number := next(self._numbers), (CALLER.get(), request))
         self._pending[number] = _Pending(asyncio.get_running_loop().create_future(), on_progress)
         return number
 
@@ -88,8 +90,10 @@ class Peer:
             case "notify":
                 getattr(self.served, payload[0])(*payload[1])
             case "call" | "enter" if not self._loss:
-                work = self._call(*payload) if kind == "call" else self._enter(number, *payload)
-                self._serving[number] = asyncio.create_task(work)
+                (caller, request), context = payload, contextvars.copy_context()
+                context.run(CALLER.set, caller)
+                work = self._call(*request) if kind == "call" else self._enter(number, *request)
+                self._serving[number] = asyncio.create_task(work, context=context)
                 self._serving[number].add_done_callback(partial(self._send_outcome, number))
             case "cancel" if task := self._serving.get(number):
                 task.cancel()

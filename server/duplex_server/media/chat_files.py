@@ -7,16 +7,17 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE
 from duplex_model.errors import BadInputError
+from duplex_model.isolation import Runner
 from duplex_model.messages import Part, Picture
+from duplex_model.speech.media import read_audio
 from duplex_server import limits
 from duplex_server.events import File
-from duplex_server.media.files import read_picture, read_video
-from duplex_server.media.pool import MediaPool
+from duplex_server.media.files import bounds, read_picture, read_video
 
 
 class ChatFiles:
-    def __init__(self, media: MediaPool) -> None:
-        self._media = media
+    def __init__(self, run: Runner) -> None:
+        self._run = run
         self._deadline = asyncio.get_running_loop().time() + limits.CHAT_DECODING_S
         self._files = self._samples = self._picture_bytes = 0
 
@@ -40,7 +41,7 @@ class ChatFiles:
 
     async def _parts(self, file: File) -> list[Part]:
         if file.kind == "video":
-            return await self._media.run(partial(read_video, file.data, limits.MEDIA_SECONDS))
+            return await self._run(partial(read_video, file.data, limits.MEDIA_SECONDS), bounds())
         if file.kind == "audio":
-            return [await self._media.audio(file.data)]
-        return [Picture(await self._media.run(partial(read_picture, file.data)), file.max_slices)]
+            return [await self._run(partial(read_audio, file.data, max_seconds=limits.MEDIA_SECONDS), bounds())]
+        return [Picture(await self._run(partial(read_picture, file.data), bounds()), file.max_slices)]

@@ -2,30 +2,24 @@
 
 import io
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from duplex_model.errors import BadInputError
+from duplex_model.isolation import Bounds
+from duplex_model.jpeg import check_scans
 from duplex_model.messages import Part, video_parts
 from duplex_model.speech.media import MAX_PIXELS, has_sound, read_audio, read_frames
 from duplex_server import limits
 
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _FRAME_SIDE = 896  # twice what the model makes of a video's frame
+_BAND_ROWS = 128
 
-T = TypeVar("T")
 
-
-class Runner:
-    def run(self, work: Callable[[], T], refusal: type[Exception]) -> T | Exception:
-        """Returns a refusal, because an exception that is raised counts as a fault of the worker."""
-        try:
-            return work()
-        except refusal as error:
-            return error
+def bounds(what: str = "The file") -> Bounds:
+    return Bounds(what, limits.MEDIA_TIMEOUT_S, limits.MEDIA_MEMORY_BYTES)
 
 
 def read_video(data: bytes, max_seconds: float) -> list[Part]:
@@ -38,16 +32,19 @@ def read_video(data: bytes, max_seconds: float) -> list[Part]:
 def read_picture(data: bytes) -> bytes:
     """An upright, opaque JPEG or PNG of a bounded size. A file that already is one is returned unchanged."""
     too_large = BadInputError(f"The picture is over the limit of {MAX_PIXELS // 10**6} million pixels.")
+    check_scans(data, "The picture")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            small = max(image.size) <= limits.PICTURE_SIDE
+            image.draft(None, (limits.PICTURE_SIDE, limits.PICTURE_SIDE))
             image.load()
-            upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             plain = image.format in ("JPEG", "PNG") and image.mode == "RGB" and not image.has_transparency_data
-            if upright and plain and max(image.size) <= limits.PICTURE_SIDE:
+            if orientation == 1 and plain and small:
                 return data
-            picture = _opaque(ImageOps.exif_transpose(image))
+            picture = _reduced(image)
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -55,11 +52,25 @@ def read_picture(data: bytes) -> bytes:
     except BadInputError:
         raise
     except (OSError, SyntaxError, ValueError):
+        if data[8:12] == b"WEBP":  # its decoder needs four copies, and has one error for everything
+            limit = f"the limit of {limits.MEDIA_MEMORY_BYTES >> 20} MiB"
+            raise BadInputError(f"The picture is damaged, or needs more memory than {limit}.") from None
         raise BadInputError("The picture is damaged or cut short.") from None
     picture.thumbnail((limits.PICTURE_SIDE, limits.PICTURE_SIDE))
-    picture.info.clear()
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
     picture.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
+
+
+def _reduced(image: Image.Image) -> Image.Image:
+    """Opaque, and under twice the limit. It goes in bands, since each step on the whole would be another copy."""
+    (width, height), factor = image.size, max(1, max(image.size) // limits.PICTURE_SIDE)
+    reduced = Image.new("RGB", (-(-width // factor), -(-height // factor)))
+    for top in range(0, height, rows := _BAND_ROWS * factor):
+        band = _opaque(image.crop((0, top, width, min(top + rows, height))))
+        reduced.paste(band.reduce(factor), (0, top // factor))
+    return reduced
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -17,6 +17,7 @@ from filelock import FileLock
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError
+from duplex_model.fairness import FairExecutor
 from duplex_model.speech.clips import checked_voice
 from duplex_server import limits
 from duplex_server.errors import quoted
@@ -29,6 +30,8 @@ DEFAULT_NAMES = frozenset(
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _FILE_BYTES = 2**20  # over twice the longest voice
 _LOCK_TIMEOUT_S = 10
+_HEAD = re.compile(rb'{"format":%d,"created":(\d+),"crc32":\d+,"pcm16":"' % FORMAT)
+_THREAD = FairExecutor("voices")
 
 T = TypeVar("T")
 
@@ -112,7 +115,7 @@ class Voices:
 
 async def _on_disk(done: str, work: Callable[[], T]) -> T:
     try:
-        return await asyncio.to_thread(work)
+        return await asyncio.wrap_future(_THREAD.submit(work))
     except OSError as error:  # its own text would show the server's paths
         cause = error.strerror or "it is locked"
         raise StorageError(f"Voices cannot be {done} in the server's data folder (--data-dir): {cause}.") from error
@@ -127,7 +130,15 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _describe(path: Path) -> Voice:
+    """From the two ends of a file that is laid out as `_save` does it. Any other is read whole, for its problem."""
     try:
+        with path.open("rb") as file:
+            if head := _HEAD.match(file.read(128)):
+                end = file.seek(-4, os.SEEK_END)
+                tail, characters = file.read(), end + 2 - head.end()
+                if tail.endswith(b'"}') and characters % 4 == 0:
+                    samples = (characters // 4 * 3 - tail.count(b"=")) // 2
+                    return Voice(path.stem, samples / INPUT_RATE, int(head[1]))
         return _load(path)[0]
     except BadInputError as error:
         return Voice(path.stem, problem=str(error))

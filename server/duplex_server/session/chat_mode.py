@@ -9,6 +9,7 @@ import numpy as np
 
 from duplex_model.engine import CallOptions, NoReply, Notice, Usage
 from duplex_model.errors import BadInputError
+from duplex_model.fairness import CALLER
 from duplex_model.messages import ChatRequest, Finished, Message
 from duplex_server.events import Cancel, ChatInput, Event, File, Request
 from duplex_server.media.chat_files import ChatFiles
@@ -42,6 +43,7 @@ class ChatHandler:
             self._answering = tasks.spawn(self._answer(request, send))
 
     async def _answer(self, chat: ChatInput, send: Send) -> None:
+        CALLER.set(replace(CALLER.get(), live=False))
         last: Finished | NoReply = NoReply()
         try:
             async with aclosing(self._context.engine.chat(await self._request(chat))) as outputs:
@@ -59,7 +61,7 @@ class ChatHandler:
         if chat.refusal:
             raise BadInputError(chat.refusal)
         options, request = self._options, chat.request
-        messages, files = [], ChatFiles(self._context.media)
+        messages, files = [], ChatFiles(self._context.coordinator.run_media)
         for role, parts in chat.messages:
             decoded = [await files.decode(part) if isinstance(part, File) else [part] for part in parts]
             messages.append(Message(role, [part for each in decoded for part in each]))

@@ -13,7 +13,6 @@ from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
 from duplex_server.coordinator.recognisers import RecogniserInfo
 from duplex_server.engine.client import EngineClient
 from duplex_server.events import Start
-from duplex_server.media.pool import MediaPool
 from duplex_server.media.voices import Voices
 from duplex_server.options import ServerOptions
 from duplex_server.recording.recorder import Recordings
@@ -35,7 +34,6 @@ class ServerContext:
         self.audio_models = AudioModels()
         self.recogniser: RecogniserInfo | None = None
         self.monitor = LoopMonitor(self.name)
-        self.media = MediaPool(coordinator.run_media)
         self.voices = Voices(options.data_dir)
         count_failure = partial(coordinator.count, "recording_failures")
         self.recordings = Recordings(options, partial(asyncio.get_running_loop().call_soon_threadsafe, count_failure))

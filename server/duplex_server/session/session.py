@@ -28,6 +28,7 @@ from duplex_model.engine import (
     Usage,
 )
 from duplex_model.errors import BadInputError
+from duplex_model.fairness import CALLER, Caller
 from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
@@ -120,6 +121,7 @@ class Session:
 
     async def run(self) -> None:
         logs.CALL_ID.set(self.id)
+        CALLER.set(Caller(self.owner.name, self.id))
         began = self._clock()
         async with AsyncExitStack() as held:
             self._tasks.spawn(self._serve(held))

@@ -57,6 +57,7 @@ class Status:
     overloaded: bool = False
     load_ratios: Mapping[str, float] = field(default_factory=dict)
     vitals: Mapping[str, float] = field(default_factory=dict)
+    recognisers: int = 0  # that are running
 
 
 @dataclass
@@ -142,6 +143,7 @@ def _gauges(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily("duplex_call_limit", "The most calls at once under the present load", status.limit)
     yield GaugeMetricFamily("duplex_queue", "Callers who wait for a slot", status.waiting)
     yield GaugeMetricFamily("duplex_overloaded", "1 while the load allows no more calls", status.overloaded)
+    yield GaugeMetricFamily("duplex_recognisers", "Recogniser processes that are running", status.recognisers)
     yield labelled("load_ratio", "A signal of load against its ceiling", "of", status.load_ratios)
     yield labelled("pool_used_ratio", "Pages in use against a pool's size", "pool", vitals("_pool_share"))
     lags_s = vitals("_loop_lag_ms", 0.001)

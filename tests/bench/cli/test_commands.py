@@ -170,7 +170,7 @@ def test_churn_ends_calls_in_both_ways_and_finds_the_server_idle_again(tmp_path,
     assert status == (not all(check["met"] for check in result["checks"]))
     assert min(result["counts"]["goodbye"], result["counts"]["aborted"]) >= 1
     assert (result["troubles"], result["misses"]["unanswered"], result["checks"][-1]["met"]) == ({}, 0, True)
-    assert result["idle_after"]["llm_pool_share"] == 0 < result["idle_after"]["worker1_used_bytes"]
+    assert result["idle_after"]["llm_pool_share"] == 0 < result["idle_after"]["recognisers_used_bytes"]
     assert KEY not in str(result)
 
 

@@ -82,6 +82,10 @@ class StandInParts(Parts):
         await asyncio.sleep(0.1)
         return model(given)
 
+    async def tokenise(self, work, characters=None):
+        await asyncio.sleep(0)  # a real thread would not keep to the simulated clock
+        return work()
+
 
 def stand_in_engine(answer="You said {}.", word_s=0.02):
     """Returns the engine, its chat model, and a list that gets the length of every audio recognised."""

@@ -1,27 +1,21 @@
 """Audio, image and video files in common formats, and malicious ones."""
 
-import asyncio
 import io
-import os
-import signal
 import struct
 import zlib
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 from PIL import ExifTags, Image
 
 from duplex_model.engine import CallOptions
-from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import Picture
 from duplex_model.speech.media import read_audio
-from duplex_server import limits
 from duplex_server.cli import talk
+from tests.model.test_jpeg import progressive
 from tests.paths import DATA
-from tests.server.api.api import audio_part, file_part, refusal, spoken, until
+from tests.server.api.api import audio_part, file_part, refusal, spoken
 from tests.server.api.recordings import recordings, wav
 from tests.server.clips import grey, tone, write_clip
 from tests.server.fakes import FakeEngine
@@ -131,21 +125,8 @@ async def test_unusable_files_are_refused_with_the_cause(api, tmp_path):
     assert not api.engine.chats
 
 
-async def test_a_worker_that_dies_sticks_or_is_not_waited_for_is_replaced(api, monkeypatch):
-    media = api.server.context.media
-    with pytest.raises(EngineFaultError, match="media worker exited with code 3"):
-        await media.run(partial(os._exit, 3))
-
-    pid = await media.run(os.getpid)
-    with monkeypatch.context() as patch:
-        patch.setattr(limits, "MEDIA_TIMEOUT_S", 0.05)
-        with pytest.raises(BadInputError, match=r"limit of 0\.05 s"):
-            await media.run(signal.pause)
-    assert not psutil.pid_exists(pid)
-
-    pid = await media.run(os.getpid)
-    stuck = asyncio.create_task(media.run(signal.pause))
-    await asyncio.sleep(0)
-    assert await media.run(os.getpid) != pid
-    stuck.cancel()
-    await until(lambda: not psutil.pid_exists(pid))
+async def test_the_largest_pictures_are_read_within_the_memory_limit_or_refused_by_it(api):
+    assert (await seen(api, saved(Image.new("RGBA", (8000, 8000)), "PNG", compress_level=1))).shape == (2048, 2048, 3)
+    large = saved(Image.new("RGB", (8000, 8000)), "WEBP", lossless=True, method=0, quality=0)
+    assert "limit of 512 MiB" in refusal(await api.post([file_part(large)]), 400)["message"]
+    assert "limit of 32 scans" in refusal(await api.post([file_part(progressive(5000))]), 400)["message"]

@@ -111,6 +111,13 @@ async def test_format_1_opens_beside_files_that_do_not(api, tmp_path):
         assert (await api.http.delete(f"/v1/voices/{name}")).status_code == 200
 
 
+@pytest.mark.parametrize("samples", [16_000, 16_001, 16_002, 160_000])
+async def test_a_listing_decodes_no_clip(tmp_path, monkeypatch, samples):
+    added = await Voices(tmp_path).add("", "mine", np.resize(CLIP, samples))
+    monkeypatch.setattr(base64, "b64decode", None)
+    assert await Voices(tmp_path).all("") == [added]
+
+
 async def test_a_full_disk_leaves_nothing_half_written(api, tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

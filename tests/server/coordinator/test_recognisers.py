@@ -2,6 +2,7 @@ import asyncio
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,12 +10,16 @@ import soxr
 
 from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.engine import EngineInfo
-from duplex_model.errors import StartupError
+from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.fairness import CALLER, Caller
 from duplex_server.coordinator import recognisers
 from duplex_server.coordinator.recognisers import RecogniserPool, open_pool
+from duplex_server.ipc import worker as workers
+from duplex_server.ipc.worker import Worker
 from duplex_server.turn_taking.audio_input import AudioModels
 from duplex_server.turn_taking.interruption import WordsOrLength
 from tests.clock import simulated
+from tests.server.coordinator.hanging import hang_the_second_time
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
 
 ENGINE = EngineInfo("any", 1, vision=False, speech=True, voice_cloning=False)
@@ -68,6 +73,53 @@ async def test_under_load_only_partials_and_transcripts_that_nobody_waits_for_ar
     assert [each is not None for each in await partials] == [True] * 4 + [False] * 16
     assert (await recorded, await awaited) == (["words"] * 10 + [None] * 10, ["words"] * 20)
     assert (pool.wait_s, bool(await pool.transcribe_partial(SILENCE, None))) == (0, True)
+
+
+class Broken(SpeechModels):
+    calls = 0
+
+    async def call(self, method, *arguments):
+        self.calls += 1
+        raise EngineFaultError("It failed.")
+
+    async def kill(self):
+        self.ready.clear()
+
+
+@simulated
+async def test_a_worker_that_keeps_failing_loses_no_transcript_and_is_taken_out():
+    pool = RecogniserPool([broken := Broken(None), SpeechModels(ScriptedRecogniser("words"))])
+    assert await asyncio.gather(*(pool.transcribe(SILENCE, None, True) for _ in range(20))) == ["words"] * 20
+    assert (broken.calls, pool.ready) == (3, 1)
+
+
+@simulated
+async def test_one_keys_backlog_of_transcripts_does_not_delay_anothers():
+    pool, clock = (
+        RecogniserPool([SpeechModels(ScriptedRecogniser("words"), delay_s=1)]),
+        asyncio.get_running_loop().time,
+    )
+
+    async def transcribed_at(caller):
+        CALLER.set(caller)
+        await pool.transcribe(SILENCE, None, True)
+        return clock()
+
+    began, callers = clock(), [*(Caller("many", str(number)) for number in range(20)), Caller("one")]
+    assert (await asyncio.gather(*map(transcribed_at, callers)))[-1] - began == pytest.approx(2)
+
+
+async def test_a_worker_that_hangs_while_it_loads_again_is_replaced(tmp_path, monkeypatch, caplog):
+    worker = Worker("It", partial(hang_the_second_time, tmp_path))
+    await worker.start()
+    monkeypatch.setattr(workers, "_RESTART_S", 0)
+    monkeypatch.setattr(workers, "_LOAD_S", 3)
+    keeping = asyncio.create_task(worker.keep_alive())
+    await worker.kill()
+    await worker.ready.wait()
+    keeping.cancel()
+    await worker.kill()
+    assert "It did not load within 3 s" in caplog.text
 
 
 @pytest.mark.parametrize(("missing", "has"), [("pywebrtc_audio", (False, True)), ("silero_vad", (True, False))])

@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import BadInputError
-
-CHARACTERS_PER_TOKEN = 16  # at most; four times what prose has
+from duplex_model.tokenising import may_fit, too_long
 
 
 class Message(NamedTuple):
@@ -70,11 +69,11 @@ class ChatModel(Protocol):
 
 
 def check_text(text: str, what: str, count: Callable[[Message], int], limit: int) -> None:
-    if len(text) > limit * CHARACTERS_PER_TOKEN:
-        raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")
+    if not may_fit(text, limit):
+        raise too_long(what, limit)
     try:
         text.encode()
     except UnicodeEncodeError:
         raise BadInputError(f"{what} is not valid Unicode: it has a lone surrogate.") from None
     if count(Message("user", text)) > limit:
-        raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")
+        raise too_long(what, limit)

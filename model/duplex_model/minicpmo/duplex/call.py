@@ -20,7 +20,7 @@ from duplex_model.minicpmo.duplex.state import CallState, Snapshot, Unit, show_t
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES, MelStream
-from duplex_model.minicpmo.processing.prompt import frame_tokens, input_usage, text_tokens
+from duplex_model.minicpmo.processing.prompt import frame_tokens, input_usage, labelled, text_tokens
 from duplex_model.minicpmo.processing.tokenizer import AUDIO
 from duplex_model.minicpmo.runtime.audio_stream import AudioStream, encode_clips
 from duplex_model.minicpmo.runtime.llm import FeedResult, Sampling
@@ -54,10 +54,10 @@ class _OpenUnit:
     at_limit: bool = False
 
 
-def prompt_tokens(model: MiniCPMO, system_prompt: str) -> list[int]:
+async def prompt_tokens(model: MiniCPMO, system_prompt: str) -> list[int]:
     """Raises `BadInputError`."""
     limit = model.options.window_tokens // 2
-    return model.vocabulary.encode_within(f"system\n{system_prompt}\n", limit, "The system prompt")
+    return await text_tokens(f"system\n{system_prompt}\n", model.vocabulary, limit, "The system prompt")
 
 
 class DuplexCapability:
@@ -99,7 +99,7 @@ class DuplexCapability:
         """Feeds the prompt with the `voice` clip. Speech takes `speech_voice`, else `voice`, else the default."""
         model, state = self._model, self._state
         clip, speech_voice = model.choose_voices(voice, speech_voice)
-        text = prompt_tokens(self._model, system_prompt)
+        text = await prompt_tokens(self._model, system_prompt)
         with self._step("new", "between units"):
             job, self._clip = Job(self._runtime, PROMPT_SECONDS), clip
             self._unit = _OpenUnit(job, np.random.default_rng(self._settings.seed))
@@ -110,7 +110,7 @@ class DuplexCapability:
 
     async def instruct(self, system_prompt: str) -> None:
         """Replaces the system prompt. The units stay as they were computed, as they do after an eviction."""
-        text = prompt_tokens(self._model, system_prompt)
+        text = await prompt_tokens(self._model, system_prompt)
         with self._step("between units", "between units"):
             job = Job(self._runtime, PROMPT_SECONDS)
             await self._feed_prompt(job, text)
@@ -139,7 +139,7 @@ class DuplexCapability:
 
     async def prefill_text(self, text: str, label: str = "tool_result") -> None:
         """Opens a unit that holds text, between `<label>` tags."""
-        tokens = text_tokens(text, label, self._vocabulary)
+        tokens = await text_tokens(labelled(text, label), self._vocabulary)
         await self.finalize()
         with self._step("between units", "prefilled"):
             self._open_unit()

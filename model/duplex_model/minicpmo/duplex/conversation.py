@@ -147,7 +147,7 @@ class DuplexConversation:
             case Note(role, call=call) if role == "tool" or not call:  # a call is read with its result
                 if role == "user":
                     await self._flush_speech()
-                text, notice = as_text(item, self._model.vocabulary)
+                text, notice = await as_text(item, self._model.vocabulary)
                 if notice:
                     await self._outputs.put(notice)
                 await self._queue(UnitInput(text=text, force_listen=self._consume_interrupt(), is_note=True))
@@ -193,7 +193,7 @@ class DuplexConversation:
     async def _add_frames(self, item: Frames) -> None:
         try:
             frames = await self._model.frames(item, self._max_slices)
-        except BadInputError as error:
+        except (BadInputError, EngineFaultError) as error:  # the second is the death of its worker
             await self._outputs.put(Notice("bad_frame", str(error)))
         else:
             self._splitter.open.frames = frames or self._splitter.open.frames
@@ -215,7 +215,7 @@ class DuplexConversation:
         if self._splitter.open.force_listen:
             await self._queue(self._splitter.flush())
         if request.instructions.strip():
-            text, notice = as_instructions(request.instructions, self._model.vocabulary)
+            text, notice = await as_instructions(request.instructions, self._model.vocabulary)
             if notice:
                 await self._outputs.put(notice)
             await self._queue(UnitInput(text=text, is_note=True))

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from duplex_model.errors import BadInputError
+from duplex_model.isolation import Bounds
+from duplex_model.jpeg import check_scans
 from duplex_model.minicpmo.config import VisionConfig
 
 MAX_SLICES = 9
 MAX_PIXELS = 25_000_000
 MAX_ASPECT = 16
+FRAME_BOUNDS = Bounds("The frame", cpu_seconds=5, memory_bytes=384 * 2**20)
 
 Size = tuple[int, int]
 
@@ -64,11 +67,12 @@ def geometry(size: Size, max_slices: int, config: VisionConfig) -> Geometry:
 
 
 def cut_frame(data: bytes, max_slices: int, config: VisionConfig) -> Frame:
-    """Takes a JPEG or PNG file. This is slow enough to keep off an event loop."""
+    """Takes a JPEG or PNG file. Its cost is the sender's choice, so it runs within `FRAME_BOUNDS`."""
     if not 1 <= max_slices <= MAX_SLICES:
         raise BadInputError(f"The slice limit must be from 1 to {MAX_SLICES}, not {max_slices}.")
     if not isinstance(data, bytes | bytearray | memoryview):
         raise BadInputError(f"A frame is the bytes of a JPEG or PNG file, not a {type(data).__name__}.")
+    check_scans(data, "The frame")
     image = _decode(data)
     plan = geometry(image.size, max_slices, config)
     pieces = [np.asarray(image.resize(plan.overview, Image.Resampling.BICUBIC))]
@@ -84,11 +88,14 @@ def _decode(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
         width, height = image.size
         if width * height <= MAX_PIXELS and max(image.size) <= MAX_ASPECT * min(image.size):
-            return ImageOps.exif_transpose(image).convert("RGB")
+            ImageOps.exif_transpose(image, in_place=True)
+            return image if image.mode == "RGB" else image.convert("RGB")
     except UnidentifiedImageError:
         raise BadInputError("The frame is not a JPEG or PNG image.") from None
     except Image.DecompressionBombError:
         raise BadInputError(f"The frame has more than {MAX_PIXELS} pixels.") from None
+    except MemoryError:
+        raise
     except Exception as error:  # Pillow's parsers raise errors of many types on a damaged file
         raise BadInputError(f"The frame is damaged: {error}.") from None
     raise BadInputError(

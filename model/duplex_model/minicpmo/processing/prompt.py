@@ -6,11 +6,13 @@ Control tokens are added by id, so text from a caller never becomes one.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from duplex_model.engine import Note, Notice, Text, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.tokenizer import AUDIO, IMAGE, Vocabulary
+from duplex_model.tokenising import tokenise, too_long
 from duplex_model.tools import TEXT_CUT, cut_to_fit
 
 MAX_INPUT_TOKENS = 2048
@@ -35,7 +37,12 @@ class PromptBuilder:
     def add(self, *tokens: int) -> None:
         self._tokens += [*self._vocabulary.encode_within(self._text, self._limit, self._what), *tokens]
         self._text = ""
-        self._vocabulary.check_length(len(self._tokens), self._limit, self._what)
+        if len(self._tokens) > self._limit:
+            raise too_long(self._what, self._limit)
+
+    async def add_written(self) -> None:
+        """Tokenizes the text so far off the event loop, at a point where a control token follows."""
+        await tokenise(self.add, len(self._text))
 
     def write(self, text: str) -> None:
         self._text += text
@@ -91,22 +98,21 @@ def frame_tokens(frames: Iterable[Frame], queries: int, vocabulary: Vocabulary) 
     return tokens
 
 
-def as_text(note: Note, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+async def as_text(note: Note, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
     """Formats a note. A tool result includes its call, which the model has not seen, and is cut to fit a unit."""
     if not note.call:
         return Text(note.text, note.role, note.item), None
-    return _cut_to_unit(Text(f"{note.call.name}({note.call.arguments}): {note.text}", item=note.item), vocabulary)
+    return await _cut_to_unit(Text(f"{note.call.name}({note.call.arguments}): {note.text}", item=note.item), vocabulary)
 
 
-def as_instructions(instructions: str, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
-    return _cut_to_unit(Text(instructions, "instructions"), vocabulary)
+async def as_instructions(instructions: str, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+    return await _cut_to_unit(Text(instructions, "instructions"), vocabulary)
 
 
-def _cut_to_unit(whole: Text, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
+async def _cut_to_unit(whole: Text, vocabulary: Vocabulary) -> tuple[Text, Notice | None]:
     room = MAX_INPUT_TOKENS - 2 * _LABEL_CHARACTERS
-    text = cut_to_fit(
-        whole.text[: 8 * room].encode(errors="replace").decode(), lambda part: len(vocabulary.encode(part)) <= room
-    )
+    start = whole.text[: 8 * room].encode(errors="replace").decode()
+    text = await tokenise(partial(cut_to_fit, start, lambda part: len(vocabulary.encode(part)) <= room), len(start))
     return replace(whole, text=text), TEXT_CUT if len(text) < len(whole.text) else None
 
 
@@ -122,8 +128,10 @@ def labelled(text: str, label: str) -> str:
     return f"\n<{label}>\n{without_marks(text.strip())}\n</{label}>\n"
 
 
-def text_tokens(text: str, label: str, vocabulary: Vocabulary) -> list[int]:
-    return vocabulary.encode_within(labelled(text, label), MAX_INPUT_TOKENS, "The text")
+async def text_tokens(
+    text: str, vocabulary: Vocabulary, limit: int = MAX_INPUT_TOKENS, what: str = "The text"
+) -> list[int]:
+    return await tokenise(partial(vocabulary.encode_within, text, limit, what), len(text))
 
 
 def input_usage(tokens: Sequence[int]) -> Usage:

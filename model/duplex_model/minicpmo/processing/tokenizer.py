@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.minicpmo.files import RESTORE_FILES, read_json
+from duplex_model.tokenising import may_fit, token_ids, too_long
 
 AUDIO, IMAGE = -1, -2
 """Placeholders for an embedding in a list of tokens."""
@@ -17,7 +18,6 @@ AUDIO, IMAGE = -1, -2
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
-_CHARACTERS_PER_TOKEN = 16  # four times what prose has
 
 
 class Vocabulary:
@@ -62,19 +62,13 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError:
             raise BadInputError("The text is not valid Unicode: it has a lone surrogate.") from None
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+        return token_ids(self._plain, text)
 
     def encode_within(self, text: str, limit: int, what: str) -> list[int]:
         """Refuses more than `limit` tokens, without spending time on a text that is far too long."""
-        too_long = len(text) > limit * _CHARACTERS_PER_TOKEN
-        tokens = [] if too_long else self.encode(text)
-        self.check_length(limit + 1 if too_long else len(tokens), limit, what)
+        if not may_fit(text, limit) or len(tokens := self.encode(text)) > limit:
+            raise too_long(what, limit)
         return tokens
-
-    @staticmethod
-    def check_length(tokens: int, limit: int, what: str) -> None:
-        if tokens > limit:
-            raise BadInputError(f"{what} is too long: the limit is {limit} tokens.")
 
     def to_bytes(self, tokens: Iterable[int]) -> bytes:
         """The UTF-8 of `tokens` without the special ones. It may start or end inside a character."""

@@ -3,13 +3,13 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_model.fairness import FairExecutor
 from duplex_model.minicpmo.cache.pages import Pages
 from duplex_model.minicpmo.cache.voice import VoiceState
 from duplex_model.minicpmo.nn.sampling import CodeParams
@@ -92,7 +92,7 @@ class VoiceCache:
 
     def __init__(self, frontend: Frontend, stage: Token2WavStage, capacity: int) -> None:
         self._frontend, self._stage, self._capacity = frontend, stage, capacity
-        self._thread = ThreadPoolExecutor(1, "voice-frontend")  # new calls' voices must not take every core
+        self._thread = FairExecutor("voice-frontend")  # new calls' voices must not take every core
         self._states: dict[bytes, VoiceState] = {}  # least recently used first
 
     async def open(self, job: Job, clip: Samples) -> VoiceState:

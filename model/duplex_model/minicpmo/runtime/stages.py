@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from duplex_model.fairness import CALLER
 from duplex_model.minicpmo.cache.context import Context, Eviction
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.nn.networks import Networks
@@ -124,7 +125,8 @@ class Job:
                     self.trace.setdefault(name, []).append(tensor)
 
     async def run(self, stage: Stage[Request, Result], request: Request) -> Result:
-        return await self.runtime.scheduler.submit(stage, request, self.deadline)
+        earliest = 0 if CALLER.get().live else time.monotonic() + UNIT_SECONDS  # however long a chat has run
+        return await self.runtime.scheduler.submit(stage, request, max(self.deadline, earliest))
 
     async def feed(
         self,

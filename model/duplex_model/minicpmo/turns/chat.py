@@ -1,8 +1,9 @@
 """One answer to a list of messages (SPEC 9.4): the public `Chat`, and `answer_chat` for the engine."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +21,7 @@ from duplex_model.minicpmo.settings import ChatSettings
 from duplex_model.minicpmo.turns.answer import AnswerGenerator, SteerAnswer
 from duplex_model.minicpmo.turns.tools import ToolCallParser, add_result, declare
 from duplex_model.speech.clips import VOICE_CUT, checked_samples, checked_voice, is_cut
+from duplex_model.tokenising import tokenise, too_long
 
 _PROMPT_SECONDS = 5.0  # a later deadline than any live call's
 COPY_THE_VOICE = "Copy the voice in this clip."
@@ -117,6 +119,16 @@ class Chat:
         if not self._messages or not all(isinstance(message, Message) for message in self._messages):
             raise BadInputError("A chat needs a list of at least one `Message`.")
         limit = min(CHAT_TOKENS, model.runtime.llm.longest - settings.max_turn_tokens)
+        frames: list[Frame] = []
+        for part in (part for message in self._messages if not message.call for part in message.parts):
+            if isinstance(part, Picture):
+                frames.append(await model.frame(part.data, part.max_slices or settings.max_slice_nums))
+                if sum(len(frame.pieces) for frame in frames) * model.config.vision.queries > limit:
+                    raise too_long("The chat", limit)
+        return await tokenise(partial(self._build, limit, iter(frames)))
+
+    def _build(self, limit: int, frames: Iterator[Frame]) -> _Prompt:
+        model, settings = self._model, self._settings
         prompt = _Prompt(PromptBuilder(model.vocabulary, limit, "The chat"))
         builder, messages = prompt.builder, list(self._messages)
         if self._tools and messages[0].role != "system":
@@ -132,7 +144,7 @@ class Chat:
             if before:
                 builder.close_message()
             builder.open_message(message.role)
-            await self._add_parts(prompt, message)
+            self._add_parts(prompt, message, frames)
             if self._tools and not before:
                 builder.write("\n\n" if message.parts else "")
                 declare(builder, model.vocabulary, self._tools)
@@ -141,7 +153,7 @@ class Chat:
         builder.add(*model.vocabulary.call_marks[: self._must_call])
         return prompt
 
-    async def _add_parts(self, prompt: _Prompt, message: Message) -> None:
+    def _add_parts(self, prompt: _Prompt, message: Message, frames: Iterator[Frame]) -> None:
         model, builder = self._model, prompt.builder
         clips: list[Samples] = []
         for index, part in enumerate(message.parts):
@@ -149,7 +161,7 @@ class Chat:
             if isinstance(part, str):
                 builder.write(without_thoughts(part) if message.role == "assistant" else part)
             elif isinstance(part, Picture):
-                frame = await model.frame(part.data, part.max_slices or self._settings.max_slice_nums)
+                frame = next(frames)
                 builder.add_picture(frame, model.config.vision.queries, sum(isinstance(m, Frame) for m in prompt.media))
                 prompt.media.append(frame)
             elif isinstance(part, np.ndarray):

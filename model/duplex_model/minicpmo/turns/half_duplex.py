@@ -161,6 +161,7 @@ class HalfDuplex:
                     encoded = await encode_whole(self.job, checked_samples(part, "The audio"), config.audio)
                 builder.add_audio(sum(map(len, encoded)))
                 embeddings += encoded
+        await builder.add_written()
         return embeddings
 
     async def _feed_piece(self, builder: PromptBuilder, embeddings: list[Tensor]) -> None:

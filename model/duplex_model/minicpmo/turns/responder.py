@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -11,14 +11,14 @@ import numpy as np
 
 from duplex_model.context_window import CONTEXT_TRIMMED
 from duplex_model.dialogue.reply import Reply
-from duplex_model.dialogue.responder import NO_SPEECH
+from duplex_model.dialogue.responder import NO_SPEECH, Written
 from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
-from duplex_model.errors import BadInputError
+from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.history import Item
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES
-from duplex_model.minicpmo.processing.prompt import MAX_INPUT_TOKENS, as_instructions, as_text, labelled, without_marks
+from duplex_model.minicpmo.processing.prompt import as_instructions, as_text, labelled, text_tokens, without_marks
 from duplex_model.minicpmo.turns.answer import AnswerGenerator
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex, TurnState
 
@@ -91,26 +91,32 @@ class HalfDuplexResponder:
             self._rewind, self._turns = True, self._turns + 1
             self._progress.set()
 
+    async def checked(self, written: Written) -> tuple[Written, Notice | None]:
+        notice = None
+        if isinstance(written, Note) and written.call:
+            text, notice = await as_text(written, self._model.vocabulary)
+            written = replace(written, text=text.text)
+        await text_tokens(_as_read(written), self._model.vocabulary)
+        return written, notice
+
     def add_text(self, text: Text, now_s: float) -> None:
-        self._write(without_marks(text.text))
+        self._write(_as_read(text))
         self._unanswered = True
 
-    def add_note(self, note: Note, now_s: float) -> Notice | None:
-        text, notice = as_text(note, self._model.vocabulary)
-        self._write(labelled(text.text, text.label))
-        return notice
+    def add_note(self, note: Note, now_s: float) -> None:
+        self._write(_as_read(note))
 
     def edit(self, edit: Place | Remove, now_s: float) -> None:
         """The context cannot be edited, and the engine says so in its `EngineInfo`."""
 
-    def instruct(self, instruct: Instruct) -> None:
+    async def instruct(self, instruct: Instruct) -> None:
         raise BadInputError("A half-duplex call cannot change its system prompt.")
 
     async def add_images(self, frames: Frames) -> Notice | None:
         """A turn opens with the latest frames, if any have come since the turn before."""
         try:
             self._frames = await self._model.frames(frames, self._max_slices) or self._frames
-        except BadInputError as error:
+        except (BadInputError, EngineFaultError) as error:  # the second is the death of its worker
             return Notice("bad_frame", str(error))
         return None
 
@@ -184,7 +190,6 @@ class HalfDuplexResponder:
         return len(self._done) <= _KEPT_PIECES
 
     def _write(self, text: str) -> None:
-        self._model.vocabulary.encode_within(text, MAX_INPUT_TOKENS, "The text")
         if len(self._waiting) >= _KEPT_PIECES:
             raise BadInputError(
                 f"The turn has reached the limit of {_KEPT_PIECES} parts that the model has yet to read."
@@ -218,7 +223,7 @@ class HalfDuplexResponder:
             if last is not None:
                 await self._call.prefill_second(last)
             if asked and asked.instructions.strip():
-                text, notice = as_instructions(asked.instructions, self._model.vocabulary)
+                text, notice = await as_instructions(asked.instructions, self._model.vocabulary)
                 reply.notices += filter(None, [notice])
                 await self._call.prefill([labelled(text.text, text.label)])
             if not self._call.state.in_turn:
@@ -260,6 +265,12 @@ class HalfDuplexResponder:
             self._waiting.extendleft(reversed(self._done))
             self._done.clear()
         call.restore(self._fed)
+
+
+def _as_read(written: Text | Note) -> str:
+    if isinstance(written, Text):
+        return without_marks(written.text)
+    return labelled(written.text, Text.label if written.call else written.role)
 
 
 def _replaced(old: TurnState, present: TurnState) -> TurnState:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.decoder import Decoder, KVCache
 from duplex_model.cascade.llm.embedded.template import ChatTemplate, convert_template
 from duplex_model.errors import StartupError
+from duplex_model.tokenising import tokenise
 
 _FILES = (
     "config.json",
@@ -71,9 +73,9 @@ def _warm_keys(decoder: Decoder, tokens: list[int], folder: Path) -> NDArray[np.
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             for stale in folder.glob("keys-*"):
                 stale.unlink()
-            partial = path.with_suffix(f".{os.getpid()}.npy")
-            np.save(partial, keys)
-            partial.replace(path)
+            draft = path.with_suffix(f".{os.getpid()}.npy")
+            np.save(draft, keys)
+            draft.replace(path)
     return keys
 
 
@@ -135,14 +137,15 @@ class EmbeddedChat:
         return self._model.count_tokens(message)
 
     async def prepare(self, messages: Sequence[Message]) -> None:
-        tokens = self._model.template.before_user(without_unfinished(messages))[: self._model.window_tokens]
+        prefix = await tokenise(partial(self._model.template.before_user, without_unfinished(messages)))
+        tokens = prefix[: self._model.window_tokens]
         async with self._lock:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
 
     async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str]:
         template, window = self._model.template, self._model.window_tokens
-        request = template.request(without_unfinished(messages))
+        request = await tokenise(partial(template.request, without_unfinished(messages)))
         if len(request) >= window:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
         random = np.random.default_rng(options.seed % 2**64)

@@ -10,6 +10,7 @@ from typing import NoReturn
 from duplex_model.cascade.llm import ChatError, Message
 from duplex_model.cascade.llm.embedded.checkpoint import read_json, unsupported
 from duplex_model.cascade.llm.embedded.decoder import common_length
+from duplex_model.tokenising import RememberedCounts, token_ids
 
 _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "template.json"
@@ -63,6 +64,7 @@ class ChatTemplate:
         )
         # A fixed date keeps the start of every request the same.
         names = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, "enable_thinking": False}
+        self._count = RememberedCounts(lambda text: len(self._encode(self._as_text(text))))
         self._takes_notes = True
         try:
             self._template = sandbox.from_string(settings["template"], settings["named"] | names)
@@ -81,7 +83,7 @@ class ChatTemplate:
 
     def count(self, message: Message) -> int:
         share = self._system_tokens if message.role == "system" else self._turn_tokens
-        return share + len(self._encode(self._as_text(message.text)))
+        return share + self._count(message.text)
 
     def request(self, messages: Sequence[Message]) -> list[int]:
         """The tokens of the messages, followed by the start of the reply.
@@ -111,4 +113,4 @@ class ChatTemplate:
         return self._control_start.sub(lambda match: match[0] + _BREAK, text)
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return token_ids(self._tokenizer, text)

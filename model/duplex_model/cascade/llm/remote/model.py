@@ -5,13 +5,14 @@ import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, ReplyOptions
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.remote.client import ApiClient, ContextOverflowError, ServerError
 from duplex_model.cascade.llm.remote.completion import Completion, Deadline
 from duplex_model.cascade.llm.remote.startup import Profile, examine
 from duplex_model.cascade.llm.remote.tokens import AnswerLimit
 from duplex_model.cascade.options import LLM_TIMEOUT_S
 from duplex_model.engine import ToolCall
+from duplex_model.tokenising import BYTES_PER_TOKEN
 from duplex_model.tools import declaration_lines
 
 THOUGHT_TOKENS = 2048  # added to the limit of a model that thinks, since servers count its thoughts
@@ -110,7 +111,7 @@ class RemoteChat:
         body = profile.dialect.body(
             model.name, messages, options._replace(max_tokens=options.max_tokens + for_thoughts)
         )
-        completion = Completion(options.tools, options.max_tokens * CHARACTERS_PER_TOKEN, maybe_open=maybe_open)
+        completion = Completion(options.tools, options.max_tokens * BYTES_PER_TOKEN, maybe_open=maybe_open)
         limit = AnswerLimit(profile.tokens, options.max_tokens if for_thoughts else math.inf)
         must_call, spoke, self.hit_limit = options.must_call and bool(options.tools), False, False
         try:

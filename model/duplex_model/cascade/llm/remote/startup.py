@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from duplex_model.cascade.llm import CHARACTERS_PER_TOKEN, ChatError, Message, ReplyOptions
+from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.remote.client import BAD_KEY, ApiClient, ServerError
 from duplex_model.cascade.llm.remote.completion import Completion, Deadline
 from duplex_model.cascade.llm.remote.request import Dialect
@@ -15,6 +15,7 @@ from duplex_model.cascade.llm.remote.stream_parsers import count_at, field_at, t
 from duplex_model.cascade.llm.remote.tokens import SCRIPTS, TokenEstimator
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
+from duplex_model.tokenising import BYTES_PER_TOKEN
 
 LOAD_TIMEOUT_S = 300.0  # Ollama loads a model during its first request, and llama.cpp answers 503 until it has
 LOAD_POLL_S = 1.0
@@ -166,7 +167,7 @@ class _Probe:
         body = dialect.body(self._profile.name, messages, ReplyOptions(limit, 0, 0, tools))
 
         async def attempt(deadline: Deadline) -> Completion:
-            completion = Completion(tools, _LONG_TOKENS * CHARACTERS_PER_TOKEN)
+            completion = Completion(tools, _LONG_TOKENS * BYTES_PER_TOKEN)
             async for _ in completion.read(self._client.stream(body, private=False), deadline):
                 pass
             return completion

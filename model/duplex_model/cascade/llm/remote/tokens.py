@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from duplex_model.cascade.llm import Message
+from duplex_model.tokenising import RememberedCounts
 from duplex_model.tools import cut_to_fit
 
 _MESSAGE_TOKENS = 8  # the template's
@@ -46,11 +47,12 @@ class TokenEstimator:
 
     def __init__(self) -> None:
         self._rates = {script: script.tokens_per_letter for script in SCRIPTS}
+        self._remembered = RememberedCounts(self.of_text)
 
     def count(self, message: Message) -> int:
         call = message.call
         text = message.text + (call.name + call.arguments if call else "")
-        return _MESSAGE_TOKENS + (_CALL_TOKENS if call else 0) + math.ceil(self.of_text(text))
+        return _MESSAGE_TOKENS + (_CALL_TOKENS if call else 0) + math.ceil(self._remembered(text))
 
     def of_text(self, text: str) -> float:
         """English takes over four letters a token, other Latin text three, and digits and punctuation often one."""
@@ -66,7 +68,7 @@ class TokenEstimator:
         others = _LETTERS[script].sub("", script.sample)
         rate = (sample_tokens * _MARGIN - self.of_text(others)) / (len(script.sample) - len(others))
         if 0.05 < rate < 4:  # no tokenizer is outside these, but some servers report made-up counts
-            self._rates[script] = rate
+            self._rates[script], self._remembered = rate, RememberedCounts(self.of_text)
 
 
 class AnswerLimit:
