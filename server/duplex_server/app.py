@@ -53,7 +53,8 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
-        protocol, subprotocol, resuming = select_protocol(websocket.query_params, websocket.scope["subprotocols"])
+        offered, user_agent = websocket.scope["subprotocols"], websocket.headers.get("user-agent", "")
+        protocol, subprotocol, resuming = select_protocol(websocket.query_params, offered, user_agent)
         await websocket.accept(subprotocol)
         socket = AsgiSocket(websocket)
         try:

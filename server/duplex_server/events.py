@@ -154,6 +154,7 @@ class Admitted:
 
     engine: EngineInfo
     recording: bool = False  # unless it turns out to be a chat
+    call_id: str = ""
 
 
 def queue_fields(queued: Queued) -> dict[str, object]:

@@ -96,6 +96,12 @@ class TestAnOpenDoor:
             assert client.socket.subprotocol == "map.realtime"
             await hang_up(client)
 
+    async def test_a_replica_knows_a_strict_client(self, door):
+        async with dial(door, "model=any", user_agent_header="Agents/Python 0.30.0", **AS_OPEN) as client:
+            await client.send(json.dumps({"type": "session.update", "session": {"audio": {"output": {"speed": 2}}}}))
+            _, warning = await client.event(), await client.event()
+            assert warning["duplex_event"]["code"] == "unknown_field"
+
     async def test_the_inner_ports_take_only_the_clusters_secret(self, door, site):
         with pytest.raises(InvalidStatus, match="403"):
             await connect(f"ws://{site[1]}/v1/reports", proxy=None, **AS_OPEN)

@@ -39,8 +39,9 @@ class Relay:
     def __init__(self, websocket: WebSocket, registry: ReplicaRegistry, key: str) -> None:
         self._websocket, self._registry, self._key = websocket, registry, key
         self._socket = AsgiSocket(websocket)
+        self._user_agent = quote(websocket.headers.get("user-agent", "")[:256])  # which keeps a product's name
         self._protocol, self._subprotocol, self._resuming = select_protocol(
-            websocket.query_params, websocket.scope["subprotocols"]
+            websocket.query_params, websocket.scope["subprotocols"], self._user_agent
         )
         self._owner = ANYONE
         self._early = EarlyMessages(self._socket.receive, self._protocol)
@@ -107,6 +108,7 @@ class Relay:
                 f"ws://{member.report.address}/v1/realtime?{query}",
                 subprotocols=[Subprotocol(self._subprotocol)] if self._subprotocol else None,
                 additional_headers=gateway_headers(self._key, self._owner, ticket),
+                user_agent_header=self._user_agent,  # the protocol adapts to some clients
                 proxy=None,
                 compression=None,
                 ping_interval=None,  # its reports show that it lives

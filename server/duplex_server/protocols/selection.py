@@ -14,11 +14,11 @@ class Selection(NamedTuple):
     resuming: bool = False
 
 
-def select_protocol(query: Mapping[str, str], subprotocols: Sequence[str]) -> Selection:
+def select_protocol(query: Mapping[str, str], subprotocols: Sequence[str], user_agent: str = "") -> Selection:
     resuming = query.get("resume") in ("1", "true")
     names_openbmb = resuming or "mode" in query or openbmb.SUBPROTOCOL in subprotocols
     if not names_openbmb and ("model" in query or openai.SUBPROTOCOL in subprotocols):
-        return Selection(openai.OpenAIProtocol(query), _offered(openai.SUBPROTOCOL, subprotocols))
+        return Selection(openai.OpenAIProtocol(query, user_agent), _offered(openai.SUBPROTOCOL, subprotocols))
     return Selection(openbmb.OpenBMBProtocol(query), _offered(openbmb.SUBPROTOCOL, subprotocols), resuming)
 
 

@@ -174,7 +174,7 @@ class Session:
         self._observers = [timeouts.TimeLimits(context.options, context.audio_models, self.warn, self._tasks.spawn)]
         if self._protocol.starts_promptly:
             self._tasks.spawn(timeouts.limit_start(lambda: self._started))
-        await self._send(Admitted(context.describe(context.engine.info), context.recordings.on))
+        await self._send(Admitted(context.describe(context.engine.info), context.recordings.on, self.id))
         await self._read_client()
 
     def _on_queued(self, queued: Queued) -> None:

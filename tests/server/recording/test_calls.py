@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import threading
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ from duplex_server.recording import layout, recorder
 from duplex_server.recording.export import replies_of
 from duplex_server.recording.reader import Recording
 from duplex_server.recording.writer import Writer
+from duplex_server.telemetry import logs
 from tests.model.cascade.stand_ins import StandInParts, stand_in_engine
 from tests.paths import TINY, VECTORS
 from tests.server.client import append, b64, dial, second
@@ -170,6 +172,18 @@ def quick_engine(monkeypatch):
 
     monkeypatch.setattr(StandInParts, "run", run)
     return stand_in_engine(word_s=0)[0]
+
+
+async def test_an_openai_clients_session_id_is_that_of_the_log_and_the_recording(server, quick_engine, caplog):
+    caplog.set_level(logging.INFO)
+    logged = set()
+    caplog.handler.addFilter(lambda record: record.msg == "Call started" and logged.add(logs.CALL_ID.get()))
+    async with dial(await server.open(quick_engine), "model=any") as client:
+        session_id = (await client.event())["session"]["id"]
+        await send(client, "response.create")
+        await events_until(client, "response.done")
+    (recording,) = await server.recordings()
+    assert {recording.header["call"], recording.folder.name.partition("-")[2]} == logged == {session_id}
 
 
 async def test_an_openai_call_with_a_tool_is_replayed_in_its_own_protocol(server, quick_engine):

@@ -40,7 +40,7 @@ class AudioFormat(WireModel):
         return rate
 
 
-class Transcription(WireModel, extra="ignore"):
+class Transcription(WireModel):
     model: Name | None = Field(default=None, description="Echoed. The server uses its own recogniser.")
     language: Name | None = None
 

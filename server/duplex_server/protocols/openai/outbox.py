@@ -15,6 +15,7 @@ class Outbox:
     """Serialises each event as it is added, so its objects may change afterwards."""
 
     def __init__(self) -> None:
+        self.strict = False  # the client fails on an event of a type that OpenAI does not have
         self._messages: list[Message] = []
         self._prefix, self._count = new_id("event"), 0
 
@@ -26,12 +27,19 @@ class Outbox:
         event = {"type": kind, "event_id": f"{self._prefix}_{self._count}", **fields}
         self._messages.append(Message(orjson.dumps(event).decode()))
 
+    def add_own(self, kind: str, **fields: object) -> None:
+        """An event that only this server has. A strict client gets it inside one of OpenAI's that means nothing."""
+        if self.strict:
+            self.add("rate_limits.updated", rate_limits=[], duplex_event={"type": kind, **fields})
+        else:
+            self.add(kind, **fields)
+
     def error(self, kind: str, code: str, message: str, param: str | None = None, event_id: str | None = None) -> None:
         self.add("error", error={"type": kind, "code": code, "message": message, "param": param, "event_id": event_id})
 
     def warn(self, code: str, message: str) -> None:
         """Not an `error`, at which Pipecat would hang up."""
-        self.add("session.warning", code=code, message=message)
+        self.add_own("session.warning", code=code, message=message)
 
     def warn_of_fields(self, paths: list[str]) -> None:
         if paths:

@@ -13,31 +13,34 @@ from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.openai import messages
 from duplex_server.protocols.openai.input_audio import InputAudioBuffer
 from duplex_server.protocols.openai.items import Items
-from duplex_server.protocols.openai.outbox import Outbox, new_id
+from duplex_server.protocols.openai.outbox import Outbox
 from duplex_server.protocols.openai.responses import CancelReason, Responses
 from duplex_server.protocols.openai.session import SessionConfig, ignored_fields
-from duplex_server.protocols.settings import translate_settings
+from duplex_server.protocols.settings import parse_switch, translate_settings
 from duplex_server.protocols.validation import RefusedError, by_type
 from duplex_server.protocols.wire_json import Json, base64_bytes, json_object
 
 SUBPROTOCOL = "realtime"
 
 _EARLY_S = 0.5  # of audio that may wait for a first `session.update`
+_STRICT_CLIENTS = ("Agents/Python",)  # OpenAI's Agents SDK, by its User-Agent
 _MODELS = by_type(messages.CLIENT_MESSAGES)
 
 
 class OpenAIProtocol:
     starts_promptly = False
 
-    def __init__(self, query: Mapping[str, str]) -> None:
-        self._query = {name: value for name, value in query.items() if name != "model"}
+    def __init__(self, query: Mapping[str, str], user_agent: str = "") -> None:
+        self._query = {name: value for name, value in query.items() if name not in ("model", "strict")}
+        self._url_strict = query.get("strict")
         self._url_settings: Mapping[str, object] = {}
-        self._id, self._model = new_id("sess"), ""
+        self._id = self._model = ""
         self._session = SessionConfig()
         self._configured = self._edits_context = False
         self._refusal = ""  # the answer to the latest `Check`
         self._initial: SessionConfig | None = None  # as it was at the call's start
         self._outbox = Outbox()
+        self._outbox.strict = user_agent.startswith(_STRICT_CLIENTS)
         self._items = Items(self._outbox)
         self._audio = InputAudioBuffer(self._outbox, self._items, self._session)
         self._responses = Responses(self._outbox, self._items, self._session)
@@ -48,6 +51,8 @@ class OpenAIProtocol:
     def check_url(self) -> None:
         try:
             self._url_settings = translate_settings(self._query)
+            if self._url_strict is not None:
+                self._outbox.strict = parse_switch(self._url_strict, "strict")
         except MalformedError as error:
             raise EndOfCallError(Cause.BAD_REQUEST, str(error)) from None
 
@@ -76,13 +81,10 @@ class OpenAIProtocol:
     def encode(self, event: events.Event) -> list[Message]:
         match event:
             case events.Queued():
-                self._outbox.add("session.queued", **queue_fields(event))
+                self._outbox.add_own("session.queued", **queue_fields(event))
             case events.Admitted(engine):
-                self._model, self._edits_context, self._responses.has_tools = (
-                    engine.name,
-                    engine.turn_based,
-                    engine.tools,
-                )
+                self._id, self._model = event.call_id, engine.name
+                self._edits_context, self._responses.has_tools = engine.turn_based, engine.tools
                 recording = {"recording": True} if event.recording else {}
                 self._outbox.add("session.created", session=self._session.describe(self._id, self._model), **recording)
             case events.Answer():

@@ -1,6 +1,6 @@
 """The configuration that `session.update` sets, and the call options that follow from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from duplex_model.engine import CallOptions, Instruct, Tool, TurnRules
@@ -13,7 +13,9 @@ from duplex_server.protocols.validation import RefusedError, WireModel
 from duplex_server.protocols.wire_json import Json
 
 _MANUAL = TurnRules(detects=False, answers=False, interrupts=False)
-_READ_ONLY = ("session.object", "session.id", "session.model")  # clients echo these from `session.created`
+# Clients echo the first three from `session.created`. Tracing only concerns OpenAI's dashboard, and not the call.
+_WITHOUT_EFFECT = ("session.object", "session.id", "session.model", "session.tracing")
+_DETECTION_DEFAULTS = {"threshold": (0.5,), "prefix_padding_ms": (300,), "eagerness": ("auto", "medium")}  # OpenAI's
 
 
 @dataclass(frozen=True)
@@ -165,15 +167,17 @@ def modalities(spoken: bool) -> list[str]:
 def ignored_fields(update: SessionChanges) -> list[str]:
     """The paths of the fields that ask for something that the server does not do."""
     audio, vad = update.audio, update.audio.input.turn_detection
-    ignored = [path for path in extra_fields(update, "session") if path not in _READ_ONLY]
+    ignored = [path for path in extra_fields(update, "session") if path not in _WITHOUT_EFFECT]
     ignored += extra_fields(audio, "session.audio") + extra_fields(audio.input, "session.audio.input")
-    ignored += extra_fields(audio.output, "session.audio.output", speed=1)
-    if vad and getattr(vad, "idle_timeout_ms", None) is not None:
-        ignored.append("session.audio.input.turn_detection.idle_timeout_ms")
+    ignored += extra_fields(audio.output, "session.audio.output", speed=[1])
+    if transcription := audio.input.transcription:
+        ignored += extra_fields(transcription, "session.audio.input.transcription", prompt=[""], keywords=[[]])
+    if vad:
+        ignored += extra_fields(vad, "session.audio.input.turn_detection", **_DETECTION_DEFAULTS)
     return ignored
 
 
-def extra_fields(model: WireModel, path: str, **harmless: object) -> list[str]:
-    """Leaves out the fields that are null or have their `harmless` value."""
+def extra_fields(model: WireModel, path: str, **harmless: Sequence[object]) -> list[str]:
+    """Leaves out the fields that are null or have one of their `harmless` values."""
     extra = model.model_extra or {}
-    return [f"{path}.{name}" for name, value in extra.items() if value not in (None, harmless.get(name))]
+    return [f"{path}.{name}" for name, value in extra.items() if value not in (None, *harmless.get(name, ()))]

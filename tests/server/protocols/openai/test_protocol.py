@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.realtime import RealtimeServerEvent
+from pydantic import TypeAdapter
 
 from duplex_model.engine import (
     Audio,
@@ -32,7 +34,19 @@ from duplex_model.engine import (
 )
 from duplex_model.history import HISTORY_FIXED, MOST_ITEMS
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Admitted, Answer, Cancel, Check, Checked, Ended, Flush, ProtocolOutput, Speech, Start
+from duplex_server.events import (
+    Admitted,
+    Answer,
+    Cancel,
+    Check,
+    Checked,
+    Ended,
+    Flush,
+    ProtocolOutput,
+    Queued,
+    Speech,
+    Start,
+)
 from duplex_server.protocols.openai.input_audio import BUFFER_S
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from duplex_server.protocols.selection import select_protocol
@@ -114,6 +128,44 @@ def samples_in(requests):
 def test_the_upgrade_request_chooses_the_protocol(query, offered, is_openai, echoed):
     selection = select_protocol(query, offered)
     assert (isinstance(selection.protocol, OpenAIProtocol), selection.subprotocol) == (is_openai, echoed)
+
+
+@pytest.mark.parametrize(
+    ("user_agent", "query", "is_strict"),
+    [
+        ("Agents/Python 0.30.0", {}, True),
+        ("Agents/Python 0.30.0", {"strict": "0"}, False),
+        ("OpenAI/Python 3.76.1", {}, False),
+        ("", {"strict": "1"}, True),
+    ],
+)
+def test_a_strict_client_gets_our_own_events_inside_one_that_openais_types_have(user_agent, query, is_strict):
+    protocol = select_protocol({"model": "m"} | query, [], user_agent).protocol
+    protocol.check_url()
+    events = [json.loads(protocol.encode(each)[0].data) for each in (Queued(2, 3, 9), Notice("idle_ending", "Soon."))]
+    if is_strict:
+        assert all(TypeAdapter(RealtimeServerEvent).validate_python(each).rate_limits == [] for each in events)
+        events = [each["duplex_event"] for each in events]
+    queued, warning = events
+    assert (queued["type"], queued["position"]) == ("session.queued", 2)
+    assert (warning["type"], warning["code"], warning["message"]) == ("session.warning", "idle_ending", "Soon.")
+
+
+@pytest.mark.parametrize(
+    ("session", "named"),
+    [
+        ({"tracing": "auto"}, []),
+        ({"tracing": {"workflow_name": "Support"}}, []),
+        (audio_input(transcription={"model": "gpt-live-transcribe", "prompt": "", "keywords": []}), []),
+        (audio_input(turn_detection={"threshold": 0.5, "prefix_padding_ms": 300, "eagerness": "medium"}), []),
+        (audio_input(transcription={"prompt": "Pizza.", "keywords": ["calzone"]}), ["prompt", "keywords"]),
+        (audio_input(turn_detection={"threshold": 0.9, "eagerness": "low"}), ["threshold", "eagerness"]),
+    ],
+)
+def test_a_field_that_would_change_the_call_is_warned_of_and_a_default_is_not(session, named):
+    peer = Peer(session)
+    assert (peer.errors, peer.warnings) == ([], ["unknown_field"] * bool(named))
+    assert all(f".{name}'" in peer.of("session.warning")[0]["message"] for name in named)
 
 
 def test_partial_updates_add_up_to_the_start_which_waits_for_input():
