@@ -54,12 +54,13 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
     async def realtime(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
         offered, user_agent = websocket.scope["subprotocols"], websocket.headers.get("user-agent", "")
-        protocol, subprotocol, resuming = select_protocol(websocket.query_params, offered, user_agent)
-        await websocket.accept(subprotocol)
+        selection = select_protocol(websocket.query_params, offered, user_agent)
+        protocol, resuming = selection.protocol, selection.resuming
+        await websocket.accept(selection.subprotocol)
         socket = AsgiSocket(websocket)
         try:
             owner = access.caller_of(websocket, resuming=resuming)
-            protocol.check_url()
+            selection.check_url()
             await (sessions.resume if resuming else sessions.connect)(socket, protocol, owner)
         except EndOfCallError as refusal:
             await sessions.connect(socket, protocol, refusal=refusal)

@@ -89,6 +89,7 @@ class TestAnOpenDoor:
         assert await refusal(door) == "unauthorized"
         assert await refusal(door, origin="https://other.example", **AS_OPEN) == "forbidden"
         assert await refusal(door, "mode=smoke", **AS_OPEN) == "unsupported_mode"
+        assert await refusal(door, "mode=audio&call_id=rtc_1", **AS_OPEN) == "invalid_request"
         for method, path in (("GET", "/metrics"), ("POST", "/v1/chat/completions")):
             assert (await http.request(method, path, headers={"Authorization": "Bearer no"})).status_code == 401
         token = (await http.post("/v1/realtime/client_secrets")).json()["value"]
@@ -135,6 +136,8 @@ class TestAnOpenDoor:
         assert (await http.post("/v1/chat/completions", json=CHAT, headers=SINGLE)).status_code == 429
         async with resumed(door, dropped, **AS_OPEN) as stranger:
             assert (await stranger.goodbye())[0]["code"] == "resume_failed"
+        async with resumed(door, dropped, **AS_SINGLE) as unheard:
+            assert (await next_event(unheard))["type"] == "session.resumed"
         async with resumed(door, dropped, **AS_SINGLE) as back:
             assert (await next_event(back))["type"] == "session.resumed"
             assert await answer(back) == 1

@@ -34,6 +34,7 @@ test("a dropped call is taken up, each time with the newest token, and nothing i
   assert.match(second.url, /\?mode=audio&resume=1$/);
   assert.deepEqual(second.sent, [
     { type: "session.resume", session_id: "s", resume_token: "first", last_seq: 3 },
+    { type: "session.ack", seq: 3 },
   ]);
   second.receive(frame(1, 1, 3, 0, 1));
   second.receive(delta("text", { reply: 1, text: "Hello", seq: 5 }));
@@ -54,7 +55,7 @@ test("what the server missed is repeated in order, but not an old position of th
   wait(2500);
   client.sendAudio(CHUNK);
   client.pause();
-  const [, ...repeated] = resume(call, 2).sent;
+  const [, , ...repeated] = resume(call, 2).sent;
   assert.deepEqual(repeated.map(seqOf), [3, 4, 6, 7]);
   assert.equal(repeated[0].contents[0].text, "Lost");
 });
@@ -95,6 +96,24 @@ test("an attempt that hangs is replaced", async (t) => {
   resume(call, 1);
   assert.deepEqual(brief(call.events), ["reconnecting", "resumed"]);
 });
+
+for (const kind of ["closes", "falls silent"]) {
+  test(`if a line ${kind} before the answer, the token is offered again and was not acknowledged`, async (t) => {
+    const call = await live(t, ALL);
+    call.socket.close();
+    call.wait(50);
+    const unanswered = call.sockets[1];
+    unanswered.accept();
+    call.client.sendText("Kept");
+    if (kind === "closes") unanswered.close();
+    call.wait(kind === "closes" ? 250 : 4000);
+    const request = { type: "session.resume", session_id: "s", resume_token: "first", last_seq: 2 };
+    const [again, acknowledgement, text] = resume(call, 1).sent;
+    assert.deepEqual([unanswered.sent, again], [[request], request]);
+    assert.deepEqual([acknowledgement.type, text.contents[0].text], ["session.ack", "Kept"]);
+    assert.deepEqual(brief(call.events), ["reconnecting", "resumed"]);
+  });
+}
 
 test("a refusal means that the call is gone", async (t) => {
   const { socket, sockets, events, wait } = await live(t, ALL);
@@ -166,7 +185,7 @@ test("what is kept is bounded: pictures give way to text, and then text is refus
   for (let i = 0; i < 100; i++) call.client.sendImage(new Uint8Array(32_000));
   const taken = Array.from({ length: 600 }, () => call.client.sendText("Hello"));
   assert.deepEqual([taken.indexOf(false), taken.lastIndexOf(true)], [500, 499]);
-  const [, ...repeated] = resume(call, 1).sent;
+  const [, , ...repeated] = resume(call, 1).sent;
   assert.deepEqual(
     repeated.map(({ type }) => type),
     Array(500).fill("input.standalone"),
@@ -188,7 +207,7 @@ test("a call names its voice and tools, and a tool's result is repeated however 
   call.socket.close();
   assert.equal(call.client.sendToolResult("c1", "12:00"), true);
   call.wait(2500);
-  assert.deepEqual(resume(call, 1).sent.slice(1), [
+  assert.deepEqual(resume(call, 1).sent.slice(2), [
     { type: "input.tool_result", tool_call_id: "c1", contents: [{ kind: "text", text: "12:00" }], seq: 2 },
   ]);
   call.client.close();

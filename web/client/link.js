@@ -209,6 +209,7 @@ export class Link {
     if (message.type !== "session.resumed" || !this.#ticket) return;
     this.#ticket.resume_token = message.resume_token;
     this.#state = "open";
+    this.#write({ type: "session.ack", seq: this.#receivedSeq }); // which ends the old token
     this.#forget(message.last_seq);
     for (const { data } of this.#kept) this.#socket?.send(data);
     this.#listener.onConnection(true);

@@ -284,8 +284,11 @@ class Connection:
         while not self._end:  # the first goes at once, since the server watches for a cut only from then on
             if self._online:
                 with suppress(ConnectionClosed):  # the reader resumes
-                    await self._write(b'{"type":"session.ack","seq":%d}' % self._received_seq)
+                    await self._write_ack()
             await asyncio.sleep(ACK_INTERVAL_S)
+
+    async def _write_ack(self) -> None:
+        await self._write(b'{"type":"session.ack","seq":%d}' % self._received_seq)
 
     async def _resume(self) -> None:
         self._online = False
@@ -307,11 +310,12 @@ class Connection:
         self._socket = await asyncio.wait_for(self._reconnect(), min(SILENCE_S, max(left_s, _LAST_TRY_S)))
         names = {"session_id": self.created.get("session_id"), "resume_token": self._token}
         await self._write(orjson.dumps({"type": "session.resume", **names, "last_seq": self._received_seq}))
-        # A token works once, so there is no use in giving up on this answer and trying again.
-        while (message := await self._next_json())["type"] != "session.resumed":
-            pass
+        async with asyncio.timeout(SILENCE_S):  # if the answer is lost, the same token works again
+            while (message := await self._next_json())["type"] != "session.resumed":
+                pass
         self._token, repeated = message["resume_token"], message["last_seq"]
         self._forget(repeated)
+        await self._write_ack()  # which ends the old token
         while waiting := [sent for sent in self._kept if sent.seq > repeated]:  # more may be added meanwhile
             for sent in waiting:
                 async with asyncio.timeout(SILENCE_S):  # this connection may be cut too

@@ -40,9 +40,8 @@ class Relay:
         self._websocket, self._registry, self._key = websocket, registry, key
         self._socket = AsgiSocket(websocket)
         self._user_agent = quote(websocket.headers.get("user-agent", "")[:256])  # which keeps a product's name
-        self._protocol, self._subprotocol, self._resuming = select_protocol(
-            websocket.query_params, websocket.scope["subprotocols"], self._user_agent
-        )
+        self._selection = select_protocol(websocket.query_params, websocket.scope["subprotocols"], self._user_agent)
+        self._protocol, self._subprotocol, self._resuming, _ = self._selection
         self._owner = ANYONE
         self._early = EarlyMessages(self._socket.receive, self._protocol)
         self._tasks = TaskScope()  # it ends without a reason if the replica has closed the call
@@ -70,7 +69,7 @@ class Relay:
 
     async def _serve(self, access: Access) -> None:
         self._owner = access.caller_of(self._websocket, resuming=self._resuming)
-        self._protocol.check_url()
+        self._selection.check_url()
         await (self._resume() if self._resuming else self._place())
         self._tasks.end(None)
 

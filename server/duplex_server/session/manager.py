@@ -14,7 +14,7 @@ from duplex_server.session.context import ServerContext
 from duplex_server.session.session import Session
 from duplex_server.transports import forwarding
 
-NO_SUCH_CALL = "The call has ended, or the token is wrong or was used."
+NO_SUCH_CALL = "The call has ended, or the token is wrong or has been replaced."
 _RESUME_BYTES = 4096
 
 

@@ -151,7 +151,7 @@ class Session:
 
     async def resume(self, socket: Socket, request: Resume) -> bool:
         """False if the token is refused. Otherwise this returns when the call has done with `socket`."""
-        if self._tasks.over or not self._conversation or not self._connection.consume_token(request.token):
+        if self._tasks.over or not self._conversation or not self._connection.accept_token(request.token):
             return False
         logs.CALL_ID.set(self.id)
         logs.calls.info("Call resumed")

@@ -58,6 +58,9 @@ class ResumableConnection:
         self._changed = asyncio.Event()  # replaced by a new one with each change of socket
         self._buffer: ReplayBuffer | None = None
         self._token = ""
+        self._used_token = ""  # it holds until the caller is known to have the next
+        self._newest: Socket | None = None  # of those that have asked to take over
+        self._heard_on: Socket | None = None  # the source of the latest message
         self._acknowledges = False
         self._waiting_since: float | None = None
 
@@ -85,6 +88,8 @@ class ResumableConnection:
         if self._buffer:
             self._acknowledges = True
             self._buffer.acknowledge(seq)
+            if self._heard_on is self._newest:
+                self._used_token = ""
 
     async def receive(self) -> str | bytes:
         """Raises `EndOfCallError` once the caller has gone for good."""
@@ -95,7 +100,7 @@ class ResumableConnection:
             if socket := self._socket:
                 async with self._using(socket, None):
                     message = await socket.receive()
-                    self._waiting_since = None
+                    self._waiting_since, self._heard_on = None, socket
                     return message
             else:
                 try:
@@ -116,30 +121,32 @@ class ResumableConnection:
         async with self._sending:
             await self._write()
 
-    def consume_token(self, token: str) -> bool:
-        """True once for each token, after which `take_over` must follow."""
-        if not self._token or not secrets.compare_digest(token.encode(), self._token.encode()):
-            return False
-        self._token = ""
-        return True
+    def accept_token(self, token: str) -> bool:
+        """If it is true, `take_over` must follow.
+
+        A repeated request gets the same new token, so it does not matter which of the answers reaches the caller.
+        """
+        if _matches(token, self._token):
+            self._used_token, self._token = token, secrets.token_urlsafe(24)
+        return _matches(token, self._used_token)
 
     async def take_over(self, socket: Socket, last_seq: int, on_resumed: Callable[[float], None]) -> None:
         """`on_resumed` is called, once the socket is the call's, with the seconds of speech that are sent again."""
         assert self._buffer
-        old = self._socket
+        old, self._newest = self._socket, socket
         self._switch(None)  # which frees the lock of a send that is stuck
         async with self._sending:
-            self._switch(socket)
-            self._token = secrets.token_urlsafe(24)
-            if self._waiting_since is not None:
-                self._waiting_since = asyncio.get_running_loop().time()
-            self._buffer.acknowledge(last_seq)
-            missed = self._buffer.messages()
-            on_resumed(sum(message.speech_s for message in missed))
-            self._unsent = [*self._protocol.encode(Resumed(self._token)), *missed]
-            if last_seq < self._buffer.lost_seq:
-                self.queue(Notice("events_lost", "Some events were too old to be repeated."))
-            await self._write()
+            if socket is self._newest:
+                self._switch(socket)
+                if self._waiting_since is not None:
+                    self._waiting_since = asyncio.get_running_loop().time()
+                self._buffer.acknowledge(last_seq)
+                missed = self._buffer.messages()
+                on_resumed(sum(message.speech_s for message in missed))
+                self._unsent = [*self._protocol.encode(Resumed(self._token)), *missed]
+                if last_seq < self._buffer.lost_seq:
+                    self.queue(Notice("events_lost", "Some events were too old to be repeated."))
+                await self._write()
         if old:
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.close(self._protocol.close_code(Cause.DISCONNECTED)), _CLOSE_TIMEOUT_S)
@@ -199,3 +206,7 @@ class ResumableConnection:
             if not wait.expired():
                 wait.reschedule(0)
         self._waits.clear()
+
+
+def _matches(offered: str, token: str) -> bool:
+    return bool(token) and secrets.compare_digest(offered.encode(), token.encode())

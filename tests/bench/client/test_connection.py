@@ -167,6 +167,25 @@ async def test_it_acknowledges_and_leaves_a_socket_that_has_gone_silent(monkeypa
     assert (caught.value.code, acks[-1]) == ("resume_failed", {"type": "session.ack", "seq": 9})
 
 
+async def test_a_resume_whose_answer_never_comes_is_asked_again_and_the_new_token_is_acknowledged(monkeypatch):
+    monkeypatch.setattr(connection, "SILENCE_S", 0.5)
+    monkeypatch.setattr(connection, "ACK_INTERVAL_S", 600)
+    unanswered, answered = [], []
+
+    def answering(socket):
+        answered.append(json.loads(socket.recv()))
+        send(socket, "session.resumed", last_seq=1, resume_token="second")
+        answered.append(json.loads(socket.recv()))
+        say(socket, "a", 3)
+        read(socket)
+
+    with in_turn(opened, lambda socket: unanswered.extend(map(json.loads, socket)), answering) as url:
+        async with connect(url, extensions=ASKED) as call:
+            assert [await call.receive(), await call.receive()] == [Resumed(), Text("a")]
+    request = {"type": "session.resume", "session_id": "s", "resume_token": "first", "last_seq": 2}
+    assert (unanswered, answered) == ([request], [request, {"type": "session.ack", "seq": 2}])
+
+
 async def test_it_gives_up_on_a_server_that_never_takes_the_call_back(monkeypatch):
     monkeypatch.setattr(connection, "RESUME_WITHIN_S", 0.2)
     with peer(lambda socket: "resume" in socket.request.path or opened(socket)) as url:

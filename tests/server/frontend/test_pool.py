@@ -116,8 +116,11 @@ async def test_a_call_resumes_through_any_front_end_but_only_with_its_key_and_to
             assert (await stranger.goodbye())[0]["code"] == "resume_failed"
         while len(reached - {home}) < 2:
             caller.socket.transport.abort()
+            async with resumed(site.served, caller, **site.open) as unheard:
+                assert (await next_event(unheard))["type"] == "session.resumed"
             used, caller = caller, await stack.enter_async_context(resumed(site.served, caller, **site.open))
             caller.created = ticket | await next_event(caller)
+            await caller.send('{"type": "session.ack", "seq": 0}')
             assert (caller.created["type"], await answer(caller)) == ("session.resumed", units)
             reached, units = reached | {site.front_end_of(caller)}, units + 1
         for dropped in (used, type("Unknown", (), {"created": ticket | {"session_id": "é" * 1000}})):

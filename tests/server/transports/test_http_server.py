@@ -91,3 +91,12 @@ async def test_connections_past_the_limit_are_cut(monkeypatch):
     async with server() as open_server, raw(open_server, "mode=audio") as (first, _), raw(open_server) as (other, _):
         await dropped(other)
         assert await first.readuntil(b"queue_done")
+
+
+@pytest.mark.parametrize("query", ["call_id=rtc_1", "intent=transcription", "intent=&model=m", "call_id=1&mode=audio"])
+async def test_a_kind_of_connection_that_is_not_served_is_refused_by_name(query):
+    async with server() as open_server, raw(open_server, query) as (reader, _):
+        first = await reader.readuntil(b"}")
+    assert b'"type":"error"' in first
+    assert f"The URL parameter {query.partition('=')[0]} is not supported".encode() in first
+    assert (b"event_id" in first) == ("mode=audio" not in query)

@@ -1,6 +1,7 @@
 """Pausing and resuming, in simulated time."""
 
 import asyncio
+import json
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 from duplex_server import limits
 from duplex_server.errors import Cause
 from duplex_server.events import Message
-from duplex_server.transports.resumable import ReplayBuffer
+from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
+from duplex_server.transports.resumable import ReplayBuffer, ResumableConnection
 from tests.clock import simulated
 from tests.server.in_process import SpeechModels
-from tests.server.phone import QUESTION, STORY, VOICE, Phone, storyteller
+from tests.server.phone import QUESTION, STORY, VOICE, Phone, Wire, storyteller
 
 EVERYTHING = {"audio": {}, "playback": True, "resume": True, "pause": True}
 WHOLE = VOICE[: 7200 * len(STORY.split())]
@@ -70,10 +72,11 @@ async def test_a_line_that_dies_again_at_once_is_held_again():
 
 
 @simulated
-async def test_a_wrong_or_used_token_takes_nothing_over():
+async def test_a_wrong_or_replaced_token_takes_nothing_over():
     caller = await in_mid_story()
     first_token = caller.of("session.created")[0]["resume_token"]
     await caller.redial()
+    caller.send("session.ack", seq=caller.last_seq)
     wire = caller.wire
     for wrong in [
         {"resume_token": first_token},
@@ -92,11 +95,66 @@ async def test_a_wrong_or_used_token_takes_nothing_over():
 
 
 @simulated
-async def test_of_two_who_come_with_one_token_one_gets_the_call():
+async def test_of_two_who_come_with_one_token_the_later_keeps_the_call():
     caller = await in_mid_story()
-    answers = await asyncio.gather(caller.redial(), caller.redial())
-    assert sorted(told[0]["type"] for told in answers) == ["refused", "session.resumed"]
+    await asyncio.gather(caller.redial(), caller.redial())
+    assert [task.done() for task in caller.tasks] == [False, True, False]
+    await caller.stay(5)
+    assert_heard_once(caller)
     await caller.hang_up()
+
+
+async def unanswered_resume(caller, *after, stuck=False):
+    """The request arrives, and nothing comes back."""
+    wire, created = Wire(lambda message: None, 0), caller.of("session.created")[0]
+    if stuck:
+        wire.send = lambda message: asyncio.Event().wait()
+    ticket = {name: created[name] for name in ("session_id", "resume_token")}
+    for message in ({"type": "session.resume", **ticket, "last_seq": caller.last_seq}, *after):
+        wire.put(json.dumps(message))
+    caller._run(caller.sessions.resume(wire, OpenBMBProtocol({"resume": "1"})))
+    await caller.wait(0.1)
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+@pytest.mark.parametrize("after", [[], [{"type": "playback.ack", "reply": 1, "played_ms": 0}]], ids=["alone", "eager"])
+@simulated
+async def test_a_token_holds_however_many_of_its_answers_are_lost(after, stuck):
+    caller = await in_mid_story()
+    caller.wire.dead = True
+    await caller.stay(2)
+    for _ in range(3):
+        await unanswered_resume(caller, *after, stuck=stuck)
+    assert (await caller.redial())[0]["type"] == "session.resumed"
+    await caller.stay(6)
+    assert_heard_once(caller)
+    await caller.hang_up()
+
+
+@simulated
+async def test_an_abandoned_request_that_arrives_late_does_not_void_the_new_token():
+    caller = await in_mid_story()
+    await caller.redial()
+    await unanswered_resume(caller)
+    assert (await caller.redial())[0]["type"] == "session.resumed"
+    first_token = caller.of("session.created")[0]["resume_token"]
+    assert (await caller.redial(resume_token=first_token))[0]["type"] == "refused"
+    await caller.hang_up()
+
+
+@simulated
+async def test_an_acknowledgement_from_the_old_socket_does_not_end_the_old_token():
+    old, new = (Wire(lambda message: None, 0) for _ in range(2))
+    connection = ResumableConnection(old, OpenBMBProtocol({}))
+    token = connection.make_resumable()
+    for wire, holds in ((old, True), (new, False)):
+        wire.put("an acknowledgement")
+        await connection.receive()
+        if wire is old:
+            assert connection.accept_token(token)
+            await connection.take_over(new, 0, lambda seconds: None)
+        connection.acknowledge(0)
+        assert connection.accept_token(token) == holds
 
 
 @simulated

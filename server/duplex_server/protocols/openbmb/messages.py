@@ -255,7 +255,7 @@ class SessionResume(ClientMessage):
 
     type: Literal["session.resume"]
     session_id: str
-    resume_token: str = Field(repr=False, description="The latest token. Each works once.")
+    resume_token: str = Field(repr=False, description="The latest token that you received.")
     last_seq: Number = Field(description="The last sequence number received.")
 
 
