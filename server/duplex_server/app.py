@@ -17,6 +17,7 @@ from duplex_server.errors import EndOfCallError
 from duplex_server.events import public_facts
 from duplex_server.protocols.selection import select_protocol
 from duplex_server.session.manager import SessionManager
+from duplex_server.transports.connections import connection_of
 from duplex_server.transports.websocket import AsgiSocket
 
 WEB = shipped_folder(Path(__file__).parent, "web")
@@ -45,7 +46,7 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
         info = sessions.context.describe(status.engine) if status.recognisers else status.engine
         shown: dict[str, object] = {"engine": public_facts(replace(info, details={}))}
         with suppress(EndOfCallError):
-            access.key_of(request)
+            await access.key_of(request)
             load = {"calls": status.calls, "queue": status.waiting, "recognisers": status.recognisers}
             shown = {"engine": public_facts(info), **load, "vitals": status.vitals}
         return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
@@ -57,11 +58,15 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
         selection = select_protocol(websocket.query_params, offered, user_agent)
         protocol, resuming = selection.protocol, selection.resuming
         await websocket.accept(selection.subprotocol)
-        socket = AsgiSocket(websocket)
+        socket, connection = AsgiSocket(websocket), connection_of(websocket.scope)
         try:
-            owner = access.caller_of(websocket, resuming=resuming)
+            owner = await access.caller_of(websocket, resuming=resuming)
             selection.check_url()
-            await (sessions.resume if resuming else sessions.connect)(socket, protocol, owner)
+            connection.authenticate(owner.name, resuming=resuming)
+            if resuming:  # nothing is sent on it until a call has taken it
+                await sessions.resume(AsgiSocket(websocket, on_send=connection.admit), protocol, owner)
+            else:
+                await sessions.connect(socket, protocol, owner, on_admitted=connection.admit)
         except EndOfCallError as refusal:
             await sessions.connect(socket, protocol, refusal=refusal)
 

@@ -15,6 +15,7 @@ class Cause(Enum):
     DISCONNECTED = auto()
     SHUTDOWN = auto()
     UNAUTHORISED = auto()
+    WRONG_KEYS = auto()
     FORBIDDEN = auto()
     NOT_READY = auto()
     FULL = auto()

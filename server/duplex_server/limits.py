@@ -13,6 +13,8 @@ BYTES_PER_S = 8 * 2**20  # A call's input, after a burst of one full message. It
 EVENTS_PER_S = 500  # A call's events, except those with 2 ms of audio or more. `too_many_events`
 EVENT_BURST = 1000  # Events that may come at once, before that rate applies. `too_many_events`
 EARLY_BYTES = 2**20  # Input from a caller in the queue. The rest is read once the call has a slot
+LARGE_MESSAGES = 8  # Messages of over 1 MiB that a front end reads at once for one key's calls. Others wait
+LARGE_MESSAGE_S = 20  # The time to send such a message, if others are waiting. The connection is closed
 JSON_DEPTH = 16  # Levels of JSON. `invalid_json`, or 400
 JSON_TOKENS = 10_000  # Strings, brackets and commas in JSON, or about 1,100 chat messages. `invalid_json`, or 400
 JSON_ESCAPES = 400_000  # Backslashes in JSON, since some encoders escape each / in base64. `invalid_json`, or 400
@@ -32,7 +34,12 @@ SETTING_CHARACTERS = 1024  # A setting's value. `invalid_request`
 NAME_CHARACTERS = 128  # A setting's name, an id, or a reason for hanging up. It is refused, but a reason is cut
 
 # Connections
-CONNECTIONS = 4096  # Open connections, as counted each second. New ones are closed
+CONNECTIONS = 4096  # A front end's connections, if `ulimit -n` allows. An anonymous one is closed, or else the new one
+ANONYMOUS_CONNECTIONS = 1024  # Those that have shown no key. The oldest from the address with the most is closed
+ANONYMOUS_BYTES = 32 * 2**20  # Their input together, of which each counts 256 KiB at most. The largest is closed
+ANONYMOUS_TURNS_PER_S = 500  # Their requests or slices of input, after each one's first four. They are read more slowly
+HEADER_BYTES = 2**15  # A request's headers while they are unfinished. 400
+HEADER_LINES = 128  # Lines in them. 400
 REQUEST_TIMEOUT_S = 10  # The time for a TLS handshake, and to send a request's headers. The connection is closed
 QUEUE_TIMEOUT_S = 120.0  # The wait for a slot. `queue_full`, or 429
 START_TIMEOUT_S = 30.0  # From getting a slot to `session.init`. `init_timeout`
@@ -41,10 +48,14 @@ PING_INTERVAL_S = 20.0  # The time between the server's pings
 PING_TIMEOUT_S = 60.0  # The wait for a pong, unless the client's input is being held back. The call ends
 TOKEN_SECONDS = 600  # A token's default lifetime. `unauthorized`
 LONGEST_TOKEN_SECONDS = 7200  # The longest lifetime that a token may be given. 400
+WRONG_KEYS_PER_S = 10  # Wrong keys that a front end answers. Others wait, and so do weak keys that are right
+WRONG_KEY_BURST = 20  # Wrong keys that may come at once, before that rate applies. Others wait
+WAITING_KEYS = 100  # Requests that wait for that. The address with the most gets `too_many_wrong_keys`, or 429
 
 # Pausing and resuming
 PAUSE_TIMEOUT_S = 300.0  # A pause. `pause_timeout`
 RESUME_TIMEOUT_S = 30.0  # A lost connection, with the extension `resume`. The call ends
+RESUME_BYTES = 4096  # A request to resume. `resume_failed`
 QUIET_S = 1.5  # The time without a message from a client that sends `session.ack`. Its reply is held
 BACKLOG_BYTES = 2**20  # Events that are buffered for a resume. `events_lost`
 REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speech is dropped

@@ -17,10 +17,13 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from duplex_server import limits
+from duplex_server.auth.keys import Key
+from duplex_server.auth.tokens import issue_token
 from tests.cluster.callers import answer, call, hang_up, next_event, resumed
 from tests.cluster.program import PROGRAM, REPLICA
 from tests.cluster.test_registry import report
 from tests.server.client import append, dial, init, second
+from tests.server.troublemakers import FEW_FILES, WITH_FEW_FILES, crowding
 from tests.serving import ROOT, environment, readings, serve, until
 
 SECRET = {"DUPLEX_CLUSTER_KEY": "the-clusters-own-secret"}
@@ -46,10 +49,10 @@ def site(tmp_path_factory):
 
 
 @contextmanager
-def open_door(site, *more):
+def open_door(site, *more, program=PROGRAM):
     folder, reports = site
     flags = ("--replicas", 0, "--reports", reports, "--data-dir", folder, "--api-keys", folder / "keys.toml", *more)
-    with serve(*flags, "--max-queue", 1, "--allow-origin", "https://app.example", env=SECRET, program=PROGRAM) as door:
+    with serve(*flags, "--max-queue", 1, "--allow-origin", "https://app.example", env=SECRET, program=program) as door:
         yield door
 
 
@@ -231,6 +234,13 @@ async def test_a_call_outlives_its_door_and_may_finish_when_the_next_one_stops(s
             await until(lambda: "Calls may go on" in door.log() or door.process.poll() is not None)
             assert await answer(back) == 1
             await hang_up(back)
+
+
+async def test_a_crowd_without_keys_keeps_nobody_from_the_door(site):
+    with open_door(site, program=(*WITH_FEW_FILES, *PROGRAM)) as door:
+        await until(lambda: load(door) == (0, 0, 2))
+        await crowding(door, "open-key-0123456789", issue_token(Key("open-key-0123456789"), 1))
+        assert total(door, "duplex_connections_dropped_total") > FEW_FILES
 
 
 async def test_a_caller_whom_the_engine_holds_back_is_held_back_at_the_door(site):

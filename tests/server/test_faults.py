@@ -19,8 +19,8 @@ SOUND = read_audio(ASSETS / "sample_call.wav")
 IMPATIENT = """
 from duplex_server import limits
 from duplex_server.cli import commands
-from duplex_server.transports import http_server
-limits.SEND_TIMEOUT_S = limits.RESUME_TIMEOUT_S = limits.REQUEST_TIMEOUT_S = http_server._GRACE_S = 2
+from duplex_server.transports import parsers
+limits.SEND_TIMEOUT_S = limits.RESUME_TIMEOUT_S = limits.REQUEST_TIMEOUT_S = parsers._GRACE_S = 2
 commands.main()
 """
 

@@ -7,21 +7,25 @@ import json
 import socket
 import struct
 import zlib
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import httpx
 import numpy as np
+import psutil
 import soundfile
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from duplex_server import limits
+from tests.cluster.callers import answer, call, hang_up, next_event, resumed
 from tests.server.client import append, b64, dial, init, second
 
+FEW_FILES = 256
+WITH_FEW_FILES = ("sh", "-c", f'ulimit -n {FEW_FILES} && exec "$@"', "sh")  # and then a command
 _UPGRADE = (
     "GET /v1/realtime?{} HTTP/1.1\r\nHost: 127.0.0.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\nAuthorization: Bearer {}\r\n\r\n"
 )
 
 
@@ -56,18 +60,22 @@ def frame(data, opcode=0x81):
     return bytes([opcode]) + length + bytes(4) + data
 
 
+def unfinished_frame(size):
+    return struct.pack(">BBQ", 0x81, 255, size + 1) + bytes(4 + size)
+
+
 @asynccontextmanager
-async def raw(server, query=None):
+async def raw(server, query=None, key="none", ssl=None):
     """A connection that reads nothing unless it is told to, and ends with a reset."""
     end = socket.socket()
     end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     end.setblocking(False)
     await asyncio.get_running_loop().sock_connect(end, ("127.0.0.1", urlsplit(server.url).port))
-    reader, writer = await asyncio.open_connection(sock=end, limit=2048)
+    reader, writer = await asyncio.open_connection(sock=end, limit=2048, ssl=ssl, server_hostname=ssl and "127.0.0.1")
     try:
         if query is not None:
-            writer.write(_UPGRADE.format(query).encode())
+            writer.write(_UPGRADE.format(query, key).encode())
             assert b" 101 " in await reader.readuntil(b"\r\n\r\n")
         yield reader, writer
     finally:
@@ -78,6 +86,32 @@ async def dropped(reader):
     with suppress(ConnectionError):
         while await reader.read(2**16):
             pass
+
+
+async def crowding(server, key, expired_token, **tls):
+    """For a server that may open `FEW_FILES`: more silent connections than that, and resumes that never finish."""
+    options, address = {"additional_headers": {"Authorization": f"Bearer {key}"}, **tls}, urlsplit(server.url)
+    processes = [main := psutil.Process(server.process.pid), *main.children()]
+    async with call(server, **options) as live, AsyncExitStack() as stack:
+        for _ in range(2 * FEW_FILES):
+            stack.enter_context(socket.create_connection(("127.0.0.1", address.port)))
+        async with call(server, **options) as newcomer:
+            assert max(process.num_fds() for process in processes) < FEW_FILES
+            assert (await answer(live), await answer(newcomer)) == (0, 0)
+            await hang_up(newcomer)
+
+        before, junk = sum(process.memory_info().rss for process in processes), unfinished_frame(2**23)
+        for _ in range(20):
+            reader, writer = await stack.enter_async_context(raw(server, "resume=1", expired_token, **tls))
+            writer.write(junk)
+            await reader.readuntil(b"resume_failed")
+        assert sum(process.memory_info().rss for process in processes) - before < 40 * 2**20
+        options["additional_headers"] = {"Authorization": f"Bearer {expired_token}"}
+        async with resumed(server, live, **options) as back:
+            assert ((await next_event(back))["type"], await answer(back)) == ("session.resumed", 1)
+            await hang_up(back)
+    assert 1 <= server.log().count("Connections are being closed") <= len(processes)
+    assert "Traceback" not in server.log()
 
 
 async def malformed(server):

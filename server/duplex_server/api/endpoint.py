@@ -18,6 +18,7 @@ from duplex_server.api.errors import ApiError, api_error
 from duplex_server.auth.access import Access
 from duplex_server.auth.keys import ANYONE, Key, Owner
 from duplex_server.telemetry import logs
+from duplex_server.transports.connections import connection_of
 
 _SLICE_BYTES = 2**16
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -110,7 +111,8 @@ class RequestContext:
     async def run(self, access: Access, handler: "Handler") -> None:
         with suppress(_DisconnectedError):
             try:
-                self.key = access.key_of(self.request)
+                self.key = await access.key_of(self.request)
+                connection_of(self.request.scope).authenticate(self.owner.name)
                 CALLER.set(Caller(self.owner.name, live=False))
                 await handler(self)
             except _DisconnectedError:

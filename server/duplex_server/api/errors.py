@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 CAUSE_CODES = {
     Cause.UNAUTHORISED: (401, "invalid_api_key"),
+    Cause.WRONG_KEYS: (429, "too_many_wrong_keys"),
     Cause.FORBIDDEN: (403, "forbidden"),
     Cause.FULL: (429, "server_full"),
     Cause.KEY_LIMIT: (429, "key_limit"),

@@ -26,6 +26,7 @@ from duplex_server.protocols.wire_json import Json, json_object
 from duplex_server.session.context import ServerContext
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
+_READ_ONLY = "The key of a --share link may use the voices, and not add or delete them. That needs DUPLEX_API_KEY."
 _NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine speaks only in its own.")
 _NO_SESSION = Notice("ignored_parameter", "A token carries no settings. Send them in the call itself.")
 _STARTED = int(time.time())
@@ -79,10 +80,17 @@ async def _show_model(server: ServerContext, context: RequestContext) -> None:
 
 async def _list_voices(server: ServerContext, context: RequestContext) -> None:
     voices = await server.voices.all(context.owner.name)
-    await context.send_json({"object": "list", "data": [_voice(voice) for voice in voices]})
+    read_only = {"read_only": True} if context.key and context.key.read_only else {}
+    await context.send_json({"object": "list", "data": [_voice(voice) for voice in voices], **read_only})
+
+
+def _check_may_change_voices(context: RequestContext) -> None:
+    if context.key and context.key.read_only:
+        raise ApiError(403, "forbidden", _READ_ONLY)
 
 
 async def _add_voice(server: ServerContext, context: RequestContext) -> None:
+    _check_may_change_voices(context)
     request = context.request
     if request.headers.get("content-type", "").lower().startswith(("multipart/", "application/json")):
         raise ApiError(415, "unsupported_media_type", _HOW_TO_ADD)
@@ -103,6 +111,7 @@ async def _add_voice(server: ServerContext, context: RequestContext) -> None:
 
 
 async def _delete_voice(server: ServerContext, context: RequestContext) -> None:
+    _check_may_change_voices(context)
     name = context.request.path_params["name"]
     await server.voices.delete(context.owner.name, name)
     await context.send_json({"id": name.lower(), "object": "voice", "deleted": True})

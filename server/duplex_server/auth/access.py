@@ -7,8 +7,9 @@ from collections.abc import Callable
 from starlette.requests import HTTPConnection
 
 from duplex_model.errors import StartupError
-from duplex_server.auth.keys import ANYONE, Key, Keys, Owner, read_keys
-from duplex_server.auth.origins import Sites
+from duplex_server.auth.guesses import GuessLimiter, Source
+from duplex_server.auth.keys import ANYONE, WEAK_CHARACTERS, Key, Keys, Owner, read_keys
+from duplex_server.auth.origins import Sites, network_of
 from duplex_server.auth.tokens import check_token
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 # A browser cannot set a header on a WebSocket, so it offers its token as a subprotocol.
 _SUBPROTOCOLS = ("bearer.", "openai-insecure-api-key.")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
-_SHORT_KEY = 16
+_NOBODY = Owner("?")  # no key can have this name
+_WRONG_KEY = "The key is wrong."
 _GIVE_KEYS = "Set DUPLEX_API_KEY or --api-keys FILE. If something else guards it, pass --no-auth."
 
 
@@ -29,11 +31,13 @@ class Access:
         self, options: ServerOptions, shared_key: str | None = None, clock: Callable[[], float] = time.time
     ) -> None:
         """Raises `StartupError`."""
-        keys = [Key.checked(key, ANYONE, "The API key") for key in (options.api_key, shared_key) if key is not None]
+        keys = [] if options.api_key is None else [Key.checked(options.api_key, ANYONE, "The API key")]
+        keys += [Key(shared_key, read_only=True)] if shared_key else []
         keys += read_keys(options.api_keys) if options.api_keys else []
-        if any(len(key.secret) < _SHORT_KEY for key in keys):
-            log.warning("An API key of under %d characters can be guessed.", _SHORT_KEY)
+        if any(key.is_weak for key in keys):
+            log.warning("An API key of under %d characters, or a repetitive one, can be guessed.", WEAK_CHARACTERS)
         self._keys, self._no_auth, self._clock = Keys(keys), options.no_auth, clock
+        self._guesses = GuessLimiter()
         self.needs_key = bool(keys)
         self.sites = Sites(options.allow_host, options.allow_origin)
 
@@ -45,28 +49,44 @@ class Access:
             raise StartupError(f"Anyone who reaches {address} could use this server, since it has no keys.", _GIVE_KEYS)
         log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
 
-    def key_of(self, connection: HTTPConnection) -> Key | None:
+    async def key_of(self, connection: HTTPConnection) -> Key | None:
         """The request's API key, or None on a server without keys. A token is refused."""
         self._check_site(connection)
         if not self.needs_key:
             return None
-        offered = _credential(connection)
-        if key := self._keys.find(offered):
-            return key
+        if not (offered := _credential(connection)):
+            raise EndOfCallError(Cause.UNAUTHORISED, "This server needs a key: send Authorization: Bearer KEY.")
         if check_token(offered, self._keys):
             raise EndOfCallError(Cause.UNAUTHORISED, "A token only places calls. This needs an API key.")
-        problem = "The key is wrong." if offered else "This server needs a key: send Authorization: Bearer KEY."
-        raise EndOfCallError(Cause.UNAUTHORISED, problem)
+        key = self._find_key(connection)
+        if not key or key.is_weak:
+            await self._guesses.take_turn(_source(connection), is_right=key is not None)
+        if not key:
+            raise EndOfCallError(Cause.UNAUTHORISED, _WRONG_KEY)
+        return key
 
-    def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Owner:
+    async def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Owner:
         """Accepts a key or a token. An expired token can still resume a call, since a call may outlast it."""
-        if token := check_token(_credential(connection), self._keys):
+        if token := check_token(offered := _credential(connection), self._keys):
             self._check_site(connection)
             if token.expires_at <= self._clock() and not resuming:
                 raise EndOfCallError(Cause.UNAUTHORISED, "The token has expired.")
             return token.key.owner
-        key = self.key_of(connection)
+        if resuming and offered and self.needs_key:
+            return self._resumer_of(connection)
+        key = await self.key_of(connection)
         return key.owner if key else ANYONE
+
+    def _resumer_of(self, connection: HTTPConnection) -> Owner:
+        """A live call must not wait behind guessers. Without a turn, a wrong key only fails as a wrong call id does."""
+        self._check_site(connection)
+        key = self._find_key(connection)
+        if self._guesses.take_free_turn(is_right=key is not None) and not key:
+            raise EndOfCallError(Cause.UNAUTHORISED, _WRONG_KEY)
+        return key.owner if key else _NOBODY
+
+    def _find_key(self, connection: HTTPConnection) -> Key | None:
+        return self._keys.find(_credential(connection))
 
     def _check_site(self, connection: HTTPConnection) -> None:
         """A browser never sends a key by itself. So with keys, only the lists that the operator gave are checked."""
@@ -85,3 +105,9 @@ def _credential(connection: HTTPConnection) -> str:
         return credentials.strip()
     names: list[str] = connection.scope.get("subprotocols", [])
     return next((name.removeprefix(start) for name in names for start in _SUBPROTOCOLS if name.startswith(start)), "")
+
+
+def _source(connection: HTTPConnection) -> Source:
+    """A proxy adds the last entry of X-Forwarded-For, so its clients cannot choose that one."""
+    forwarded_for = ",".join(connection.headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
+    return Source(network_of(connection.client.host if connection.client else ""), network_of(forwarded_for))

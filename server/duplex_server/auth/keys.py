@@ -5,12 +5,23 @@ import hashlib
 import hmac
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 from duplex_model.errors import StartupError
 
+ID_BYTES = 6
+WEAK_CHARACTERS = 16
+_LONG_CHARACTERS = 40
+_LONG_HEX_DIGITS = 32
+_HEX = re.compile(r"[0-9a-fA-F-]+")
+_THREADS = 4  # each takes 32 MiB while it stretches a key
+_LEAST_DIFFERENT = 8  # characters, which sets apart the likes of "passwordpassword"
+_SALT = b"duplex-server key 1"  # fixed, since servers share nothing but the key
 _SECRET = re.compile(r"[!-~]{1,200}")
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
 _FILE_BYTES = 2**20
@@ -30,8 +41,15 @@ ANYONE = Owner()
 
 @dataclass(frozen=True)
 class Key:
+    """Making one takes about 0.1 s, unless it is long, so that is done at startup."""
+
     secret: str = field(repr=False)
     owner: Owner = ANYONE
+    read_only: bool = False  # it may use its owner's voices, and not change them
+    stretched: bytes = field(default=b"", repr=False)  # a field, so that a copy need not compute it again
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stretched", self.stretched or _stretch(self.secret))
 
     @classmethod
     def checked(cls, secret: object, owner: Owner, what: str) -> "Key":
@@ -42,22 +60,34 @@ class Key:
             )
         return cls(secret.strip(), owner)
 
+    @property
+    def is_weak(self) -> bool:
+        """Whether asking the server could find it."""
+        return not _is_varied(self.secret, WEAK_CHARACTERS)
+
+    @property
+    def id(self) -> bytes:
+        return self.derive("id")[:ID_BYTES]
+
+    def derive(self, purpose: str) -> bytes:
+        """32 secret bytes for one purpose, the same on every server. Testing a guess against them is slow."""
+        return hmac.digest(self.stretched, purpose.encode(), "sha256")
+
 
 class Keys:
-    """The server's keys. A lookup takes constant time, so it leaks nothing about them."""
+    """The server's keys. They are looked up by their hashes, so the time of a lookup leaks nothing of use."""
 
     def __init__(self, keys: Sequence[Key]) -> None:
-        self._keys = [(_digest(key.secret), key) for key in keys]
-        if len({digest for digest, _ in self._keys}) < len(keys):
+        self._by_digest = {_digest(key.secret): key for key in keys}
+        self._by_id = {key.id: key for key in keys}
+        if len(self._by_id) < len(keys):
             raise StartupError("Two API keys are the same.", "Give each name a key of its own.")
 
-    def __iter__(self) -> Iterator[Key]:
-        return (key for _, key in self._keys)
-
     def find(self, offered: str) -> Key | None:
-        wanted = _digest(offered)
-        found = [key for digest, key in self._keys if hmac.compare_digest(digest, wanted)]
-        return found[0] if found else None
+        return self._by_digest.get(_digest(offered))
+
+    def with_id(self, key_id: bytes) -> Key | None:
+        return self._by_id.get(key_id)
 
 
 def read_keys(path: Path) -> list[Key]:
@@ -80,7 +110,8 @@ def read_keys(path: Path) -> list[Key]:
         raise StartupError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}.", _FORMAT_HINT) from None
     if not tables:
         raise StartupError(f"{path} has no keys.", _FORMAT_HINT)
-    return [_key(path, number, *entry) for number, entry in enumerate(tables.items(), 1)]
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(partial(_key, path), count(1), tables, tables.values()))
 
 
 def _key(path: Path, number: int, name: str, table: object) -> Key:
@@ -100,3 +131,14 @@ def _key(path: Path, number: int, name: str, table: object) -> Key:
 
 def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def _is_varied(secret: str, least_characters: int) -> bool:
+    return len(secret) >= least_characters and len(set(secret)) >= _LEAST_DIFFERENT
+
+
+def _stretch(secret: str) -> bytes:
+    """A long key is beyond guessing as it is, and a file may have thousands."""
+    if _is_varied(secret, _LONG_HEX_DIGITS if _HEX.fullmatch(secret) else _LONG_CHARACTERS):
+        return hmac.digest(_SALT, secret.encode(), "sha256")
+    return hashlib.scrypt(secret.encode(), salt=_SALT, n=2**15, r=8, p=1, maxmem=2**26, dklen=32)

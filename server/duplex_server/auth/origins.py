@@ -44,6 +44,15 @@ def is_loopback(name: str) -> bool:
     return name == "localhost" or name.endswith(".localhost")
 
 
+def network_of(address: str) -> str:
+    """What one client is likely to have: an IPv4 address, or a block of IPv6."""
+    try:
+        parsed = ipaddress.IPv6Address(address)
+    except ValueError:
+        return address[:64]
+    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
+
+
 def _is_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)

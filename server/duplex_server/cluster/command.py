@@ -47,12 +47,14 @@ async def run_cluster(
         listener = parts.enter_context(listen(options.host, options.port, access))
         inner = parts.enter_context(_listen_for_reports(reports, key))
         certificate, banner = certificate_and_banner(listener, options, shared_key)
-        await parts.enter_async_context(HttpServer(gateway.replicas_app(), None).serving(inner))
+        await parts.enter_async_context(HttpServer(gateway.replicas_app(), None, gateway.count_dropped).serving(inner))
         if replicas != 0:
             config = ReplicaConfig(address_of(inner), replace(options, api_key=None), choice, factory_of)
             driver = await Driver.start(config, replicas, key)
             parts.push_async_callback(driver.close)
-        await parts.enter_async_context(HttpServer(gateway.callers_app(), certificate).serving(listener))
+        await parts.enter_async_context(
+            HttpServer(gateway.callers_app(), certificate, gateway.count_dropped).serving(listener)
+        )
         parts.push_async_callback(gateway.close, with_replicas=driver is not None)
         parts.callback(asyncio.create_task(gateway.report_vitals()).cancel)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _update, driver)

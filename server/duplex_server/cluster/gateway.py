@@ -24,6 +24,7 @@ from duplex_server.options import ServerOptions
 from duplex_server.session.context import ServerContext
 from duplex_server.session.manager import SessionManager
 from duplex_server.telemetry import logs
+from duplex_server.transports.connections import connection_of
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,9 @@ class Gateway:
     def replicas_app(self) -> FastAPI:
         return FastAPI(openapi_url=None, routes=[WebSocketRoute(REPORTS_PATH, self._read_reports)])
 
+    def count_dropped(self, limit: str) -> None:
+        self._coordinator.count("connections_dropped", limit)
+
     async def report_vitals(self) -> None:
         while True:
             self._coordinator.on_vitals("server", {**await self._context.monitor.measure(), **self.registry.vitals()})
@@ -104,10 +108,11 @@ class Gateway:
 
     async def _read_reports(self, websocket: WebSocket) -> None:
         try:
-            self._replicas_access.key_of(websocket)
+            await self._replicas_access.key_of(websocket)
         except EndOfCallError:
             await websocket.close()
             return
+        connection_of(websocket.scope).admit()
         await websocket.accept()
         self._reporters.add(websocket)
         member: Member | None = None

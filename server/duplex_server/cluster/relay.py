@@ -23,6 +23,7 @@ from duplex_server.protocols.selection import select_protocol
 from duplex_server.session.manager import NO_SUCH_CALL, read_resume_request
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.telemetry import logs
+from duplex_server.transports.connections import connection_of
 from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.websocket import AsgiSocket
 
@@ -38,7 +39,7 @@ class Relay:
 
     def __init__(self, websocket: WebSocket, registry: ReplicaRegistry, key: str) -> None:
         self._websocket, self._registry, self._key = websocket, registry, key
-        self._socket = AsgiSocket(websocket)
+        self._socket, self._connection = AsgiSocket(websocket), connection_of(websocket.scope)
         self._user_agent = quote(websocket.headers.get("user-agent", "")[:256])  # which keeps a product's name
         self._selection = select_protocol(websocket.query_params, websocket.scope["subprotocols"], self._user_agent)
         self._protocol, self._subprotocol, self._resuming, _ = self._selection
@@ -68,8 +69,9 @@ class Relay:
         self._tasks.end(end)
 
     async def _serve(self, access: Access) -> None:
-        self._owner = access.caller_of(self._websocket, resuming=self._resuming)
+        self._owner = await access.caller_of(self._websocket, resuming=self._resuming)
         self._selection.check_url()
+        self._connection.authenticate(self._owner.name, resuming=self._resuming)
         await (self._resume() if self._resuming else self._place())
         self._tasks.end(None)
 
@@ -83,6 +85,7 @@ class Relay:
     async def _place(self) -> None:
         """The slot lasts as long as the replica's call, which may end before this socket does or outlive it."""
         async with self._registry.place(self._owner, self._on_queued) as place:
+            self._connection.admit()
             await self._early.stop()
             replica = await self._connect(place.member, place.ticket)
             relaying = self._tasks.spawn(unless_lost(place.member, self._relay(replica)))
@@ -125,7 +128,9 @@ class Relay:
         try:
             with suppress(EndOfCallError):  # the caller has gone
                 while True:
-                    await self._socket.send(await replica.recv())
+                    message = await replica.recv()
+                    self._connection.admit()  # a replica's answer to a resume is its call, or it closes at once
+                    await self._socket.send(message)
         except ConnectionClosed as closed:
             if closed.rcvd:
                 await self._socket.close(closed.rcvd.code)

@@ -167,8 +167,8 @@ class _TicketOwner(Owner):
 class _GatewayOnly(Access):
     """The gateway has checked the caller. It says whose key it was, and which ticket the call has."""
 
-    def key_of(self, connection: HTTPConnection) -> Key | None:
-        key, headers = super().key_of(connection), connection.headers
+    def _find_key(self, connection: HTTPConnection) -> Key | None:
+        key, headers = super()._find_key(connection), connection.headers
         owner = _TicketOwner(unquote(headers.get(OWNER_HEADER, "")), ticket=headers.get(TICKET_HEADER, ""))
         return key and replace(key, owner=owner)
 

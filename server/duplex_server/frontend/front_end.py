@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -51,7 +52,11 @@ class FrontEnd:
     ) -> None:
         self.context = ServerContext(config.options, coordinator, number, count)
         self.sessions = SessionManager(self.context, route_socket)
-        self._http = HttpServer(create_app(self.sessions, config.access), config.certificate)
+        self._http = HttpServer(
+            create_app(self.sessions, config.access),
+            config.certificate,
+            partial(coordinator.count, "connections_dropped"),
+        )
         self._engine_sockets: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._engine: EngineClient | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -111,7 +116,7 @@ class FrontEnd:
         while True:
             vitals = await context.monitor.measure()
             context.coordinator.on_vitals(
-                context.name, {**vitals, f"{context.name}_connections": self._http.connections}
+                context.name, {**vitals, f"{context.name}_connections": self._http.connections.count}
             )
 
 

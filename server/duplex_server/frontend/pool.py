@@ -14,7 +14,6 @@ from contextlib import suppress
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.resources import usable_cores
-from duplex_server import limits
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.engine.client import EngineProcess
 from duplex_server.errors import Cause
@@ -92,10 +91,6 @@ class FrontEndPool:
         now = asyncio.get_running_loop().time()
         while self._connecting and self._connecting[0][0] < now - _CONNECTING_S:
             self._connecting.popleft()
-        vitals = self._coordinator.vitals
-        if sum(each.get(f"{name}_connections", 0) for name, each in vitals.items()) >= limits.CONNECTIONS:
-            client.close()
-            return
         usable = [child for child in self._children.values() if child.ready and child.silent_s < _SUSPECT_S]
         calls = Counter([*self._coordinator.front_end_of.values(), *(number for _, number in self._connecting)])
         for child in sorted(usable, key=lambda child: calls[child.number]):

@@ -19,6 +19,7 @@ OPENBMB = {
     Cause.DISCONNECTED: CloseCodes(1000, reason="client_closed"),
     Cause.SHUTDOWN: CloseCodes(1001, reason="server_shutdown"),
     Cause.UNAUTHORISED: CloseCodes(1008, "unauthorized"),
+    Cause.WRONG_KEYS: CloseCodes(1013, "too_many_wrong_keys"),
     Cause.FORBIDDEN: CloseCodes(1008, "forbidden"),
     Cause.KEY_LIMIT: CloseCodes(1013, "key_limit"),
     Cause.TOO_FAST: CloseCodes(1008, "too_many_events"),

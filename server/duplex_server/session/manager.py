@@ -15,7 +15,6 @@ from duplex_server.session.session import Session
 from duplex_server.transports import forwarding
 
 NO_SUCH_CALL = "The call has ended, or the token is wrong or has been replaced."
-_RESUME_BYTES = 4096
 
 
 class SessionManager:
@@ -28,7 +27,12 @@ class SessionManager:
         self._idle.set()
 
     async def connect(
-        self, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE, refusal: EndOfCallError | None = None
+        self,
+        socket: Socket,
+        protocol: WireProtocol,
+        owner: Owner = ANYONE,
+        refusal: EndOfCallError | None = None,
+        on_admitted: Callable[[], None] = lambda: None,
     ) -> None:
         """Runs a new call to its end. With a `refusal`, that is all that the client gets."""
         session = Session(self.context, socket, protocol, owner)
@@ -37,7 +41,7 @@ class SessionManager:
         self._sessions[session.id] = session
         try:
             with self._open_connection():
-                await session.run()
+                await session.run(on_admitted)
         finally:
             del self._sessions[session.id]
 
@@ -93,7 +97,7 @@ async def read_resume_request(socket: Socket, protocol: WireProtocol) -> tuple[s
     except TimeoutError:
         reason = f"No request to resume came within the limit of {limits.RESUME_TIMEOUT_S:g} s."
         raise EndOfCallError(Cause.RESUME_FAILED, reason) from None
-    request = next(iter(protocol.decode(message)), None) if len(message) <= _RESUME_BYTES else None
+    request = next(iter(protocol.decode(message)), None) if len(message) <= limits.RESUME_BYTES else None
     if not isinstance(request, Resume):
         raise EndOfCallError(Cause.RESUME_FAILED, "The first message must be a valid request to resume.")
     return message, request

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -119,12 +119,12 @@ class Session:
         self._held = False  # by a pause or an outage
         self._audio_timer: asyncio.TimerHandle | None = None
 
-    async def run(self) -> None:
+    async def run(self, on_admitted: Callable[[], None]) -> None:
         logs.CALL_ID.set(self.id)
         CALLER.set(Caller(self.owner.name, self.id))
         began = self._clock()
         async with AsyncExitStack() as held:
-            self._tasks.spawn(self._serve(held))
+            self._tasks.spawn(self._serve(held, on_admitted))
             try:
                 await self._tasks.wait()
             finally:
@@ -164,9 +164,10 @@ class Session:
 
     # From the client
 
-    async def _serve(self, held: AsyncExitStack) -> None:
+    async def _serve(self, held: AsyncExitStack, on_admitted: Callable[[], None]) -> None:
         context = self._context
         await held.enter_async_context(context.slot(self.owner, self.id, self._on_queued))
+        on_admitted()
         if context.engine.info.whole_units:
             self._early.start(self._tasks.spawn)
             await context.coordinator.stagger()

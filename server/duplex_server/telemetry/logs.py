@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 import os
+import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -15,6 +17,7 @@ calls = logging.getLogger("duplex_server.calls")
 """For the routine lines that every call and chat has, and not for their faults."""
 
 _VARIABLE = "DUPLEX_LOG_FORMAT"
+_REPEAT_S = 60
 
 
 def choose(options: ServerOptions) -> None:
@@ -34,6 +37,20 @@ def start() -> None:
 def fields(**values: object) -> dict[str, object]:
     """For a log call's `extra`. Those that are None or empty are left out."""
     return {"fields": {name: value for name, value in values.items() if value not in (None, "")}}
+
+
+class OccasionalWarning:
+    """For what a stranger can cause at will. It is logged once a minute at most, with the times since its last line."""
+
+    def __init__(self, log: logging.Logger, message: str) -> None:
+        self._log, self._message = log, message
+        self._times, self._logged_at = 0, -math.inf
+
+    def note(self, **values: object) -> None:
+        self._times += 1
+        if time.monotonic() >= self._logged_at + _REPEAT_S:
+            self._log.warning("%s", self._message, extra=fields(times=self._times, **values))
+            self._times, self._logged_at = 0, time.monotonic()
 
 
 def _fields_of(record: logging.LogRecord) -> dict[str, object]:

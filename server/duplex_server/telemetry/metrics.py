@@ -23,6 +23,7 @@ _LATE_REPLY_S = 3.0
 CounterName = Literal[
     "calls_ended",
     "http_requests",
+    "connections_dropped",
     "warnings",
     "missed_units",
     "late_replies",
@@ -35,6 +36,7 @@ CounterName = Literal[
 _COUNTERS: Mapping[CounterName, tuple[str, ...]] = {
     "calls_ended": ("Calls that have ended or were refused", "cause"),
     "http_requests": ("Answered requests to the HTTP API and to /metrics", "status"),
+    "connections_dropped": ("Connections that were closed to stay within a limit", "limit"),
     "warnings": ("Warnings sent to callers", "code"),
     "missed_units": (f"Units with a lag of over {_MISS_S:g} s",),
     "late_replies": (f"Turn-based replies with a delay of over {_LATE_REPLY_S:g} s",),

@@ -9,7 +9,7 @@ _MESSAGE_COST_BYTES = limits.BYTES_PER_S // 1000  # so that at most a thousand a
 _LEAST_SLEEP_S = 0.01
 
 
-class _Bucket:
+class Bucket:
     def __init__(self, per_s: float, burst: float) -> None:
         self._per_s, self._burst, self._left = per_s, burst, burst
         self._clock = asyncio.get_running_loop().time
@@ -26,8 +26,8 @@ class RateLimiter:
     """Audio may be sent at any speed, and is only slowed down. Too many other events end the call."""
 
     def __init__(self) -> None:
-        self._bytes = _Bucket(limits.BYTES_PER_S, limits.MESSAGE_BYTES)
-        self._events = _Bucket(limits.EVENTS_PER_S, limits.EVENT_BURST)
+        self._bytes = Bucket(limits.BYTES_PER_S, limits.MESSAGE_BYTES)
+        self._events = Bucket(limits.EVENTS_PER_S, limits.EVENT_BURST)
         self._messages = 0
 
     async def spend(self, size: int, *, is_audio: bool) -> None:

@@ -1,5 +1,6 @@
 """A client's WebSocket, as the `Socket` that a session uses."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
@@ -8,8 +9,8 @@ from duplex_server.errors import Cause, EndOfCallError
 
 
 class AsgiSocket:
-    def __init__(self, websocket: WebSocket) -> None:
-        self._websocket = websocket
+    def __init__(self, websocket: WebSocket, on_send: Callable[[], None] = lambda: None) -> None:
+        self._websocket, self._on_send = websocket, on_send
 
     async def receive(self) -> str | bytes:
         self._check_connected()
@@ -20,6 +21,7 @@ class AsgiSocket:
 
     async def send(self, message: str | bytes) -> None:
         self._check_connected()
+        self._on_send()
         try:
             await (
                 self._websocket.send_text(message) if isinstance(message, str) else self._websocket.send_bytes(message)

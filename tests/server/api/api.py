@@ -6,6 +6,7 @@ import json
 import socket
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import openai
@@ -62,7 +63,7 @@ async def listening(server, key=None):
         port = listener.getsockname()[1]
         try:
             async with (
-                HttpServer(app, None).serving(listener),
+                HttpServer(app, None, partial(server.coordinator.count, "connections_dropped")).serving(listener),
                 httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
             ):
                 api = Api(server, port, http)

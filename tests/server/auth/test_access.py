@@ -14,20 +14,23 @@ from duplex_server.auth.tokens import issue_token
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
 from duplex_server.server import listen
+from tests.clock import simulate
 
-KEY = "s3cr3t-key-of-some-length"
+KEY = "s3cr3t-key-that-is-long-enough-to-need-no-stretching"
 FILE = '# Ours\n[ann]\nkey = "ann-0123456789abcdef"\nmax_calls = 2\n\n["Zoë B"]\nkey = "zoe-0123456789abcdef"\n'
 
 
-def connection(key=None, subprotocols=(), **headers):
+def connection(key=None, subprotocols=(), address="127.0.0.1", **headers):
     headers = {"host": "127.0.0.1:8000", **headers} | ({} if key is None else {"authorization": f"Bearer {key}"})
     raw = [(name.replace("_", "-").encode(), value.encode(errors="replace")) for name, value in headers.items()]
-    return HTTPConnection({"type": "websocket", "headers": raw, "subprotocols": list(subprotocols)})
+    return HTTPConnection(
+        {"type": "websocket", "headers": raw, "subprotocols": list(subprotocols), "client": (address, 1)}
+    )
 
 
 def verdict(access, *arguments, resuming=False, **headers):
     try:
-        return access.caller_of(connection(*arguments, **headers), resuming=resuming)
+        return simulate(access.caller_of(connection(*arguments, **headers), resuming=resuming))
     except EndOfCallError as refusal:
         return refusal.cause
 
@@ -47,13 +50,14 @@ def test_a_token_places_calls_until_it_expires_and_does_nothing_else(start):
     assert verdict(access, None, expired) == Cause.UNAUTHORISED
     assert verdict(access, issue_token(Key("another"), 2000)) == Cause.UNAUTHORISED
     with pytest.raises(EndOfCallError, match="only places calls"):
-        access.key_of(connection(issue_token(key, 2000)))
+        simulate(access.key_of(connection(issue_token(key, 2000))))
 
 
 def test_a_token_with_any_letter_changed_is_refused():
     access, token = Access(ServerOptions(api_key=KEY), clock=lambda: 0), issue_token(Key(KEY), 10)
     changed = (token[:at] + ("B" if token[at] == "A" else "A") + token[at + 1 :] for at in range(len(token)))
-    assert {verdict(access, each) for each in changed} == {Cause.UNAUTHORISED}
+    assert {verdict(Access(ServerOptions(api_key=KEY)), each) for each in changed} == {Cause.UNAUTHORISED}
+    assert verdict(access, token) == Owner()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,21 +1,42 @@
+import base64
+import hashlib
+import hmac
+import pickle
+from dataclasses import replace
+
 import pytest
 
-from duplex_server.auth.keys import Key
+from duplex_server.auth.keys import Key, Keys, Owner
 from duplex_server.auth.tokens import Token, check_token, issue_token
 
-KEY, OTHER = Key("a-key-of-this-test"), Key("another")
-RELEASED_TOKEN = "ek_ANJJawAAAACdexlto5bl6mIvg6AKLWrb6ArDIon9M4O5eGPQuttPWx-CavPQslB6"
+KEY, OTHER = Key("hunter2"), Key("another")
+EARLIER_TOKEN = "ek_nCMMFXZdANJJawAAAACzq4C7RaFKXbOpQvzcJ0CbtyDqzuYRqF7w9z8O2zhRFpsSXzMoiWCP"  # from another process
 
 
 def test_a_token_names_the_key_that_signed_it():
-    assert check_token(issue_token(KEY, 5), [OTHER, KEY]) == Token(KEY, 5)
-    assert check_token(issue_token(KEY, 5), [OTHER]) is None
+    assert check_token(issue_token(KEY, 5), Keys([OTHER, KEY])) == Token(KEY, 5)
+    assert check_token(issue_token(KEY, 5), Keys([OTHER])) is None
 
 
-def test_a_token_from_the_first_release_is_accepted():
-    assert check_token(RELEASED_TOKEN, [KEY]) == Token(KEY, 1_800_000_000)
+def test_a_token_works_on_any_server_with_its_key_under_any_name():
+    renamed = Key("hunter2", Owner("ann"))
+    assert check_token(EARLIER_TOKEN, Keys([renamed])) == Token(renamed, 1_800_000_000)
 
 
-@pytest.mark.parametrize("text", ["", "ek_", "ek_天", RELEASED_TOKEN[:-4], "ek_B" + RELEASED_TOKEN[4:], KEY.secret])
+@pytest.mark.parametrize("text", ["", "ek_", "ek_天", EARLIER_TOKEN[:12], EARLIER_TOKEN[:-4], KEY.secret])
 def test_anything_else_is_refused(text):
-    assert check_token(text, [KEY]) is None
+    assert check_token(text, Keys([KEY])) is None
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "correct-horse-battery-staple", "password" * 6])
+def test_all_that_a_token_shows_of_a_guessable_key_has_been_through_scrypt(secret):
+    data = base64.urlsafe_b64decode(issue_token(Key(secret), 5)[3:])
+    slow = hashlib.scrypt(secret.encode(), salt=b"duplex-server key 1", n=2**15, r=8, p=1, maxmem=2**26, dklen=32)
+    assert data[:6] == hmac.digest(slow, b"id", "sha256")[:6]
+    assert data[-32:] == hmac.digest(hmac.digest(slow, b"token signature", "sha256"), data[:-32], "sha256")
+
+
+def test_only_startup_is_slow_and_not_for_a_long_key(monkeypatch):
+    monkeypatch.delattr(hashlib, "scrypt")
+    keys = pickle.loads(pickle.dumps(Keys([replace(KEY, owner=Owner("ann")), Key("0123456789abcdef" * 3)])))
+    assert check_token(issue_token(keys.find("hunter2"), 5), keys).key.owner.name == "ann"

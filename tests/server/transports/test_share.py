@@ -18,6 +18,7 @@ from websockets.asyncio.client import connect
 from duplex_model.errors import StartupError
 from duplex_server.auth.tls import Certificate, self_signed
 from duplex_server.transports.share import reachable_addresses
+from tests.server.client import dial
 from tests.server.fakes import PROGRAM
 from tests.serving import ROOT, environment, serve, shared_link
 
@@ -65,6 +66,27 @@ async def test_a_shared_server_takes_calls_only_with_its_fresh_key(cache, monkey
         async with await RealtimeClient(api_key=key, base_url=server.url).audio.connect(model="any") as call:
             assert call.state == SessionState.READY
         assert key not in server.log()
+
+
+async def test_the_links_holder_may_use_the_owners_voices_and_not_change_them(cache):
+    with serve("--share", program=PROGRAM, env=cache | {"DUPLEX_API_KEY": "the-owners-own-key"}) as server:
+        trust, key = ssl.create_default_context(cafile=self_signed([]).chain), shared_link(server).partition("#key=")[2]
+        owner, guest = ({"Authorization": f"Bearer {each}"} for each in ("the-owners-own-key", key))
+        clip = (ROOT / "assets/default_voice.wav").read_bytes()
+        async with httpx.AsyncClient(base_url=server.url, verify=trust, trust_env=False, timeout=60) as http:
+            assert (await http.post("/v1/voices?name=mine", content=clip, headers=owner)).status_code == 201
+            token = (await http.post("/v1/realtime/client_secrets", headers=guest)).json()["value"]
+            for method, path in (("DELETE", "/v1/voices/mine"), ("POST", "/v1/voices?name=other")):
+                refused = await http.request(method, path, content=clip, headers=guest)
+                assert (refused.status_code, "--share" in refused.json()["error"]["message"]) == (403, True)
+                assert (
+                    await http.request(method, path, headers={"Authorization": f"Bearer {token}"})
+                ).status_code == 401
+            owners, guests = [(await http.get("/v1/voices", headers=each)).json() for each in (owner, guest)]
+            assert ([voice["id"] for voice in owners["data"]], "read_only" in owners) == (["mine"], False)
+            assert guests == owners | {"read_only": True}
+        async with dial(server, ssl=trust, subprotocols=["map.realtime", f"bearer.{token}"]) as caller:
+            await caller.start(voice="mine")
 
 
 def test_a_certificate_is_private_and_kept_until_it_nears_its_end():

@@ -252,6 +252,7 @@ async def resume(scene):
     await asyncio.sleep(3.3)
     await reconnect("wrong", 0)
     second = await reconnect(created["resume_token"], first.last_seq)
+    await second.send({"type": "session.ack", "seq": first.last_seq})
     await reconnect(created["resume_token"], 0)
     await second.silence(0.6)
     second.disconnect()
