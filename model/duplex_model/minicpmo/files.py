@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fetch(model: str, *, weights: bool, speech: bool) -> Path:
-    patterns = ["config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"]
+    patterns = ["config.json", "*processor_config.json", "tokenizer.json", "tokenizer_config.json"]
     patterns += [f"{TOKEN2WAV}/flow.yaml"] if speech else []
     if weights:
         patterns += ["model*.safetensors", "model.safetensors.index.json", OWN_VOICE]

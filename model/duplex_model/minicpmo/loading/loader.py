@@ -19,7 +19,7 @@ from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
 from duplex_model.minicpmo.nn.networks import Networks
-from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
+from duplex_model.minicpmo.nn.token2wav.config import SILENCE_CODE, Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
 from duplex_model.minicpmo.nn.weights import Manifest, Shape, Source, Weights
 from duplex_model.minicpmo.options import ModelOptions
@@ -110,7 +110,7 @@ class Loader:
             raise StartupError(cause, "Leave out --kv-cache fp8, or use an Ada or newer GPU.")
         if options.gpu_memory and not gpu:
             raise StartupError("--gpu-memory is for a GPU, and the device is the CPU.", "Leave it out.")
-        self.config = ModelConfig.read(folder)
+        self.config = ModelConfig.read(folder, speech=options.speech)
 
         random = None if weights else RandomTensors(device)
         self._tensors: Tensors = random or Shards(folder)
@@ -141,9 +141,7 @@ class Loader:
 
     def load(self, vocabulary: Vocabulary) -> Runtime:
         options, device = self._options, self._device
-        rows = min(self.config.vocab_size, self.config.tts.text_tokens)
-        if (token := max(vocabulary.last_token, self.config.tts.audio_bos, self.config.tts.text_eos)) >= rows:
-            raise StartupError(f"The checkpoint names token {token}, but has only {rows} embeddings.", RESTORE_FILES)
+        self._check_tokens(vocabulary)
         logger.info("%s", self.plan)
         if options.gpu_memory:  # the plan keeps under the cap, and this limits temporary memory at start-up too
             share = (options.gpu_memory * GIB - _UNCOUNTED_BYTES) / torch.cuda.mem_get_info(device)[1]
@@ -181,6 +179,22 @@ class Loader:
             cache_dtype=self.cache_dtype,
             trace=options.trace,
         )
+
+    def _check_tokens(self, vocabulary: Vocabulary) -> None:
+        """Checks each id against the table that it indexes. On a GPU, one out of range would end the process."""
+        config, llm = self.config, "vocab_size in config.json"
+        uses = [("The tokenizer has the id", vocabulary.last_token, llm, config.vocab_size)]
+        uses += [("bad_token_ids has the id", token, llm, config.vocab_size) for token in vocabulary.forbidden]
+        if self._files:
+            codes = "vocab_size in flow.yaml", self._files.config.vocab_size
+            uses += [
+                ("The tokenizer has the id", vocabulary.last_token, "num_text_tokens", config.tts.text_tokens),
+                ("num_audio_tokens allows the speech code", config.tts.audio_tokens - 2, *codes),
+                ("Silence is the speech code", SILENCE_CODE, *codes),
+            ]
+        for use, token, table, rows in uses:
+            if not 0 <= token < rows:
+                raise StartupError(f"{use} {token}, but {table} is {rows}.", RESTORE_FILES)
 
     def _token2wav(
         self, files: _Token2WavFiles, flow: Source, hift: Source, device: torch.device, dtype: torch.dtype

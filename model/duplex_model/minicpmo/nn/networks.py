@@ -23,4 +23,6 @@ class Networks:
     @property
     def unused(self) -> tuple[str, ...]:
         """The prefixes of the tensors that a checkpoint holds and these networks do not read."""
-        return ("tts.model.embed_tokens.weight", "tts.projector_spk.") if self.tts else ("tts.",)
+        vision = self.vision.config
+        dropped = (f"vpm.encoder.layers.{vision.layers}.",) * vision.drops_last_layer
+        return dropped + (("tts.model.embed_tokens.weight", "tts.projector_spk.") if self.tts else ("tts.",))

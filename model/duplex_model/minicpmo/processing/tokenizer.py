@@ -45,9 +45,10 @@ class Vocabulary:
         self.message_ends = self.im_end, ids["<|endoftext|>"]
         self.answer_ends = [self.tts_eos, self.im_end, *self._whole_tokens(["</s>"])]
         self.unspeakable: list[int] = [*config["bad_token_ids"], ids["<unk>"], *self._whole_tokens(":#@*()[]&/$")]
-        controls = (*config["additional_special_tokens"], "<|endoftext|>")
+        extra = config.get("extra_special_tokens") or config["additional_special_tokens"]  # transformers 5 renamed it
+        controls = (*extra, "<|endoftext|>")
         self.not_words = frozenset({self.im_start, self.im_end, self.turn_eos, *(ids[name] for name in controls)})
-        self.last_token: int = max(*ids.values(), *self.forbidden, *self.unspeakable)
+        self.last_token: int = max(*ids.values(), *self._plain.get_vocab().values())
         self._names = {token: name for name, token in ids.items()}
 
     @classmethod

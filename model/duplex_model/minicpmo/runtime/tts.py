@@ -78,6 +78,7 @@ class SpeechStage:
             spans.append((first_key, len(request.pages), request.rows, len(request.hidden), request.least, lead))
             request.pages.grow(request.new_pages)
             first_key += len(request.pages)
+        tokens = tokens.clip(max=self.config.text_tokens - 1)  # the LLM's table may have more padding rows than this
         graphs = self._filtered if any(request.params.top_p for request in batch) else self._plain
         slots = np.concatenate(self.pool.place([request.pages for request in batch]))
 

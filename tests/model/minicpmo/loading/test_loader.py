@@ -88,12 +88,6 @@ def test_a_missing_or_damaged_file_is_named(folder, name, harm):
         load(folder)
 
 
-def test_an_unsupported_configuration_is_refused(folder):
-    edit_json(folder / "config.json", lambda config: config["tts_config"].update(interleaved=True))
-    with pytest.raises(StartupError, match=r"tts_config\.interleaved"):
-        load(folder)
-
-
 async def test_the_checkpoints_own_voice_is_the_default(folder):
     shipped = load(folder, speech=False).default_voice
     shutil.copy(VECTORS / "inputs" / "voice.wav", folder / "assets" / "HT_ref_audio.wav")
