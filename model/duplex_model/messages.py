@@ -55,6 +55,7 @@ class ChatRequest:
     preset: Preset = "assistant"  # how the prompt introduces that voice
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
+    has_slot: bool = True  # a tool pass has none, since it runs beside its call
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Coordinator:
         await asyncio.sleep(self._last_start_s - now)
 
     def tool_pass_slot(self) -> AbstractAsyncContextManager[object]:
-        """A tool pass uses pages of the engine that no call has reserved, so only a few run at once."""
+        """Tool passes compete with live calls for the model, so only a few run at once."""
         return self._tool_passes.place()
 
     async def run_media(self, work: Callable[[], T], bounds: Bounds) -> T:

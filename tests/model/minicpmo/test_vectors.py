@@ -63,7 +63,7 @@ async def test_all_scenarios_match_while_sharing_batches(model, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 async def test_scenarios_match_when_the_pools_run_dry(small_folder, device, monkeypatch):
-    pools = Pools(llm_pages=800, audio_pages=1500, tts_pages=660, speakers=1, voices=1)
+    pools = Pools(llm_pages=800, tool_pages=0, audio_pages=1500, tts_pages=660, speakers=1, voices=1)
     monkeypatch.setattr(Planner, "plan", lambda *_, **__: MemoryPlan(4, pools, {}))
     options = ModelOptions(str(small_folder), device, precision="fp32", token2wav_precision="fp32", trace=True)
     model = MiniCPMO.load(options)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require
 from duplex_model.minicpmo.kernels import kernels_for
+from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
 from duplex_model.minicpmo.nn.networks import Networks
@@ -26,7 +28,7 @@ from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.processing.voice_prompt import Frontend, VoiceFrontend
 from duplex_model.minicpmo.runtime.llm import MANY_CALLS
-from duplex_model.minicpmo.runtime.memory import GIB, MemoryPlan, Planner, Pools
+from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, MemoryPlan, Planner, Pools
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
 
@@ -40,8 +42,13 @@ _TOKEN2WAV_BATCH = 32
 
 
 def _working_bytes(device: torch.device, calls: int) -> int:
-    """Activations, graphs and the CUDA context, as measured at full size. More calls bring larger batches."""
-    return GIB // 2 if device.type == "cpu" else (2400 if calls <= 4 else 3700 if calls <= MANY_CALLS else 4700) << 20
+    """The CUDA context, the graphs and their activations, at full size. More calls bring larger batches.
+
+    These are an H100's figures with a margin. `allocate` deals with a GPU or a driver that needs more.
+    """
+    if device.type == "cpu":
+        return GIB // 2
+    return (2400 if calls <= FEW_CALLS else 4200 if calls <= MANY_CALLS else 6200) << 20
 
 
 def open_device(name: str) -> torch.device:
@@ -131,7 +138,8 @@ class Loader:
             for dtype in {self.token2wav_dtype, torch.float32}:
                 self._parameters += flow.parameters + hift.parameters
                 weight_bytes += (flow.parameters + hift.parameters) * dtype.itemsize
-        self.plan = self._plan(weight_bytes)
+        self.planner = self._planner(weight_bytes)
+        self.plan = self._plan()
         if gpu:
             _check_triton(device)
 
@@ -161,20 +169,26 @@ class Loader:
         if device.type == "cuda":
             torch.cuda.empty_cache()
             logger.info("Compiling kernels and capturing CUDA graphs.")
-        token2wav = None
+        plans = chain([self.plan], self.planner.fallbacks(self.plan))
+        return allocate(plans, partial(self._runtime, networks, vocoders, vocabulary), device)
+
+    def _runtime(
+        self, networks: Networks, vocoders: list[Token2Wav], vocabulary: Vocabulary, plan: MemoryPlan
+    ) -> Runtime:
+        options, token2wav = self._options, None
         if vocoders:
             token2wav = Token2WavStage(
                 vocoders[0],
                 vocoders[1] if len(vocoders) > 1 else None,
-                speakers=self.plan.pools.speakers,
-                voices=self.plan.pools.voices,
-                max_batch=min(self.plan.calls, _TOKEN2WAV_BATCH),
+                speakers=plan.pools.speakers,
+                voices=plan.pools.voices,
+                max_batch=min(plan.calls, _TOKEN2WAV_BATCH),
             )
         return Runtime(
             networks,
             token2wav,
             vocabulary,
-            self.plan,
+            plan,
             options.window_tokens,
             cache_dtype=self.cache_dtype,
             trace=options.trace,
@@ -203,7 +217,7 @@ class Loader:
             Weights(flow, device, dtype), Weights(hift, device, dtype), files.config, self._options.flow_steps
         )
 
-    def _plan(self, weight_bytes: int) -> MemoryPlan:
+    def _planner(self, weight_bytes: int) -> Planner:
         options, device, files = self._options, self._device, self._files
 
         def token2wav_bytes(pools: Pools) -> int:
@@ -216,7 +230,7 @@ class Loader:
                 voices=pools.voices,
             )
 
-        planner = Planner(
+        return Planner(
             self.config,
             options.window_tokens,
             self.dtype.itemsize,
@@ -225,10 +239,13 @@ class Loader:
             partial(_working_bytes, device),
             token2wav_bytes if files else None,
         )
+
+    def _plan(self) -> MemoryPlan:
+        options, device = self._options, self._device
         gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] + _CONTEXT_BYTES if gpu else psutil.virtual_memory().available
         room = min(free, int(options.gpu_memory * GIB)) if options.gpu_memory else free
-        return planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
+        return self.planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
 
 
 def _counted(advance: Callable[[int], None], source: Source) -> Source:

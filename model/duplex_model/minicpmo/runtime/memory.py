@@ -1,11 +1,13 @@
 """How many calls fit, and how large each pool is."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import AudioConfig, DecoderConfig, ModelConfig
+from duplex_model.minicpmo.runtime.llm import CHAT_TOKENS
 
 GIB = 1 << 30
 MAX_UNIT_TOKENS = 2304
@@ -14,7 +16,15 @@ MAX_UNIT_TOKENS = 2304
 PROMPT_COPY_TOKENS = 160
 """Reserved beyond a call's window, for the prompt's RoPE-shifted copy."""
 
+TOOL_PASS_TOKENS = CHAT_TOKENS + 256
+"""Reserved for the chats that hold no slot: the longest one and its answer, or several of the usual length."""
+
+FEW_CALLS = 4
+"""What a small GPU can hold. Up to here, tool passes get the memory that is left, and cost no call its slot."""
+
 CACHED_VOICES = 8
+_UNSPENT_BYTES = GIB  # pools grow towards their peaks only while this much stays free, since graphs are an estimate
+_FIRST_CUT_BYTES = GIB // 4
 _UNIT_TOKENS = 32  # reserved for the unit in progress
 _TURN_TOKENS = 300, 1800  # in the speech decoder's cache: on average, and after a minute
 _VOICE_SCALE = 500 / 300  # the longest voice clip against the typical one, which Token2Wav's pools count in
@@ -24,6 +34,7 @@ _DEVIATIONS = 2.5  # of margin, where a pool is sized for what all calls togethe
 @dataclass(frozen=True)
 class Pools:
     llm_pages: int
+    tool_pages: int  # of those
     audio_pages: int
     tts_pages: int
     speakers: int
@@ -36,10 +47,14 @@ class MemoryPlan:
     pools: Pools
     sizes: dict[str, int]  # bytes, by what they are for
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.sizes.values())
+
     def __str__(self) -> str:
-        sizes = self.sizes | {"total": sum(self.sizes.values())}
-        rows = [f"{name:<16}{size / GIB:6.2f} GiB" for name, size in sizes.items() if size]
-        return "\n    ".join(["Memory plan:", *rows, f"{'calls admitted':<16}{self.calls:6}"])
+        sizes = self.sizes | {"total": self.total_bytes}
+        rows = [f"{name:<18}{size / GIB:6.2f} GiB" for name, size in sizes.items() if size]
+        return "\n    ".join(["Memory plan:", *rows, f"{'calls admitted':<18}{self.calls:6}"])
 
 
 @dataclass(frozen=True)
@@ -58,47 +73,67 @@ class Planner:
         A call's window is reserved. The other pools are sized for likely use, and for their peaks if there is room.
         """
 
-        def fits(plan: MemoryPlan) -> bool:
-            return sum(plan.sizes.values()) <= free_bytes
+        def least(calls: int) -> MemoryPlan:
+            return self._for(calls, 0, TOOL_PASS_TOKENS if calls > FEW_CALLS else 0)
 
-        calls = next((n for n in range(wanted or most, 0, -1) if fits(self._for(n, 0))), 0)
+        calls = next((n for n in range(wanted or most, 0, -1) if least(n).total_bytes <= free_bytes), 0)
         if calls < (wanted or 1):
-            need = sum(self._for(wanted or 1, 0).sizes.values())
             fixes = [f"pass --max-calls {calls}"] if calls else [] if capped else ["use a device with more memory"]
             if self.weight_bytes + self.working_bytes(1) < free_bytes:
                 fixes += ["lower --window-tokens", *(["pass --no-speech"] if self.token2wav_bytes else [])]
             limit = f"--gpu-memory allows {free_bytes / GIB:.1f}" if capped else f"{free_bytes / GIB:.1f} GiB are free"
             raise StartupError(
                 f"There is too little memory: the model and {wanted or 1} call{'s' if (wanted or 1) > 1 else ''} "
-                f"need {need / GIB:.1f} GiB, and {limit}.",
+                f"need {least(wanted or 1).total_bytes / GIB:.1f} GiB, and {limit}.",
                 f"{', or '.join(['Raise --gpu-memory' if capped else 'Free some memory', *fixes])}.",
             )
-        return next(plan for percent in range(100, -1, -1) if fits(plan := self._for(calls, percent / 100)))
+        sizes = range(TOOL_PASS_TOKENS + 1)
+        tool_pages = bisect_right(sizes, free_bytes, key=lambda pages: self._for(calls, 0, pages).total_bytes) - 1
+        return self._largest(calls, tool_pages, free_bytes - _UNSPENT_BYTES, range(101))
 
-    def _for(self, calls: int, headroom: float) -> MemoryPlan:
-        """Every pool holds the largest single request, whatever the number of calls."""
+    def fallbacks(self, plan: MemoryPlan) -> Iterator[MemoryPlan]:
+        """Ever smaller plans with the same calls and reservations. The pools that shrink can offload to the host."""
+        cut = max(_FIRST_CUT_BYTES, plan.total_bytes // 64)
+        while True:
+            smaller = self._largest(plan.calls, plan.pools.tool_pages, plan.total_bytes - cut, range(-100, 101))
+            if smaller.total_bytes >= plan.total_bytes:
+                return
+            yield (plan := smaller)
+            cut *= 2
+
+    def _largest(self, calls: int, tool_pages: int, room_bytes: int, percents: range) -> MemoryPlan:
+        """The plan with the most headroom that fits, or else with the least."""
+        plans = [self._for(calls, percent / 100, tool_pages) for percent in percents]
+        return next((plan for plan in reversed(plans) if plan.total_bytes <= room_bytes), plans[0])
+
+    def _for(self, calls: int, headroom: float, tool_pages: int) -> MemoryPlan:
+        """A pool has its likely use at a `headroom` of 0, its peak at 1, and only the largest single request at -1."""
         config, speech = self.config, self.token2wav_bytes is not None
 
-        def between(least: float, peak: float) -> int:
-            return math.ceil(least + headroom * max(0, peak - least))
+        def between(usual: float, peak: float) -> int:
+            return math.ceil(usual + headroom * (usual if headroom < 0 else max(0, peak - usual)))
 
         def likely(mean: float, deviation: float, peak: float) -> float:
             return min(calls * peak, calls * mean + _DEVIATIONS * deviation * math.sqrt(calls))
 
         window, positions = self.window_tokens + PROMPT_COPY_TOKENS + _UNIT_TOKENS, config.audio.positions
         speakers = likely(0.5, 0.5, 1) if speech else 0
+        audio = between(likely(positions / 2, positions / math.sqrt(12), positions), (calls + 1) * positions)
         turns = between(speakers * _TURN_TOKENS[0], calls * _TURN_TOKENS[1])
         pools = Pools(
-            llm_pages=max(between(calls * window, calls * window + MAX_UNIT_TOKENS), window + MAX_UNIT_TOKENS),
-            audio_pages=between(likely(positions / 2, positions / math.sqrt(12), positions), (calls + 1) * positions),
+            llm_pages=max(calls * window + tool_pages + between(0, MAX_UNIT_TOKENS), window + MAX_UNIT_TOKENS),
+            tool_pages=tool_pages,
+            audio_pages=max(audio, positions),
             tts_pages=max(turns, config.tts.positions) if speech else 0,
             speakers=between(speakers, calls * _VOICE_SCALE) if speech else 0,
             voices=between(min(calls, 2), calls * _VOICE_SCALE),
         )
+        llm_page_bytes = _page_values(config.llm) * self.llm_value_bytes
         sizes = {
             "weights": self.weight_bytes,
-            "working memory": self.working_bytes(calls),
-            "LLM pool": pools.llm_pages * _page_values(config.llm) * self.llm_value_bytes,
+            "graphs, workspace": self.working_bytes(calls),
+            "LLM pool": (pools.llm_pages - tool_pages) * llm_page_bytes,
+            "tool passes": tool_pages * llm_page_bytes,
             "audio pool": pools.audio_pages * _page_values(config.audio) * self.value_bytes,
             "TTS pool": pools.tts_pages * _page_values(config.tts.decoder) * self.value_bytes,
             "Token2Wav pools": self.token2wav_bytes(pools) if self.token2wav_bytes else 0,

@@ -13,6 +13,7 @@ from torch import Tensor
 from duplex_model.fairness import CALLER
 from duplex_model.minicpmo.cache.context import Context, Eviction
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
+from duplex_model.minicpmo.cache.reserve import PageReserve
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
@@ -63,6 +64,7 @@ class Runtime:
 
         self.scheduler = Scheduler()
         self.long_chat = asyncio.Lock()  # chats longer than a call's window run one at a time, to leave pages for calls
+        self.tool_pages = PageReserve(plan.pools.tool_pages)
         self.trace = trace
         self.trims = Counter[str]()  # how often each kind of cache has reached its end, and been cut or emptied
         llm, audio = networks.llm.decoder.config, networks.audio.config

@@ -61,7 +61,7 @@ class Chat:
     ) -> None:
         self._model, self._messages, self._settings, self._steer = model, messages, settings or ChatSettings(), steer
         self._tools: Sequence[Tool] = ()
-        self._must_call = False
+        self._must_call, self._has_slot = False, True
         self._tokens: list[int] = []
         self._generator: AnswerGenerator | None = None
         self._used = False
@@ -75,9 +75,9 @@ class Chat:
         """Whether the answer ended by itself, not at `max_turn_tokens`."""
         return self._generator is not None and self._generator.ended
 
-    def offer(self, tools: Sequence[Tool], *, must_call: bool) -> None:
+    def offer(self, tools: Sequence[Tool], *, must_call: bool, has_slot: bool = True) -> None:
         """The answer's text may then have calls, for a `ToolCallParser`. With `must_call` it begins inside one."""
-        self._tools, self._must_call = tools, must_call
+        self._tools, self._must_call, self._has_slot = tools, must_call, has_slot
 
     async def stream(self) -> AsyncGenerator[Piece]:
         """Close the iterator if you leave it early, which returns the chat's memory."""
@@ -103,7 +103,10 @@ class Chat:
         prompt = await self._render()
         self._tokens, rng = prompt.builder.tokens, np.random.default_rng(settings.seed)
         async with AsyncExitStack() as stack:
-            if len(self._tokens) + settings.max_turn_tokens > model.options.window_tokens:
+            most_tokens = len(self._tokens) + settings.max_turn_tokens
+            if not self._has_slot:
+                await stack.enter_async_context(model.runtime.tool_pages.hold(most_tokens))
+            elif most_tokens > model.options.window_tokens:
                 await stack.enter_async_context(model.runtime.long_chat)
             job, pages, speech = Job(model.runtime, _PROMPT_SECONDS), model.runtime.llm.pool.new(), None
             stack.callback(pages.clear)
@@ -217,7 +220,7 @@ async def _answer(
         model, _with_voice(model, request) if settings.generate_audio else request.messages, settings, steer=steer
     )
     must_call = request.must_call and bool(request.tools)
-    chat.offer(request.tools, must_call=must_call)
+    chat.offer(request.tools, must_call=must_call, has_slot=request.has_slot)
     parser = ToolCallParser(request.tools, in_call=must_call)
     async with aclosing(chat.stream() if request.streamed else _whole(chat)) as pieces:
         async for piece in pieces:

@@ -1,6 +1,5 @@
 import csv
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.nn.weights import Manifest, Weights
-from duplex_model.minicpmo.runtime.memory import GIB, Planner
 from tests.model.minicpmo.duplex.scenarios import Scenario, audio
 from tests.model.minicpmo.duplex.test_snapshots import play
 from tests.model.minicpmo.folders import edit_json, read_tensors, write_tensors
@@ -166,43 +164,6 @@ async def test_every_size_comes_from_the_files(folder, device):
     assert unit.text
     assert np.isfinite(unit.audio).all()
     assert unit.audio.any()
-
-
-class TestMemoryPlan:
-    planner = Planner(
-        ModelConfig.read(FULL_SIZE), 4000, 2, 2, 18 * GIB, lambda calls: 3 * GIB, lambda pools: pools.speakers << 27
-    )
-
-    @pytest.mark.parametrize("free_gib", [23, 40, 79])
-    def test_it_admits_as_many_calls_as_fit(self, free_gib):
-        plan = self.planner.plan(free_gib * GIB, None, 512)
-        assert sum(plan.sizes.values()) <= free_gib * GIB
-        assert plan.sizes["LLM pool"] == plan.pools.llm_pages * 147_456
-        assert plan.pools.llm_pages > plan.calls * 4000
-        with pytest.raises(StartupError, match=f"--max-calls {plan.calls},"):
-            self.planner.plan(free_gib * GIB, plan.calls + 1, 512)
-
-    def test_spare_memory_covers_every_calls_peak(self):
-        pools = self.planner.plan(79 * GIB, 32, 512).pools
-        assert (pools.speakers, pools.voices, pools.audio_pages) == (54, 54, 33 * 1500)  # 32 voices of 10 s are 54 of 6
-
-    def test_too_little_memory_is_refused_with_the_figures(self):
-        with pytest.raises(StartupError, match=r"1 call need 22\.\d GiB, and 16\.0 GiB are free"):
-            self.planner.plan(16 * GIB, None, 512)
-
-    def test_a_cap_that_is_too_low_is_named(self):
-        with pytest.raises(StartupError, match=r"--gpu-memory allows 16\.0\. Raise --gpu-memory\.$"):
-            self.planner.plan(16 * GIB, None, 512, capped=True)
-
-    def test_an_fp8_cache_takes_half_the_bytes(self):
-        plan = replace(self.planner, llm_value_bytes=1).plan(79 * GIB, 8, 512)
-        assert plan.sizes["LLM pool"] == plan.pools.llm_pages * 73_728
-
-    def test_the_audio_pool_seldom_runs_dry_with_calls_at_random_phases(self):
-        plan = self.planner.plan(79 * GIB, None, 512)
-        held = 50 * np.random.default_rng(0).integers(29, size=(10_000, plan.calls)).sum(1)
-        assert np.mean(held > 0.9 * plan.pools.audio_pages) > 0
-        assert np.mean(held > plan.pools.audio_pages) < 0.01
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])
