@@ -267,6 +267,9 @@ class Notice:
     item: str = field(default="", compare=False)  # the id of a `Text` or `Note` that was refused
 
 
+SPEECH_FAILED = Notice("speech_failed", "The voice failed, so a part of this reply is silent. Its text is whole.")
+
+
 @dataclass(frozen=True)
 class Calls:
     """Tool calls for the application to run. If they belong to a reply, they come before its last chunk."""

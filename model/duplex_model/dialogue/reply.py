@@ -78,6 +78,7 @@ class Reply:
         self.calls: tuple[ToolCall, ...] = ()  # set once they are all known
         self.called: tuple[ToolCall, ...] = ()  # the same, once they have been sent
         self.notices: list[Notice] = []  # that are yet to be sent
+        self._warned: set[str] = set()
         self.failure: Notice | None = None  # why it has fewer words than it should, or none
         self.at_limit = False  # the token limit ended it
         self.timings_ms: dict[str, float] = {}  # up to the first clause
@@ -93,6 +94,12 @@ class Reply:
     def set_question(self, question: str) -> None:
         self.question = question
         self.recognised.set()
+
+    def warn(self, notice: Notice) -> None:
+        """Once for each code."""
+        if notice.code not in self._warned:
+            self._warned.add(notice.code)
+            self.notices.append(notice)
 
     async def add(self, text: str, audio: Samples | None) -> None:
         await self._ready.put((text, audio if audio is not None and len(audio) else None))

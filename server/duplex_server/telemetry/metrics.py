@@ -156,3 +156,5 @@ def _gauges(status: Status) -> Iterator[Metric]:
     yield labelled("memory_bytes", "A process's resident memory, or all that is used of the GPU", "of", memory)
     moved = status.vitals.get("pages_moved", 0)
     yield CounterMetricFamily("duplex_pages_moved", "Pages moved to or from host memory, which makes calls late", moved)
+    failures = status.vitals.get("speech_failures", 0)
+    yield CounterMetricFamily("duplex_speech_failures", "Pieces of speech that were not finite, and are silent", failures)

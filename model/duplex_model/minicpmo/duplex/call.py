@@ -182,6 +182,7 @@ class DuplexCapability:
                 output_tokens=[*unit.generated, terminator],
                 codes=codes,
                 trace=unit.job.trace,
+                speech_failed=unit.job.speech_failed,
             )
             self._record(result)
             return result

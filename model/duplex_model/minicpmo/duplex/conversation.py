@@ -12,6 +12,7 @@ from duplex_model.context_window import CONTEXT_TRIMMED
 from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
+    SPEECH_FAILED,
     Audio,
     CallOptions,
     EndOfInput,
@@ -123,6 +124,7 @@ class DuplexConversation:
         self._pending: Respond | None = None  # a reply has been asked for, and has not begun
         self._has_new_note = False  # since the reply began
         self._replies, self._spoken = 0, SpokenText()  # of the latest reply
+        self._failed_reply = 0  # the latest whose speech failed
 
         self._loop = asyncio.get_running_loop()
         self._runs_on, self._reply_runs_on = options.runs_on, False
@@ -298,6 +300,9 @@ class DuplexConversation:
         result = await self._call.generate(force_listen=unit.force_listen or not may_speak, force_speak=bool(asked))
         interrupted = result.listening and self._in_reply
         self._track_reply(result, bool(asked))
+        if result.speech_failed and self._failed_reply != self._replies:
+            self._failed_reply = self._replies
+            self._outputs.put_now(SPEECH_FAILED)
         chunk = None
         if interrupted or not result.listening:
             chunk = ReplyChunk(

@@ -69,6 +69,7 @@ class Unit:
     codes: Sequence[int]
     trace: Mapping[str, Sequence[Tensor]] = field(default_factory=dict, repr=False)  # with ModelOptions.trace
     at_limit: bool = False  # with `end_of_turn`: `max_turn_tokens` ended the turn
+    speech_failed: bool = False  # the audio was not finite, and is silence
 
 
 def show_tokens(tokens: Iterable[int], vocabulary: Vocabulary) -> str:

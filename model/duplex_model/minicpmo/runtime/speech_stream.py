@@ -84,7 +84,9 @@ class SpeechStream:
         if self.turn is None:
             self.turn = self.voice.fork()
         request = Vocode(self.turn, codes, final, seed=int(rng.integers(2**31)))
-        return (await job.run(self.stages.token2wav, request)).samples
+        speech = await job.run(self.stages.token2wav, request)
+        job.speech_failed |= not speech.finite
+        return speech.samples
 
 
 class VoiceCache:

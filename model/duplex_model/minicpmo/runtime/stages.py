@@ -99,6 +99,7 @@ class Runtime:
         if self.speech:
             vitals["token2wav_trims"] = self.speech.token2wav.trims
             vitals["token2wav_fallbacks"] = self.speech.token2wav.fallbacks
+            vitals["speech_failures"] = self.speech.token2wav.failures
         if (device := self.llm.thread.device).type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             vitals["gpu_used_bytes"] = total - free
@@ -113,6 +114,7 @@ class Job:
         self.timings_ms: dict[str, float] = {}
         self.trace: dict[str, list[Tensor]] = {}
         self.deadline = time.monotonic() + seconds
+        self.speech_failed = False  # some of its speech was not finite, and is silence
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from duplex_model.engine import Calls, Notice, Samples, Tool, Usage
+from duplex_model.engine import SPEECH_FAILED, Calls, Notice, Samples, Tool, Usage
 from duplex_model.errors import BadInputError
 from duplex_model.messages import ChatOutput, ChatRequest, Finished, Message, Picture, Piece, Preset
 from duplex_model.minicpmo.model import MiniCPMO
@@ -74,6 +74,11 @@ class Chat:
     def finished(self) -> bool:
         """Whether the answer ended by itself, not at `max_turn_tokens`."""
         return self._generator is not None and self._generator.ended
+
+    @property
+    def speech_failed(self) -> bool:
+        """Whether silence has replaced speech that was not finite."""
+        return self._generator is not None and self._generator.job.speech_failed
 
     def offer(self, tools: Sequence[Tool], *, must_call: bool, has_slot: bool = True) -> None:
         """The answer's text may then have calls, for a `ToolCallParser`. With `must_call` it begins inside one."""
@@ -230,6 +235,8 @@ async def _answer(
         yield Piece(rest, None)
     if calls:
         yield Calls(tuple(calls))
+    if chat.speech_failed:
+        yield SPEECH_FAILED
     if unusable:
         yield Notice("bad_tool_call", "The model wrote a call that is not whole JSON, or not of one of the tools.")
     yield Finished(chat.usage, chat.finished)

@@ -12,7 +12,7 @@ import numpy as np
 from duplex_model.context_window import CONTEXT_TRIMMED
 from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import NO_SPEECH, Written
-from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.engine import SPEECH_FAILED, Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.history import Item
 from duplex_model.minicpmo.model import MiniCPMO
@@ -231,6 +231,8 @@ class HalfDuplexResponder:
             async with aclosing(self._call.generate()) as pieces:
                 async for piece in pieces:
                     reply.timings_ms = reply.timings_ms or dict(self._call.job.timings_ms)
+                    if self._call.job.speech_failed:
+                        reply.warn(SPEECH_FAILED)
                     if piece.text or (piece.audio is not None and len(piece.audio)):
                         await reply.add(piece.text, piece.audio)
             reply.at_limit = self._call.generator is not None and not self._call.generator.ended
