@@ -5,7 +5,8 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from duplex_model.errors import StartupError
@@ -43,6 +44,34 @@ def download(model: str, patterns: Sequence[str], revision: str | None = None) -
         ) from None
 
 
+def if_damaged(model: str) -> str:
+    """A sentence to follow a fix, since the hub's client never fetches a cached file again. Empty for a folder."""
+    return "" if local_folder(model) else f" If the download is damaged, delete {_download_folder(model)}."
+
+
+@contextmanager
+def naming_download(model: str) -> Iterator[None]:
+    """Adds `if_damaged` to an error about one of the downloaded files."""
+    try:
+        yield
+    except StartupError as error:
+        if _download_folder(model).name not in error.cause:
+            raise
+        raise StartupError(error.cause, error.fix + if_damaged(model)) from None
+
+
+def damaged(model: str, folder: Path, error: Exception) -> StartupError:
+    """For a folder from `converted` that does not load. Damage in the download would be converted again."""
+    reason = str(error).strip().rstrip(".") or type(error).__name__
+    return StartupError(f"Could not load {folder}: {reason}.", f"Delete {folder} and run again.{if_damaged(model)}")
+
+
+def _download_folder(model: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE).expanduser() / f"models--{model.replace('/', '--')}"
+
+
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "duplex-server"
     return Path(os.environ.get("DUPLEX_CACHE") or default).expanduser()
@@ -73,7 +102,7 @@ def converted(model: str, patterns: Sequence[str], recipe: str, convert: Callabl
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 try:
-                    convert(download(model, patterns), partial)
+                    _convert(model, download(model, patterns), partial, convert)
                     partial.rename(target)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)  # it may be what filled the disk
@@ -83,3 +112,10 @@ def converted(model: str, patterns: Sequence[str], recipe: str, convert: Callabl
             "Free some disk space, or set DUPLEX_CACHE to a folder that can be written.",
         ) from None
     return target
+
+
+def _convert(model: str, source: Path, target: Path, convert: Callable[[Path, Path], None]) -> None:
+    try:
+        convert(source, target)
+    except StartupError as error:
+        raise StartupError(error.cause, error.fix + if_damaged(model)) from None

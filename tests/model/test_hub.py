@@ -10,7 +10,12 @@ from pathlib import Path
 import pytest
 
 from duplex_model import hub
+from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
+from duplex_model.cascade.options import DEFAULT_LLM
 from duplex_model.errors import StartupError
+from duplex_model.minicpmo import MiniCPMO, ModelOptions
+from duplex_model.minicpmo.options import RELEASED_MODEL
+from duplex_model.speech.recognition import Recogniser
 
 COMMIT = "a" * 40
 FILES = {"config.json": b"{}", "a.bin": b"first " * 100, "b.bin": b"second " * 100, "unwanted.txt": b"large"}
@@ -156,3 +161,33 @@ def test_a_full_disk_is_reported_and_the_space_returned(tmp_path, cache):
 def test_a_missing_folder_is_not_looked_for_on_the_hub(name):
     with pytest.raises(StartupError, match="There is no folder"):
         hub.download(name, ["*"])
+
+
+@pytest.mark.parametrize(
+    ("model", "load"),
+    [
+        ("openai/whisper-base", lambda model: Recogniser.load(model, "en", 1)),
+        (DEFAULT_LLM, lambda model: EmbeddedChatModel.load(model, 600, 1, None, [])),
+        (RELEASED_MODEL, lambda model: MiniCPMO.load(ModelOptions(model, "cpu"))),
+    ],
+)
+def test_a_damaged_download_names_its_folder(tmp_path, monkeypatch, model, load):
+    folder = tmp_path / f"models--{model.replace('/', '--')}"
+    (snapshot := folder / "snapshots" / COMMIT).mkdir(parents=True)
+    (snapshot / "config.json").write_text('{"half')
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    with pytest.raises(StartupError, match=f"delete {folder}\\.$"):
+        load(model)
+    with pytest.raises(StartupError) as refusal:
+        load(str(snapshot))
+    assert "delete" not in refusal.value.fix  # a folder of the user's own
+
+
+@pytest.mark.parametrize(
+    "load", [lambda: Recogniser.load("a/b", "en", 1), lambda: EmbeddedChatModel.load("a/b", 600, 1, None, [])]
+)
+def test_a_converted_folder_that_has_lost_its_files_is_named(tmp_path, monkeypatch, load):
+    monkeypatch.setattr(hub, "converted", lambda *_: tmp_path)
+    with pytest.raises(StartupError, match=f"[Dd]elete {tmp_path}"):
+        load()

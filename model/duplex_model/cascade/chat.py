@@ -42,8 +42,15 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
     if request.voice is not None:
         yield NO_CLONING
 
-    async def voiced(text: str) -> Piece:
-        return Piece(text, await parts.run(parts.speak, text) if parts.speak and settings.generate_audio else None)
+    warned: set[str] = set()
+
+    async def voiced(spoken: Sequence[str]) -> AsyncIterator[Piece | Notice]:
+        for clause in spoken:
+            async for text, audio, notice, _ in parts.synthesise(clause):
+                if notice and notice.code not in warned:
+                    warned.add(notice.code)
+                    yield notice
+                yield Piece(text, audio)
 
     max_tokens = min(settings.max_turn_tokens, room)
     options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, request.must_call)
@@ -56,12 +63,15 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
                         calls.append(piece)
                         continue
                     said += piece
-                    for text in clauses.feed(piece) if settings.generate_audio else [piece]:
-                        yield await voiced(text)
+                    if not settings.generate_audio:
+                        yield Piece(piece, None)
+                        continue
+                    async for output in voiced(clauses.feed(piece)):
+                        yield output
         except ChatError as error:
             raise EngineFaultError(str(error)) from None
-    for text in clauses.finish():
-        yield await voiced(text)
+    async for output in voiced(clauses.finish()):
+        yield output
     if calls:
         yield Calls(tuple(calls))
     written = said + "".join(call.name + call.arguments for call in calls)

@@ -75,7 +75,7 @@ class CascadeEngine:
             chat = EmbeddedChatModel.load(model, options.window_tokens, threads, worker, warm)
         recogniser = Recogniser.load(options.asr_model, options.asr_language, threads)
         voice = Synthesiser.load(options.tts_voice, threads) if options.speech else None
-        speak = voice.speak if voice else None
+        speak = voice.pieces if voice else None
         apart = partial(load_and_transcribe, options.asr_model, options.asr_language)
         parts = Parts(VoiceActivity.load().stream, recogniser.transcribe, chat, speak, worker, apart)
 
@@ -89,7 +89,8 @@ class CascadeEngine:
         except BadInputError as error:
             raise StartupError(str(error), "Raise --window-tokens.") from None
         # The first run allocates memory and selects kernels. No caller should wait for that.
-        await parts.run(parts.transcribe, await parts.run(speak, "Hello.") if speak else np.zeros(8000, np.float32))
+        hello = await parts.run(voice.speak, "Hello.") if voice else np.zeros(8000, np.float32)
+        await parts.run(parts.transcribe, hello)
         worker.busy_ratio()  # so that the first reading leaves out the warm-up
         return engine
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from typing import ParamSpec, Protocol, TypeVar
 from pydantic import Field
 
 from duplex_model.cascade.llm import ChatModel
+from duplex_model.cascade.tts.synthesis import SpokenPiece
 from duplex_model.dialogue.responder import DialogueSettings
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.fairness import CALLER, FairExecutor
@@ -78,7 +79,7 @@ class Parts:
     activity: Callable[[], Callable[[Samples], float]]  # makes one call's voice detector
     transcribe: Transcribe
     chat: ChatModel
-    speak: Callable[[str], Samples] | None
+    speak: Callable[[str], Iterator[SpokenPiece]] | None
     worker: ModelThread
     transcribe_apart: Transcribe | None = None  # it survives pickling, and loads a recogniser of its own
 
@@ -90,6 +91,15 @@ class Parts:
         if self.transcribe_apart and len(samples) > _SHORT_SPEECH_SAMPLES and not self.worker.is_live(CALLER.get()):
             return await isolated(partial(self.transcribe_apart, samples, language), _SPEECH_BOUNDS)
         return await self.run(partial(self.transcribe, language=language) if language else self.transcribe, samples)
+
+    async def synthesise(self, clause: str) -> AsyncIterator[SpokenPiece]:
+        """Each piece is a job of its own, so other calls have their turns, and a cancelled reply costs no more."""
+        assert self.speak
+        pieces, last = self.speak(clause), False
+        while not last:
+            piece: SpokenPiece = await self.run(next, pieces)
+            last = piece.last
+            yield piece
 
     async def tokenise(self, work: Callable[[], Out], characters: float = math.inf) -> Out:
         return await tokenise(work, characters)

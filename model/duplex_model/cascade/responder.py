@@ -196,11 +196,14 @@ class CascadeResponder:
     async def _generate(self, asked: Respond | None, turn: Item, lap_ms: Callable[[], float], reply: Reply) -> None:
         async def voice(text: str) -> None:
             reply.timings_ms.setdefault("chat", lap_ms())
-            audio = None
-            if self._parts.speak and settings.generate_audio:
-                audio = await self._parts.run(self._parts.speak, text)
+            if not (self._parts.speak and settings.generate_audio):
+                await reply.add(text, None)
+                return
+            async for spoken in self._parts.synthesise(text):
                 reply.timings_ms.setdefault("synthesis", lap_ms())
-            await reply.add(text, audio)
+                if spoken.notice:
+                    reply.warn(spoken.notice)
+                await reply.add(spoken.text, spoken.audio)
 
         settings, context, utterance = self._settings, self._context, self._utterance
         words = await utterance.words()

@@ -9,6 +9,7 @@ from duplex_model.engine import OUTPUT_RATE, Notice, Samples, ToolCall
 from duplex_model.speech.spoken_text import SpokenText
 
 _PIECE_SAMPLES = OUTPUT_RATE // 5
+_READY_SAMPLES = 60 * OUTPUT_RATE  # that may wait to be sent, however few clauses they are
 _LEAD_S = 0.3  # audio that the player has buffered when the next chunk is sent
 
 
@@ -84,6 +85,7 @@ class Reply:
         self.timings_ms: dict[str, float] = {}  # up to the first clause
         self._ready = Channel[tuple[str, Samples | None]](ready_clauses)
         self.sent = SentText()
+        self._samples, self._sent_some = 0, asyncio.Event()
         self._played_out_at = 0.0
 
     async def generate(self) -> None:
@@ -105,6 +107,10 @@ class Reply:
         await self._ready.put((text, audio if audio is not None and len(audio) else None))
         self.clauses += 1
         self.begun.set()
+        self._samples += 0 if audio is None else len(audio)
+        while self._samples - self.sent.samples > _READY_SAMPLES:
+            self._sent_some.clear()
+            await self._sent_some.wait()
 
     async def play(self, clock: CallClock, send: Callable[[str, Samples | None], Awaitable[None]]) -> None:
         """Sends each clause's text with the first piece of its audio."""
@@ -117,4 +123,5 @@ class Reply:
                     self.sent.text.add(text, length)
                 samples = min(_PIECE_SAMPLES, length - start)
                 self.sent.samples += samples
+                self._sent_some.set()
                 self._played_out_at = max(self._played_out_at, clock.now()) + samples / OUTPUT_RATE

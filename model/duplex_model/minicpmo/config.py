@@ -150,7 +150,12 @@ class _Siglip(_Section):
 
 
 _WITHOUT_VISION_CONFIG = _Siglip(
-    hidden_size=1152, image_size=980, intermediate_size=4304, num_attention_heads=16, num_hidden_layers=27, patch_size=14
+    hidden_size=1152,
+    image_size=980,
+    intermediate_size=4304,
+    num_attention_heads=16,
+    num_hidden_layers=27,
+    patch_size=14,
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from duplex_model.engine import Frames, Samples
 from duplex_model.errors import BadInputError, StartupError
-from duplex_model.hub import local_folder
+from duplex_model.hub import local_folder, naming_download
 from duplex_model.isolation import isolated
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, OWN_VOICE, RESTORE_FILES, fetch
@@ -44,6 +44,11 @@ class MiniCPMO:
     def load(cls, options: ModelOptions | None = None) -> "MiniCPMO":
         """Blocks until the model is ready. Raises `StartupError` with the cause and the fix."""
         options = options or ModelOptions()
+        with naming_download(options.model):
+            return cls._load(options)
+
+    @classmethod
+    def _load(cls, options: ModelOptions) -> "MiniCPMO":
         device = open_device(options.device)
         if not local_folder(options.model):
             if options.random_weights and options.model == RELEASED_MODEL:

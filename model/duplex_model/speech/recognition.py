@@ -49,7 +49,7 @@ class Recogniser:
     """Holds no state between utterances, so all calls share one. Threads that call it share its workers."""
 
     def __init__(self, folder: Path, language: str, name: str, threads: int, workers: int) -> None:
-        """`folder` is in CTranslate2's format. Raises `RuntimeError` if it is damaged."""
+        """`folder` is in CTranslate2's format."""
         from ctranslate2.models import Whisper
         from tokenizers.decoders import ByteLevel
 
@@ -71,12 +71,13 @@ class Recogniser:
         except ValueError as error:
             raise StartupError(
                 f"{model} cannot be used to recognise speech: {error}.",
-                "Choose a Whisper in Hugging Face format with safetensors weights, such as openai/whisper-base.",
+                "Choose a Whisper in Hugging Face format with safetensors weights, such as openai/whisper-base."
+                + hub.if_damaged(model),
             ) from None
         try:
             recogniser = cls(folder, language, Path(model).name, threads, workers)
-        except RuntimeError as error:
-            raise StartupError(f"Could not load {model}: {error}.", f"Delete {folder} and run again.") from None
+        except Exception as error:  # a damaged file can raise any kind
+            raise hub.damaged(model, folder, error) from None
         if language not in ("auto", *recogniser.languages):
             known = ", ".join(recogniser.languages)
             raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {known}.")

@@ -87,7 +87,9 @@ class ToolPass:
             fit.left_out or fit.shortened or len(choice.system_prompt or "") > _CHARACTERS
         )
         self._warned |= warns
-        request = ChatRequest(tuple(messages), _SETTINGS, tools=choice.tools, must_call=choice.must_call, has_slot=False)
+        request = ChatRequest(
+            tuple(messages), _SETTINGS, tools=choice.tools, must_call=choice.must_call, has_slot=False
+        )
         async with aclosing(self._context.engine.chat(request)) as chat:
             return [_TRIMMED] * warns + [output async for output in chat if isinstance(output, Calls | Notice)]
 

@@ -157,4 +157,6 @@ def _gauges(status: Status) -> Iterator[Metric]:
     moved = status.vitals.get("pages_moved", 0)
     yield CounterMetricFamily("duplex_pages_moved", "Pages moved to or from host memory, which makes calls late", moved)
     failures = status.vitals.get("speech_failures", 0)
-    yield CounterMetricFamily("duplex_speech_failures", "Pieces of speech that were not finite, and are silent", failures)
+    yield CounterMetricFamily(
+        "duplex_speech_failures", "Pieces of speech that were not finite, and are silent", failures
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.cascade.llm import ChatError
 from duplex_model.cascade.models import Parts
+from duplex_model.cascade.tts.synthesis import SpokenPiece
 from duplex_model.engine import ToolCall
 
 WORDS = ["", "one", "two", "three", "stop", "fail", "crash"]  # the first is a noise that passes for speech
@@ -97,7 +98,7 @@ def stand_in_engine(answer="You said {}.", word_s=0.02):
         return " ".join(filter(None, (WORDS[level - 1] for level in levels)))
 
     def speak(text):
-        return np.full(round(24000 * SPOKEN_WORD_S * len(text.split())), 0.5, np.float32)
+        yield SpokenPiece(text, np.full(round(24000 * SPOKEN_WORD_S * len(text.split())), 0.5, np.float32))
 
     chat = StandInChat(answer, word_s)
     parts = StandInParts(lambda: lambda frame: float(frame.any()), transcribe, chat, speak, None)

@@ -11,7 +11,9 @@ from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_server.telemetry.metrics import Metrics, Status
 from tests.model.minicpmo.duplex.test_conversation import Reluctant
 
-VOICES = {fails: np.random.default_rng(int(fails)).uniform(-0.1, 0.1, 16_000).astype(np.float32) for fails in (False, True)}
+VOICES = {
+    fails: np.random.default_rng(int(fails)).uniform(-0.1, 0.1, 16_000).astype(np.float32) for fails in (False, True)
+}
 SETTINGS = {"generate_audio": True, "seed": 0, "tts_repetition_penalty": 1}
 
 

@@ -62,6 +62,7 @@ class ClauseSplitter:
     def __init__(self) -> None:
         self._pending = self._before = ""
         self._words_cut = 0
+        self._in_number: dict[int, bool] = {}  # by place in `_pending`, since every new character asks again
 
     def feed(self, piece: str) -> list[Clause]:
         clauses = []
@@ -79,6 +80,7 @@ class ClauseSplitter:
     def _cut(self, end: int) -> Clause:
         clause, self._pending = Clause(self._pending[:end]), self._pending[end:]
         clause.before, self._before = self._before, (self._before + clause)[-_BEFORE_CHARACTERS:]
+        self._in_number.clear()
         self._words_cut += len(_WORD.findall(clause))
         return clause
 
@@ -113,13 +115,18 @@ class ClauseSplitter:
         if extra <= 0:
             return _end_by_characters(text)
         gaps = list(re.compile(r"\s++(?!\* )").finditer(text, words[_MIN_WORDS - 1].end()))
-        outside_numbers = [gap for gap in gaps if not _OPEN_NUMBER.search(text, 0, gap.start())]
+        outside_numbers = [gap for gap in gaps if not self._is_in_number(gap.start())]
         if gaps and not outside_numbers and extra <= _EXTRA_WORDS:
             return _end_by_characters(text)
         gaps = outside_numbers or gaps
         free = [gap for gap in gaps if not _NO_BREAK_AFTER.search(text, 0, gap.start())]
         joints = [gap for gap in gaps if _JOINT.match(text, gap.end())]
         return best[-1].start() if (best := joints or free or gaps) else words[-1].start()
+
+    def _is_in_number(self, end: int) -> bool:
+        if end not in self._in_number:
+            self._in_number[end] = bool(_OPEN_NUMBER.search(self._pending, 0, end))
+        return self._in_number[end]
 
 
 def _end_by_characters(text: str) -> int | None:

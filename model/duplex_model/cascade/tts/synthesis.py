@@ -3,15 +3,18 @@
 import json
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from duplex_model import hub
 from duplex_model.cascade.tts.clauses import Clause
 from duplex_model.cascade.tts.normalisation import spoken_form
-from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_model.cascade.tts.scripts import readable
+from duplex_model.cascade.tts.spelling import spelled
+from duplex_model.engine import OUTPUT_RATE, SPEECH_FAILED, Notice, Samples
 from duplex_model.errors import StartupError
 
 if TYPE_CHECKING:
@@ -22,6 +25,16 @@ VOICES = "rhasspy/piper-voices"
 _NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>\w+)")
 _FIX = f"Give a voice of {VOICES} such as en_US-ljspeech-medium, or the path of an .onnx file beside its .onnx.json."
 
+MAX_PHONEMES = 240
+"""In one run of the voice, whose time and memory grow with them. A clause of 30 words has about 180."""
+
+_PART_PHONEMES = 96  # in each part of a longer sentence
+_WORD_PHONEMES = 120  # espeak-ng cuts a word off from about 150
+_MAX_LETTERS = 480  # and a clause after 300 words, even if they are silent
+_LONG_WORD = re.compile(r"\w{16,}")
+_GAPS = re.compile(r"[.,;:!?] |[。，、；]"), re.compile(" ")  # noqa: RUF001
+_UNREADABLE = "The voice cannot read {} script, so those words are only in the reply's text."
+
 _PAUSES_MS = {".!?…。！？؟।": 320, ";:；：—–": 220, ",，、،": 140}  # noqa: RUF001
 _LEVEL = 0.07  # RMS, about -23 dB: the loudest peaks of speech then come near full scale
 _KNEE = 0.8
@@ -30,6 +43,13 @@ _LEAD_FRAMES = 3
 _TAIL_FRAMES = 6
 _ONSET_DB = -36  # against the loudest frame
 _END_DB = -45  # lower, since a last consonant can be faint
+
+
+class SpokenPiece(NamedTuple):
+    text: str  # the pieces' texts join to their clause
+    audio: Samples  # at `OUTPUT_RATE`
+    notice: Notice | None = None
+    last: bool = True
 
 
 class Synthesiser:
@@ -48,42 +68,77 @@ class Synthesiser:
     @classmethod
     def load(cls, voice: str, threads: int) -> "Synthesiser":
         path = _voice_file(voice)
-        import onnxruntime
         from piper import PiperConfig, PiperVoice
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.enable_mem_pattern = False  # no two clauses have the same shapes
+        from duplex_model.cascade.tts.session import VoiceSession
+
         try:
             config = json.loads(Path(f"{path}.json").read_bytes())
-            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            session = VoiceSession(path, threads)
             code = config.get("language", {}).get("code") or config["espeak"]["voice"]
             # Piper's noise has no seed. Without it the same text gives the same audio, and no less clearly.
             config["inference"] = config.get("inference", {}) | {"noise_scale": 0, "noise_w": 0}
             piper = PiperVoice(session, PiperConfig.from_dict(config), download_dir=hub.cache_folder())
             return cls(piper, re.split("[-_]", code)[0].lower())
         except Exception as error:  # ONNX Runtime's errors have no common base
-            raise StartupError(f"Could not load the voice {voice}: {error!r}.", _FIX) from None
+            if voice.endswith(".onnx") or isinstance(error, ImportError):
+                raise StartupError(f"Could not load the voice {voice}: {error!r}.", _FIX) from None
+            raise hub.damaged(VOICES, path.parent, error) from None
 
     def speak(self, text: str) -> Samples:
-        """One clause at `OUTPUT_RATE`, with the pause that follows it. Empty if there is nothing to say. Blocks."""
-        words = spoken_form(text, self.language, text.before if isinstance(text, Clause) else "")
-        sentences = [phonemes for phonemes in self._voice.phonemize(words) if any(map(str.isalpha, phonemes))]
-        pieces = [np.zeros(0, np.float32)]
-        for phonemes in sentences:
-            pause_ms = _pause_ms(words if phonemes is sentences[-1] else ".")
-            pieces += [self._sentence(phonemes), np.zeros(pause_ms * OUTPUT_RATE // 1000, np.float32)]
-        return np.concatenate(pieces)
+        """The audio of all the `pieces` of one clause. Empty if there is nothing to say. Blocks."""
+        return np.concatenate([piece.audio for piece in self.pieces(text)])
 
-    def _sentence(self, phonemes: list[str]) -> Samples:
+    def pieces(self, text: str) -> Iterator[SpokenPiece]:
+        """One clause, with the pause that follows it. Each step blocks for one run of at most `MAX_PHONEMES`."""
+        legible, scripts = readable(text, self.language)
+        words = spoken_form(legible, self.language, text.before if isinstance(text, Clause) else "")
+        sentences = self._phonemised(_LONG_WORD.sub(lambda word: self._divided(word[0]), words), MAX_PHONEMES)
+        notice = Notice("unreadable_text", _UNREADABLE.format(" or ".join(scripts))) if scripts else None
+        if not sentences:
+            yield SpokenPiece(text, np.zeros(0, np.float32), notice, last=True)
+        total, done = sum(len(phonemes) for phonemes, _ in sentences), 0
+        for phonemes, pause_ms in sentences:
+            start, done = done, done + len(phonemes)
+            audio = self._sentence(phonemes)
+            problem = notice if audio is not None else SPEECH_FAILED
+            audio = np.zeros(0, np.float32) if audio is None else np.pad(audio, (0, pause_ms * OUTPUT_RATE // 1000))
+            share = text[len(text) * start // total : len(text) * done // total]
+            yield SpokenPiece(share, audio, problem, last=done == total)
+
+    def _phonemised(self, words: str, most: int) -> list[tuple[list[str], int]]:
+        """Each sentence's phonemes and pause. It divides the words, since espeak-ng drops the end of a long clause."""
+        if len(words) <= _MAX_LETTERS:
+            sentences = [phonemes for phonemes in self._voice.phonemize(words) if any(map(str.isalpha, phonemes))]
+            if len(words) == 1 or all(len(phonemes) <= most for phonemes in sentences):
+                return [(each, _pause_ms(words if each is sentences[-1] else ".")) for each in sentences]
+        return [sentence for half in _halves(words) for sentence in self._phonemised(half, _PART_PHONEMES)]
+
+    def _divided(self, word: str) -> str:
+        """espeak-ng also drops the end of a long word, and of a long number."""
+        if len(word) < 2 or sum(map(len, self._voice.phonemize(word))) <= _WORD_PHONEMES:
+            return word
+        return spelled(word) if word.isdecimal() else " ".join(map(self._divided, _halves(word)))
+
+    def _sentence(self, phonemes: list[str]) -> Samples | None:
+        """None if the voice's samples are not finite."""
         import soxr
 
         if not _pause_ms("".join(phonemes)):
             phonemes = [*phonemes, ","]  # without punctuation, a voice cuts off its last phoneme
         raw = self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes))
         samples = soxr.resample(np.asarray(raw, np.float32).ravel(), self._voice.config.sample_rate, OUTPUT_RATE)
-        return trimmed(_limited(samples * self._gain))
+        return trimmed(_limited(samples * self._gain)) if np.isfinite(samples).all() else None
+
+
+def _halves(words: str) -> tuple[str, str]:
+    """Cuts near the middle: after a mark if there is one, or else between words."""
+    middle = len(words) // 2
+    for gap in _GAPS:
+        if cuts := [match.end() for match in gap.finditer(words, middle // 2, middle + middle // 2)]:
+            middle = min(cuts, key=lambda cut: abs(2 * cut - len(words)))
+            break
+    return words[:middle], words[middle:]
 
 
 def _limited(samples: Samples) -> Samples:

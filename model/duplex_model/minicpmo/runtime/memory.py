@@ -87,8 +87,8 @@ class Planner:
                 f"need {least(wanted or 1).total_bytes / GIB:.1f} GiB, and {limit}.",
                 f"{', or '.join(['Raise --gpu-memory' if capped else 'Free some memory', *fixes])}.",
             )
-        sizes = range(TOOL_PASS_TOKENS + 1)
-        tool_pages = bisect_right(sizes, free_bytes, key=lambda pages: self._for(calls, 0, pages).total_bytes) - 1
+        spare_bytes = max(0, free_bytes - least(calls).total_bytes - _FIRST_CUT_BYTES)
+        tool_pages = min(TOOL_PASS_TOKENS, least(calls).pools.tool_pages + spare_bytes // self._llm_page_bytes)
         return self._largest(calls, tool_pages, free_bytes - _UNSPENT_BYTES, range(101))
 
     def fallbacks(self, plan: MemoryPlan) -> Iterator[MemoryPlan]:
@@ -101,10 +101,14 @@ class Planner:
             yield (plan := smaller)
             cut *= 2
 
+    @property
+    def _llm_page_bytes(self) -> int:
+        return _page_values(self.config.llm) * self.llm_value_bytes
+
     def _largest(self, calls: int, tool_pages: int, room_bytes: int, percents: range) -> MemoryPlan:
         """The plan with the most headroom that fits, or else with the least."""
-        plans = [self._for(calls, percent / 100, tool_pages) for percent in percents]
-        return next((plan for plan in reversed(plans) if plan.total_bytes <= room_bytes), plans[0])
+        fitting = bisect_right(percents, room_bytes, key=lambda p: self._for(calls, p / 100, tool_pages).total_bytes)
+        return self._for(calls, percents[max(0, fitting - 1)] / 100, tool_pages)
 
     def _for(self, calls: int, headroom: float, tool_pages: int) -> MemoryPlan:
         """A pool has its likely use at a `headroom` of 0, its peak at 1, and only the largest single request at -1."""
@@ -128,12 +132,11 @@ class Planner:
             speakers=between(speakers, calls * _VOICE_SCALE) if speech else 0,
             voices=between(min(calls, 2), calls * _VOICE_SCALE),
         )
-        llm_page_bytes = _page_values(config.llm) * self.llm_value_bytes
         sizes = {
             "weights": self.weight_bytes,
             "graphs, workspace": self.working_bytes(calls),
-            "LLM pool": (pools.llm_pages - tool_pages) * llm_page_bytes,
-            "tool passes": tool_pages * llm_page_bytes,
+            "LLM pool": (pools.llm_pages - tool_pages) * self._llm_page_bytes,
+            "tool passes": tool_pages * self._llm_page_bytes,
             "audio pool": pools.audio_pages * _page_values(config.audio) * self.value_bytes,
             "TTS pool": pools.tts_pages * _page_values(config.tts.decoder) * self.value_bytes,
             "Token2Wav pools": self.token2wav_bytes(pools) if self.token2wav_bytes else 0,

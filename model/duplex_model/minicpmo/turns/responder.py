@@ -12,7 +12,20 @@ import numpy as np
 from duplex_model.context_window import CONTEXT_TRIMMED
 from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import NO_SPEECH, Written
-from duplex_model.engine import SPEECH_FAILED, Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.engine import (
+    SPEECH_FAILED,
+    Frames,
+    Instruct,
+    Note,
+    Notice,
+    Place,
+    Remove,
+    Respond,
+    Samples,
+    Text,
+    ToolCall,
+    Usage,
+)
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.history import Item
 from duplex_model.minicpmo.model import MiniCPMO

@@ -1,8 +1,11 @@
 # ruff: noqa: RUF001
+from unittest.mock import Mock
+
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from duplex_model.cascade.tts import clauses as splitting
 from duplex_model.cascade.tts.clauses import MAX_CHARACTERS, ClauseSplitter
 
 
@@ -78,3 +81,13 @@ def test_text_without_spaces_is_bounded(character, first):
     clauses = cut([character * 900])
     assert len(clauses[0]) <= first
     assert max(map(len, clauses)) <= MAX_CHARACTERS
+
+
+@given(st.lists(st.sampled_from([*FRAGMENTS, "1111 ", "≥", "ก", "A1 "]), min_size=1, max_size=4).map("".join))
+@example("1111 ")
+def test_any_repeated_text_is_cut_short_at_a_bounded_cost_for_each_character(unit):
+    text, pattern = (unit * 600)[:600], splitting._OPEN_NUMBER
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splitting, "_OPEN_NUMBER", slowest := Mock(wraps=pattern))
+        assert max(map(len, cut([text]))) <= MAX_CHARACTERS
+    assert slowest.search.call_count <= len(text)

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -118,3 +120,17 @@ def test_unusable_voices_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("DUPLEX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(synthesis, "VOICES", str(tmp_path))
     refused("en_US-nobody-low", "has no voice en_US-nobody-low")
+
+
+@pytest.mark.parametrize("harm", ["missing", "cut short"])
+@pytest.mark.parametrize("suffix", [".onnx", ".onnx.json"])
+def test_a_damaged_cache_names_the_folder_to_delete(tmp_path, monkeypatch, suffix, harm):
+    cached = synthesis._voice_file(VOICES[0]).parent
+    folder = shutil.copytree(cached, tmp_path / cached.name, copy_function=os.symlink)
+    (path := folder / f"{VOICES[0]}{suffix}").unlink()
+    if harm == "cut short":
+        path.write_bytes((cached / path.name).read_bytes()[:1000])
+    monkeypatch.setenv("DUPLEX_CACHE", str(tmp_path))
+    with pytest.raises(StartupError) as refusal:
+        Synthesiser.load(VOICES[0], threads=1)
+    assert re.fullmatch(rf"Delete {folder} and .* delete .*/models--rhasspy--piper-voices\.", refusal.value.fix)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from transformers import AutoTokenizer, PretrainedConfig, Qwen3Config, SiglipVisionConfig, WhisperConfig
 
 from duplex_model.errors import StartupError
-from duplex_model.minicpmo import Chat, ChatSettings, Message, MiniCPMO, ModelOptions
+from duplex_model.messages import Message
+from duplex_model.minicpmo import Chat, ChatSettings, MiniCPMO, ModelOptions
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, read_json
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
@@ -56,9 +58,8 @@ def save_with_transformers(folder):
 async def speak(model, token=5):
     settings = ChatSettings(generate_audio=True, seed=0, max_turn_tokens=1)
     pieces = Chat(model, [Message("user", "Hi")], settings, steer=lambda pick, picked: token).stream()
-    async for piece in pieces:
-        await pieces.aclose()
-        return piece.audio.tolist()
+    async with aclosing(pieces):
+        return (await anext(pieces)).audio.tolist()
 
 
 def test_a_folder_saved_by_transformers_5_means_the_same(full):
@@ -114,7 +115,11 @@ def test_by_default_the_last_vision_layer_is_dropped(folder, stored):
 
 @pytest.mark.parametrize(
     ("key", "default"),
-    [("attention_type", "sliding_recompute"), ("condition_type", "llm_hidden"), ("normalize_projected_hidden", "false")],
+    [
+        ("attention_type", "sliding_recompute"),
+        ("condition_type", "llm_hidden"),
+        ("normalize_projected_hidden", "false"),
+    ],
 )
 def test_a_default_that_we_cannot_run_is_refused_by_name(full, key, default):
     change(full, {f"tts_config.{key}": OMITTED})

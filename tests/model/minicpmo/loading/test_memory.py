@@ -126,7 +126,8 @@ class TestGraphsThatOutgrowThePlan:
         gc.enable()
 
     @pytest.mark.parametrize(
-        "error", [torch.OutOfMemoryError, partial(RuntimeError, "CUDA error: out of memory"), hidden_by_the_captures_end]
+        "error",
+        [torch.OutOfMemoryError, partial(RuntimeError, "CUDA error: out of memory"), hidden_by_the_captures_end],
     )
     async def test_the_same_calls_start_with_smaller_pools(self, load, error):
         model = load(lambda first: first - 1, error)

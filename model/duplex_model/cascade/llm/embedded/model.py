@@ -101,13 +101,10 @@ class EmbeddedChatModel:
         folder = hub.converted(model, _FILES, _RECIPE, _convert)
         try:
             return cls(model, folder, window_tokens, threads, worker, warm)
-        except StartupError:
-            raise
+        except StartupError as error:
+            raise StartupError(error.cause, f"{error.fix} If its cached form is damaged, delete {folder}.") from None
         except Exception as error:  # the errors of ONNX Runtime and of the tokenizer have no narrower base
-            raise StartupError(
-                f"Could not load the chat model {model}: {str(error).strip().rstrip('.')}.",
-                f"Delete {folder} to have it converted again, and check that onnxruntime is up to date.",
-            ) from error
+            raise hub.damaged(model, folder, error) from error
 
     def count_tokens(self, message: Message) -> int:
         return self.template.count(message)
