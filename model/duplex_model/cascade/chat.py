@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from duplex_model.cascade.llm.rendering import alternating
 from duplex_model.cascade.models import CascadeChatSettings, Parts
 from duplex_model.cascade.prompt import Prompt
 from duplex_model.cascade.tts.clauses import ClauseSplitter
-from duplex_model.engine import INPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatOutput, ChatRequest, Finished, Picture, Piece
 from duplex_model.tools import declaration_lines
@@ -20,8 +21,38 @@ from duplex_model.tools import declaration_lines
 NO_CLONING = Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
 NO_TOOLS = "The CPU engine's embedded model has no tools. Start the server with --llm-url."
 _MAX_AUDIO_S = 300
+_MAX_SPEECH_S = 900  # the longest answer takes about 600 s if it is prose
+_SPEECH_CUT = Notice(
+    "speech_cut", f"Only the answer's first {_MAX_SPEECH_S // 60} minutes are spoken. Its text is whole."
+)
 _PIECE_SAMPLES = 25 * INPUT_RATE  # Whisper takes 30 s
 _GAP_SAMPLES = INPUT_RATE // 10
+
+
+class _Voice:
+    """Speaks one answer. A few tokens can stand for many words, so the token limit does not bound its length."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._left_s, self._warned = parts, float(_MAX_SPEECH_S), set[str]()
+
+    async def say(self, clauses: Sequence[str]) -> AsyncIterator[Piece | Notice]:
+        for clause in clauses:
+            pieces, unsaid = self._parts.synthesise(clause), clause
+            while self._left_s > 0 and (piece := await anext(pieces, None)):
+                self._left_s, unsaid = self._left_s - len(piece.audio) / OUTPUT_RATE, unsaid[len(piece.text) :]
+                if self._is_new(piece.notice):
+                    yield piece.notice
+                yield Piece(piece.text, piece.audio)
+            if unsaid:
+                if self._is_new(_SPEECH_CUT):
+                    yield _SPEECH_CUT
+                yield Piece(unsaid, None)
+
+    def _is_new(self, notice: Notice | None) -> TypeGuard[Notice]:
+        if notice is None or notice.code in self._warned:
+            return False
+        self._warned.add(notice.code)
+        return True
 
 
 async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
@@ -42,19 +73,9 @@ async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> As
     if request.voice is not None:
         yield NO_CLONING
 
-    warned: set[str] = set()
-
-    async def voiced(spoken: Sequence[str]) -> AsyncIterator[Piece | Notice]:
-        for clause in spoken:
-            async for text, audio, notice, _ in parts.synthesise(clause):
-                if notice and notice.code not in warned:
-                    warned.add(notice.code)
-                    yield notice
-                yield Piece(text, audio)
-
     max_tokens = min(settings.max_turn_tokens, room)
     options = ReplyOptions(max_tokens, settings.temperature, settings.seed, request.tools, request.must_call)
-    said, calls, clauses = "", [], ClauseSplitter()
+    said, calls, clauses, voiced = "", [], ClauseSplitter(), _Voice(parts).say
     with closing(model.open()) as chat:
         try:
             async with aclosing(chat.reply(asked, options)) as pieces:

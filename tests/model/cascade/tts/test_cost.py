@@ -182,3 +182,15 @@ def test_a_long_reply_is_synthesised_only_a_minute_ahead_of_its_playback(voice, 
     text, runs = "1" + "≥" * 200, Runs(voice, monkeypatch)
     said, sent_s, lead_s = simulate(run())
     assert (said, sent_s > 120, 50 < lead_s < 70) == (text, True, True)
+
+
+def test_a_chats_speech_has_an_end_and_its_text_stays_whole(voice, monkeypatch):
+    async def run():
+        return [output async for output in chat(engine_that_says(text, voice))]
+
+    monkeypatch.setattr("duplex_model.cascade.chat._MAX_SPEECH_S", 20)
+    text, runs = "1" + "≥" * 900, Runs(voice, monkeypatch)
+    outputs = simulate(run())
+    assert [output.code for output in outputs if isinstance(output, Notice)] == ["speech_cut"]
+    assert "".join(output.text for output in outputs if isinstance(output, Piece)) == text
+    assert 18 < sum(map(len, runs)) / 20 < 26

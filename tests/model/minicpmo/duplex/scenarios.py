@@ -178,7 +178,7 @@ class _Listener:
     """Stands between a call and its job, and notes what is handed to Token2Wav."""
 
     def __init__(self, job, calls):
-        self._job, self._calls = job, calls
+        self._job, self._calls, self.speech_failed = job, calls, False
 
     async def run(self, stage, request):
         result = await self._job.run(stage, request)
