@@ -93,8 +93,9 @@ async def crowding(server, key, expired_token, **tls):
     options, address = {"additional_headers": {"Authorization": f"Bearer {key}"}, **tls}, urlsplit(server.url)
     processes = [main := psutil.Process(server.process.pid), *main.children()]
     async with call(server, **options) as live, AsyncExitStack() as stack:
-        for _ in range(2 * FEW_FILES):
-            stack.enter_context(socket.create_connection(("127.0.0.1", address.port)))
+        for number in range(2 * FEW_FILES):
+            end = stack.enter_context(socket.create_connection(("127.0.0.1", address.port)))
+            end.send(b"\x16" * (number % 2))  # half of them begin a TLS handshake
         async with call(server, **options) as newcomer:
             assert max(process.num_fds() for process in processes) < FEW_FILES
             assert (await answer(live), await answer(newcomer)) == (0, 0)

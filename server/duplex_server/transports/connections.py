@@ -110,7 +110,7 @@ class ConnectionTable:
         self._anonymous_bytes = 0
         self._newcomers: dict[Connection, None] = {}  # these two wait for a turn to be parsed
         self._others: dict[Connection, None] = {}
-        self._turns = Bucket(limits.ANONYMOUS_TURNS_PER_S, 2 * limits.ANONYMOUS_TURNS_PER_S)
+        self._turns = Bucket(limits.ANONYMOUS_TURNS_PER_S, limits.ANONYMOUS_TURN_BURST)
         self._next_turn: asyncio.Handle | None = None
         self._large: dict[str, list[Connection]] = {}  # by owner, those within a large message. The first few are read
         self._warning = logs.OccasionalWarning(log, "Connections are being closed to stay within a limit.")

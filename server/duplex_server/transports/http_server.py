@@ -25,7 +25,7 @@ class _Handshake:
     """A connection's `Reader` until it has a protocol."""
 
     def __init__(self, client: socket.socket, connection: Connection, server: uvicorn.Server) -> None:
-        self._client, self._connection, self._begun = client, connection, False
+        self._client, self._connection, self._handed_over = client, connection, False
         self.task = asyncio.create_task(self._run(server))
         self.task.add_done_callback(self._on_done)
 
@@ -36,22 +36,36 @@ class _Handshake:
         self.task.cancel()
 
     async def _run(self, server: uvicorn.Server) -> None:
-        self._begun, tls = True, server.config.ssl
-        timeout_s = limits.REQUEST_TIMEOUT_S if tls else None
-        with suppress(OSError):  # a failed one has closed the socket
-            await asyncio.get_running_loop().connect_accepted_socket(
-                partial(parsers.Http, server.config, server.server_state, {STATE_NAME: self._connection}),
-                self._client,
-                ssl=tls,
-                ssl_handshake_timeout=timeout_s,
-                ssl_shutdown_timeout=timeout_s,
-            )
+        tls = server.config.ssl
+        with suppress(OSError):  # a timeout too
+            async with asyncio.timeout(limits.REQUEST_TIMEOUT_S):
+                if tls and not await _peek(self._client):  # a silent connection need not have the state of TLS
+                    return
+                self._handed_over = True
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    partial(parsers.Http, server.config, server.server_state, {STATE_NAME: self._connection}),
+                    self._client,
+                    ssl=tls,
+                    ssl_shutdown_timeout=limits.REQUEST_TIMEOUT_S if tls else None,
+                )
 
     def _on_done(self, _: object) -> None:
-        if not self._begun:
+        del self.task  # whose error refers back to this
+        if not self._handed_over:  # or else the event loop closes it
             self._client.close()
         if (table := self._connection.table) and self._connection.reader is self:
             table.remove(self._connection)
+
+
+async def _peek(client: socket.socket) -> bytes:
+    """Waits for the first byte, and leaves it unread. Empty if the client has closed."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(client.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(client.fileno())
+    return client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 class HttpServer(uvicorn.Server):

@@ -1,6 +1,7 @@
 """Which connections give way when there are too many."""
 
 import asyncio
+import socket
 import ssl
 from collections import Counter
 from types import SimpleNamespace
@@ -9,16 +10,18 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.responses import Response
 
 from duplex_server import limits
 from duplex_server.auth.keys import Key
 from duplex_server.auth.tls import self_signed
 from duplex_server.auth.tokens import issue_token
 from duplex_server.transports.connections import ConnectionTable, Stage
+from duplex_server.transports.http_server import HttpServer
 from tests.clock import simulate, simulated
 from tests.server.fakes import PROGRAM
-from tests.server.troublemakers import FEW_FILES, WITH_FEW_FILES, crowding
-from tests.serving import serve
+from tests.server.troublemakers import FEW_FILES, WITH_FEW_FILES, crowding, dropped
+from tests.serving import serve, until
 
 KEY = "0123456789abcdef" * 2
 
@@ -81,7 +84,7 @@ async def test_anonymous_turns_keep_to_their_rate():
     connection.reader.parse_held = lambda: (turns.append(1), table.ask_for_turn(connection))
     table.ask_for_turn(connection)
     await asyncio.sleep(3)
-    assert len(turns) == pytest.approx((2 + 3) * limits.ANONYMOUS_TURNS_PER_S, abs=10)
+    assert len(turns) == pytest.approx(limits.ANONYMOUS_TURN_BURST + 3 * limits.ANONYMOUS_TURNS_PER_S, abs=10)
 
 
 STEPS = ["accept", "accept", "authenticate", "resume", "admit", "release", "input", "turn", "large", "remove"]
@@ -121,6 +124,20 @@ def test_any_steps_keep_within_the_limits_close_no_call_and_leave_nothing(steps)
         assert (table.count, table._anonymous_bytes, table._large, table.turns) == (0, 0, {}, [])
 
     simulate(run())
+
+
+@pytest.mark.parametrize("sent", [b"", b"\x16"])
+async def test_a_handshake_that_never_ends_is_closed_and_forgotten(sent, tmp_path, monkeypatch):
+    monkeypatch.setenv("DUPLEX_CACHE", str(tmp_path))
+    monkeypatch.setattr(limits, "REQUEST_TIMEOUT_S", 0.05)
+    server = HttpServer(Response(), self_signed([]), pytest.fail)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        async with server.serving(listener):
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(sent)
+            await dropped(reader)
+            writer.close()
+            await until(lambda: not server.connections.count)
 
 
 @pytest.mark.timeout(120)
