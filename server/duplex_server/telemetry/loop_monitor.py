@@ -3,11 +3,16 @@
 import asyncio
 import math
 import sys
+import threading
 import time
 
 import psutil
 
+from duplex_server.telemetry.memory import release_free_memory
+
 _TICK_S = 0.02
+_RELEASE_EVERY_S = 5.0
+_RELEASE_ABOVE_BYTES = 16 * 2**20  # over the least that the process has had
 
 
 class LoopMonitor:
@@ -16,6 +21,7 @@ class LoopMonitor:
         self._clock = asyncio.get_running_loop().time
         self._due_s = math.inf
         self._late_s = 0.0  # the latest tick
+        self._least_bytes, self._released_s = math.inf, self._clock()
 
     @property
     def stall_s(self) -> float:
@@ -36,6 +42,13 @@ class LoopMonitor:
             "cpu_cores": round((time.process_time() - cpu_s) / (time.perf_counter() - began_s), 3),
             "tasks": len(asyncio.all_tasks()),
             "blocks": sys.getallocatedblocks(),
-            "used_bytes": psutil.Process().memory_info().rss,
+            "used_bytes": (used_bytes := psutil.Process().memory_info().rss),
         }
+        self._least_bytes = min(self._least_bytes, used_bytes)
+        if (
+            used_bytes > self._least_bytes + _RELEASE_ABOVE_BYTES
+            and self._clock() > self._released_s + _RELEASE_EVERY_S
+        ):
+            self._released_s = self._clock()
+            threading.Thread(target=release_free_memory, daemon=True).start()
         return {f"{self._process}_{name}": value for name, value in vitals.items()}

@@ -1,5 +1,6 @@
 """A chat with the CPU engine, on stand-in models."""
 
+import asyncio
 import threading
 from dataclasses import replace
 
@@ -38,6 +39,15 @@ def test_audio_is_read_as_its_words_and_the_answer_is_spoken():
 def test_a_long_clip_is_cut_between_its_words():
     _, text, recognised = chat(np.concatenate([say("one", 22), silence(0.2), say("two", 10)]))
     assert (text, sum(recognised)) == ("You said one two.", pytest.approx(32.2))
+
+
+def test_a_clip_is_refused_as_soon_as_its_words_are_too_many():
+    engine, model, recognised = stand_in_engine()
+    model.window_tokens = 20
+    clip = np.concatenate([say(word, 1) for word in ("one", "two") * 149])
+    with pytest.raises(BadInputError, match="the limit is 20 tokens"):
+        simulate(asyncio.wait_for(anext(engine.chat(ChatRequest((Message("user", [clip]),)))), None))
+    assert sum(recognised) <= 25
 
 
 def test_the_limit_of_tokens_and_what_was_ignored_are_reported():

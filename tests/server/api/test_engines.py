@@ -4,21 +4,26 @@ import asyncio
 import base64
 import json
 
+import httpx
 import numpy as np
 import openai
+import psutil
 import pytest
 
+from duplex_bench.client import Notice, UnitDone, connect
 from tests.model.cascade.llm.mock_server import DONE, Server, delta
 from tests.model.minicpmo.folders import write_small_checkpoint
+from tests.model.test_jpeg import progressive
 from tests.paths import DATA, VECTORS
 from tests.server.api import prompted
-from tests.server.api.api import audio_part, body, file_part, sdk_options, spoken
+from tests.server.api.api import audio_part, body, file_part, sdk_options, spoken, until
 from tests.server.api.recordings import wav
 from tests.serving import serve
 
 QUESTION = audio_part((DATA / "questions/italy.flac").read_bytes())
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CITY = '{"city": "Oslo"}'
+POOLS = "engine_workers", "recognisers"
 RAW = {"headers": {"Content-Type": "audio/wav"}}
 
 
@@ -103,3 +108,29 @@ def test_minicpmo_hears_sees_speaks_and_calls_a_function(tmp_path):
             assert said.choices[0].message.content == "Rain"
             assert said.usage.prompt_tokens > answer.usage.prompt_tokens
         assert "Traceback" not in server.log()
+
+
+async def test_a_costly_frame_is_refused_in_a_worker_and_readyz_follows_the_recogniser(tmp_path):
+    (folder := tmp_path / "checkpoint").mkdir()
+    with serve("--model", write_small_checkpoint(folder), "--device", "cpu", "--max-calls", 1) as server:
+
+        def ready():
+            return httpx.get(f"{server.url}/readyz", trust_env=False).json()
+
+        async with connect(server.url, video=True) as call:
+            await call.send_image(progressive(5000))
+            await call.send_image((VECTORS / "inputs/small.png").read_bytes())
+            await call.send_audio(np.zeros(16_000))
+            events = [await call.receive()]
+            while not isinstance(events[-1], UnitDone):
+                events.append(await call.receive())
+        (notice,) = (event for event in events if isinstance(event, Notice))
+        assert (notice.code, "limit of 32 scans" in notice.message) == ("bad_frame", True)
+        await until(lambda: min(ready()["vitals"].get(f"{pool}_used_bytes", 0) for pool in POOLS) > 10**7)
+
+        assert (ready()["recognisers"], ready()["engine"]["transcripts"]) == (1, True)
+        children = psutil.Process(server.process.pid).children()
+        (recogniser,) = (child for child in children if "duplex_server.ipc.worker" in child.cmdline())
+        recogniser.kill()
+        await until(lambda: ((now := ready())["recognisers"], now["engine"]["transcripts"]) == (0, False))
+        await until(lambda: ready()["engine"]["transcripts"])

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from duplex_model.errors import EngineFaultError
+from duplex_model.fairness import CALLER, Caller
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.ipc.rpc import Peer
 from tests.serving import until
@@ -17,6 +18,9 @@ class Served:
 
     def refuse(self):
         raise EndOfCallError(Cause.FULL, "No room.", 3)
+
+    def caller(self):
+        return CALLER.get()
 
     def fail(self):
         raise KeyError("a secret")
@@ -54,6 +58,12 @@ async def test_our_errors_cross_whole_and_others_only_by_their_kind(peers):
     assert (raised.value.cause, raised.value.retry_after_s) == (Cause.FULL, 3)
     with pytest.raises(EngineFaultError, match=r"^A worker failed with KeyError\.$"):
         await peers[0].call("fail")
+
+
+async def test_a_method_works_for_whoever_its_caller_does(peers):
+    for caller in (Caller("ann", "1"), Caller("bob", live=False)):
+        CALLER.set(caller)
+        assert await peers[0].call("caller") == caller
 
 
 async def test_cancelling_a_call_cancels_its_method(peers):

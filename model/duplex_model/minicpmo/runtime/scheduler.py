@@ -5,16 +5,22 @@ Requests that arrive meanwhile form that stage's next batch. The scheduler does 
 """
 
 import asyncio
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
+from duplex_model.fairness import CALLER, Caller
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.runtime.graphs import StageThread
 
 _HUNG_S = {"cuda": 15, "cpu": 300}
+_UNIT_S = 1.0
+_STEP_GAP_S = 0.005  # between two requests of one unit
+_REST = 4  # after a slice, in times its own length
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")
@@ -56,6 +62,8 @@ class Scheduler:
         self._workers: set[asyncio.Task[None]] = set()
         self._batches: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._running: dict[StageThread, int] = {}  # the seconds for which each batch has been in flight
+        self._live_requests, self._latest_live = 0, (Caller(), -math.inf)
+        self._next_slice_at: dict[Caller, float] = {}
 
     def take_batches(self) -> dict[str, Counter[int]]:
         batches, self._batches = self._batches, defaultdict(Counter)
@@ -70,6 +78,36 @@ class Scheduler:
 
     async def submit(self, stage: Stage[Request, Result], request: Request, deadline: float) -> Result:
         """A call has a few requests in a stage at most, so the number of calls bounds the queues."""
+        if not (caller := CALLER.get()).live:
+            return await self._queue(stage, request, deadline)
+        self._live_requests += 1
+        try:
+            return await self._queue(stage, request, deadline)
+        finally:
+            self._live_requests -= 1
+            self._latest_live = caller, asyncio.get_running_loop().time()
+
+    async def submit_bulk(self, stage: Stage[Request, Result], request: Request, deadline: float) -> Result:
+        """For a slice of a long input, which slows every step that shares its batch or waits for it.
+
+        While other calls are in mid-unit, a caller's slices take a fifth of the time at most.
+        """
+        caller, clock = CALLER.get(), asyncio.get_running_loop().time
+        while clock() < self._next_slice_at.get(caller, 0) and self._others_are_working(caller, clock()):  # noqa: ASYNC110
+            await asyncio.sleep(_STEP_GAP_S)
+        began = clock()
+        result = await self._queue(stage, request, deadline)
+        self._next_slice_at = {other: at for other, at in self._next_slice_at.items() if at > clock()}
+        self._next_slice_at[caller] = clock() + _REST * (clock() - began)
+        return result
+
+    def _others_are_working(self, caller: Caller, now: float) -> bool:
+        latest, at = self._latest_live
+        return self._live_requests > 0 or (latest != caller and now - at < _STEP_GAP_S)
+
+    async def _queue(self, stage: Stage[Request, Result], request: Request, deadline: float) -> Result:
+        if not CALLER.get().live:  # however long a chat has run, it goes after every unit
+            deadline = max(deadline, time.monotonic() + _UNIT_S)
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if stage not in self._waiting:
             self._waiting[stage] = []

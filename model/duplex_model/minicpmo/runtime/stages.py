@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from duplex_model.fairness import CALLER
 from duplex_model.minicpmo.cache.context import Context, Eviction
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.cache.reserve import PageReserve
@@ -35,6 +34,8 @@ from duplex_model.minicpmo.runtime.vision import VisionStage
 
 UNIT_SECONDS = 1.0
 PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that live calls go before new ones
+_UNIT_TOKENS = 256  # more than a second of audio and a frame in two slices
+_CPU_SLICE_TOKENS = 32  # its time grows with every token, where a GPU's hardly does
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,7 @@ class Job:
                     self.trace.setdefault(name, []).append(tensor)
 
     async def run(self, stage: Stage[Request, Result], request: Request) -> Result:
-        earliest = 0 if CALLER.get().live else time.monotonic() + UNIT_SECONDS  # however long a chat has run
-        return await self.runtime.scheduler.submit(stage, request, max(self.deadline, earliest))
+        return await self.runtime.scheduler.submit(stage, request, self.deadline)
 
     async def feed(
         self,
@@ -141,12 +141,15 @@ class Job:
         sampling: Sampling | None = None,
     ) -> FeedResult:
         """Feeds the language model. A long input goes in slices, so that other calls' steps run in between."""
-        waiting = list(embeddings)
-        for start in range(0, len(tokens), MAX_FEED_TOKENS):
-            some = tokens[start : start + MAX_FEED_TOKENS]
-            last = start + MAX_FEED_TOKENS >= len(tokens)
+        waiting, stage, scheduler = list(embeddings), self.runtime.llm, self.runtime.scheduler
+        is_bulk = len(tokens) > _UNIT_TOKENS
+        size = _CPU_SLICE_TOKENS if is_bulk and stage.thread.device.type == "cpu" else MAX_FEED_TOKENS
+        submit = scheduler.submit_bulk if is_bulk else scheduler.submit
+        for start in range(0, len(tokens), size):
+            some = tokens[start : start + size]
+            last = start + size >= len(tokens)
             given = waiting if last else take_rows(waiting, sum(token < 0 for token in some))
-            fed = await self.run(self.runtime.llm, Feed(pages, offset, some, given, sampling if last else None))
+            fed = await submit(stage, Feed(pages, offset, some, given, sampling if last else None), self.deadline)
         assert fed is not None
         return fed
 

@@ -32,6 +32,7 @@ from duplex_server.protocols.wire_json import Json
 ANSWERED = "answered"
 _TIMEOUT_S = 120.0
 _SILENT_CONNECTIONS = 8300
+_INIT: Json = {"type": "session.init", "payload": {}}
 _RESPOND: Json = {"type": "response.create"}
 _SENTENCE = "The ferry leaves the north pier at nine. "
 _ANSWER_TOKENS = 8
@@ -79,9 +80,12 @@ class Sender:
             sending.cancel()
             socket.transport.abort()
 
-    async def native(self, messages: Iterable[Json | bytes], mode: str = "audio") -> None:
-        start, end = {"type": "session.init", "payload": {}}, {"type": "session.close"}
-        await self.call(f"mode={mode}", (start, *messages, end), "session.closed")
+    async def audio(self, messages: Iterable[bytes]) -> None:
+        await self.call("mode=audio", (_INIT, *messages, {"type": "session.close"}), "session.closed")
+
+    async def video(self, messages: Iterable[bytes]) -> None:
+        """Hangs up once the first has been answered."""
+        await self.call("mode=video", (_INIT, *messages), "response.output.delta")
 
     async def openai(self, events: Iterable[Json | bytes]) -> None:
         await self.call("model=any", (*events, _RESPOND), "response.done")
@@ -236,14 +240,14 @@ async def _unreadable_replies(sender: Sender) -> None:
 _VISION, _ENGINES, _ECHO = ("minicpmo",), ("minicpmo", "cascade"), ("cascade-url",)
 
 COSTLY: Mapping[str, tuple[Callable[[Sender], Awaitable[None]], tuple[str, ...]]] = {
-    "scans": (lambda sender: sender.native([_frames_message(100_000)], "video"), _VISION),
-    "frames": (lambda sender: sender.native([_frames_message(0)] * 8, "video"), _VISION),
+    "scans": (lambda sender: sender.video([_frames_message(100_000)]), _VISION),
+    "frames": (lambda sender: sender.video([_frames_message(0)] * 8), _VISION),
     "picture": (lambda sender: sender.chat([_picture_part(_largest_picture())] * 16), _VISION),
     "emoji": (lambda sender: sender.openai([orjson.dumps(_message("\U0001f600" * 16_000))] * 600), _ENGINES),
     "texts": (lambda sender: sender.openai(_message(_words(2000, number)) for number in range(600)), _ENGINES),
     "results": (lambda sender: sender.openai(_results(256, limits.PROMPT_CHARACTERS)), (*_ENGINES, *_ECHO)),
     "prompts": (lambda sender: sender.openai(_prompts()), (*_ENGINES, *_ECHO)),
-    "audio": (lambda sender: sender.native([_audio_message()] * 4), _ENGINES),
+    "audio": (lambda sender: sender.audio([_audio_message()] * 4), _ENGINES),
     "clip": (lambda sender: sender.chat([_audio_part(limits.MEDIA_SECONDS - 1)]), _ENGINES),
     "chat": (lambda sender: sender.chat(_words(2500), max_tokens=256, **_SPOKEN), _ENGINES),
     "voices": (_list_voices, _ENGINES),

@@ -56,6 +56,7 @@ class Case:
     peak_mb: int  # of all the server's processes
     left_mb: int  # afterwards, above what they had after the call alone
     outcomes: dict[str, int]  # of the input
+    vitals: dict[str, float] = field(default_factory=dict)  # afterwards
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,7 @@ class Suite:
             end_mb = memory.settled_mb(self.memory_cap_mb if start_mb is None else start_mb + _LEFT_MB // 2)
             start_mb = start_mb or end_mb
             case = Case(server, name, lag_ms, unanswered, memory.peak_mb, end_mb - start_mb, dict(outcomes))
+            case = replace(case, vitals=gauges.read())
             alone = next((each for each in result.cases if (each.server, each.input) == (server, ALONE)), None)
             result.cases.append(case)
             result.checks += case_checks(case, alone) if alone else []

@@ -1,13 +1,16 @@
 import asyncio
 import threading
+import time
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
+from duplex_model.fairness import CALLER, Caller
 from duplex_model.minicpmo.runtime.graphs import Graphs, StageThread
 from duplex_model.minicpmo.runtime.scheduler import Scheduler
+from tests.clock import simulated
 
 
 class Doubler:
@@ -117,3 +120,39 @@ async def test_only_a_batch_that_never_ends_counts_as_hung():
             stage.gate.set()
         await work
     assert (scheduler.take_batches(), scheduler.take_batches()) == ({"test": {2: 2}}, {})
+
+
+class Timed(Doubler):
+    """A batch takes a hundredth of a second for each unit of its cost."""
+
+    def __init__(self):
+        super().__init__()
+        self.thread.run = lambda work: asyncio.sleep(sum(self.batches[-1]) / 100, work())
+
+
+@simulated
+async def test_a_long_input_gives_way_to_a_unit_and_otherwise_runs_at_full_speed():
+    scheduler, stage, clock = Scheduler(), Timed(), asyncio.get_running_loop().time
+
+    async def seconds_for(caller, submit, request, count):
+        CALLER.set(caller)
+        began = clock()
+        for _ in range(count):
+            await submit(stage, request, 0)
+        return clock() - began
+
+    flood = asyncio.create_task(seconds_for(Caller("bob", "1"), scheduler.submit_bulk, 8, 100))
+    await asyncio.sleep(1)
+    assert await seconds_for(Caller("ann", "2"), scheduler.submit, 1, 20) <= 0.2 + 0.08
+    assert await flood == pytest.approx(8.2, abs=0.02)
+
+
+async def test_a_chat_that_is_overdue_still_goes_after_a_unit():
+    scheduler, stage = Scheduler(), Doubler()
+
+    async def submit(caller, request, deadline):
+        CALLER.set(caller)
+        await scheduler.submit(stage, request, deadline)
+
+    await asyncio.gather(submit(Caller(live=False), 8, 0), submit(Caller(), 9, time.monotonic() + 0.9))
+    assert stage.batches == [[9], [8]]
