@@ -1,29 +1,34 @@
 import { AudioDevices } from "./audio/devices.js";
 import { Progress } from "./audio/progress.js";
-import { Recording } from "./audio/recording.js";
 import { CallError } from "./call-error.js";
+import { Transcript } from "./calls/transcript.js";
 import { INPUT_RATE, RealtimeClient } from "./client/index.js";
+import { Expectation } from "./expectation.js";
 import { stayAwake } from "./wake-lock.js";
 
 /** @import { PlayerStatus } from "./audio/playback-buffer.js" */
 /** @import { ClientEvent, Options } from "./client/index.js" */
 
 const METER_FLOOR_DB = -60;
+const QUEUE_SILENCE_MS = 10_000; // the server repeats a caller's place every 3 s
+const CONNECTING_MS = 60_000; // with time to upload a voice on a slow line
 
 /** @typedef {"permission" | "connecting" | "queued" | "live" | "reconnecting"} Phase */
 
 /**
  * @typedef {object} CallStatus
- * @property {Exclude<Phase, "live"> | "listening" | "speaking" | "paused"} state
+ * @property {Exclude<Phase, "live"> | "listening" | "thinking" | "speaking" | "paused"} state
  * @property {boolean} muted
  * @property {boolean} paused
  * @property {number} queuePosition
+ * @property {CallError} [microphoneProblem] which makes it a typed call
  */
 
 /**
  * @typedef {object} CallListener
  * @property {(status: CallStatus) => void} onStatus
  * @property {(event: ClientEvent) => void} onEvent
+ * @property {(turns: import("./calls/transcript.js").LiveTurn[]) => void} onTurns
  * @property {(caller: number, assistant: number) => void} onLevels from 0 to 1
  * @property {(status: PlayerStatus) => void} onPlayer
  * @property {(echoCancellation: boolean | undefined) => void} onMicrophone
@@ -31,16 +36,42 @@ const METER_FLOOR_DB = -60;
  * @property {(error?: CallError) => void} onEnd the last event, sent once
  */
 
+/**
+ * @typedef {object} Plan
+ * @property {string} [token]
+ * @property {() => Promise<Options>} options as the settings are now
+ * @property {(transcript: Transcript, transcribed: boolean, ending: AbortSignal) => import("./calls/recorder.js").Recorder} record
+ */
+
 /** Joins the audio devices and the camera to the server for one call. Construct it during a click. */
 export class Call {
-  /** The caller on the left and the assistant on the right, as they were heard. */
-  recording = new Recording(2);
+  transcript = new Transcript(() => {
+    this.#listener.onTurns(this.transcript.live);
+    void this.recorder?.save();
+  });
+  /** @type {import("./calls/recorder.js").Recorder | undefined} from when the call is ready */
+  recorder;
+  /** @type {Plan | undefined} */
+  #plan;
+  /** @type {Options} */
+  #options = {};
+  #configurations = 0;
+  /** @type {(error?: CallError) => void} */
+  #settle = () => {};
+  /** @type {Promise<CallError | undefined>} */
+  ended = new Promise((resolve) => {
+    this.#settle = resolve;
+  });
   #listener;
   #devices;
   #camera;
   /** @type {RealtimeClient | undefined} */
   #client;
   #progress = new Progress((reply, ms) => this.#client?.reportPlayed(reply, ms));
+  #expectation = new Expectation(() => this.#report());
+  #watchdog = 0;
+  /** @type {CallError | undefined} */
+  #microphoneProblem;
   #ending = new AbortController();
   /** @type {Phase} */
   #phase = "connecting";
@@ -63,11 +94,13 @@ export class Call {
       onCapture: (microphone, loudspeaker) => this.#capture(microphone, loudspeaker),
       onPlayer: (status) => {
         this.#progress.update(status, this.#devices.outputLatencyMs);
+        this.transcript.notePlayed(status);
         listener.onPlayer(status);
         if (this.#playing === status.playing) return;
         this.#playing = status.playing;
         this.#report();
       },
+      onMicrophoneLost: (error) => this.#noteMicrophone(error),
       onFailure: (error) => this.end(error),
     });
   }
@@ -76,27 +109,43 @@ export class Call {
     return !this.#ending.signal.aborted;
   }
 
+  get hasMicrophone() {
+    return !this.#microphoneProblem;
+  }
+
   /**
    * @param {{microphone: string, loudspeaker: string}} devices
-   * @param {() => Promise<{options: Options, tokens: string[]}>} prepare
+   * @param {() => Promise<Plan>} prepare
    */
   async start({ microphone, loudspeaker }, prepare) {
     try {
       this.#report();
-      const { options, tokens } = await prepare();
+      const plan = await prepare();
       if (!this.active) return;
       // The microphone comes before the socket, so that an unanswered prompt holds no place on the server.
       this.#report("permission");
-      await this.#devices.open(microphone);
+      await this.#devices.open();
+      await this.useMicrophone(microphone);
       if (loudspeaker) await this.useLoudspeaker(loudspeaker);
       if (!this.active) return;
-      this.#listener.onMicrophone(this.#devices.echoCancellation);
       this.#report("connecting");
-      this.#connect({ ...options, video: this.#camera.source !== null }, tokens);
+      this.#plan = plan;
       stayAwake(this.#ending.signal);
+      await this.configure();
     } catch (error) {
       this.end(CallError.from(error));
     }
+  }
+
+  /** Takes up the present settings, unless the server has been sent them already. */
+  async configure() {
+    if (!this.#plan || this.recorder || !this.active) return;
+    const request = ++this.#configurations;
+    const options = await this.#plan.options().catch((error) => this.end(CallError.from(error)));
+    if (!options || request !== this.#configurations || !this.active) return;
+    if (this.#client && !this.#client.configure(options)) return;
+    // The mode is in the socket's address, so another one takes another socket.
+    if (!this.#client || options.halfDuplex !== this.#options.halfDuplex) this.#connect(options);
   }
 
   /**
@@ -104,7 +153,12 @@ export class Call {
    * @returns {boolean} whether it was taken
    */
   sendText(text) {
-    return this.#client?.sendText(text) ?? false;
+    if (!this.#client?.sendText(text)) return false;
+    this.transcript.addTyped(text);
+    if (this.#phase === "reconnecting") this.transcript.markUnsent(this.#client.textsDelivered);
+    this.#expectation.begin();
+    this.#report();
+    return true;
   }
 
   /** A muted call sends silence, since the model acts only while it hears something. */
@@ -121,19 +175,16 @@ export class Call {
   }
 
   interrupt() {
-    if (!this.#speaking) return;
+    if (!this.#speaking || this.#paused) return;
     this.#progress.reportNow(this.#latestReply);
     this.#client?.interrupt();
   }
 
   /** @param {string} id */
   async useMicrophone(id) {
-    try {
-      await this.#devices.useMicrophone(id);
-      this.#listener.onMicrophone(this.#devices.echoCancellation);
-    } catch (error) {
-      this.end(CallError.from(error));
-    }
+    const problem = await this.#devices.useMicrophone(id).catch(CallError.from);
+    const running = await this.#devices.start();
+    this.#noteMicrophone(running ? (problem ?? undefined) : new CallError("no_sound_device"));
   }
 
   /** @param {string} id */
@@ -146,10 +197,13 @@ export class Call {
   end(error) {
     if (!this.active) return;
     this.#ending.abort();
+    clearTimeout(this.#watchdog);
+    this.#expectation.end();
     this.#camera.close();
     this.#client?.close();
     this.#devices.close();
     this.#listener.onEnd(error);
+    this.#settle(error);
   }
 
   /** The server ends a reply before the user has heard it out, so the player has a say. */
@@ -157,21 +211,50 @@ export class Call {
     return this.#writing || this.#playing;
   }
 
-  /**
-   * @param {Options} options
-   * @param {string[]} tokens
-   */
-  #connect(options, [key, ...others]) {
+  /** @param {CallError} [problem] */
+  #noteMicrophone(problem) {
+    if (!this.active) return;
+    this.#microphoneProblem = problem;
+    this.#listener.onMicrophone(this.#devices.echoCancellation);
+    this.#report();
+  }
+
+  /** @param {Options} options */
+  #connect(options) {
     /** @param {ClientEvent} event */
     const onEvent = (event) => {
-      if (event.type === "failure" && event.code === "unauthorized" && others.length) {
-        return this.#connect(options, others);
-      }
       this.#listener.onEvent(event);
+      this.transcript.follow(event);
+      this.#expectation.follow(event);
       this.#follow(event);
       this.#report();
     };
-    this.#client = new RealtimeClient(location.href, onEvent, { ...options, key });
+    this.#client?.close();
+    this.#options = { ...options, key: this.#plan?.token, video: this.#camera.source !== null };
+    this.#client = new RealtimeClient(location.href, onEvent, this.#options);
+    this.#endUnlessHeardWithin(CONNECTING_MS, "unreachable");
+    this.#report("connecting");
+  }
+
+  /**
+   * The client watches the connection only once the call is ready.
+   *
+   * @param {number} ms
+   * @param {string} code
+   */
+  #endUnlessHeardWithin(ms, code) {
+    clearTimeout(this.#watchdog);
+    this.#watchdog = setTimeout(() => this.end(new CallError(code)), ms);
+  }
+
+  /** @param {Extract<ClientEvent, {type: "ready"}>} ready */
+  #begin({ engine, extensions }) {
+    clearTimeout(this.#watchdog);
+    const ms = engine.playback_buffer_ms;
+    if (typeof ms === "number") this.#devices.tellPlayer({ type: "lead", ms });
+    this.#expectation.fullDuplex = engine.name === "minicpmo" && !this.#options.halfDuplex;
+    this.recorder = this.#plan?.record(this.transcript, Boolean(extensions.transcripts), this.#ending.signal);
+    this.#phase = "live";
   }
 
   /** @param {ClientEvent} event */
@@ -180,16 +263,22 @@ export class Call {
       case "queued":
         this.#phase = "queued";
         this.#queuePosition = event.position;
+        this.#endUnlessHeardWithin(QUEUE_SILENCE_MS, "queue_lost");
         break;
-      case "ready": {
-        const ms = event.engine.playback_buffer_ms;
-        if (typeof ms === "number") this.#devices.tellPlayer({ type: "lead", ms });
-        this.#phase = "live";
+      case "admitted":
+        this.#phase = "connecting";
+        this.#endUnlessHeardWithin(CONNECTING_MS, "unreachable");
         break;
-      }
+      case "ready":
+        this.#begin(event);
+        break;
       case "reconnecting":
+        this.#phase = "reconnecting";
+        this.transcript.markUnsent(this.#client?.textsDelivered);
+        break;
       case "resumed":
-        this.#phase = event.type === "resumed" ? "live" : "reconnecting";
+        this.#phase = "live";
+        this.transcript.markUnsent();
         break;
       case "paused":
       case "unpaused":
@@ -231,7 +320,7 @@ export class Call {
   #capture(microphone, loudspeaker) {
     this.#listener.onLevels(loudness(microphone), loudness(loudspeaker));
     if (this.#paused || (this.#phase !== "live" && this.#phase !== "reconnecting")) return;
-    this.recording.add(microphone, loudspeaker);
+    this.recorder?.addSound(microphone, loudspeaker);
     this.#client?.sendAudio(microphone);
     void this.#sendPicture(microphone.length);
   }
@@ -251,12 +340,14 @@ export class Call {
   #report(phase = this.#phase) {
     this.#phase = phase;
     if (!this.active) return;
-    const live = this.#paused ? "paused" : this.#speaking ? "speaking" : "listening";
+    const silent = this.#expectation.waiting ? "thinking" : "listening";
+    const live = this.#paused ? "paused" : this.#speaking ? "speaking" : silent;
     this.#listener.onStatus({
       state: phase === "live" ? live : phase,
       muted: this.#muted,
       paused: this.#paused,
       queuePosition: this.#queuePosition,
+      microphoneProblem: this.#microphoneProblem,
     });
   }
 }

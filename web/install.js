@@ -1,13 +1,23 @@
-import { keysToTry, rememberKey } from "./keys.js";
+import { storedKeys } from "./keys.js";
 
-/** Lets the page be installed in such a way that it keeps the key in its address. */
+/** Safari gives an installed page empty storage, but without a manifest it starts it at the present address. */
+const INSTALLS_ADDRESS = "standalone" in navigator;
+
 export function offerInstalling() {
-  // The page may be installed before its first call. A second key has yet to prove itself against the first.
-  const keys = keysToTry();
-  if (keys.length === 1) rememberKey(keys[0]);
-  // Safari gives an installed page empty storage, but without a manifest it starts it at the present address.
-  if ("standalone" in navigator) return;
+  if (INSTALLS_ADDRESS) return;
   document.head.append(
     Object.assign(document.createElement("link"), { rel: "manifest", href: "manifest.json" }),
   );
+}
+
+/** Whether an installed page would lack the key, unless that is put into the address first. */
+export function installingLosesKey() {
+  return "standalone" in navigator && !navigator.standalone && storedKeys().length > 0;
+}
+
+/** @returns {() => void} takes it out again */
+export function putKeyInAddress() {
+  const bare = location.pathname + location.search;
+  history.replaceState(null, "", `${bare}#key=${encodeURIComponent(storedKeys()[0])}`);
+  return () => history.replaceState(null, "", bare);
 }

@@ -1,58 +1,154 @@
 import { missingSupport } from "./audio/devices.js";
-import { MAX_RECORDING_MINUTES } from "./audio/recording.js";
 import { Call } from "./call.js";
 import { CallError } from "./call-error.js";
+import { RecentCalls } from "./calls/recent.js";
+import { toHistory } from "./calls/transcript.js";
 import { Camera } from "./camera.js";
-import { offerInstalling } from "./install.js";
-import { enterKey, forgetKeys, keysToTry } from "./keys.js";
+import { installingLosesKey, offerInstalling, putKeyInAddress } from "./install.js";
+import { enterKey, forgetKeys, givenKeys, storedKeys, takeKeyFromAddress } from "./keys.js";
 import { checkReady, gainAccess, listVoices } from "./server.js";
 import { Settings } from "./settings.js";
-import { download } from "./ui/dom.js";
+import { watch } from "./storage.js";
+import { element, setText } from "./ui/dom.js";
+import {
+  explainFallback,
+  explainGoneVoice,
+  explainStore,
+  explainWarning,
+  NOT_A_KEY,
+  UNTRANSCRIBED,
+} from "./ui/explain.js";
+import { RecentList } from "./ui/recent-list.js";
 import { SettingsForm } from "./ui/settings-form.js";
 import { View } from "./ui/view.js";
-import { Voices } from "./voices.js";
+import { nameOf, Voices } from "./voices.js";
+
+/** @import { Conversation } from "./calls/recent.js" */
 
 const RETRY_MS = 2000;
+const PASSING = ["not_ready", "unreachable"];
 
 const view = new View();
 const camera = new Camera(view.preview, view);
-const settings = new Settings();
+const settings = new Settings((stored) => {
+  if (!stored)
+    view.onWarning("The browser cannot store the settings, so they last until you leave this page.");
+  void call?.configure();
+});
 const voices = new Voices();
 const form = new SettingsForm(settings, voices, useDevice);
+const recent = new RecentCalls(showRecent, (problem) => view.notices.stand("store", explainStore(problem)));
+const recentList = new RecentList(recent, startCall, (message) => view.onWarning(message));
 /** @type {Call | undefined} */
 let call;
-/** @type {Call | undefined} the one whose words are on the page, which a failed attempt does not replace */
-let shownCall;
+/** @type {string | undefined} the conversation whose words are on the page */
+let shown;
+/** @type {Conversation | undefined} the same as it was last read, since a call must start during the click */
+let shownWhole;
 let retry = 0;
+let serverChecks = 0;
+let takeKeyBack = () => {};
 
 function toggleCall() {
-  if (call?.active) return call.end();
+  if (!call?.active) return startCall();
+  call.end();
+  view.ignoreSecondTap();
+}
+
+/** @param {Conversation} [earlier] to continue */
+async function startCall(earlier) {
+  if (call?.active) return;
   view.showFailure();
-  shownCall = latestWithSound();
-  call = new Call(view, camera);
   clearTimeout(retry);
-  void call.start(settings.values, async () => {
-    const { engine, tokens } = await meetServer();
-    const voice = engine.voice_cloning ? await voices.forCall(settings.values.voice) : undefined;
-    return { options: { ...settings.optionsFor(engine), voice }, tokens };
+  serverChecks++;
+  const started = new Call(view, camera);
+  call = started;
+  let serverAway = false;
+  void started.start(settings.values, async () => {
+    const server = await meetServer().catch((error) => {
+      serverAway = PASSING.includes(error.code);
+      throw error;
+    });
+    return plan(server, earlier);
   });
+  const error = await started.ended;
+  if (started.recorder) view.showConversation([...(earlier?.turns ?? []), ...started.transcript.turns]);
+  if (serverAway || error?.code === "not_ready") retry = setTimeout(awaitServer, RETRY_MS);
+  // The page must hold no words that the user then deletes.
+  if (call === started) call = undefined;
+  form.show();
+  await showRecent();
+}
+
+/**
+ * @param {Awaited<ReturnType<typeof meetServer>>} server
+ * @param {Conversation} [earlier]
+ * @returns {import("./call.js").Plan}
+ */
+function plan({ engine, token }, earlier) {
+  const { history, whole } = earlier ? toHistory(earlier.turns) : { history: undefined, whole: true };
+  return {
+    token,
+    async options() {
+      const voice = engine.voice_cloning ? await voices.forCall(settings.values.voice) : undefined;
+      return { ...settings.optionsFor(engine), voice, history };
+    },
+    record(transcript, transcribed, ending) {
+      // Not before now, so that a failed attempt to call again leaves the last call's text to read.
+      view.notices.stand("store", "");
+      view.showConversation(earlier?.turns ?? []);
+      const { voice } = settings.values;
+      const caveats = [
+        engine.voice_cloning && voices.isGone(voice) && explainGoneVoice(nameOf(voice)),
+        !whole && explainWarning({ code: "context_trimmed", message: "" }),
+        earlier?.calls.some((each) => !each.transcribed) && UNTRANSCRIBED,
+      ].filter(Boolean);
+      if (caveats.length) view.onWarning(caveats.join(" "));
+      const recorder = recent.record(
+        { conversation: earlier?.id, transcribed },
+        () => transcript.turns,
+        ending,
+      );
+      shown = recorder.conversation;
+      shownWhole = undefined;
+      return recorder;
+    },
+  };
 }
 
 /** Shows what the server can do. It is asked before each call, since it may have been started anew. */
 async function meetServer() {
-  const server = await checkReady();
-  const { engine } = server;
-  view.offer(engine);
-  form.offer(engine);
-  const access = await gainAccess(server);
-  view.offerForgetting(keysToTry().length > 0);
-  voices.stored = engine.voice_cloning ? await listVoices(access) : [];
-  if (voices.stored.length) form.offer(engine);
-  return { engine, tokens: access.tokens };
+  try {
+    const server = await checkReady();
+    const { engine } = server;
+    view.offer(engine);
+    form.offer(engine);
+    const access = await gainAccess(server, (reason) => view.onWarning(explainFallback(reason)));
+    voices.stored = engine.voice_cloning ? await listVoices(access) : null;
+    if (voices.stored) form.show();
+    return { engine, token: access.token };
+  } finally {
+    showKeys();
+  }
 }
 
-function latestWithSound() {
-  return call?.recording.empty ? shownCall : call;
+/** People open the page while a first start is still downloading its models. */
+async function awaitServer() {
+  clearTimeout(retry);
+  const check = ++serverChecks;
+  const failure = await meetServer().then(() => undefined, CallError.from);
+  if (check !== serverChecks) return;
+  if (call?.active) return failure?.code === "unauthorized" ? view.onWarning(failure.message) : undefined;
+  view.showStandby(failure);
+  if (failure && PASSING.includes(failure.code)) retry = setTimeout(awaitServer, RETRY_MS);
+}
+
+async function showRecent() {
+  const looked = call ? undefined : shown;
+  const conversations = await recentList.show();
+  if (call || !looked || looked !== shown || !conversations) return;
+  shownWhole = conversations.find(({ id }) => id === shown);
+  if (!shownWhole) view.showConversation(null);
 }
 
 /**
@@ -68,52 +164,61 @@ function useDevice(device, id) {
 /** @param {string} text */
 function sendText(text) {
   const taken = call?.sendText(text) ?? false;
-  if (taken) view.transcript.addTyped(text);
+  if (taken) view.showLatest();
+  else view.onWarning("The message was not sent, since too much is waiting for the connection.");
   return taken;
 }
 
 /** @param {string} text */
 function useKey(text) {
   const taken = enterKey(text);
-  view.onWarning(
-    taken ? "" : "That is neither a key nor a whole link. A key has no spaces, and a link has #key= in it.",
-  );
+  view.onWarning(taken ? "" : NOT_A_KEY);
   if (taken) void awaitServer();
   return taken;
 }
 
-function forgetKey() {
-  forgetKeys();
-  view.offerForgetting(false);
-  voices.stored = [];
+function readAddress() {
+  if (!takeKeyFromAddress()) view.onWarning(NOT_A_KEY);
   void awaitServer();
 }
 
-function saveAudio() {
-  const recording = latestWithSound()?.recording;
-  if (!recording) return;
-  download("duplex-call.wav", recording.toWav());
-  if (recording.cut) view.onWarning(`The file has the last ${MAX_RECORDING_MINUTES} minutes of the call.`);
+function onKeysChanged() {
+  takeKeyBack();
+  voices.stored = null;
+  showKeys();
+  void awaitServer();
 }
 
-/** People open the page while a first start is still downloading its models. */
-async function awaitServer() {
-  clearTimeout(retry);
-  const latest = call;
-  const failure = await meetServer().then(() => undefined, CallError.from);
-  if (call !== latest || call?.active) return;
-  view.showStandby(failure);
-  if (!failure || !["not_ready", "unreachable"].includes(failure.code)) return;
-  clearTimeout(retry);
-  retry = setTimeout(awaitServer, RETRY_MS);
+function showKeys() {
+  element("forget-key").hidden = givenKeys().length + storedKeys().length === 0;
+  element("install-field").hidden = !installingLosesKey();
 }
 
+function prepareInstalling() {
+  const takeBack = putKeyInAddress();
+  setText(
+    "install-note",
+    "The address has the key while these settings are open. Choose Share, then Add to Home Screen.",
+  );
+  takeKeyBack = () => {
+    takeBack();
+    setText("install-note", "");
+  };
+}
+
+view.onPress("forget-key", () => {
+  forgetKeys();
+  onKeysChanged();
+});
+void showRecent();
 const obstacle = missingSupport();
 if (obstacle) {
   view.onEnd(obstacle);
 } else {
   view.onPress("call", toggleCall);
-  view.onPress("mute", () => call?.toggleMute());
+  view.onPress("mute", () =>
+    call?.hasMicrophone ? call.toggleMute() : call?.useMicrophone(settings.values.microphone),
+  );
   view.onPress("pause", () => call?.togglePause());
   view.onPress("interrupt", () => call?.interrupt());
   view.onPress("camera", () =>
@@ -121,19 +226,23 @@ if (obstacle) {
   );
   view.onPress("flip", () => camera.flip());
   view.onPress("screen", () => (camera.source === "screen" ? camera.close() : camera.open("screen")));
-  view.onPress("save-audio", saveAudio);
-  view.onPress("save-transcript", () => {
-    download("duplex-call.txt", new Blob([view.transcript.toText()], { type: "text/plain;charset=utf-8" }));
-  });
+  view.onPress("continue", () => shownWhole && startCall(shownWhole));
+  view.onPress("save-audio", () => recentList.save(shown, "audio"));
+  view.onPress("save-transcript", () => recentList.save(shown, "text"));
+  view.onPress("install", prepareInstalling);
   view.onSubmit("message", sendText);
   view.onSubmit("key", useKey);
-  view.onPress("forget-key", forgetKey);
-  addEventListener("hashchange", awaitServer);
+  element("settings").addEventListener("close", () => takeKeyBack());
+  watch("key", onKeysChanged);
+  watch("settings", () => call?.configure());
+  addEventListener("hashchange", readAddress);
   // A page kept for the back button must not hold on to its devices or its place on the server.
   addEventListener("pagehide", () => {
     call?.end();
     camera.close();
+    recent.leave();
+    takeKeyBack();
   });
   offerInstalling();
-  void awaitServer();
+  readAddress();
 }

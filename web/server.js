@@ -2,7 +2,7 @@
 
 import { CallError } from "./call-error.js";
 import { isToken, requestToken } from "./client/keys.js";
-import { keysToTry, rememberKey } from "./keys.js";
+import { dropKeys, givenKeys, keyWorked, storedKeys } from "./keys.js";
 
 const TIMEOUT_MS = 10_000;
 
@@ -14,8 +14,8 @@ const TIMEOUT_MS = 10_000;
 
 /**
  * @typedef {object} Access
- * @property {string[]} tokens to offer in turn, since only a call can tell whether a given one is good
- * @property {Record<string, string> | null} headers for the HTTP API, which tokens alone do not open
+ * @property {string} [token] for a call
+ * @property {Record<string, string> | null} headers for the HTTP API, which a token does not open
  */
 
 /**
@@ -24,46 +24,74 @@ const TIMEOUT_MS = 10_000;
  * @returns {Promise<Server>}
  */
 export async function checkReady() {
-  const response = await get("readyz");
-  if (response?.status === 503) throw new CallError("not_ready");
-  if (!response?.ok) throw new CallError("unreachable");
-  const status = await response.json().catch(() => null);
-  return { engine: status?.engine ?? {}, needsKey: status?.needs_key === true };
+  const status = await askReady();
+  return { engine: status.engine ?? {}, needsKey: status.needs_key === true };
 }
 
 /**
- * Exchanges the first key that the server takes for a token, and remembers that key.
+ * Tries what this tab was given, and then the stored key.
  *
  * @param {Server} server
+ * @param {(reason: string) => void} onFallback the first was refused, but the second works
  * @returns {Promise<Access>}
  */
-export async function gainAccess({ needsKey }) {
-  if (!needsKey) return { tokens: [], headers: {} };
-  const keys = keysToTry();
-  const tokens = [];
-  for (const key of keys) {
-    const answer = isToken(key) ? { token: key } : await requestToken(location.href, key);
-    if ("token" in answer) tokens.push(answer.token);
-    else if (answer.code !== "unauthorized") throw new CallError(answer.code, answer.message);
-    if ("token" in answer && !isToken(key)) {
-      rememberKey(key);
-      return { tokens, headers: { Authorization: `Bearer ${key}` } };
-    }
+export async function gainAccess({ needsKey }, onFallback) {
+  const given = givenKeys();
+  if (!needsKey) {
+    dropKeys(given);
+    return { headers: {} };
   }
-  if (!tokens.length) throw new CallError(keys.length ? "unauthorized" : "needs_key");
-  return { tokens, headers: null };
+  let refusal = new CallError("needs_key");
+  for (const key of new Set([...given, ...storedKeys()])) {
+    const isGiven = given.includes(key);
+    if (!isGiven) dropKeys(given);
+    const answer = await (isToken(key) ? checkToken(key) : requestToken(location.href, key));
+    if ("token" in answer) {
+      if (isGiven) keyWorked(key);
+      else if (given.length) onFallback(refusal.message);
+      return { token: answer.token, headers: isToken(key) ? null : bearer(key) };
+    }
+    const error = new CallError(answer.code, answer.message);
+    if (answer.code !== "unauthorized") throw error;
+    if (refusal.code === "needs_key") refusal = error;
+  }
+  dropKeys(given);
+  throw refusal;
 }
 
 /**
  * @param {Access} access
- * @returns {Promise<string[]>} the names of those that can be used, or none if the page may not list them
+ * @returns {Promise<string[] | null>} the names of those that can be used, if the page can list them
  */
 export async function listVoices({ headers }) {
   const response = headers && (await get("v1/voices", headers));
-  const list = await response?.json().catch(() => null);
-  /** @type {{id: string, problem?: string}[]} */
-  const voices = Array.isArray(list?.data) ? list.data : [];
-  return voices.filter(({ problem }) => !problem).map(({ id }) => id);
+  /** @type {{id: string, problem?: string}[] | undefined} */
+  const voices = (await response?.json().catch(() => null))?.data;
+  return Array.isArray(voices) ? voices.filter(({ problem }) => !problem).map(({ id }) => id) : null;
+}
+
+/**
+ * @param {string} token
+ * @returns {ReturnType<typeof requestToken>}
+ */
+async function checkToken(token) {
+  const status = await askReady(bearer(token));
+  // A key may look like a token, and only a key is told of the calls.
+  if (status.token === "valid" || "calls" in status) return { token };
+  return { code: "unauthorized", message: `The token ${status.token ? "has expired" : "is wrong"}.` };
+}
+
+/** @param {Record<string, string>} [headers] */
+async function askReady(headers) {
+  const response = await get("readyz", headers);
+  if (response?.status === 503) throw new CallError("not_ready");
+  if (!response?.ok) throw new CallError("unreachable");
+  return (await response.json().catch(() => null)) ?? {};
+}
+
+/** @param {string} key */
+function bearer(key) {
+  return { Authorization: `Bearer ${key}` };
 }
 
 /**

@@ -1,14 +1,16 @@
 import { presetsFor } from "./presets.js";
-import { recall, remember } from "./storage.js";
+import { forget, recall, remember } from "./storage.js";
 
 /** @import { Engine } from "./client/index.js" */
 
-export const MAX_PROMPT_CHARACTERS = 2000;
+export const MAX_PROMPT_CHARACTERS = 65_536; // the server's limit
 
 const DEFAULTS = {
   preset: "default",
   /** The user's own, in place of the preset's. */
   prompt: /** @type {string | null} */ (null),
+  /** The user's own, while the preset's is used. */
+  spare_prompt: "",
   voice: "default",
   half_duplex: false,
   barge_in: true,
@@ -23,7 +25,7 @@ const DEFAULTS = {
 /** @typedef {typeof DEFAULTS} Values */
 
 /** @param {unknown} value */
-const isText = (value) => typeof value === "string" && value.length <= MAX_PROMPT_CHARACTERS;
+const isText = (value) => typeof value === "string";
 /** @type {(low: number, high: number) => (value: unknown) => boolean} */
 const within = (low, high) => (value) => typeof value === "number" && value >= low && value <= high;
 
@@ -31,6 +33,7 @@ const within = (low, high) => (value) => typeof value === "number" && value >= l
 const CHECKS = {
   preset: isText,
   prompt: isText,
+  spare_prompt: isText,
   voice: isText,
   half_duplex: (value) => typeof value === "boolean",
   barge_in: (value) => typeof value === "boolean",
@@ -50,23 +53,46 @@ const TURN_SETTINGS = new Map([
 
 /** The user's choices. One origin may serve another engine tomorrow, so they are fitted to it only when used. */
 export class Settings {
-  /** @type {Readonly<Values>} */
-  values;
+  /** @type {Partial<Values>} changes that the browser would not store */
+  #unsaved = {};
+  #onChange;
 
-  constructor() {
+  /** @param {(stored: boolean) => void} [onChange] by this tab */
+  constructor(onChange) {
+    this.#onChange = onChange;
+  }
+
+  /** @returns {Readonly<Values>} read anew each time, since another tab may have changed them */
+  get values() {
     const stored = recall("settings");
     const valid = Object.entries(CHECKS).filter(([name, check]) => check(stored[name]));
-    this.values = { ...DEFAULTS, ...Object.fromEntries(valid.map(([name]) => [name, stored[name]])) };
+    return {
+      ...DEFAULTS,
+      ...Object.fromEntries(valid.map(([name]) => [name, stored[name]])),
+      ...this.#unsaved,
+    };
   }
 
   /** @param {Partial<Values>} changes */
   change(changes) {
-    this.values = { ...this.values, ...changes };
-    remember("settings", this.values);
+    const unsaved = { ...this.#unsaved, ...changes };
+    const stored = remember("settings", { ...recall("settings"), ...unsaved });
+    this.#unsaved = stored ? {} : unsaved;
+    this.#onChange?.(stored);
   }
 
   reset() {
-    this.change(DEFAULTS);
+    this.#unsaved = {};
+    forget("settings");
+    this.#onChange?.(true);
+  }
+
+  /** Changes between the user's own prompt and the preset's, and loses neither. */
+  swapPrompt() {
+    const { prompt, spare_prompt: spare } = this.values;
+    this.change(
+      prompt === null ? { prompt: spare, spare_prompt: "" } : { prompt: null, spare_prompt: prompt },
+    );
   }
 
   /** @param {Engine} engine */

@@ -32,3 +32,24 @@ export function remember(name, fields, store = "localStorage") {
     return false;
   }
 }
+
+/**
+ * @param {string} name
+ * @param {Store} [store]
+ */
+export function forget(name, store = "localStorage") {
+  try {
+    globalThis[store].removeItem(`duplex-server.${name}`);
+  } catch {
+    // Where storage is forbidden, there is nothing in it.
+  }
+}
+
+/**
+ * @param {string} name
+ * @param {() => void} onChange by another tab, or perhaps while this page was kept for the back button
+ */
+export function watch(name, onChange) {
+  addEventListener("storage", ({ key }) => (key === null || key === `duplex-server.${name}`) && onChange());
+  addEventListener("pageshow", ({ persisted }) => persisted && onChange());
+}

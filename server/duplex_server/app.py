@@ -49,6 +49,8 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             await access.key_of(request)
             load = {"calls": status.calls, "queue": status.waiting, "recognisers": status.recognisers}
             shown = {"engine": public_facts(info), **load, "vitals": status.vitals}
+        if token := access.token_state(request):
+            shown["token"] = token
         return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
 
     @app.websocket("/v1/realtime")

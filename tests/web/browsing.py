@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 from tests.paths import VECTORS
 
 MICROPHONE = VECTORS / "inputs" / "speech.wav"
+TAP = Path(__file__).with_name("tap.js")
 DESKTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 360, "height": 640}
 WITHOUT_OPUS = "delete window.AudioEncoder; delete window.AudioDecoder;"
@@ -44,16 +45,28 @@ def tapped_page(browser: Browser, **options) -> Iterator[Page]:
     """A page that may use the microphone, with tap.js in it. An uncaught exception there fails the test."""
     with browser.new_context(permissions=["microphone", "camera"], **options) as context:
         context.set_default_timeout(PATIENCE_MS)
-        context.add_init_script(path=Path(__file__).with_name("tap.js"))
-        page = context.new_page()
+        context.add_init_script(path=TAP)
         errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
+        context.on("weberror", lambda error: errors.append(error.error))
+        yield context.new_page()
         assert not errors
 
 
-def press(page: Page, button: str) -> None:
-    page.get_by_role("button", name=button, exact=True).click()
+def press(within: Page | Locator, button: str) -> None:
+    within.get_by_role("button", name=button, exact=True).click()
+
+
+def send(page: Page, text: str) -> None:
+    box = page.get_by_role("textbox", name="Message")
+    box.fill(text)
+    box.press("Enter")
+
+
+def saved(within: Page | Locator, button: str) -> Path:
+    page = within if isinstance(within, Page) else within.page
+    with page.expect_download() as download:
+        press(within, button)
+    return download.value.path()
 
 
 def expect_state(page: Page, label: str) -> None:

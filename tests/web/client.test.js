@@ -9,8 +9,8 @@ const STEERED = { ...ALL, resume: false };
 test("the public names are those of the manual", () => {
   assert.deepEqual(Object.keys(library), ["INPUT_RATE", "OUTPUT_RATE", "RealtimeClient"]);
   assert.deepEqual(Object.getOwnPropertyNames(library.RealtimeClient.prototype).sort(), [
-    ...["close", "constructor", "history", "interrupt", "pause", "reportPlayed", "respond"],
-    ...["sendAudio", "sendImage", "sendText", "sendToolResult", "unpause"],
+    ...["close", "configure", "constructor", "history", "interrupt", "pause", "reportPlayed", "respond"],
+    ...["sendAudio", "sendImage", "sendText", "sendToolResult", "textsDelivered", "unpause"],
   ]);
 });
 
@@ -42,6 +42,8 @@ test("a key that no subprotocol can hold is exchanged for a token, or refused", 
   [status, body] = [401, { error: { message: "Wrong." } }];
   const { sockets, events } = await connect(t, { key: "a/b=" });
   assert.deepEqual([sockets, events], [[], [{ type: "failure", code: "unauthorized", message: "Wrong." }]]);
+  status = 429;
+  assert.equal((await connect(t, { key: "a/b=" })).events[0].code, "too_many_wrong_keys");
 });
 
 test("init waits for the queue, however long, and audio for the session", async (t) => {
@@ -66,6 +68,7 @@ test("init waits for the queue, however long, and audio for the session", async 
   assert.deepEqual(events, [
     { type: "queued", position: 2 },
     { type: "queued", position: 1 },
+    { type: "admitted" },
     { type: "ready", engine: { speech: false }, extensions: {}, recording: false },
   ]);
 });

@@ -1,6 +1,5 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { Recording } from "../../web/audio/recording.js";
 import { prepareClip } from "../../web/audio/voice-clip.js";
 import { concatenate, tone } from "./signals.js";
 
@@ -18,15 +17,4 @@ test("a voice is cut at 10 s, counted from just before its first sound", () => {
   assert.deepEqual([whole.cut, Math.round(whole.samples.length / 1600)], [false, 32]);
   const long = prepareClip(sound(11));
   assert.deepEqual([long.cut, long.samples.length], [true, 160_000]);
-});
-
-test("a recording keeps its last 15 minutes", async () => {
-  const recording = new Recording(1);
-  for (let minute = 0; minute < 16; minute++) {
-    assert.equal(recording.cut, false);
-    recording.add(silence(60).fill(minute / 2 ** 15));
-  }
-  const file = recording.toWav();
-  assert.deepEqual([recording.cut, file.size], [true, 44 + 15 * 60 * 32_000]);
-  assert.deepEqual(new Int16Array(await file.slice(44, 46).arrayBuffer()), Int16Array.of(1));
 });

@@ -42,7 +42,9 @@ class StandIn:
         self.created = {"extensions": {"audio": {"input": "pcm16", "output": "pcm16"}, "playback": True, "pause": True}}
         self.socket = None
         self.received = []
+        self.voices = []
         page.route("**/web/readyz", lambda route: route.fulfill(status=self.ready_status, json={"engine": self.engine}))
+        page.route("**/web/v1/voices", lambda route: route.fulfill(json={"data": [{"id": id} for id in self.voices]}))
         page.route_web_socket("**/web/v1/realtime*", self._accept)
 
     def _accept(self, socket):
@@ -71,6 +73,16 @@ class StandIn:
     def latest(self, kind):
         wait_until(self.page, lambda: self.events(kind))
         return self.events(kind)[-1]
+
+    def in_another_tab(self):
+        other = StandIn(self.page.context.new_page(), self.url)
+        other.engine = self.engine
+        other.page.goto(self.url)
+        return other
+
+    def answer(self, text, reply=1):
+        self.delta("text", reply=reply, text=text)
+        self.delta("listen", reply=reply, text="")
 
     def dial(self):
         self.page.goto(self.url)

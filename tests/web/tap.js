@@ -43,6 +43,13 @@ AudioNode.prototype.connect = function (target, ...rest) {
   return connect.call(this, target, ...rest);
 };
 
+globalThis.AudioWorkletNode &&= class extends AudioWorkletNode {
+  constructor(context, name, options) {
+    super(context, name, options);
+    if (name === "capture") tap.capture = this;
+  }
+};
+
 globalThis.AudioContext = class extends AudioContext {
   constructor(options) {
     // Stands in for a sound card of another rate.

@@ -1,7 +1,9 @@
 """From microphone to loudspeaker, through the real server and a small model."""
 
+import base64
 import io
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import soundfile
 import soxr
 from PIL import Image
 from playwright.sync_api import expect
-from scipy.signal import correlate
+from scipy.signal import butter, correlate, sosfiltfilt
 
 from duplex_model.resources import ASSETS
 from duplex_server.media.audio_codecs import OpusDecoder
@@ -28,6 +30,9 @@ from tests.web.browsing import (
     press,
     say,
 )
+from tests.web.firefox import firefox_page
+
+REPLIES = r"[...document.querySelectorAll('.assistant')].map((turn) => turn.textContent).join('').replace(/\s/g, '')"
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +42,12 @@ def server(tmp_path_factory):
     # The scripted schedule makes sure that it speaks, whatever it hears.
     with serve("--model", folder, "--device", "cpu", "--random-weights") as served:
         yield served
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def either_page(request):
+    with firefox_page() if request.param == "firefox" else nullcontext(request.getfixturevalue("page")) as page:
+        yield page
 
 
 def decoded(frames):
@@ -85,6 +96,37 @@ class Wire:
         return [event[kind] for event in self.received if event.get("kind") == kind]
 
 
+class WireInPage(Wire):
+    """The same as the page itself records it, since WebDriver BiDi does not show a WebSocket's messages."""
+
+    def __init__(self, page):
+        self._page = page
+        self.sent, self.received, self.speech = [], [], []
+        page.add_init_script("""globalThis.wire = { sent: [], received: [] };
+            globalThis.WebSocket = class extends WebSocket {
+                constructor(...args) {
+                    super(...args);
+                    this.addEventListener("message", ({ data }) => wire.received.push(data));
+                }
+                send(data) {
+                    if (typeof data !== "string") wire.sent.push(data);
+                    super.send(data);
+                }
+            }""")
+
+    def wait_for_unit(self, index):
+        self._page.wait_for_function(
+            "index => wire.received.some((data) => data.length && JSON.parse(data).chunk_index >= index)", arg=index
+        )
+
+    def read(self):
+        sent, received = self._page.evaluate("""() => [wire.sent, wire.received].map((all) => all.map((data) =>
+            typeof data === "string" ? data : btoa(String.fromCharCode(...new Uint8Array(data)))))""")
+        self.sent = [base64.b64decode(frame) for frame in sent]
+        for message in received:
+            self._receive(message if message.startswith("{") else base64.b64decode(message))
+
+
 def likeness(part, whole):
     """The best normalised correlation of `part` with any stretch of `whole`: 1 for a scaled copy."""
     part, whole = part.astype(float), whole.astype(float)
@@ -98,31 +140,34 @@ def voice_band(samples, rate):
     return soxr.resample(soxr.resample(samples, rate, 8000), 8000, 48_000)
 
 
+def above_pitch(samples):
+    """An echo canceller's high-pass filter shifts the phase of a voice's lowest harmonics."""
+    return sosfiltfilt(butter(4, 500, "highpass", fs=16_000, output="sos"), samples)
+
+
 def loudest(samples, length):
     start = correlate(samples**2, np.ones(length), "valid").argmax()
     return samples[start : start + length]
 
 
-def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus(page, server):
-    wire = Wire(page)
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
+def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus(either_page, server):
+    page, wire = either_page, WireInPage(either_page)
     page.goto(server.url)
-    press(page, "Settings")
-    page.get_by_label("Stop when I speak over it").uncheck()  # this microphone never stops
-    page.get_by_label("Speak like").select_option("john")
-    press(page, "Done")
-    press(page, "Start call")
-    expect(page.get_by_text("random weights")).to_be_visible()
+    page.click("#show-settings")
+    page.select_option("#voice", "john")
+    page.click("#barge_in")  # off, since this microphone never stops
+    page.click("#settings .heading button")
+    page.click("#call")
+    page.wait_for_function("() => document.body.innerText.includes('random weights')")
     page.wait_for_function("() => document.querySelector('meter').value > 0.2")
     assert page.evaluate("tap.microphones[0].getSettings().echoCancellation")
-    page.wait_for_function("() => tap.audibleSeconds > 2")
-    expect(page.locator(".assistant").first).not_to_be_empty()
+    page.wait_for_function("() => tap.audibleSeconds > 2 && document.querySelector('.assistant') !== null")
     wire.wait_for_unit(3)
-    press(page, "End call")
+    page.click("#call")
     expect_devices_released(page)
+    wire.read()
 
-    shown = "".join("".join(page.locator(".assistant").all_text_contents()).split())
+    shown = page.evaluate(REPLIES)
     assert "".join("".join(wire.deltas("text")).split()).startswith(shown)
 
     # A busy machine leaves gaps between the pieces, and can break one. A wrong decoder or rate would spoil both.
@@ -133,11 +178,27 @@ def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus
     assert len(microphone) / len(wire.sent) == pytest.approx(640, abs=5)
     assert sum(len(frame) - 8 for frame in wire.sent) * 8 / (len(microphone) / 16_000) < 30_000
     # The browser's noise suppression reshapes the sound, and a busy machine may drop some of it.
-    sent = loudest(microphone, 4000)
-    assert likeness(voice_band(sent, 16_000), voice_band(*soundfile.read(MICROPHONE))) > 0.7
+    sent, spoken = loudest(above_pitch(microphone), 4000), above_pitch(soundfile.read(MICROPHONE)[0])
+    assert likeness(voice_band(sent, 16_000), voice_band(spoken, 16_000)) > 0.7
 
     assert not [event for event in wire.received if event["type"] in ("session.warning", "error")]
+    requests = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+    assert requests
     assert all(url.removeprefix("blob:").startswith(server.url) for url in requests)
+
+    page.goto(f"{server.url}/?again")
+    page.click("#show-recent")
+    page.click("summary")
+    page.wait_for_function(f"shown => {REPLIES} === shown", arg=shown)
+    page.evaluate("""() => { HTMLAnchorElement.prototype.click = function () { tap.download = this.href; }; }""")
+    page.click("details [name=audio]")
+    page.wait_for_function("() => tap.download")
+    peaks = page.evaluate("""async () => {
+        const file = await (await fetch(tap.download)).arrayBuffer();
+        const sound = await new OfflineAudioContext(2, 1, 16000).decodeAudioData(file);
+        return [0, 1].map((side) => sound.getChannelData(side).reduce((peak, sample) => Math.max(peak, sample)));
+    }""")
+    assert min(peaks) > 0.001
 
 
 def test_a_half_duplex_call_answers_once_the_caller_has_finished_and_shows_the_wait(page, server):

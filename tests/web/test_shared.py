@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from duplex_server.auth.keys import Key
+from duplex_server.auth.tokens import issue_token
 from tests.server.fakes import PROGRAM
 from tests.serving import serve, shared_link
 from tests.web.browsing import (
@@ -20,11 +22,13 @@ from tests.web.browsing import (
     expect_to_fit,
     press,
     tapped_page,
+    wait_until,
 )
 from tests.web.proxy import proxy_to
 
 KEY = 'a/key="with"%41,#signs&<>'
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
+EVERYWHERE = "JSON.stringify([location.href, localStorage, sessionStorage])"
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +50,16 @@ def page(browser):
         yield page
 
 
+def new_token(page, server):
+    return page.request.post(f"{server.url}/v1/realtime/client_secrets", headers=AUTHORISED).json()["value"]
+
+
 def test_a_wrong_key_is_explained_and_the_right_one_is_remembered(page, server, fragment):
     page.goto(server.url)
     expect_state(page, "This server needs a key")
-    page.goto(f"{server.url}/#key=cut%20short")
+    page.goto(f"{server.url}/?first#key=cut%20short")
     expect(page.get_by_role("alert")).to_contain_text("The key was not accepted")
+    assert "short" not in page.evaluate(EVERYWHERE)
     expect_to_fit(page)
     page.get_by_label("Key or link").fill(server.url + fragment)
     press(page, "Use this key")
@@ -71,6 +80,53 @@ def test_a_wrong_key_is_explained_and_the_right_one_is_remembered(page, server, 
     expect_state(page, "This server needs a key")
 
 
+def test_a_forgotten_key_is_gone_from_every_tab_and_from_the_history(page, server, fragment):
+    page.goto(f"{server.url}/{fragment}")
+    expect_state(page, "Ready when you are")
+    page.wait_for_function("() => localStorage.length")
+    assert "#" not in page.url
+    token = new_token(page, server)
+    other = page.context.new_page()
+    other.goto(f"{server.url}/#key={token}")
+    away = page.context.new_page()
+    away.goto(f"{server.url}/#key={token}")
+    away.goto(f"{server.url}/healthz")
+    page.goto(f"{server.url}/?later")
+    press(page, "Settings")
+    press(page, "Forget the key")
+    page.go_back()
+    away.go_back()
+    for tab in (page, other, away):
+        expect_state(tab, "This server needs a key")
+        everywhere = tab.evaluate(EVERYWHERE)
+        assert not [secret for secret in (token, fragment.removeprefix("#key=")) if secret in everywhere]
+
+
+def test_the_newest_key_that_works_wins_and_a_bad_one_is_named_at_once(page, server, fragment):
+    def stored():
+        return page.evaluate("JSON.parse(localStorage['duplex-server.key'] ?? '{}').key")
+
+    expired = issue_token(Key(KEY), 1)
+    page.goto(f"{server.url}/#key={expired}")
+    expect(page.get_by_role("alert")).to_contain_text("The token has expired")
+    page.get_by_label("Key or link").fill(KEY)
+    press(page, "Use this key")
+    expect_state(page, "Ready when you are")
+    assert stored() == KEY
+    page.goto(f"{server.url}/{fragment}")
+    wait_until(page, lambda: stored() == fragment.removeprefix("#key="))
+    page.goto(f"{server.url}/#key=wrong")
+    expect(page.locator("#warning")).to_contain_text("The new key was not accepted")
+    assert stored() == fragment.removeprefix("#key=")
+
+    # As the first release stored it.
+    page.evaluate("key => { localStorage['duplex-server.key'] = JSON.stringify({ version: 1, key }); }", KEY)
+    page.reload()
+    press(page, "Start call")
+    expect_state(page, "Listening")
+    press(page, "End call")
+
+
 def test_a_key_with_signs_lists_the_voices_and_a_token_waits_its_turn(page, server):
     page.request.post(f"{server.url}/v1/voices?name=kept", headers=AUTHORISED, data=MICROPHONE.read_bytes())
     sent = []
@@ -84,9 +140,10 @@ def test_a_key_with_signs_lists_the_voices_and_a_token_waits_its_turn(page, serv
     assert json.loads(sent[0])["payload"]["voice"] == "kept"
     expect(page.locator("#recording")).to_be_hidden()
 
-    token = page.request.post(f"{server.url}/v1/realtime/client_secrets", headers=AUTHORISED).json()["value"]
+    token = new_token(page, server)
     with tapped_page(page.context.browser, ignore_https_errors=True) as second:
         second.goto(f"{server.url}/#key={token}")
+        second.reload()
         press(second, "Start call")
         press(second, "Leave queue")
         press(second, "Start call")
@@ -131,6 +188,7 @@ def test_an_installed_page_starts_with_the_key_and_has_its_icons(page, server, f
     for path, size in icons.items():
         image = Image.open(io.BytesIO(page.request.get(f"{server.url}/{path}").body()))
         assert (image.format, f"{image.width}x{image.height}") == ("PNG", size)
+    page.wait_for_function("() => localStorage.length")
     page.goto(parsed["manifest"]["startUrl"])
     assert "#" not in page.url
     press(page, "Start call")
@@ -139,7 +197,17 @@ def test_an_installed_page_starts_with_the_key_and_has_its_icons(page, server, f
 
     page.add_init_script("navigator.standalone = false")  # as in Safari, which then installs the address as it is
     page.goto(f"{server.url}/?safari{fragment}")
-    assert (page.locator("[rel=manifest]").count(), page.url.endswith(fragment)) == (0, True)
+    press(page, "Settings")
+    assert (page.locator("[rel=manifest]").count(), "#" in page.url) == (0, False)
+    press(page, "Install with the key")
+    assert page.evaluate("location.hash") == fragment
+    press(page, "Forget the key")
+    expect_state(page, "This server needs a key")
+    assert page.evaluate("location.hash") == ""
+
+    page.add_init_script("navigator.standalone = true")  # installed, so it starts at that address every time
+    page.goto(f"{server.url}/?installed{fragment}")
+    expect_state(page, "This server needs a key")
 
 
 @pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -166,4 +234,5 @@ def test_a_call_outlives_its_connection_with_nothing_lost_or_repeated(page, serv
         expect_state(page, "Listening")
         assert page.evaluate("tap.audibleSeconds") == pytest.approx(2, abs=0.1)
         expect(page.locator("#warning")).to_be_empty()
+        expect(page.locator(".caller")).to_have_class(["caller"] * 2)
         press(page, "End call")

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 from playwright.sync_api import expect
 
-from tests.web.browsing import expect_state, heard, press, tone, wait_until
+from tests.web.browsing import expect_state, heard, press, saved, tone, wait_until
 
 
 def wait_for_peak(page, level):
@@ -70,6 +70,7 @@ def test_a_pause_holds_both_sides_and_the_button_interrupts(page, stand_in):
     assert "frame" not in [event["type"] for event in since_pause]
     assert not page.evaluate("tap.microphones[0].enabled")
 
+    page.get_by_role("button", name="Interrupt").click(force=True)  # it is greyed, and must keep the held reply
     stand_in.send(type="session.unpaused")  # as after typed text
     wait_for_peak(page, 0.5)
     assert page.evaluate("tap.microphones[0].enabled")
@@ -77,6 +78,7 @@ def test_a_pause_holds_both_sides_and_the_button_interrupts(page, stand_in):
     expect_state(page, "Listening")
     wait_for_peak(page, 0)
     cancel = stand_in.latest("response.cancel")
+    assert len(stand_in.events("response.cancel")) == 1
     assert cancel["reply"] == 1
     assert 0 < cancel["played_ms"] <= 1000 * page.evaluate("tap.audibleSeconds")
 
@@ -89,11 +91,31 @@ def test_the_saved_audio_has_each_side_as_it_was_heard(page, stand_in):
     press(page, "Interrupt")
     page.wait_for_function("() => tap.silentSeconds > 0.2")
     press(page, "End call")
-    with page.expect_download() as download:
-        press(page, "Save audio")
-    sound, rate = soundfile.read(download.value.path())
+    sound, rate = soundfile.read(saved(page, "Save audio"))
     caller, assistant = sound.T
     assert np.abs(caller).max() > 0.02
     assert np.abs(np.fft.rfft(assistant)).argmax() * rate / len(assistant) == pytest.approx(500, abs=2)
     first, last = np.flatnonzero(np.abs(assistant) > 0.01)[[0, -1]]
     assert (last - first) / rate == pytest.approx(page.evaluate("tap.audibleSeconds"), abs=0.02)
+
+
+def test_ending_during_a_reply_marks_it_and_its_unheard_words(page, stand_in):
+    stand_in.start_call()
+    stand_in.speak(tone(500, 0.2))
+    stand_in.answer("Heard out.")
+    page.wait_for_function("() => tap.audibleSeconds > 0.15 && tap.silentSeconds > 0.2")
+    stand_in.delta("text", reply=2, text="It begins,")
+    stand_in.speak(tone(500, 25), reply=2)
+    stand_in.answer(" and it goes on.", reply=2)
+    page.wait_for_function("() => tap.audibleSeconds > 0.5")
+    press(page, "End call")
+    expect(page.locator(".assistant")).to_have_class(["assistant", "assistant cut"])
+    expect(page.locator(".cut s")).to_have_text("and it goes on.")
+    assert saved(page, "Save transcript").read_text().splitlines() == [
+        "Assistant: Heard out.",
+        "Assistant: It begins, [cut off; not heard: and it goes on.]",
+    ]
+    press(page, "Continue")
+    expect_state(page, "Listening")
+    history = stand_in.latest("session.init")["payload"]["history"]
+    assert [message["content"] for message in history] == ["Heard out.", "It begins,"]

@@ -8,22 +8,25 @@ const MICROPHONE_ERRORS = {
   NotAllowedError: "microphone_denied",
   SecurityError: "microphone_denied",
   NotFoundError: "microphone_missing",
-  NotReadableError: "microphone_busy",
-  AbortError: "microphone_busy",
 };
+const START_MS = 5000;
+// With PulseAudio, Firefox freezes the tab for good if `outputLatency` is read during an audio callback.
+const LATENCY_UNREADABLE = /Linux.*Firefox\//.test(navigator.userAgent);
+const USUAL_LATENCY_MS = 40;
 const PROCESSING = { channelCount: 1, echoCancellation: true, noiseSuppression: true, autoGainControl: true };
 
 /**
  * @typedef {object} DeviceListener
  * @property {(microphone: Float32Array, loudspeaker: Float32Array) => void} onCapture 40 ms at `INPUT_RATE`
  * @property {(status: PlayerStatus) => void} [onPlayer]
+ * @property {(error: CallError) => void} onMicrophoneLost
  * @property {(error: CallError) => void} onFailure
  */
 
 /** @returns {CallError | null} what rules out any call from this page in this browser */
 export function missingSupport() {
   if (!isSecureContext) return new CallError("insecure_origin");
-  if (!navigator.mediaDevices || !globalThis.AudioWorkletNode) return new CallError("unsupported_browser");
+  if (!globalThis.AudioWorkletNode) return new CallError("unsupported_browser");
   return null;
 }
 
@@ -54,37 +57,48 @@ export class AudioDevices {
   }
 
   get outputLatencyMs() {
+    if (LATENCY_UNREADABLE) return USUAL_LATENCY_MS;
     return 1000 * (this.#context.baseLatency + (this.#context.outputLatency ?? 0));
   }
 
-  /** @param {string} microphone a device's id, or empty for the default */
-  async open(microphone) {
+  /** Until there is a microphone, silence is captured. */
+  async open() {
     await Promise.all(
       ["capture.worklet.js", "playback.worklet.js"].map((file) =>
         this.#context.audioWorklet.addModule(new URL(file, import.meta.url)),
       ),
-    );
+    ).catch(() => {
+      throw new CallError("unreachable");
+    });
     if (this.#closed) return;
     const listener = this.#listener;
     this.#capture = this.#addWorklet("capture", 2, ([heard, played]) => listener.onCapture(heard, played));
     this.#player = this.#addWorklet("playback", 0, (status) => listener.onPlayer?.(status));
     this.#player.connect(this.#capture, 0, 1);
-    await this.useMicrophone(microphone);
-    if (!this.#closed) await this.#context.resume();
   }
 
-  /** @param {string} id */
+  /** @returns {Promise<boolean>} false if sound does not start, as in Firefox on a machine with no sound device */
+  async start() {
+    if (this.#closed) return false;
+    await Promise.race([this.#context.resume(), new Promise((resolve) => setTimeout(resolve, START_MS))]);
+    return this.#context.state === "running";
+  }
+
+  /**
+   * @param {string} id of a device, or empty for the default
+   * @throws {CallError}
+   */
   async useMicrophone(id) {
     if (!this.#capture) return;
     const request = ++this.#requests;
     this.#releaseMicrophone(); // first, because a phone runs one microphone at a time
+    if (!navigator.mediaDevices) throw new CallError("microphone_missing");
     const stream = await openDevice("audio", PROCESSING, id).catch((error) => {
-      const code = MICROPHONE_ERRORS[error.name];
-      throw code ? new CallError(code) : error;
+      throw new CallError(MICROPHONE_ERRORS[error.name] ?? "microphone_busy");
     });
     // The call may have been ended, or another microphone picked, while the browser was asking for permission.
     if (this.#closed || request !== this.#requests) return release(stream);
-    stream.getTracks()[0].onended = () => this.#listener.onFailure(new CallError("microphone_lost"));
+    stream.getTracks()[0].onended = () => this.#listener.onMicrophoneLost(new CallError("microphone_lost"));
     this.#source = this.#context.createMediaStreamSource(stream);
     this.#source.connect(this.#capture);
     this.mute(this.#muted);

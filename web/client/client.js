@@ -18,7 +18,12 @@ const REPLY_MODULUS = 2 ** 16;
 export class RealtimeClient {
   #onEvent;
   #link;
+  /** @type {object | null} of `session.init`, until that is sent */
   #payload = {};
+  #queued = false;
+  #texts = 0;
+  /** @type {number[]} the numbers of the messages with typed text that may not have arrived */
+  #textSeqs = [];
   #history;
   #transcripts;
   #hasSpoken = false;
@@ -56,6 +61,7 @@ export class RealtimeClient {
       onConnection: (connected) => this.#emit({ type: connected ? "resumed" : "reconnecting" }),
       onLost: (code) => this.#fail(code),
     });
+    this.configure(options);
     this.#open(address, options).catch((error) => this.#fail("unreachable", String(error)));
   }
 
@@ -67,6 +73,24 @@ export class RealtimeClient {
       );
     }
     return this.#history.messages;
+  }
+
+  /** How many of the texts that `sendText` took the server has confirmed. It does so each second. */
+  get textsDelivered() {
+    return this.#texts - this.#unconfirmed().length;
+  }
+
+  /**
+   * Replaces these options while the call waits for a slot.
+   *
+   * @param {Pick<Options, "prompt" | "voice" | "settings">} options
+   * @returns {boolean} false once it is too late
+   */
+  configure({ prompt, voice, settings }) {
+    if (!this.#payload) return false;
+    const clip = typeof voice === "string" ? voice : voice && { ref_audio_base64: toBase64(voice) };
+    Object.assign(this.#payload, { system_prompt: prompt, voice: clip, config: settings });
+    return true;
   }
 
   /**
@@ -100,8 +124,11 @@ export class RealtimeClient {
   sendText(text) {
     if (this.#state !== "live" || this.#behind) return false;
     const taken = this.#link.send({ type: "input.standalone", contents: [{ kind: "text", text }] });
-    if (taken) this.#history.addText(text);
-    return taken;
+    if (!taken) return false;
+    this.#history.addText(text);
+    this.#texts++;
+    if (this.#link.resumable) this.#textSeqs = [...this.#unconfirmed(), this.#link.progress.sent];
+    return true;
   }
 
   /**
@@ -171,20 +198,22 @@ export class RealtimeClient {
    * @param {string | URL} address
    * @param {Options} options
    */
-  async #open(address, { key, prompt, voice, tools, history, settings, opus = true }) {
+  async #open(address, { key, tools, history, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
-      system_prompt: prompt,
-      voice: typeof voice === "string" ? voice : voice && { ref_audio_base64: toBase64(voice) },
+      ...this.#payload,
       tools,
       history,
-      config: settings,
       extensions: { audio, transcripts: this.#transcripts, playback: true, pause: true, resume: true },
     };
     const pass = !key || fitsSubprotocol(key) ? { token: key } : await requestToken(address, key);
     if ("code" in pass) return this.#fail(pass.code, pass.message);
     this.#link.open(pass.token ? ["map.realtime", `bearer.${pass.token}`] : []);
+  }
+
+  #unconfirmed() {
+    return this.#textSeqs.filter((seq) => seq > this.#link.progress.acknowledged);
   }
 
   /** Only for a call that cannot be resumed, which keeps nothing. */
@@ -219,9 +248,12 @@ export class RealtimeClient {
     switch (message.type) {
       case "session.queued":
       case "session.queue_update":
+        this.#queued = true;
         return ordered.pass({ type: "queued", position: message.position });
       case "session.queue_done":
-        return void this.#link.send({ type: "session.init", payload: this.#payload });
+        if (this.#payload) this.#link.send({ type: "session.init", payload: this.#payload });
+        this.#payload = null;
+        return this.#queued ? ordered.pass({ type: "admitted" }) : undefined;
       case "session.created":
         return this.#begin(message);
       case "frame":

@@ -54,7 +54,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  *   | {type: "reply_end", reply: number, incomplete: boolean}
  *   | {type: "duck" | "unduck" | "flush", reply: number}
  *   | {type: "metrics", unit: number | null, metrics: Record<string, number>}
- *   | {type: "paused" | "unpaused" | "reconnecting" | "resumed"}
+ *   | {type: "admitted" | "paused" | "unpaused" | "reconnecting" | "resumed"}
  *   | {type: "warning", code: string, message: string}
  *   | {type: "failure", code: string, message: string, retry_after_s?: number}} ClientEvent
  */

@@ -4,6 +4,7 @@ const TIMEOUT_MS = 10_000;
 const REFUSALS = new Map([
   [401, "unauthorized"],
   [403, "forbidden"],
+  [429, "too_many_wrong_keys"],
 ]);
 
 /**

@@ -45,6 +45,7 @@ export class Link {
   #ticket = null;
   #sentSeq = 0;
   #receivedSeq = 0;
+  #acknowledgedSeq = 0;
   /** @type {{seq: number, data: string | Uint8Array<ArrayBuffer>, staleAt: number, audioMs: number}[]} */
   #kept = [];
   #keptAudioMs = 0;
@@ -74,6 +75,11 @@ export class Link {
   /** Whether what is sent is kept until the server has it. */
   get resumable() {
     return this.#ticket !== null;
+  }
+
+  /** The number of the latest message that was sent, and of the latest that the server has confirmed. */
+  get progress() {
+    return { sent: this.#sentSeq, acknowledged: this.#acknowledgedSeq };
   }
 
   /** The audio that the server has yet to acknowledge, as a share of what may be kept. */
@@ -218,6 +224,7 @@ export class Link {
   /** @param {number} acknowledgedSeq */
   #forget(acknowledgedSeq) {
     const now = Date.now();
+    if (acknowledgedSeq > this.#acknowledgedSeq) this.#acknowledgedSeq = acknowledgedSeq;
     this.#kept = this.#kept.filter(({ seq, staleAt }) => seq > acknowledgedSeq && staleAt >= now);
     this.#keptAudioMs = this.#kept.reduce((sum, { audioMs }) => sum + audioMs, 0);
   }

@@ -29,9 +29,11 @@ export function fromPcm16(bytes) {
 
 /** @param {Float32Array} samples */
 export function toPcm16(samples) {
-  return Int16Array.from(samples, (sample) =>
-    Math.max(-FULL_SCALE, Math.min(FULL_SCALE - 1, Math.round(sample * FULL_SCALE))),
-  );
+  const pcm = new Int16Array(samples.length);
+  for (let i = 0; i < pcm.length; i++) {
+    pcm[i] = Math.max(-FULL_SCALE, Math.min(FULL_SCALE - 1, Math.round(samples[i] * FULL_SCALE)));
+  }
+  return pcm;
 }
 
 /**

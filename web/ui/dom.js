@@ -38,6 +38,11 @@ export function setChoices(id, choices, chosen) {
   );
 }
 
+/** @param {string} id */
+export function dialog(id) {
+  return /** @type {HTMLDialogElement} */ (element(id));
+}
+
 /**
  * @param {string} name
  * @param {Blob} file

@@ -1,5 +1,7 @@
 // What the page says about failures, warnings and about the engine.
 
+import { MAX_CALL_AUDIO_MINUTES } from "../calls/recorder.js";
+
 /** @type {[string, string]} */
 const FULL = ["The server is full", "It is holding as many calls as it can. {retry}"];
 
@@ -16,6 +18,7 @@ const FAILURES = new Map(
       "It is wrong or has expired. Enter another key, or the whole link. A shared server's link changes each " +
         "time it starts.",
     ],
+    too_many_wrong_keys: ["The server is busy checking keys", "It has had too many wrong ones. {retry}"],
     forbidden: [
       "The server does not allow this address",
       "Open the page at the address that the server printed, or show this to whoever runs it.",
@@ -27,7 +30,7 @@ const FAILURES = new Map(
     ],
     idle_timeout: [
       "The call was idle for too long",
-      "The server ends a call in which it hears nothing. Start a new one, and check that it is not muted.",
+      "The server ends a call in which nobody speaks or types. If you did speak, check your microphone.",
     ],
     call_timeout: [
       "The call reached its time limit",
@@ -41,18 +44,21 @@ const FAILURES = new Map(
       "This browser cannot make calls",
       "It lacks the audio features that a call needs. Use a current Chrome, Edge, Firefox or Safari.",
     ],
-    microphone_denied: [
-      "The microphone is blocked",
-      "Allow it for this site, from the icon beside the address bar, and start the call again.",
+    microphone_denied: ["The microphone is blocked", "Allow it from the icon beside the address bar."],
+    microphone_missing: ["No microphone was found", "Connect one to talk."],
+    microphone_busy: ["The microphone could not be opened", "Another app may be using it."],
+    microphone_lost: ["The microphone stopped", "It was unplugged, or its permission was withdrawn."],
+    no_sound_device: [
+      "The browser could not start any sound",
+      "Connect a loudspeaker or headphones to talk.",
     ],
-    microphone_missing: ["No microphone was found", "Connect one and start the call again."],
-    microphone_busy: [
-      "The microphone could not be opened",
-      "Another app may be using it. Close that app and start the call again.",
+    voice_unavailable: [
+      "The voice could not be loaded",
+      "Check your connection and try again, or pick another voice in the settings.",
     ],
-    microphone_lost: [
-      "The microphone stopped",
-      "It was unplugged, or its permission was withdrawn. Check it and start a new call.",
+    queue_lost: [
+      "Your place in the queue was lost",
+      "The connection to the server stopped answering. Check it, and start the call again.",
     ],
     audio_failed: ["Sound stopped working", "The browser's audio processing failed. Reload the page."],
     start_failed: ["The call could not start", "Reload the page and try again."],
@@ -86,14 +92,25 @@ const FAILURES = new Map(
 );
 
 const ENDINGS = new Map([
-  ["idle_ending", "To keep it, unmute and speak, or type."],
-  ["call_ending", "Finish what you are saying. You can then start a new call."],
-  ["server_stopping", "Finish what you are saying, and call again once it is back."],
+  ["idle_ending", "The call is idle, and ends {when}. Speak or type to keep it."],
+  ["pause_ending", "The pause is at its limit, and the call ends {when}. Press Resume to keep it."],
+  ["call_ending", "The call reaches this server's time limit {when}. You can then continue it."],
+  ["server_stopping", "The server is stopping, and the call ends {when}. You can continue it later."],
+  ["reconnecting", "The call ends {when} unless the connection comes back."],
 ]);
+
+/** @type {Record<import("../calls/recorder.js").Problem, string>} */
+const STORE_PROBLEMS = {
+  unavailable: "This browser is not keeping the call. Save it before you leave the page.",
+  full: "This device has no room to keep the whole call. Save it before you leave the page.",
+  audio_limit: `Only the first ${MAX_CALL_AUDIO_MINUTES} minutes of audio are kept. All the words are.`,
+  deleted: "This call was deleted, so the rest of it is not kept.",
+};
 
 const WARNINGS = new Map(
   Object.entries({
     context_trimmed: "This call is getting long, so the assistant no longer remembers how it began.",
+    bad_text: "A message was too long for the assistant, which has not read it. Send it in shorter parts.",
     text_cut: "A text was too long for the assistant, so it has read only a part.",
     transcript_lost:
       "Some of your words could not be written down. If the assistant missed them, say them again.",
@@ -103,17 +120,59 @@ const WARNINGS = new Map(
   }),
 );
 
+export const NOT_A_KEY =
+  "That is neither a key nor a whole link. A key has no spaces, and a link has #key= in it.";
+export const UNTRANSCRIBED =
+  "What you said aloud earlier was not written down, so the assistant does not know it.";
+
+/** @param {string} reason the server's */
+export function explainFallback(reason) {
+  return `The new key was not accepted. ${reason} The one that this browser remembers is used instead.`;
+}
+
+/** @param {string} name */
+export function explainGoneVoice(name) {
+  return `The voice "${name}" is no longer available, so this call has the server's own.`;
+}
+
 /** @param {{code: string, message: string}} warning */
 export function explainWarning({ code, message }) {
   return WARNINGS.get(code) ?? message;
 }
 
+/** @param {string} code of a warning */
+export function foretellsEnd(code) {
+  return ENDINGS.has(code);
+}
+
 /**
- * @param {{code: string, message: string}} warning whose message says how long is left
- * @returns {string | undefined} nothing unless it foretells the call's end
+ * @param {string} code
+ * @param {number} seconds that are left, or infinity if that is not known
  */
-export function explainEnding({ code, message }) {
-  return ENDINGS.has(code) ? `${message} ${ENDINGS.get(code)}` : undefined;
+export function explainEnding(code, seconds) {
+  const time = seconds < 100 ? `in ${seconds}\u00a0s` : `in ${clockTime(seconds)}`;
+  return ENDINGS.get(code)?.replace("{when}", seconds > 0 && seconds < Infinity ? time : "soon") ?? "";
+}
+
+/** @param {import("../calls/recorder.js").Problem} problem */
+export function explainStore(problem) {
+  return STORE_PROBLEMS[problem];
+}
+
+/**
+ * @param {string} what
+ * @param {number} length
+ * @param {number} limit
+ */
+export function explainLength(what, length, limit) {
+  const [has, most] = [length, limit].map((count) => count.toLocaleString("en"));
+  return `This ${what} has ${has} characters, and the limit is ${most}. Shorten it to use it.`;
+}
+
+/** @param {number} seconds */
+export function clockTime(seconds) {
+  const whole = Math.round(seconds);
+  return `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
 }
 
 /** @param {import("../call-error.js").CallError} error */

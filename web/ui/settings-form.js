@@ -1,7 +1,9 @@
 import { listDevices } from "../media.js";
 import { presetsFor } from "../presets.js";
 import { MAX_PROMPT_CHARACTERS } from "../settings.js";
+import { watch } from "../storage.js";
 import { control, element, setChoices, setText } from "./dom.js";
+import { explainLength } from "./explain.js";
 import { VoicePicker } from "./voice-picker.js";
 
 /** @import { Engine } from "../client/index.js" */
@@ -35,18 +37,16 @@ export class SettingsForm {
   constructor(settings, voices, onDevice) {
     this.#settings = settings;
     this.#voicePicker = new VoicePicker(settings, voices);
-    const dialog = /** @type {HTMLDialogElement} */ (element("settings"));
-    element("show-settings").addEventListener("click", () => {
-      this.#show();
-      dialog.showModal();
-    });
-    // The form fills the dialog, so only a press on the backdrop has the dialog as its target.
-    dialog.addEventListener("mousedown", ({ target }) => target === dialog && dialog.close());
-    dialog.addEventListener("close", () => this.#voicePicker.stop());
+    element("show-settings").addEventListener("click", () => this.show());
+    element("settings").addEventListener("close", () => this.#voicePicker.stop());
+    for (const name of ["settings", "voice"]) watch(name, () => this.show());
     navigator.mediaDevices?.addEventListener("devicechange", () => this.#showDevices());
 
-    control("prompt").maxLength = MAX_PROMPT_CHARACTERS;
-    this.#bind("preset", ({ value }) => ({ preset: value, prompt: null }));
+    this.#bind("preset", ({ value }) => ({ preset: value, prompt: settings.values.prompt || null }));
+    element("swap-prompt").addEventListener("click", () => {
+      settings.swapPrompt();
+      this.#showValues();
+    });
     this.#bind("prompt", ({ value }) => ({ prompt: value }));
     this.#bind("half_duplex", ({ checked }) => ({ half_duplex: checked }));
     this.#bind("barge_in", ({ checked }) => ({ barge_in: checked }));
@@ -60,16 +60,16 @@ export class SettingsForm {
     }
     element("reset").addEventListener("click", () => {
       for (const [device] of DEVICES) if (settings.values[device]) onDevice(device, "");
-      settings.reset();
       this.#voicePicker.forget();
-      this.#show();
+      settings.reset();
+      this.show();
     });
   }
 
   /** @param {Engine} engine only what it can use is shown */
   offer(engine) {
     this.#engine = engine;
-    this.#show();
+    this.show();
   }
 
   /**
@@ -83,7 +83,7 @@ export class SettingsForm {
     });
   }
 
-  #show() {
+  show() {
     const engine = this.#engine;
     /** @type {[string, string][]} */
     const presets = presetsFor(engine).map(({ id, name }) => [id, name]);
@@ -102,6 +102,7 @@ export class SettingsForm {
     const prompt = this.#settings.prompt(this.#engine);
     // Writing even the same text would break off the composition of a Chinese character.
     if (control("prompt").value !== prompt) control("prompt").value = prompt;
+    this.#showPromptNote(prompt);
     control("half_duplex").checked = values.half_duplex;
     control("barge_in").checked = values.barge_in;
     control("barge_in_sensitivity").value = values.barge_in_sensitivity;
@@ -112,6 +113,18 @@ export class SettingsForm {
       control(name).ariaValueText = describe(values[name]);
       setText(`${name}-value`, describe(values[name]));
     }
+  }
+
+  /** @param {string} prompt */
+  #showPromptNote(prompt) {
+    const { prompt: own, spare_prompt: spare } = this.#settings.values;
+    const length = [...prompt].length;
+    const tooLong = length > MAX_PROMPT_CHARACTERS;
+    const usual = own ? "Your own prompt is used in place of the preset's." : "";
+    setText("prompt-note", tooLong ? explainLength("prompt", length, MAX_PROMPT_CHARACTERS) : usual);
+    element("prompt-note").classList.toggle("refusal", tooLong);
+    element("swap-prompt").hidden = !(own === null ? spare : own);
+    setText("swap-prompt", own === null ? "Use my own prompt" : "Use the preset's prompt");
   }
 
   async #showDevices() {

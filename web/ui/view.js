@@ -1,17 +1,18 @@
 import { Details } from "./details.js";
 import { control, element, setText } from "./dom.js";
-import { explainEngine, explainFailure, explainWarning } from "./explain.js";
+import { explainEngine, explainFailure, explainLength, explainWarning } from "./explain.js";
 import { Notices } from "./notices.js";
-import { Transcript } from "./transcript.js";
+import { Turns } from "./turns.js";
 
 /** @import { CallListener, CallStatus } from "../call.js" */
 /** @import { CallError } from "../call-error.js" */
 /** @import { ClientEvent, Engine, Extensions } from "../client/index.js" */
 
-const WARNING_MS = 10_000;
+const DOUBLE_TAP_MS = 600;
+const MAX_MESSAGE_CHARACTERS = 4096; // the server's limit
 const LEVEL_RELEASE = 0.85; // per chunk; a meter that falls as fast as it rises flickers
 
-/** @type {Record<CallStatus["state"] | "muted" | "idle" | "locked" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
+/** @type {Record<CallStatus["state"] | "muted" | "typing" | "idle" | "locked" | "loading" | "failed" | "ended", [label: string, hint: string]>} */
 const STATES = {
   idle: ["Ready when you are", "Start a call and just talk."],
   locked: ["This server needs a key", "Enter it below, or open the link that you were given."],
@@ -23,14 +24,16 @@ const STATES = {
   connecting: ["Connecting", "This takes a moment."],
   queued: ["Waiting for a free line", "The call starts by itself. Until then, no sound is sent."],
   listening: ["Listening", "Go ahead and talk."],
+  typing: ["Typed call", "Write your message below."],
+  thinking: ["Thinking", "A reply is coming."],
   muted: ["Muted", "It cannot hear you."],
   speaking: ["Speaking", "It can still hear you."],
   paused: ["Paused", "Nothing is sent. Press Resume, or type, to go on."],
-  reconnecting: ["Reconnecting", "Keep talking. Your words are kept for 30 seconds."],
+  reconnecting: ["Reconnecting", "Keep talking. Your words are sent once it is back."],
   failed: ["Not connected", "The microphone is off."],
   ended: ["Call ended", "The microphone is off."],
 };
-const WAITING = ["loading", "permission", "connecting", "queued", "reconnecting"];
+const WAITING = ["loading", "permission", "connecting", "queued", "reconnecting", "thinking"];
 const STILL = ["locked", "muted", "paused", "reconnecting", "failed", "ended"];
 
 /**
@@ -40,15 +43,17 @@ const STILL = ["locked", "muted", "paused", "reconnecting", "failed", "ended"];
  */
 export class View {
   preview = /** @type {HTMLVideoElement} */ (element("preview"));
-  transcript = new Transcript(element("transcript"));
+  notices = new Notices();
+  #turns = new Turns(element("transcript"));
+  /** @type {import("../calls/transcript.js").Turn[]} of the calls that this one continues */
+  #earlier = [];
   #details = new Details();
-  #notices = new Notices();
   #connected = false;
   #trimmed = false;
-  #warningTimer = 0;
 
   constructor() {
     this.showState("idle");
+    element("message").addEventListener("input", () => this.#checkMessage());
   }
 
   /**
@@ -56,7 +61,10 @@ export class View {
    * @param {() => void} action
    */
   onPress(button, action) {
-    element(button).addEventListener("click", action);
+    element(button).addEventListener("click", ({ detail: clicks }) => {
+      // The second half of a double tap on Start would end the call.
+      if (element(button).ariaDisabled !== "true" && !(button === "call" && clicks === 2)) action();
+    });
     control(button).disabled = false;
   }
 
@@ -69,20 +77,47 @@ export class View {
     input.form?.addEventListener("submit", (event) => {
       event.preventDefault();
       const text = input.value.trim();
-      if (text && take(text)) input.value = "";
+      if (text && (box === "key" || this.#checkMessage()) && take(text)) input.value = "";
     });
   }
 
   /** @param {Engine} engine only what it can use is shown */
   offer(engine) {
     element("camera").hidden = !engine.vision;
-    element("screen").hidden = !(engine.vision && "getDisplayMedia" in navigator.mediaDevices);
+    element("screen").hidden = !(engine.vision && navigator.mediaDevices?.getDisplayMedia);
     this.#details.showEngine(engine);
   }
 
-  /** @param {boolean} hasKey */
-  offerForgetting(hasKey) {
-    element("forget-key").hidden = !hasKey;
+  /** Ending a call puts other buttons under the finger, so for a moment they ignore it. */
+  ignoreSecondTap() {
+    const buttons = document.querySelectorAll(
+      "#call, #camera, #screen, #after-call button, #kept-note button",
+    );
+    for (const button of buttons) button.ariaDisabled = "true";
+    setTimeout(() => {
+      for (const button of buttons) button.ariaDisabled = null;
+    }, DOUBLE_TAP_MS);
+  }
+
+  /**
+   * Replaces the conversation on the page.
+   *
+   * @param {import("../calls/transcript.js").Turn[] | null} turns
+   */
+  showConversation(turns) {
+    this.#earlier = turns ?? [];
+    this.#turns.show(this.#earlier, true);
+    element("after-call").hidden = !turns;
+    if (!turns) this.notices.stand("store", "");
+  }
+
+  /** @param {import("../calls/transcript.js").LiveTurn[]} turns */
+  onTurns(turns) {
+    this.#turns.show([...this.#earlier, ...turns]);
+  }
+
+  showLatest() {
+    this.#turns.showLatest();
   }
 
   /**
@@ -119,22 +154,28 @@ export class View {
   }
 
   /** @param {CallStatus} status */
-  onStatus({ state, muted, paused, queuePosition }) {
-    document.body.classList.toggle("muted", muted);
-    element("mute").ariaPressed = String(muted);
+  onStatus({ state, muted, paused, queuePosition, microphoneProblem }) {
+    const deaf = muted || Boolean(microphoneProblem);
+    document.body.classList.toggle("muted", deaf);
+    element("mute").classList.toggle("held", deaf);
+    setText("mute-label", microphoneProblem ? "Use mic" : muted ? "Unmute" : "Mute");
     element("pause").classList.toggle("held", paused);
     setText("pause-label", paused ? "Resume" : "Pause");
     // Not `disabled`, which would take the keyboard's focus away as soon as it had been pressed.
     element("interrupt").ariaDisabled = String(state !== "speaking");
+    control("message").placeholder = microphoneProblem ? "Type here" : "Or type here";
+    const problem = microphoneProblem && explainFailure(microphoneProblem);
+    this.notices.stand("microphone", problem ? `${problem.title}. ${problem.advice}` : "");
     if (state === "queued") this.showState(state, { label: `Number ${queuePosition} in the queue` });
-    else if (muted && state === "listening") this.showState("muted");
-    else if (muted && state === "speaking") this.showState(state, { hint: STATES.muted[1] });
+    else if (deaf && state === "listening") this.showState(microphoneProblem ? "typing" : "muted");
+    else if (deaf && ["speaking", "reconnecting"].includes(state))
+      this.showState(state, { hint: STATES.muted[1] });
     else this.showState(state);
   }
 
   /** @param {ClientEvent} event */
   onEvent(event) {
-    if (this.#notices.follow(event)) return;
+    if (this.notices.follow(event)) return;
     switch (event.type) {
       case "warning":
         // A long call is trimmed again and again, and there is nothing to do about it.
@@ -143,17 +184,6 @@ export class View {
         return this.onWarning(explainWarning(event));
       case "ready":
         return this.#begin(event.engine, event.extensions);
-      case "transcript":
-        return this.transcript.addSpoken(event.item, event.text, event.before);
-      case "text":
-        return this.transcript.addReply(event.reply, event.text);
-      case "reply_end":
-        if (event.incomplete) this.transcript.markIncomplete(event.reply);
-        return this.transcript.endReplies();
-      case "flush":
-        return this.transcript.interruptReply(event.reply);
-      case "truncated":
-        return this.transcript.interruptReply(event.reply, event.text);
       case "metrics":
         return this.#details.showMetrics(event.unit, event.metrics);
     }
@@ -164,7 +194,6 @@ export class View {
    * @param {number} assistant
    */
   onLevels(caller, assistant) {
-    if (caller > 0) this.#notices.noteActivity();
     showLevel("caller-disc", caller, LEVEL_RELEASE);
     showLevel("assistant-disc", assistant, LEVEL_RELEASE);
   }
@@ -181,24 +210,20 @@ export class View {
 
   /** @param {string} message */
   onWarning(message) {
-    setText("warning", message);
-    clearTimeout(this.#warningTimer);
-    this.#warningTimer = setTimeout(() => setText("warning", ""), WARNING_MS);
+    this.notices.warn(message);
   }
 
   /** @param {CallError} [error] */
   onEnd(error) {
     this.showState(error && !this.#connected ? "failed" : "ended");
     this.#connected = false;
-    this.transcript.endReplies();
     document.body.classList.remove("muted");
     for (const disc of ["caller-disc", "assistant-disc"]) showLevel(disc, 0, 0);
     const focused = document.activeElement;
     for (const id of ["compose", "mute", "pause", "interrupt"]) element(id).hidden = true;
     if (focused?.closest("[hidden]")) element("call").focus();
-    setText("warning", "");
     setText("engine-note", "");
-    this.#notices.clear();
+    this.notices.endCall(error ? explainFailure(error).title : "The call has ended");
     this.showFailure(error);
   }
 
@@ -215,6 +240,14 @@ export class View {
     setText("failure-detail", detail);
   }
 
+  /** @returns {boolean} whether the server would take it. If not, it stays whole in its box */
+  #checkMessage() {
+    const length = [...control("message").value.trim()].length;
+    const fits = length <= MAX_MESSAGE_CHARACTERS;
+    this.notices.stand("message", fits ? "" : explainLength("message", length, MAX_MESSAGE_CHARACTERS));
+    return fits;
+  }
+
   /**
    * @param {Engine} engine
    * @param {Extensions} extensions
@@ -222,11 +255,9 @@ export class View {
   #begin(engine, extensions) {
     this.#connected = true;
     this.#trimmed = false;
-    // Not before now, so that a failed attempt to call again leaves the last call's text to read.
-    this.transcript.clear();
     // A screen reader would otherwise say the same words over the assistant's voice.
-    this.transcript.announce(engine.speech === false);
-    for (const id of ["compose", "mute", "interrupt", "downloads"]) element(id).hidden = false;
+    this.#turns.announce(engine.speech === false);
+    for (const id of ["compose", "mute", "interrupt"]) element(id).hidden = false;
     element("pause").hidden = !extensions.pause;
     this.offer(engine);
     this.#details.begin(extensions);

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from starlette.requests import HTTPConnection
 
@@ -87,6 +88,11 @@ class Access:
 
     def _find_key(self, connection: HTTPConnection) -> Key | None:
         return self._keys.find(_credential(connection))
+
+    def token_state(self, connection: HTTPConnection) -> Literal["valid", "expired"] | None:
+        """None unless the request has a token of one of the keys."""
+        token = check_token(_credential(connection), self._keys)
+        return None if token is None else "expired" if token.expires_at <= self._clock() else "valid"
 
     def _check_site(self, connection: HTTPConnection) -> None:
         """A browser never sends a key by itself. So with keys, only the lists that the operator gave are checked."""
