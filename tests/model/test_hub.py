@@ -50,7 +50,8 @@ class Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in FILES.items()]
             body = json.dumps(listing).encode()
         elif path.startswith("/api/"):
-            body = json.dumps({"id": "owner/model", "sha": COMMIT}).encode()
+            siblings = [{"rfilename": n} for n in FILES]  # older clients read these, and not the tree
+            body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode()
         else:
             body = FILES[name]
         self.send_response(403 if self.command == "GET" and name in self.server.failing else 200)
