@@ -86,9 +86,13 @@ class Parts:
     async def run(self, model: Callable[[In], Out], given: In) -> Out:
         return await asyncio.get_running_loop().run_in_executor(self.worker, model, given)
 
-    async def recognise(self, samples: Samples, language: str | None = None) -> str:
-        """Long speech would hold the thread for seconds, so only a live call's gets it. Other goes to a worker."""
-        if self.transcribe_apart and len(samples) > _SHORT_SPEECH_SAMPLES and not self.worker.is_live(CALLER.get()):
+    async def recognise(self, samples: Samples, language: str | None = None, *, real_time: bool = False) -> str:
+        """Long speech holds the thread for seconds. It goes to a worker, unless a live call spoke it in real time."""
+        if (
+            self.transcribe_apart
+            and len(samples) > _SHORT_SPEECH_SAMPLES
+            and not (real_time and self.worker.is_live(CALLER.get()))
+        ):
             return await isolated(partial(self.transcribe_apart, samples, language), _SPEECH_BOUNDS)
         return await self.run(partial(self.transcribe, language=language) if language else self.transcribe, samples)
 

@@ -11,7 +11,7 @@ from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext, Request
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.models import CascadeSettings, Parts
 from duplex_model.cascade.tts.clauses import ClauseSplitter
-from duplex_model.cascade.utterance import Utterance
+from duplex_model.cascade.utterance import CallRecogniser, Utterance
 from duplex_model.context_window import ContextWindow, readable
 from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import Written
@@ -37,12 +37,12 @@ class CascadeResponder:
         language: str | None,
     ) -> None:
         self._parts, self._new_context, self._context, self._settings = parts, new_context, first, settings
-        self._language = language
+        self._recogniser = CallRecogniser(parts, language)
         self.prompt_usage = Usage(self._context.opening_tokens)
         self._history_tokens: int | None = 0  # None: they must be counted again
         self._chat = parts.chat.open()
         self._history, self._window = History(scale=2), ContextWindow()
-        self._utterance = Utterance(parts, language)
+        self._utterance = Utterance(self._recogniser)
         self._recognising: list[asyncio.Future[str]] = []  # of closed turns, in order
         self._unanswered: set[str] = set()  # the ids of turns and texts
         self._open_turn: Item | None = None  # as the latest draft recognised it
@@ -73,7 +73,7 @@ class CascadeResponder:
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str]":
         if not (turn := self._history.find(item)):
             self._history.insert(turn := Item(item, at_s=began_s), self._history.last_before_turn(began_s))
-        utterance, self._utterance = self._utterance, Utterance(self._parts, self._language)
+        utterance, self._utterance = self._utterance, Utterance(self._recogniser)
         self._unanswered.add(item)
         known, self._open_turn = self._open_turn, None
         words: asyncio.Future[str]

@@ -6,12 +6,30 @@ import numpy as np
 
 from duplex_model.cascade.models import Parts
 from duplex_model.engine import Samples
-from duplex_model.speech.turns import LONG_FRAMES, LONGEST_FRAMES, quietest_end
+from duplex_model.speech.turns import FRAME_MS, LONG_FRAMES, LONGEST_FRAMES, quietest_end
+
+_FRAME_S = FRAME_MS / 1000
+_AHEAD_S = 12.0  # a client may send a recorded question at once
+
+
+class CallRecogniser:
+    """Recognises one call's speech, and keeps track of whether it comes faster than anyone could speak it."""
+
+    def __init__(self, parts: Parts, language: str | None) -> None:
+        self._parts, self._language, self._clock = parts, language, asyncio.get_running_loop().time
+        self._spoken_until = self._clock()
+
+    def on_frame(self) -> None:
+        self._spoken_until = max(self._spoken_until, self._clock() - 2 * LONGEST_FRAMES * _FRAME_S) + _FRAME_S
+
+    def start(self, frames: list[Samples]) -> "asyncio.Future[str]":
+        real_time = self._spoken_until < self._clock() + _AHEAD_S
+        return asyncio.ensure_future(self._parts.recognise(np.concatenate(frames), self._language, real_time=real_time))
 
 
 class Utterance:
-    def __init__(self, parts: Parts, language: str | None) -> None:
-        self._parts, self._language = parts, language
+    def __init__(self, recogniser: CallRecogniser) -> None:
+        self._recogniser = recogniser
         self._frames: list[Samples] = []
         self._pieces: list[asyncio.Future[str]] = []
         self._tentative: asyncio.Future[str] | None = None  # of `_frames`, at the latest pause
@@ -21,6 +39,7 @@ class Utterance:
         return bool(self._frames or self._pieces)
 
     def add(self, frame: Samples) -> None:
+        self._recogniser.on_frame()
         self._frames.append(frame)
         if len(self._frames) >= LONGEST_FRAMES:
             end = quietest_end(self._frames)
@@ -62,7 +81,7 @@ class Utterance:
         return [*self._pieces, *filter(None, [self._tentative])]
 
     def _recognise(self) -> "asyncio.Future[str]":
-        return asyncio.ensure_future(self._parts.recognise(np.concatenate(self._frames), self._language))
+        return self._recogniser.start(self._frames)
 
     def _end_piece(self, piece: "asyncio.Future[str]") -> None:
         self._pieces.append(piece)

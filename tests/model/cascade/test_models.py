@@ -1,11 +1,15 @@
+import asyncio
 import contextvars
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from duplex_model.cascade.models import ModelThread, Parts
+from duplex_model.cascade.utterance import CallRecogniser, Utterance
 from duplex_model.fairness import CALLER, Caller
+from tests.clock import simulated
 
 
 def test_the_busy_ratio_counts_finished_jobs_and_the_one_in_progress():
@@ -45,4 +49,17 @@ async def test_long_speech_holds_the_models_thread_only_for_a_live_call(live, se
     CALLER.set(Caller(live=live))
     with ModelThread() as thread:
         parts = Parts(None, lambda _: "thread", None, None, thread, lambda *_: "worker")
-        assert await parts.recognise(np.zeros(seconds * 16_000)) == where
+        assert await parts.recognise(np.zeros(seconds * 16_000), real_time=True) == where
+
+
+@simulated
+@pytest.mark.parametrize(("waited_s", "seconds", "real_time"), [(0, 10, True), (0, 20, False), (20, 20, True)])
+async def test_speech_is_in_real_time_if_the_call_has_lasted_about_as_long(waited_s, seconds, real_time):
+    async def recognise(samples, language, real_time):
+        return str(real_time)
+
+    utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None))
+    await asyncio.sleep(waited_s)
+    for frame in np.zeros((seconds * 16_000 // 512, 512)):
+        utterance.add(frame)
+    assert await utterance.words() == str(real_time)
