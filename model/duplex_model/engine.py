@@ -145,6 +145,11 @@ class Respond:
     number: int = 0  # repeated in `ReplyChunk.answers` or `NoReply.number`
     tools: tuple[Tool, ...] | None = None  # for this reply; None: the call's, and its `must_call`
     must_call: bool = False  # with `tools`
+    text: str = ""  # its exact words, for an engine that can dictate them. Any other follows `instructions`
+
+    @classmethod
+    def saying(cls, text: str) -> "Respond":
+        return cls(f"Say exactly this, and nothing else: {text}", text=text)
 
 
 @dataclass(frozen=True)

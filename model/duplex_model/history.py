@@ -31,6 +31,7 @@ class Item:
     call: ToolCall | None = None
     cut_off: bool = False
     at_s: float = 0  # a position in the caller's audio
+    from_backend: bool = False  # a sideband or an agent has added it, so the caller may not change it
 
     @property
     def characters(self) -> int:

@@ -13,8 +13,11 @@ from duplex_model.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# The default prompt was fitted to these weights, so a later upload must not replace them.
-_REVISIONS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951"}
+# The prompts were fitted to these weights, so a later upload must not replace them.
+_REVISIONS = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
+}
 
 
 def local_folder(model: str) -> Path | None:

@@ -56,6 +56,7 @@ class ChatRequest:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     has_slot: bool = True  # a tool pass has none, since it runs beside its call
+    read_aloud: str = ""  # in place of answering `messages`, speak exactly this text
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A chat with the CPU engine: transcribes the messages' audio, and speaks the answer clause by clause."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
 from typing import TypeGuard
@@ -11,22 +11,23 @@ from duplex_model import messages
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.llm.rendering import alternating
 from duplex_model.cascade.models import CascadeChatSettings, Parts
+from duplex_model.cascade.options import HOW_TO_GET_TOOLS
 from duplex_model.cascade.prompt import Prompt
-from duplex_model.cascade.tts.clauses import ClauseSplitter
-from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Calls, Notice, Samples, ToolCall, Usage
+from duplex_model.cascade.tts.clauses import ClauseSplitter, clauses_of
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Calls, Notice, ToolCall, Usage
 from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.messages import ChatOutput, ChatRequest, Finished, Picture, Piece
+from duplex_model.speech.clips import cut_at_gaps
 from duplex_model.tools import declaration_lines
 
 NO_CLONING = Notice("unsupported", "The CPU engine has no voice cloning, and speaks in its own voice.")
-NO_TOOLS = "The CPU engine's embedded model has no tools. Start the server with --llm-url."
+NO_TOOLS = f"This chat model has no tools. {HOW_TO_GET_TOOLS}"
+_NO_SPEECH = "This server was started without speech."
 _MAX_AUDIO_S = 300
 _MAX_SPEECH_S = 900  # the longest answer takes about 600 s if it is prose
 _SPEECH_CUT = Notice(
     "speech_cut", f"Only the answer's first {_MAX_SPEECH_S // 60} minutes are spoken. Its text is whole."
 )
-_PIECE_SAMPLES = 25 * INPUT_RATE  # Whisper takes 30 s
-_GAP_SAMPLES = INPUT_RATE // 10
 
 
 class _Voice:
@@ -53,6 +54,16 @@ class _Voice:
             return False
         self._warned.add(notice.code)
         return True
+
+
+async def read_aloud(parts: Parts, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+    if not parts.speak:
+        raise BadInputError(_NO_SPEECH)
+    if request.voice is not None:
+        yield NO_CLONING
+    async for output in _Voice(parts).say(await parts.tokenise(partial(clauses_of, request.read_aloud))):
+        yield output
+    yield Finished(Usage(), whole=True)
 
 
 async def answer_chat(parts: Parts, request: ChatRequest, default: Prompt) -> AsyncGenerator[ChatOutput]:
@@ -109,7 +120,7 @@ def _check(parts: Parts, request: ChatRequest, settings: CascadeChatSettings) ->
     if sum(len(part) for part in given if isinstance(part, np.ndarray)) > _MAX_AUDIO_S * INPUT_RATE:
         raise BadInputError(f"The chat's sound is over the limit of {_MAX_AUDIO_S} s.")
     if settings.generate_audio and not parts.speak:
-        raise BadInputError("This server was started without speech.")
+        raise BadInputError(_NO_SPEECH)
     if request.tools and not parts.chat.takes_tools:
         raise BadInputError(NO_TOOLS)
     _check_length(parts, "".join(part for part in given if isinstance(part, str)))
@@ -125,7 +136,7 @@ async def _transcribed(parts: Parts, given: Sequence[messages.Message]) -> Async
                 texts.append(part)
             elif isinstance(part, np.ndarray):
                 start = len(heard)
-                for piece in _cut_at_gaps(part):
+                for piece in cut_at_gaps(part):
                     heard += filter(None, [await parts.recognise(piece)])
                     await parts.tokenise(partial(_check_length, parts, " ".join(heard)))
                 if not heard[start:]:
@@ -136,14 +147,3 @@ async def _transcribed(parts: Parts, given: Sequence[messages.Message]) -> Async
 
 def _check_length(parts: Parts, text: str) -> None:
     check_text(text, "The chat", parts.chat.count_tokens, parts.chat.window_tokens)
-
-
-def _cut_at_gaps(audio: Samples) -> Iterator[Samples]:
-    """Splits long audio, each time at the quietest point in the last fifth of the longest piece."""
-    while len(audio) > _PIECE_SAMPLES:
-        start = _PIECE_SAMPLES * 4 // 5
-        powers = audio[start:_PIECE_SAMPLES].reshape(-1, _GAP_SAMPLES).var(axis=1)
-        piece, audio = np.split(audio, [start + int(powers.argmin()) * _GAP_SAMPLES + _GAP_SAMPLES // 2])
-        yield piece
-    if len(audio):
-        yield audio

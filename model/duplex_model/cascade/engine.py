@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import psutil
 
-from duplex_model.cascade.chat import NO_CLONING, answer_chat
+from duplex_model.cascade.chat import NO_CLONING, answer_chat, read_aloud
 from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext
 from duplex_model.cascade.llm import ChatModel, check_text
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
@@ -129,6 +129,8 @@ class CascadeEngine:
         await self._context(CascadeSettings.parse(options.settings), Instruct(options.system_prompt, options.tools))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+        if request.read_aloud:
+            return read_aloud(self._parts, request)
         return answer_chat(self._parts, request, prompt_for(None, embedded=True) if self._embedded else Prompt())
 
     async def close(self) -> None:

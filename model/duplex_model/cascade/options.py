@@ -8,6 +8,8 @@ from duplex_model.errors import StartupError
 from duplex_model.options import EngineOptions, Option
 
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TOOLS_LLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+HOW_TO_GET_TOOLS = f"Start the server with --llm-model {TOOLS_LLM}, or with --llm-url."
 LLM_TIMEOUT_S = 15.0
 _OWN_FIELDS = ("model", "messages", "stream", "tools", "tool_choice")
 

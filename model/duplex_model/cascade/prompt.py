@@ -33,14 +33,15 @@ def local_time() -> datetime:
 class Prompt:
     system: str = ""
     clock: Clock | None = None
-    embedded: bool = False  # the default for the embedded model, with examples
+    embedded: bool = False  # the default for the embedded model
+    examples: bool = False
 
     @property
     def opening(self) -> list[Message]:
         """The start of every request. A chat server gets the time here."""
         system = f"{self.system} {_in_words(self.clock())}" if self.clock and not self.embedded else self.system
         messages = [Message("system", system)] if system else []
-        for question, answer in _EXAMPLES if self.embedded else ():
+        for question, answer in _EXAMPLES if self.examples else ():
             messages += [Message("user", question), Message("assistant", answer)]
         return messages
 
@@ -63,7 +64,7 @@ class Prompt:
 def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False, clock: Clock = local_time) -> Prompt:
     if system_prompt and system_prompt.strip():
         return Prompt(system_prompt)
-    return Prompt(_ROLE if tools else _DEFAULT, clock, embedded)
+    return Prompt(_ROLE if tools else _DEFAULT, clock, embedded, examples=embedded and not tools)
 
 
 def _in_words(now: datetime) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from duplex_model.cascade.context import MIN_ROOM_TOKENS, ChatContext, Request
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions, check_text
 from duplex_model.cascade.models import CascadeSettings, Parts
-from duplex_model.cascade.tts.clauses import ClauseSplitter
+from duplex_model.cascade.tts.clauses import ClauseSplitter, clauses_of
 from duplex_model.cascade.utterance import CallRecogniser, Utterance
 from duplex_model.context_window import ContextWindow, readable
 from duplex_model.dialogue.reply import Reply
@@ -24,6 +24,7 @@ _LIMIT_LOWERED = Notice(
 )
 _READY_CLAUSES = 160
 _WAITING_TURNS = 4  # for the recogniser; beyond these, a caller who is ahead of real time waits
+_SETTLE_S = 0.05  # each item of a burst starts the idle work again, which reads the whole history
 _RESULTS_WAIT_S = 10.0  # for the other results of parallel tool calls, so that one reply answers them all
 
 
@@ -158,8 +159,9 @@ class CascadeResponder:
             item.text, item.cut_off = heard, True
 
     async def run_idle(self) -> None:
+        await asyncio.sleep(_SETTLE_S)
         prefix = partial(self._context.prefix, self._window, list(self._history))
-        await self._chat.prepare(await self._parts.tokenise(prefix))
+        await self._chat.prepare(await self._parts.tokenise(prefix), self._context.instruct.tools)
 
     async def close(self) -> None:
         self._utterance.clear()
@@ -218,6 +220,13 @@ class CascadeResponder:
         reply.timings_ms["recognition"] = lap_ms()
         if not (reply.question or asked):
             return
+        if asked and asked.text:
+            for clause in clauses_of(asked.text):
+                await voice(clause)
+            if not reply.question:
+                return
+            await reply.add(" ", None)  # the caller has spoken meanwhile, and gets an answer too
+            asked = replace(asked, instructions="")
         if not (asked and asked.instructions) and self._awaits_results(items):
             await asyncio.sleep(_RESULTS_WAIT_S)  # another result starts a new draft
         context.count_with(self._chat.count_tokens, MIN_ROOM_TOKENS)

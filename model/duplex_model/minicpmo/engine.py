@@ -20,6 +20,7 @@ from duplex_model.minicpmo.settings import DuplexSettings, HalfDuplexSettings
 from duplex_model.minicpmo.turns.answer import SteerAnswer
 from duplex_model.minicpmo.turns.chat import COPY_THE_VOICE, answer_chat
 from duplex_model.minicpmo.turns.half_duplex import HalfDuplex
+from duplex_model.minicpmo.turns.read_aloud import read_aloud
 from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
 from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
@@ -96,6 +97,8 @@ class MiniCPMOEngine:
         await prompt_tokens(self._model, prompt_of(Instruct(options.system_prompt, options.tools)))
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatOutput]:
+        if request.read_aloud:
+            return read_aloud(self._model, request)
         return answer_chat(self._model, request, self._steer_answer())
 
     async def close(self) -> None:

@@ -52,7 +52,7 @@ class _Chat:
     def __init__(self, model):
         self._model, self.count_tokens = model, model.count_tokens
 
-    async def prepare(self, messages):
+    async def prepare(self, messages, tools=()):
         await asyncio.sleep(0.1)
 
     async def reply(self, messages, options):

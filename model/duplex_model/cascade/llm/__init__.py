@@ -40,7 +40,7 @@ class Chat(Protocol):
     def count_tokens(self, message: Message) -> int:
         """The model's count, corrected by what its server has counted in this chat's requests."""
 
-    async def prepare(self, messages: Sequence[Message]) -> None:
+    async def prepare(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> None:
         """Prefills these messages before the user's next one. Cancelling keeps the progress."""
 
     def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:

@@ -141,3 +141,8 @@ def _ends_sentence(before: str, following: str) -> bool:
         or ((following.isdigit() or following in "+(") and _NUMBERING.search(before))
         or (following.islower() and _UNIT.search(before))
     )
+
+
+def clauses_of(text: str) -> list[str]:
+    splitter = ClauseSplitter()
+    return [*splitter.feed(text), *splitter.finish()]

@@ -181,9 +181,8 @@ async def test_cancelling_stops_the_work_and_keeps_what_was_done(model, runs, sl
     runs.clear()
     chat = model.open()
     task = asyncio.create_task(said(chat, ASKED))
-    for _ in range(100):
-        if len(runs) < slices:
-            await asyncio.sleep(0)
+    while len(runs) < slices:  # noqa: ASYNC110
+        await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])
     assert len(runs) == slices

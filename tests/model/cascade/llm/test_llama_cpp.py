@@ -7,10 +7,10 @@ import pytest
 
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.remote import RemoteChatModel
+from tests.clients.test_openai_clients import connect
 from tests.model.cascade.llm.llama_cpp import TEMPLATES, llama_server, write_gguf
 from tests.model.cascade.llm.test_remote_tokens import RUSSIAN
 from tests.server.protocols.openai.record import message, words_of
-from tests.server.protocols.openai.test_clients import connect
 from tests.serving import serve
 
 WEATHER = {"type": "function", "name": "weather", "description": "The weather in Rome."}

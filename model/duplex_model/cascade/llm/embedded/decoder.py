@@ -12,7 +12,7 @@ from duplex_model.cascade.llm.embedded.checkpoint import Architecture
 GRAPH_FILE = "model.onnx"
 EMBEDDINGS_FILE = "embeddings.f16"
 SIZES_FILE = "sizes.json"
-MAX_WINDOW_TOKENS = 1024  # a longer context slows every token, and small models make little use of it
+MAX_POSITIONS = 2560  # in the graph's table of rotations
 SLICE_TOKENS = 24  # a run cannot be interrupted, and recognition and synthesis wait behind it
 
 
@@ -28,7 +28,7 @@ class Decoder:
         import onnxruntime
 
         self.sizes = sizes = Architecture(**json.loads((folder / SIZES_FILE).read_text()))
-        self.window_tokens = min(window_tokens, MAX_WINDOW_TOKENS, sizes.positions)
+        self.window_tokens = min(window_tokens, MAX_POSITIONS, sizes.positions)
         self.embeddings = np.memmap(folder / EMBEDDINGS_FILE, "<f2", "r", shape=(sizes.vocabulary, sizes.width))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads

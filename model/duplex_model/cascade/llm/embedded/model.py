@@ -15,8 +15,11 @@ from numpy.typing import NDArray
 
 from duplex_model import hub
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
-from duplex_model.cascade.llm.embedded.decoder import Decoder, KVCache
+from duplex_model.cascade.llm.embedded import tool_pass
+from duplex_model.cascade.llm.embedded.decoder import MAX_POSITIONS, Decoder, KVCache
 from duplex_model.cascade.llm.embedded.template import ChatTemplate, convert_template
+from duplex_model.cascade.options import TOOLS_LLM
+from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
 from duplex_model.tokenising import tokenise
 
@@ -29,7 +32,10 @@ _FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
 )
-_RECIPE = "chat-q8-1"
+_RECIPE = "chat-q8-2"
+_MAX_WINDOW_TOKENS = 1024  # a longer context slows every token, and small models make little use of it
+_TOOL_PASS_TOKENS = 512  # beyond the window: the tool pass has a longer prompt, and repeats the calls
+_TOOLS_WINDOW_TOKENS = MAX_POSITIONS - _TOOL_PASS_TOKENS
 _TOP_K = 40
 _LOOP_TOKENS = 20  # shorter repeats occur in long numbers and in ordinary speech
 _BARE_WORDS = 5
@@ -80,18 +86,18 @@ def _warm_keys(decoder: Decoder, tokens: list[int], folder: Path) -> NDArray[np.
 
 
 class EmbeddedChatModel:
-    takes_tools = False  # a model this small calls them at random
-
     def __init__(
         self, name: str, folder: Path, window_tokens: int, threads: int, worker: Executor, warm: Sequence[Message]
     ) -> None:
         self.name = name
         self.worker = worker
         self.template = ChatTemplate(folder)
-        self._decoder = Decoder(folder, window_tokens, threads)
-        self.window_tokens = self._decoder.window_tokens
+        self.takes_tools = Path(name).name == Path(TOOLS_LLM).name  # a smaller model calls them at random
+        window_tokens = min(window_tokens, _TOOLS_WINDOW_TOKENS if self.takes_tools else _MAX_WINDOW_TOKENS)
+        self.decoder = Decoder(folder, window_tokens + _TOOL_PASS_TOKENS * self.takes_tools, threads)
+        self.window_tokens = min(window_tokens, self.decoder.window_tokens)
         self._warm_tokens = self.template.before_user(warm)[: self.window_tokens]
-        self._warm_keys = _warm_keys(self._decoder, self._warm_tokens, folder)
+        self._warm_keys = _warm_keys(self.decoder, self._warm_tokens, folder)
 
     @classmethod
     def load(
@@ -113,7 +119,7 @@ class EmbeddedChatModel:
         return EmbeddedChat(self)
 
     def new_cache(self) -> KVCache:
-        cache = KVCache(self._decoder)
+        cache = KVCache(self.decoder)
         cache.restore(self._warm_tokens, self._warm_keys)
         return cache
 
@@ -121,37 +127,76 @@ class EmbeddedChatModel:
         """The worker belongs to the engine, and the rest is memory."""
 
 
-class EmbeddedChat:
-    """Each job carries its full token list, so it is correct whichever earlier jobs ran or were cancelled."""
+class _Sequence:
+    """A KV cache. Each job carries all its tokens, so it is correct whichever earlier jobs ran or were cancelled."""
 
     def __init__(self, model: EmbeddedChatModel) -> None:
         self._model = model
         self._cache: KVCache | None = None
-        self._closed = self.hit_limit = False
+        self._closed = False
         self._lock = asyncio.Lock()  # interleaved requests could undo each other's cache for ever
 
-    def count_tokens(self, message: Message) -> int:
-        return self._model.count_tokens(message)
-
-    async def prepare(self, messages: Sequence[Message]) -> None:
-        prefix = await tokenise(partial(self._model.template.before_user, without_unfinished(messages)))
+    async def prefill(self, messages: Sequence[Message]) -> None:
+        prefix = await tokenise(partial(self._model.template.before_user, messages))
         tokens = prefix[: self._model.window_tokens]
         async with self._lock:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
 
-    async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str]:
+    async def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        async with self._lock:
+            while True:
+                logits = await asyncio.wrap_future(self._model.worker.submit(lambda: self._kv_cache().advance(tokens)))
+                if logits is not None:
+                    return logits
+
+    def close(self) -> None:
+        self._closed = True
+        self._cache = None  # a job that is running has its own reference
+
+    def _prefill(self, tokens: list[int]) -> bool:
+        if self._closed:
+            return True
+        cache = self._kv_cache()
+        return cache.holds(tokens) or cache.advance(tokens) is not None
+
+    def _kv_cache(self) -> KVCache:
+        if self._closed:
+            raise ChatError("The chat is closed.")
+        cache = self._cache = self._cache or self._model.new_cache()
+        return cache
+
+
+class EmbeddedChat:
+    def __init__(self, model: EmbeddedChatModel) -> None:
+        self._model, self._speech, self._tools = model, _Sequence(model), _Sequence(model)
+        self.hit_limit = False
+
+    def count_tokens(self, message: Message) -> int:
+        return self._model.count_tokens(message)
+
+    async def prepare(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> None:
+        if tools:
+            await self._tools.prefill(tool_pass.tool_messages(messages, tools))
+        await self._speech.prefill(without_unfinished(tool_pass.results_as_notes(messages)))
+
+    async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:
+        self.hit_limit = False
+        may_call = options.tools and (options.must_call or not messages[-1].call)  # after a result it would call again
+        if may_call and (call := await self._call(messages, options)):
+            yield call
+            return
         template, window = self._model.template, self._model.window_tokens
-        request = await tokenise(partial(template.request, without_unfinished(messages)))
+        request = await tokenise(partial(template.request, without_unfinished(tool_pass.results_as_notes(messages))))
         if len(request) >= window:
             raise ChatError(f"The conversation has {len(request)} tokens, and the chat model's window holds {window}.")
         random = np.random.default_rng(options.seed % 2**64)
         answer: list[int] = []
-        sent, text, self.hit_limit = 0, "", False
+        sent, text = 0, ""
         previous = next((each for each in reversed(messages) if each.role == "assistant"), messages[0])
         must_finish = is_unfinished(previous)
         while len(answer) < min(options.max_tokens, window - len(request)) and not is_looping(answer):
-            logits = await self._logits(request + answer)
+            logits = await self._speech.logits(request + answer)
             if must_finish and not is_complete(text):
                 logits = logits.copy()
                 logits[list(template.stops)] = -np.inf
@@ -166,27 +211,18 @@ class EmbeddedChat:
         self.hit_limit = not is_looping(answer)
 
     def close(self) -> None:
-        self._closed = True
-        self._cache = None  # a job that is running has its own reference
+        self._speech.close()
+        self._tools.close()
 
-    async def _logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        async with self._lock:
-            while True:
-                logits = await asyncio.wrap_future(self._model.worker.submit(lambda: self._kv_cache().advance(tokens)))
-                if logits is not None:
-                    return logits
-
-    def _prefill(self, tokens: list[int]) -> bool:
-        if self._closed:
-            return True
-        cache = self._kv_cache()
-        return cache.holds(tokens) or cache.advance(tokens) is not None
-
-    def _kv_cache(self) -> KVCache:
-        if self._closed:
-            raise ChatError("The chat is closed.")
-        cache = self._cache = self._cache or self._model.new_cache()
-        return cache
+    async def _call(self, messages: Sequence[Message], options: ReplyOptions) -> ToolCall | None:
+        template, tools, must_call = self._model.template, options.tools, options.must_call
+        request = await tokenise(lambda: template.request(tool_pass.tool_messages(messages, tools)))
+        if len(request) + tool_pass.CALL_TOKENS > self._model.decoder.window_tokens:
+            raise ChatError(f"The conversation and its tools have {len(request)} tokens, too many for the chat model.")
+        if not (chosen := await tool_pass.choose_call(template, self._tools.logits, request, tools, must_call)):
+            return None
+        arguments = chosen[1] if must_call else tool_pass.grounded(*chosen, messages)
+        return None if arguments is None else tool_pass.as_call(chosen[0], arguments)
 
 
 def _sentences(text: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from duplex_model.cascade.llm.embedded.checkpoint import BLOCK, Architecture, Weights, read_json
-from duplex_model.cascade.llm.embedded.decoder import EMBEDDINGS_FILE, GRAPH_FILE, MAX_WINDOW_TOKENS, SIZES_FILE
+from duplex_model.cascade.llm.embedded.decoder import EMBEDDINGS_FILE, GRAPH_FILE, MAX_POSITIONS, SIZES_FILE
 
 _WEIGHTS_FILE = "weights.bin"
 _ALIGNMENT = 1 << 16  # lets the runtime map each matrix by itself, and unmap it once it is repacked
@@ -44,7 +44,7 @@ class _Builder:
 
     def build(self) -> bytes:
         sizes = self._sizes
-        angles = sizes.rotary_angles(MAX_WINDOW_TOKENS)
+        angles = sizes.rotary_angles(MAX_POSITIONS)
         rotary = [self._constant(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin)]
         x = "embeddings"
         for layer in range(sizes.layers):

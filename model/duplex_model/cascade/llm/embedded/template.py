@@ -64,7 +64,7 @@ class ChatTemplate:
         )
         # A fixed date keeps the start of every request the same.
         names = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, "enable_thinking": False}
-        self._count = RememberedCounts(lambda text: len(self._encode(self._as_text(text))))
+        self._count = RememberedCounts(lambda text: len(self.encode(self._as_text(text))))
         self._takes_notes = True
         try:
             self._template = sandbox.from_string(settings["template"], settings["named"] | names)
@@ -96,7 +96,7 @@ class ChatTemplate:
             messages = [first._replace(text=" ".join(each.text for each in (first, *notes))), *rest]
         turns = [{"role": each.role, "content": self._as_text(each.text)} for each in messages]
         try:
-            return self._encode(self._template.render(messages=turns, add_generation_prompt=True))
+            return self.encode(self._template.render(messages=turns, add_generation_prompt=True))
         except Exception as error:  # a template is a program, and can raise anything
             raise ChatError(f"The chat model's template refused the conversation: {error}") from None
 
@@ -105,12 +105,12 @@ class ChatTemplate:
         first, second = (self.request([*messages, Message("user", text)]) for text in "A7")
         return first[: common_length(first, second)]
 
+    def encode(self, text: str) -> list[int]:
+        return token_ids(self._tokenizer, text)
+
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
     def _as_text(self, text: str) -> str:
         text = text.replace(_BREAK, "").encode(errors="replace").decode()  # JSON can carry lone surrogates
         return self._control_start.sub(lambda match: match[0] + _BREAK, text)
-
-    def _encode(self, text: str) -> list[int]:
-        return token_ids(self._tokenizer, text)

@@ -11,7 +11,7 @@ from duplex_model.cascade.llm.remote.completion import Completion, Deadline
 from duplex_model.cascade.llm.remote.startup import Profile, examine
 from duplex_model.cascade.llm.remote.tokens import AnswerLimit
 from duplex_model.cascade.options import LLM_TIMEOUT_S
-from duplex_model.engine import ToolCall
+from duplex_model.engine import Tool, ToolCall
 from duplex_model.tokenising import BYTES_PER_TOKEN
 from duplex_model.tools import declaration_lines
 
@@ -70,7 +70,7 @@ class RemoteChat:
     def count_tokens(self, message: Message) -> int:
         return math.ceil(self._model.count_tokens(message) * self._token_ratio)
 
-    async def prepare(self, messages: Sequence[Message]) -> None:
+    async def prepare(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> None:
         """Servers cache the prefixes of recent requests themselves."""
 
     async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:
