@@ -22,6 +22,7 @@ from duplex_bench.results.report import build_report
 from duplex_bench.results.storage import changes, check_writable, differences, read_result, write, write_result
 from duplex_bench.simulation.plan import SAMPLE_CALL, Plan, Start
 from duplex_bench.suites import churn as churn_suite
+from duplex_bench.suites.agent import suite as agent_suite
 from duplex_bench.suites.table import ROWS, SHORT_NAMES, Table
 from duplex_bench.suites.turns import result as turns_result
 from duplex_bench.suites.turns import suite as turns_suite
@@ -37,7 +38,8 @@ NO_RUN = 2
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
     "Other commands: table measures the performance table, turns tests interruptions, churn and soak look for leaks, "
-    "isolation sets costly input beside a call, compare finds regressions, report draws a result, "
+    "agent tests tool calls and Live, isolation sets costly input beside a call, "
+    "compare finds regressions, report draws a result, "
     "and replay and export take a recording of a call."
 )
 
@@ -183,6 +185,21 @@ def turns(
     with serving as (address, launch):
         result = turns_suite.measure(address, launch, calls, settings, seed, _progress)
     _conclude(result, turns_result.show, json, met=all(target.met for target in result.targets))
+
+
+@app.command(epilog="Flags after -- go to the server that it starts: duplex-bench agent live -- --engine cascade")
+def agent(
+    context: Context,
+    part: Annotated[agent_suite.Part, Argument(help="Spoken requests for tools, or interruptions of a Live call.")],
+    url: _Url = None,
+    key: _Key = None,
+    json: _Json = None,
+) -> None:
+    """Count the right tool calls, or time the silence after an interruption in a Live call."""
+
+    with server_at(url, context.obj, key) as (address, launch):
+        result = agent_suite.measure(address, launch, part, _progress)
+    _conclude(result, agent_suite.show, json, met=all(check.met for check in result.checks))
 
 
 @app.command(epilog="Flags after -- go to the server that it starts: duplex-bench churn -- --random-weights")

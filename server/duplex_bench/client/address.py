@@ -57,7 +57,10 @@ class Address:
     def realtime_url(self, video: bool, half_duplex: bool = False) -> str:
         mode = "half_duplex" if half_duplex else "video" if video else "audio"
         query = dict(parse_qsl(self.query)) | {"mode": mode}
-        return f"{'wss' if self.secure else 'ws'}://{self.root}/v1/realtime?{urlencode(query)}"
+        return self.socket_url(f"/v1/realtime?{urlencode(query)}")
+
+    def socket_url(self, path: str) -> str:
+        return f"{'wss' if self.secure else 'ws'}://{self.root}{path}"
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from ssl import SSLContext
 from typing import Any
+from urllib.parse import urlencode
 
 import numpy as np
 import orjson
@@ -25,6 +27,7 @@ async def connect(
     url: str,
     *,
     key: str | None = None,
+    agent: str | None = None,
     prompt: str | None = None,
     voice: str | None = None,
     tools: Sequence[Mapping[str, object]] | None = None,
@@ -41,6 +44,8 @@ async def connect(
         address = Address.parse(url, key)
     except BenchError as error:
         raise ValueError(str(error)) from None
+    if agent:
+        address = replace(address, query=f"{address.query}&{urlencode({'agent': agent})}")
     formats = (extensions or {}).get("audio")
     if isinstance(formats, Mapping) and "opus" in formats.values() and not has_opus():
         raise ImportError("Opus needs PyAV. Run `pip install av`, or ask for pcm16.")
@@ -153,12 +158,12 @@ class Call:
         return event
 
     async def __aiter__(self) -> AsyncIterator[Event]:
-        """Ends when the `async with` is left."""
+        """Ends when the `async with` is left, or when an agent or a backend hangs up."""
         try:
             while True:
                 yield await self.receive()
-        except CallFailedError:
-            if not self._connection.closed:
+        except CallFailedError as error:
+            if not (self._connection.closed or error.code == "server_hangup"):
                 raise
 
     def _drop(self, reply: int | None) -> None:

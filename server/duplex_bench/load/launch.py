@@ -71,9 +71,11 @@ def launched_server(
 
 def without_secrets(flags: Sequence[str]) -> list[str]:
     """Hides keys, and an address's password and query."""
-    secrets = r"(?<=api-key=).*|(?<=://)[^/]*(?=@)|(?<=\?)[^/]*=.*"
+    secrets = r"(?<=api-key=).*|(?<=-secret=).*|(?<=://)[^/]*(?=@)|(?<=\?)[^/]*=.*"
     pairs = pairwise(["", *flags])
-    return ["***" if before.endswith("api-key") else re.sub(secrets, "***", flag) for before, flag in pairs]
+    return [
+        "***" if before.endswith(("api-key", "-secret")) else re.sub(secrets, "***", flag) for before, flag in pairs
+    ]
 
 
 def _key_in(flags: Sequence[str]) -> str | None:

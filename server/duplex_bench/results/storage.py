@@ -45,7 +45,7 @@ def read_result(path: Path) -> Report:
         raise BenchError(f"Cannot read '{path}': {error.strerror}.") from error
     except orjson.JSONDecodeError as error:
         raise BenchError(f"'{path}' is not JSON: {error}.") from error
-    for command in ("turns", "churn", "soak", "isolation"):
+    for command in ("turns", "churn", "soak", "isolation", "agent"):
         if isinstance(content, dict) and f"{command}_format_version" in content:
             raise BenchError(f"'{path}' is a result of `{command}`, and only a load's can be compared or drawn.")
     version = content.get("format_version") if isinstance(content, dict) else None

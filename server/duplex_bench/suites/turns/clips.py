@@ -66,9 +66,9 @@ class ClipLibrary:
         words, voice = _SPOKEN[kind][number], VOICES[number % len(VOICES)]
         if words in HUMS:
             return _made(words, sounds.hum(rng, HUMS[words]), rng.uniform(0.1, 0.2), rng)
-        return _spoken(kind, words, voice, self._speech(words, voice), rng)
+        return _spoken(kind, words, voice, self.speech(words, voice), rng)
 
-    def _speech(self, words: str, voice: str) -> Samples:
+    def speech(self, words: str, voice: str) -> Samples:
         """At OUTPUT_RATE."""
         path = hub.cache_folder() / "turn-clips" / f"{voice}-{hashlib.sha256(words.encode()).hexdigest()[:16]}.f32"
         try:
