@@ -144,8 +144,9 @@ export class Call {
     const options = await this.#plan.options().catch((error) => this.end(CallError.from(error)));
     if (!options || request !== this.#configurations || !this.active) return;
     if (this.#client && !this.#client.configure(options)) return;
-    // The mode is in the socket's address, so another one takes another socket.
-    if (!this.#client || options.halfDuplex !== this.#options.halfDuplex) this.#connect(options);
+    // These two are in the socket's address, so a change takes another socket.
+    const moved = options.halfDuplex !== this.#options.halfDuplex || options.agent !== this.#options.agent;
+    if (!this.#client || moved) this.#connect(options);
   }
 
   /**
@@ -301,6 +302,7 @@ export class Call {
         if (event.type === "flush") this.#progress.reportNow(event.reply);
         break;
       case "failure":
+        if (event.code === "server_hangup") return this.end();
         this.end(new CallError(event.code, event.message, event.retry_after_s));
     }
   }

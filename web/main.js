@@ -6,7 +6,7 @@ import { toHistory } from "./calls/transcript.js";
 import { Camera } from "./camera.js";
 import { installingLosesKey, offerInstalling, putKeyInAddress } from "./install.js";
 import { enterKey, forgetKeys, givenKeys, storedKeys, takeKeyFromAddress } from "./keys.js";
-import { checkReady, gainAccess, listVoices } from "./server.js";
+import { checkReady, gainAccess, listNames } from "./server.js";
 import { Settings } from "./settings.js";
 import { watch } from "./storage.js";
 import { element, setText } from "./ui/dom.js";
@@ -90,7 +90,8 @@ function plan({ engine, token }, earlier) {
   return {
     token,
     async options() {
-      const voice = engine.voice_cloning ? await voices.forCall(settings.values.voice) : undefined;
+      const voice =
+        engine.voice_cloning && !settings.agent ? await voices.forCall(settings.values.voice) : undefined;
       return { ...settings.optionsFor(engine), voice, history };
     },
     record(transcript, transcribed, ending) {
@@ -99,7 +100,7 @@ function plan({ engine, token }, earlier) {
       view.showConversation(earlier?.turns ?? []);
       const { voice } = settings.values;
       const caveats = [
-        engine.voice_cloning && voices.isGone(voice) && explainGoneVoice(nameOf(voice)),
+        engine.voice_cloning && !settings.agent && voices.isGone(voice) && explainGoneVoice(nameOf(voice)),
         !whole && explainWarning({ code: "context_trimmed", message: "" }),
         earlier?.calls.some((each) => !each.transcribed) && UNTRANSCRIBED,
       ].filter(Boolean);
@@ -124,8 +125,10 @@ async function meetServer() {
     view.offer(engine);
     form.offer(engine);
     const access = await gainAccess(server, (reason) => view.onWarning(explainFallback(reason)));
-    voices.stored = engine.voice_cloning ? await listVoices(access) : null;
-    if (voices.stored) form.show();
+    const listingAgents = listNames("agents", access);
+    voices.stored = engine.voice_cloning ? await listNames("voices", access) : null;
+    form.agents = (await listingAgents) ?? [];
+    if (voices.stored || form.agents.length) form.show();
     return { engine, token: access.token };
   } finally {
     showKeys();

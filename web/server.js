@@ -1,4 +1,4 @@
-// What the page must know of its server before a call: whether it is ready, what lets the page in, and its voices.
+// What the page must know of its server before a call: whether it is ready, what lets the page in, its agents and its voices.
 
 import { CallError } from "./call-error.js";
 import { isToken, requestToken } from "./client/keys.js";
@@ -60,14 +60,15 @@ export async function gainAccess({ needsKey }, onFallback) {
 }
 
 /**
+ * @param {"agents" | "voices"} kind
  * @param {Access} access
  * @returns {Promise<string[] | null>} the names of those that can be used, if the page can list them
  */
-export async function listVoices({ headers }) {
-  const response = headers && (await get("v1/voices", headers));
+export async function listNames(kind, { headers }) {
+  const response = headers && (await get(`v1/${kind}`, headers));
   /** @type {{id: string, problem?: string}[] | undefined} */
-  const voices = (await response?.json().catch(() => null))?.data;
-  return Array.isArray(voices) ? voices.filter(({ problem }) => !problem).map(({ id }) => id) : null;
+  const listed = (await response?.json().catch(() => null))?.data;
+  return Array.isArray(listed) ? listed.filter(({ problem }) => !problem).map(({ id }) => id) : null;
 }
 
 /**

@@ -6,6 +6,8 @@ import { forget, recall, remember } from "./storage.js";
 export const MAX_PROMPT_CHARACTERS = 65_536; // the server's limit
 
 const DEFAULTS = {
+  /** One of the server's, in place of the preset, the prompt and the voice. */
+  agent: "",
   preset: "default",
   /** The user's own, in place of the preset's. */
   prompt: /** @type {string | null} */ (null),
@@ -31,6 +33,7 @@ const within = (low, high) => (value) => typeof value === "number" && value >= l
 
 /** @type {Record<keyof Values, (value: any) => boolean>} */
 const CHECKS = {
+  agent: isText,
   preset: isText,
   prompt: isText,
   spare_prompt: isText,
@@ -56,6 +59,7 @@ export class Settings {
   /** @type {Partial<Values>} changes that the browser would not store */
   #unsaved = {};
   #onChange;
+  linkedAgent = new URLSearchParams(globalThis.location?.search).get("agent");
 
   /** @param {(stored: boolean) => void} [onChange] by this tab */
   constructor(onChange) {
@@ -83,6 +87,7 @@ export class Settings {
 
   reset() {
     this.#unsaved = {};
+    this.linkedAgent = null;
     forget("settings");
     this.#onChange?.(true);
   }
@@ -93,6 +98,11 @@ export class Settings {
     this.change(
       prompt === null ? { prompt: spare, spare_prompt: "" } : { prompt: null, spare_prompt: prompt },
     );
+  }
+
+  /** A link's agent holds for its tab, until another is picked there. */
+  get agent() {
+    return this.linkedAgent ?? this.values.agent;
   }
 
   /** @param {Engine} engine */
@@ -130,10 +140,11 @@ export class Settings {
     ])) {
       if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
     }
+    const halfDuplex = this.halfDuplex(engine) || undefined;
+    const common = { settings, halfDuplex, transcripts: engine.transcripts };
+    if (this.agent) return { agent: this.agent, ...common };
     const { language } = this.preset(engine);
     if (language) settings.language = language;
-    const prompt = this.prompt(engine).trim() || undefined;
-    const halfDuplex = this.halfDuplex(engine) || undefined;
-    return { prompt, settings, halfDuplex, transcripts: engine.transcripts };
+    return { prompt: this.prompt(engine).trim() || undefined, ...common };
   }
 }

@@ -1,4 +1,4 @@
-"""The HTTP routes and the WebSocket."""
+"""The HTTP routes and the WebSockets."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -9,14 +9,16 @@ from fastapi import FastAPI, Request, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
+from starlette.routing import WebSocketRoute
 
 from duplex_model.resources import shipped_folder
 from duplex_server.api.routes import api_routes
-from duplex_server.auth.access import Access
+from duplex_server.auth.access import Access, Credential
 from duplex_server.errors import EndOfCallError
 from duplex_server.events import public_facts
-from duplex_server.protocols.selection import select_protocol
-from duplex_server.session.manager import SessionManager
+from duplex_server.protocols.openai.session import preset_of
+from duplex_server.protocols.selection import SOCKET_PATHS, Selection, select_protocol
+from duplex_server.session.manager import Attach, SessionManager
 from duplex_server.transports.connections import connection_of
 from duplex_server.transports.websocket import AsgiSocket
 
@@ -31,7 +33,7 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "Duplex-Warnings"],
         )
 
     @app.get("/healthz")
@@ -53,24 +55,27 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             shown["token"] = token
         return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
 
-    @app.websocket("/v1/realtime")
-    async def realtime(websocket: WebSocket) -> None:
+    async def serve_socket(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
-        offered, user_agent = websocket.scope["subprotocols"], websocket.headers.get("user-agent", "")
-        selection = select_protocol(websocket.query_params, offered, user_agent)
+        selection, query = selection_of(websocket), websocket.query_params
         protocol, resuming = selection.protocol, selection.resuming
         await websocket.accept(selection.subprotocol)
         socket, connection = AsgiSocket(websocket), connection_of(websocket.scope)
         try:
-            owner = await access.caller_of(websocket, resuming=resuming)
-            selection.check_url()
-            connection.authenticate(owner.name, resuming=resuming)
-            if resuming:  # nothing is sent on it until a call has taken it
-                await sessions.resume(AsgiSocket(websocket, on_send=connection.admit), protocol, owner)
+            owner, claims = await authenticate(websocket, selection, access)
+            joining = AsgiSocket(websocket, on_send=connection.admit)  # nothing is sent until a call has taken it
+            if resuming:
+                await sessions.resume(joining, protocol, owner)
+            elif selection.call_id is not None:
+                await sessions.attach(joining, Attach(selection.call_id, protocol.name), owner)
             else:
-                await sessions.connect(socket, protocol, owner, on_admitted=connection.admit)
+                preset = preset_of(claims)
+                sessions.context.agents.choose(preset, query.get("agent", ""), query.get("model", ""))
+                await sessions.connect(socket, protocol, owner, on_admitted=connection.admit, preset=preset)
         except EndOfCallError as refusal:
             await sessions.connect(socket, protocol, refusal=refusal)
+
+    app.router.routes.extend(WebSocketRoute(path, serve_socket) for path in SOCKET_PATHS)
 
     @app.websocket("/{path:path}")
     async def no_such_socket(websocket: WebSocket) -> None:
@@ -79,6 +84,23 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
     app.router.routes.extend(api_routes(sessions.context, access))
     app.mount("/", _Page(directory=WEB, html=True))
     return app
+
+
+def selection_of(websocket: WebSocket) -> Selection:
+    live = websocket.path_params if websocket.scope["path"].startswith("/v1/live/") else None
+    user_agent = websocket.headers.get("user-agent", "")
+    return select_protocol(websocket.query_params, websocket.scope["subprotocols"], user_agent, live)
+
+
+async def authenticate(websocket: WebSocket, selection: Selection, access: Access) -> Credential:
+    """Also checks the URL. Raises `EndOfCallError`."""
+    if selection.call_id is None:
+        credential = await access.caller_of(websocket, resuming=selection.resuming)
+    else:
+        credential = Credential(await access.backend_of(websocket))
+    selection.check_url()
+    connection_of(websocket.scope).authenticate(credential.owner.name, resuming=selection.resuming)
+    return credential
 
 
 class _Page(StaticFiles):

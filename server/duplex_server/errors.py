@@ -12,6 +12,7 @@ class Cause(Enum):
     """Why a call ended."""
 
     HUNG_UP = auto()
+    SERVER_HUNG_UP = auto()
     DISCONNECTED = auto()
     SHUTDOWN = auto()
     UNAUTHORISED = auto()
@@ -30,6 +31,7 @@ class Cause(Enum):
     STALLED = auto()
     PAUSED_TOO_LONG = auto()
     RESUME_FAILED = auto()
+    NO_SUCH_CALL = auto()
     FAULT = auto()
     ENGINE_LOST = auto()
 
@@ -51,6 +53,11 @@ class MalformedError(ValueError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.notice = Notice(code, message)
+
+
+def no_such_call() -> EndOfCallError:
+    """Another key's call gets the same answer as one that never was."""
+    return EndOfCallError(Cause.NO_SUCH_CALL, "This key has no call with that id, or the call has ended.")
 
 
 def quoted(value: object) -> str:

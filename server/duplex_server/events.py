@@ -1,8 +1,8 @@
 """The requests and events that pass between a wire protocol and a session. No wire format appears here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import (
@@ -15,15 +15,44 @@ from duplex_model.engine import (
     Notice,
     ReplyChunk,
     Samples,
+    Tool,
     Transcript,
+    TurnRules,
     UnitResult,
     Usage,
 )
-from duplex_model.history import History
+from duplex_model.history import History, Item
 from duplex_model.messages import ChatRequest, Finished, Part, Piece, Role
 from duplex_server.errors import Cause
 
 _VIDEO_PROMPT = "Streaming Omni Conversation."
+
+
+ProtocolName = Literal["openbmb", "openai", "live"]
+Audience = Literal["all", "caller", "sideband"]
+
+
+@dataclass
+class Preset:
+    """The part of a call's set-up that its backend owns. It comes from a token, an agent or a sideband.
+
+    The session adds `instructions` and `server_tools` on the way to the engine, so the caller's side never has them.
+    """
+
+    instructions: str | None = None
+    tools: tuple[Tool, ...] = ()  # that the client or a sideband runs
+    server_tools: tuple[Tool, ...] = ()
+    voice: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+    rules: TurnRules | None = None
+    idle_s: float | None = None
+    realtime_session: Mapping[str, Any] = field(default_factory=dict)  # a token's, without its instructions
+    agent: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    locked: bool = False  # the caller may not change the prompt, the tools or the voice
+
+    def refusal(self, what: str, item: str = "") -> Notice:
+        return Notice("locked", f"The call's {'agent' if self.agent else 'token'} does not allow this: {what}.", item)
 
 
 @dataclass(frozen=True)
@@ -38,6 +67,9 @@ class Start:
     voice_name: str | None = None  # a stored voice, which replaces that of `options`
     any_voice: bool = False  # if there is none of that name, the call goes on in the default voice
     chats: bool = False  # `ChatInput` requests follow, and no audio
+    only_transcribes: bool = False
+    paced: bool = False  # the caller plays whatever comes, so speech leaves as `PacedAudio`
+    model: str = ""  # as the caller named it, which may be an agent's name
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
         return replace(engine, playback_buffer_ms=PLAYBACK_BUFFER_MS) if self.options.half_duplex else engine
@@ -100,6 +132,30 @@ class Checked:
 
 
 @dataclass(frozen=True)
+class IdleTimeout:
+    """From now on, this much silence after a reply gives `Silence`, and then a reply that asks for the caller."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class OutOfBand:
+    """Asks for a text that stays outside the conversation. `OutOfBandOutput` events follow."""
+
+    id: str
+    instructions: str = ""
+    items: list[Item] | None = None  # None: the call's history
+    tools: tuple[Tool, ...] = ()
+    must_call: bool = False
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class CancelOutOfBand:
+    id: str
+
+
+@dataclass(frozen=True)
 class ProtocolOutput:
     """Both a request and an event: the protocol has messages of its own, which leave with the next `encode`."""
 
@@ -136,7 +192,7 @@ class Resume:
     last_seq: int
 
 
-_Control = Played | Cancel | Check | Pause | Acknowledged | Resume
+_Control = Played | Cancel | Check | Pause | Acknowledged | Resume | IdleTimeout | OutOfBand | CancelOutOfBand
 Request = Start | HangUp | ChatInput | Input | AudioLost | BufferedAudio | _Control | ProtocolOutput | Notice
 """A `Notice` here is the protocol's complaint about a message, for the session to send back."""
 
@@ -155,6 +211,7 @@ class Admitted:
     engine: EngineInfo
     recording: bool = False  # unless it turns out to be a chat
     call_id: str = ""
+    longest_s: float = 0  # the limit on the call's length, if there is one
 
 
 def queue_fields(queued: Queued) -> dict[str, object]:
@@ -204,6 +261,29 @@ class Speech:
 
 
 @dataclass(frozen=True)
+class Silence:
+    """Nobody has spoken between these positions in the caller's audio."""
+
+    began_s: float
+    ended_s: float
+
+
+@dataclass(frozen=True)
+class PacedAudio:
+    """The next frame of an unbroken stream of speech and silence, with the words that end in it."""
+
+    samples: Samples
+    text: str
+    at_s: float  # in that stream
+
+
+@dataclass(frozen=True)
+class OutOfBandOutput:
+    id: str
+    output: Piece | Calls | Finished | Notice  # the last is `Finished`, or a notice of why it failed
+
+
+@dataclass(frozen=True)
 class Duck:
     reply: int
     ducked: bool
@@ -245,6 +325,9 @@ Event = (
     | Piece
     | Finished
     | Speech
+    | Silence
+    | PacedAudio
+    | OutOfBandOutput
     | Duck
     | Flush
     | Pause
@@ -260,17 +343,21 @@ class Message(NamedTuple):
     data: str | bytes
     seq: int = 0  # 0: never repeated after a resume
     speech_s: float = 0
+    to: Audience = "all"
 
 
 class WireProtocol(Protocol):
     """One connection's wire format."""
 
     @property
+    def name(self) -> ProtocolName: ...
+
+    @property
     def starts_promptly(self) -> bool:
         """Whether the protocol has the caller start the call at once. Otherwise it starts with the first input."""
 
-    def attach(self, history: History) -> None:
-        """Gives the protocol its call's history, which is up to date whenever an event is encoded."""
+    def attach(self, history: History, preset: Preset) -> None:
+        """Gives the protocol its call's preset and history, which is up to date whenever an event is encoded."""
 
     def check_url(self) -> None:
         """Raises `EndOfCallError` if the upgrade request asked for something impossible."""
@@ -281,9 +368,22 @@ class WireProtocol(Protocol):
     def decode(self, message: str | bytes) -> Iterable[Request]:
         """Raises `EndOfCallError` for a message that the call cannot go on from."""
 
+    def start_now(self) -> Iterable[Request]:
+        """Starts the call without waiting for its first input, if the protocol allows that."""
+
     def encode(self, event: Event) -> Iterable[Message]: ...
 
     def close_code(self, cause: Cause) -> int: ...
+
+
+@runtime_checkable
+class SidebandProtocol(WireProtocol, Protocol):
+    """A format in which a backend can also follow and steer the call."""
+
+    def greet_sideband(self) -> Iterable[Message]:
+        """The first messages for one that has just attached."""
+
+    def decode_sideband(self, message: str | bytes) -> Iterable[Request]: ...
 
 
 class Observer(Protocol):

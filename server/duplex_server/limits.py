@@ -9,7 +9,8 @@ from duplex_model.history import MOST_CHARACTERS, MOST_ITEMS
 # Messages
 MESSAGE_BYTES = 16 * 2**20  # One message or HTTP body, which is 196 s of audio. `message_too_large`, or 413
 SOCKET_MESSAGE_BYTES = 2 * MESSAGE_BYTES  # A message that is still read, so as to refuse it. Close code 1009, no event
-BYTES_PER_S = 8 * 2**20  # A call's input, after a burst of one full message. It is read more slowly
+BYTES_PER_S = 8 * 2**20  # A call's input, and a key's messages of over 1 MiB, after a burst. Read more slowly
+TEXT_BYTES_PER_S = 2**19  # A key's events of over 8 KiB without audio or frames, after a burst. Read more slowly
 EVENTS_PER_S = 500  # A call's events, except those with 2 ms of audio or more. `too_many_events`
 EVENT_BURST = 1000  # Events that may come at once, before that rate applies. `too_many_events`
 EARLY_BYTES = 2**20  # Input from a caller in the queue. The rest is read once the call has a slot
@@ -28,7 +29,8 @@ HISTORY_ITEMS = MOST_ITEMS  # Messages of an earlier conversation that a call st
 HISTORY_CHARACTERS = MOST_CHARACTERS  # Those messages together. `invalid_request`
 TOOLS = 64  # Tools of one call. `invalid_request`
 OPEN_TOOL_CALLS = 32  # Tool calls that can still get a result. `unknown_tool_call` for an older one
-TOOL_PASSES = 4  # MiniCPM-o's tool passes that run at once. Others wait
+TOOL_PASSES = 4  # MiniCPM-o's tool passes, and out-of-band responses, that run at once. Others wait
+OUT_OF_BAND_RESPONSES = 4  # Those that one call has open. `too_many_responses`
 SETTINGS = 64  # Settings of one call. `invalid_request`
 SETTING_CHARACTERS = 1024  # A setting's value. `invalid_request`
 NAME_CHARACTERS = 128  # A setting's name, an id, or a reason for hanging up. It is refused, but a reason is cut
@@ -49,6 +51,7 @@ PING_INTERVAL_S = 20.0  # The time between the server's pings
 PING_TIMEOUT_S = 60.0  # The wait for a pong, unless the client's input is being held back. The call ends
 TOKEN_SECONDS = 600  # A token's default lifetime. `unauthorized`
 LONGEST_TOKEN_SECONDS = 7200  # The longest lifetime that a token may be given. 400
+TOKEN_SESSION_BYTES = 2**14  # The session, agent and metadata that a token carries, as JSON. 400
 WRONG_KEYS_PER_S = 10  # Wrong keys that a front end answers. Others wait, and so do weak keys that are right
 WRONG_KEY_BURST = 20  # Wrong keys that may come at once, before that rate applies. Others wait
 WAITING_KEYS = 100  # Requests that wait for that. The address with the most gets `too_many_wrong_keys`, or 429
@@ -61,6 +64,17 @@ QUIET_S = 1.5  # The time without a message from a client that sends `session.ac
 BACKLOG_BYTES = 2**20  # Events that are buffered for a resume. `events_lost`
 REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speech is dropped
 
+# Backends and agents
+SIDEBANDS = 4  # Sideband connections of one call. `invalid_request`
+SIDEBAND_BYTES = 4 * 2**20  # Events that a sideband has yet to read. It is closed, and the call goes on
+TRANSCRIPT_SECONDS = 300  # How long a transcript can be fetched after its call. 404
+TRANSCRIPT_BYTES = 64 * 2**20  # All those transcripts. The key that holds the most loses its oldest
+TOOL_RESULT_BYTES = 2**16  # The answer of an agent's tool. The model reads only its start
+TOOL_ROUNDS = 5  # Rounds of an agent's tools without a word from the caller. The next reply has no tools
+REMINDERS = 2  # An agent's reminders in a row. It then stays silent until the call is idle for too long
+WEBHOOK_TIMEOUT_S = 10  # One attempt to deliver a webhook. It is tried again
+WEBHOOK_BYTES = 64 * 2**20  # Webhooks that wait for another attempt. The address with the most loses its oldest
+
 # Chats, files and voices
 MEDIA_SECONDS = 300  # One clip or video, and all the audio of a chat. 400, or `bad_chat`
 MEDIA_TIMEOUT_S = 30.0  # The CPU time to decode one file. 400, or `bad_chat`
@@ -69,6 +83,7 @@ PICTURE_SIDE = 2048  # Pixels on a picture's longer side. It is scaled down
 CHAT_FILES = 64  # Files in a chat. 400, or `bad_chat`
 CHAT_DECODING_S = 60.0  # The time to decode all of a chat's files. 400, or `bad_chat`
 CHAT_PICTURE_BYTES = 64 * 2**20  # A chat's pictures, after conversion. 400, or `bad_chat`
+SPEECH_CHARACTERS = 4096  # The text of a request for speech. 400
 STOPS = 16  # Strings in `stop`. 400
 STOP_CHARACTERS = 256  # One string in `stop`. 400
 VOICES = 100  # Stored voices of one key. 400

@@ -12,6 +12,9 @@ from dataclasses import replace
 
 from duplex_model.engine import Notice
 from duplex_model.errors import StartupError
+from duplex_server.agents.catalogue import Agents
+from duplex_server.agents.signed_http import SignedClient
+from duplex_server.agents.webhooks import Webhooks
 from duplex_server.auth.access import Access
 from duplex_server.coordinator import recognisers
 from duplex_server.coordinator.coordinator import Coordinator
@@ -36,10 +39,10 @@ async def serve(
     """Returns after SIGINT or SIGTERM. Raises `StartupError`, also if an engine that has died cannot start again."""
     signals = Signals()
     key = secrets.token_urlsafe(16) if options.share else None
-    access = Access(options, key)
+    access, agents = Access(options, key), Agents.load(options)
     with listen(options.host, options.port, access) as listener:
         certificate, banner = certificate_and_banner(listener, options, key)
-        server = Server(FrontEndConfig(options, access, certificate), choice, factory_of)
+        server = Server(FrontEndConfig(options, access, certificate, agents), choice, factory_of)
         try:
             log.info("Loading the engine; port %d answers /readyz meanwhile", listener.getsockname()[1])
             if await run_until(signals.stop, server.start(listener)):
@@ -68,7 +71,10 @@ class Server:
         self.front_ends = FrontEndPool(config, self.coordinator)
         self.engine: EngineProcess | None = None
         self._options, self._choice, self._factory_of = config.options, choice, factory_of
-        self._parts = AsyncExitStack()
+        self._agents, self._parts = config.agents, AsyncExitStack()
+        if config.agents.key:
+            self.coordinator.calls.webhooks = webhooks = Webhooks(SignedClient(config.agents.key))
+            self._parts.push_async_callback(webhooks.close)  # last, when every call has ended
 
     async def start(self, listener: socket.socket) -> None:
         """Returns once calls are admitted. Raises `StartupError`."""
@@ -84,6 +90,7 @@ class Server:
         self._reload_s = max(_RELOAD_S, 2 * (time.monotonic() - began))
         if engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
             self._choice = replace(self._choice, name=EngineName(engine.info.name), reason="It ran before.")
+        await self._agents.check(engine)
         models = front_ends.local.context.audio_models
         for warning in models.warnings():
             log.warning("%s", warning)

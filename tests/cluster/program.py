@@ -1,11 +1,12 @@
 """The real program on the fake engine, in a form that a replica can be sent.
 
 python -m tests.cluster.program cluster [FLAGS]
-python -m tests.cluster.program replica GATEWAY DATA_DIR    one slot, two front ends and no Ray, until SIGTERM
+python -m tests.cluster.program replica GATEWAY DATA_DIR [AGENTS]    one slot, two front ends and no Ray, until SIGTERM
 """
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -28,8 +29,9 @@ def factory_of(choice):
     return partial(fakes.load, choice.minicpmo.model, choice.minicpmo.max_calls)
 
 
-async def replica(gateway, data_dir):
+async def replica(gateway, data_dir, agents=None):
     signals, options = Signals(), ServerOptions(data_dir=Path(data_dir), no_recogniser=True, front_ends=2)
+    options = replace(options, agents=agents and Path(agents), webhook_secret=os.environ.get("DUPLEX_WEBHOOK_SECRET"))
     choice = EngineChoice(EngineName.CASCADE, "", ModelOptions(max_calls=1), CascadeOptions())
     one = Replica(ReplicaConfig(gateway, options, choice, factory_of), cluster_key(), "127.0.0.1")
     await one.start()

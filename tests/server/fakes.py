@@ -183,9 +183,15 @@ def unit_with(index, chunk, **fields):
 
 def echo(request):
     """A piece for each word, with a tenth of a second of sound if that is asked for."""
-    words = " ".join(part for part in request.messages[-1].parts if isinstance(part, str)).split()
+    words = (
+        request.read_aloud or " ".join(part for part in request.messages[-1].parts if isinstance(part, str))
+    ).split()
     said = words[: request.settings.get("max_turn_tokens")]
-    sound = np.full(OUTPUT_RATE // 10, 0.25, np.float32) if request.settings.get("generate_audio") else None
+    sound = (
+        np.full(OUTPUT_RATE // 10, 0.25, np.float32)
+        if request.read_aloud or request.settings.get("generate_audio")
+        else None
+    )
     yield from (Piece(f" {word}" if index else word, sound) for index, word in enumerate(said))
     yield Finished(PROMPT_USAGE + Usage(output_text_tokens=len(said)), whole=said == words)
 

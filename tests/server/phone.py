@@ -11,6 +11,7 @@ import numpy as np
 import soxr
 
 from duplex_model.cascade.engine import CascadeEngine
+from duplex_model.cascade.tts.synthesis import SpokenPiece
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
 from duplex_server.errors import Cause, EndOfCallError
@@ -32,7 +33,7 @@ def storyteller(voice=VOICE):
     def speak(text):
         nonlocal spoken
         spoken += (samples := round(24_000 * SPOKEN_WORD_S * len(text.split())))
-        return voice.take(range(spoken - samples, spoken), mode="wrap")
+        yield SpokenPiece(text, voice.take(range(spoken - samples, spoken), mode="wrap"))
 
     parts = replace(
         engine._parts,

@@ -64,7 +64,6 @@ async def settled(server):
 async def test_bad_clients_change_no_healthy_call_and_leave_nothing_behind():
     flags = *TINY_FLAGS, "--max-calls", 12, "--max-queue", 16, "--no-recogniser"
     with serve(*flags, program=(sys.executable, "-c", IMPATIENT)) as server:
-        await bad.unreadable_voice(server)  # which starts the media worker, and that stays
         before = await settled(server)
         assert before['duplex_pool_used_ratio{pool="llm"}'] == before["calls"] == 0
 

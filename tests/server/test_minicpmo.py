@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode
 
 import numpy as np
+import openai
 import openbmb_realtime as sdk
 import pytest
 import soundfile
@@ -19,6 +20,7 @@ from tests.paths import TINY, VECTORS
 from tests.server.client import append, b64, dial, init, second
 from tests.server.clips import grey, write_clip
 from tests.server.phone import QUESTION
+from tests.server.protocols.live.record import LiveRecord
 from tests.serving import PROGRAM, ROOT, TINY_FLAGS, environment, serve
 
 
@@ -91,7 +93,7 @@ async def replay(server, name, chunk_bytes, *, settings_in_url=False):
             heard = first["chunk_usage"]["input_token_details"]
             assert {f"input_{kind}": count for kind, count in heard.items()}.items() <= unit["usage"].items()
         await speaking
-        assert caller.warnings == []
+        assert [warning["code"] for warning in caller.warnings] == ["context_trimmed"] * name.startswith("window")
 
 
 async def misbehave(server):
@@ -210,6 +212,25 @@ async def test_a_half_duplex_call_answers_a_spoken_question_once_it_has_ended(se
         ]
         == 20
     )
+
+
+async def test_live_and_the_audio_routes_work_with_this_engine(small_checkpoint, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serve("--model", small_checkpoint, "--device", "cpu", "--random-weights", "--max-calls", 2) as server:
+        sockets, record = f"{server.url.replace('http', 'ws', 1)}/v1", LiveRecord()
+        async with openai.AsyncOpenAI(api_key="unused", base_url=f"{server.url}/v1", websocket_base_url=sockets) as ai:
+            speech = await ai.audio.speech.create(model="any", voice="alloy", input="Hi there.", response_format="wav")
+            heard = await ai.audio.transcriptions.create(
+                model="any", file=speech.content, response_format="verbose_json"
+            )
+            async with ai.live.connect(extra_query={"seed": "0", "barge_in": "0"}) as call, asyncio.timeout(120):
+                await call.session.start(session={"model": "any", "instructions": "Be brief."})
+                await call.session.input_audio.append(audio=b64(bytes(9 * 48_000)))
+                while not (record.words("output") and record.sound.any()):
+                    assert record.add(await call.recv_bytes())["type"] != "error"
+    assert heard.duration == pytest.approx((len(speech.content) - 44) / 48_000, abs=0.1)
+    assert heard.duration > 0.1
+    assert set(record.words("output").split()) == {"bla"}
 
 
 def test_talk_on_a_wav_gives_the_recorded_replies_with_speech(small_checkpoint, tmp_path):

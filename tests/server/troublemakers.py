@@ -95,7 +95,7 @@ async def crowding(server, key, expired_token, **tls):
     async with call(server, **options) as live, AsyncExitStack() as stack:
         for number in range(2 * FEW_FILES):
             end = stack.enter_context(socket.create_connection(("127.0.0.1", address.port)))
-            end.send(b"\x16" * (number % 2))  # half of them begin a TLS handshake
+            end.send((b"\x16" if tls else b"G") * (number % 2))  # half of them begin a handshake or a request
         async with call(server, **options) as newcomer:
             assert max(process.num_fds() for process in processes) < FEW_FILES
             assert (await answer(live), await answer(newcomer)) == (0, 0)
@@ -190,11 +190,6 @@ async def oversized(server):
         async with raw(server, "mode=audio") as (reader, writer):
             writer.write(data)
             await dropped(reader)
-
-
-async def unreadable_voice(server):
-    async with httpx.AsyncClient(base_url=server.url, trust_env=False, timeout=None) as http:
-        assert (await http.post("/v1/voices?name=a", content=b"no sound")).status_code == 400
 
 
 async def bad_requests(server):

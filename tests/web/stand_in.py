@@ -42,9 +42,10 @@ class StandIn:
         self.created = {"extensions": {"audio": {"input": "pcm16", "output": "pcm16"}, "playback": True, "pause": True}}
         self.socket = None
         self.received = []
-        self.voices = []
+        self.voices, self.agents = [], []
         page.route("**/web/readyz", lambda route: route.fulfill(status=self.ready_status, json={"engine": self.engine}))
         page.route("**/web/v1/voices", lambda route: route.fulfill(json={"data": [{"id": id} for id in self.voices]}))
+        page.route("**/web/v1/agents", lambda route: route.fulfill(json={"data": [{"id": id} for id in self.agents]}))
         page.route_web_socket("**/web/v1/realtime*", self._accept)
 
     def _accept(self, socket):

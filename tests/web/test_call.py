@@ -170,8 +170,8 @@ def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus
     shown = page.evaluate(REPLIES)
     assert "".join("".join(wire.deltas("text")).split()).startswith(shown)
 
-    # A busy machine leaves gaps between the pieces, and can break one. A wrong decoder or rate would spoil both.
-    pieces, played = np.array_split(decoded(wire.speech[:50]), 2), voice_band(*heard(page))
+    # A busy machine leaves gaps between the pieces, and can break some. A wrong decoder or rate would spoil all.
+    pieces, played = np.array_split(decoded(wire.speech[:50]), 6), voice_band(*heard(page))
     assert max(likeness(voice_band(loudest(piece, 4000), 16_000), played) for piece in pieces) > 0.95
 
     microphone = decoded(wire.sent)

@@ -249,3 +249,22 @@ def test_a_voice_that_the_server_has_lost_is_named(page, stand_in):
     expect(page.locator("#warning")).to_contain_text('The voice "ada" is no longer available')
     press(page, "Settings")
     expect(page.locator("#voice option:checked")).to_have_text("ada, no longer available")
+
+
+def test_an_agent_is_picked_in_place_of_the_prompt_and_its_hanging_up_is_no_error(page, stand_in):
+    stand_in.agents = ["booking", "<b>support</b>"]
+    page.goto(stand_in.url)
+    press(page, "Settings")
+    expect(page.get_by_label("Agent").locator("option")).to_contain_text(["booking", "<b>support</b>"])
+    page.get_by_label("Agent").select_option("booking")
+    expect(page.get_by_label("Prompt", exact=True)).to_be_hidden()
+    stand_in.start_call()
+    assert stand_in.socket.url.endswith("agent=booking")
+    assert "system_prompt" not in stand_in.latest("session.init")["payload"]
+    stand_in.send(type="session.closed", reason="server_hangup")
+    expect(page.get_by_role("button", name="Start call")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    page.goto(f"{stand_in.url}?agent=other")
+    press(page, "Start call")
+    wait_until(page, lambda: stand_in.socket.url.endswith("agent=other"))

@@ -46,11 +46,12 @@ export class RealtimeClient {
    * @param {Options} [options]
    */
   constructor(address, onEvent, options = {}) {
-    const { key, video, halfDuplex, WebSocket = globalThis.WebSocket } = options;
+    const { key, agent, video, halfDuplex, WebSocket = globalThis.WebSocket } = options;
     if (!WebSocket) throw new TypeError("This runtime has no WebSocket. Pass one as an option.");
     if (key && !isKey(key)) throw new TypeError("A key has 1 to 200 ASCII letters, digits and signs.");
     const mode = halfDuplex ? "half_duplex" : video ? "video" : "audio";
     const url = new URL(`v1/realtime?mode=${mode}`, address);
+    if (agent) url.searchParams.set("agent", agent);
     url.protocol = url.protocol.replace("http", "ws");
     this.#onEvent = onEvent;
     this.#history = new History(options.history ?? []);

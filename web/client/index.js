@@ -8,6 +8,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 /**
  * @typedef {object} Options
  * @property {string} [key] or a token, for a server that has keys
+ * @property {string} [agent] one of the server's, which brings its own prompt, voice and tools
  * @property {string} [prompt] replaces the engine's own
  * @property {string | Float32Array} [voice] the name of one of the server's, or a clip to speak like at `INPUT_RATE`
  * @property {{name: string, description?: string, parameters?: object}[]} [tools] that the assistant may call

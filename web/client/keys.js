@@ -12,7 +12,7 @@ const REFUSALS = new Map([
  * @returns {text is string} also for a token
  */
 export function isKey(text) {
-  return typeof text === "string" && /^[!-~]{1,200}$/.test(text);
+  return typeof text === "string" && /^([!-~]{1,200}|ek_[\w-]{1,24000})$/.test(text);
 }
 
 /** @param {string} key */

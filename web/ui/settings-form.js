@@ -28,6 +28,8 @@ export class SettingsForm {
   #voicePicker;
   /** @type {Engine} */
   #engine = {};
+  /** @type {string[]} the server's, as far as the page may list them */
+  agents = [];
 
   /**
    * @param {import("../settings.js").Settings} settings
@@ -42,6 +44,11 @@ export class SettingsForm {
     for (const name of ["settings", "voice"]) watch(name, () => this.show());
     navigator.mediaDevices?.addEventListener("devicechange", () => this.#showDevices());
 
+    element("agent").addEventListener("input", () => {
+      settings.linkedAgent = null;
+      settings.change({ agent: control("agent").value });
+      this.show();
+    });
     this.#bind("preset", ({ value }) => ({ preset: value, prompt: settings.values.prompt || null }));
     element("swap-prompt").addEventListener("click", () => {
       settings.swapPrompt();
@@ -88,7 +95,13 @@ export class SettingsForm {
     /** @type {[string, string][]} */
     const presets = presetsFor(engine).map(({ id, name }) => [id, name]);
     setChoices("preset", presets, this.#settings.preset(engine).id);
-    element("voice-fields").hidden = !engine.voice_cloning;
+    const { agent } = this.#settings;
+    /** @type {[string, string][]} */
+    const agents = [...new Set([...this.agents, agent])].filter(Boolean).map((name) => [name, name]);
+    setChoices("agent", [["", "None"], ...agents], agent);
+    element("agent-field").hidden = !agents.length;
+    element("prompt-fields").hidden = Boolean(agent);
+    element("voice-fields").hidden = !engine.voice_cloning || Boolean(agent);
     element("half_duplex-field").hidden = !engine.half_duplex;
     element("loudspeaker-field").hidden = !(globalThis.AudioContext && "setSinkId" in AudioContext.prototype);
     element("camera-field").hidden = !engine.vision;

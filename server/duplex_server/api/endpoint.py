@@ -105,6 +105,15 @@ class RequestContext:
             await self._start(200, _STREAM_HEADERS)
         await self._write(b"data: %b\n\n" % orjson.dumps(value))
 
+    async def send_piece(self, data: bytes, headers: Mapping[str, str]) -> None:
+        """Sends a part of a body whose length is not known. The first one also sends the headers."""
+        if not self.status:
+            await self._start(200, {"X-Accel-Buffering": "no", **headers})
+        await self._write(data)
+
+    async def end_pieces(self) -> None:
+        await self._write(b"", last=True)
+
     async def end_events(self) -> None:
         await self._write(b"data: [DONE]\n\n", last=True)
 
@@ -126,6 +135,8 @@ class RequestContext:
         if self._streaming:
             await self.send_event(error.body)
             await self.end_events()
+        elif self.status:  # only a broken connection can tell the client that the body is not whole
+            connection_of(self.request.scope).abort()
         else:
             await self.send_json(error.body, error.status, error.headers)
 
@@ -147,7 +158,7 @@ class RequestContext:
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         """Writes in slices, since the HTTP server buffers each write until the client reads it."""
-        for start in range(0, len(data), _SLICE_BYTES):
+        for start in range(0, max(len(data), last), _SLICE_BYTES):
             end = start + _SLICE_BYTES
             more = not last or end < len(data)
             await self._transmit({"type": "http.response.body", "body": data[start:end], "more_body": more})
@@ -182,7 +193,7 @@ class Endpoint:
 
     async def _refuse(self, _: RequestContext) -> None:
         if not self.handlers:
-            raise ApiError(404, "unknown_url", "The HTTP API has /v1/chat/completions, /v1/models and /v1/voices.")
+            raise ApiError(404, "unknown_url", "The HTTP API has no such route. Its manual lists them.")
         error = ApiError(405, "method_not_allowed", f"This address takes {' and '.join(self.handlers)}.")
         error.headers = {"Allow": ", ".join(self.handlers)}
         raise error

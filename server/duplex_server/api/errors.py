@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, EngineLostError
 from duplex_server.errors import RESTART_RETRY_S, Cause, EndOfCallError, MalformedError
 from duplex_server.media.voices import StorageError, UnknownVoiceError, VoiceExistsError
+from duplex_server.protocols.validation import RefusedError
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +15,7 @@ CAUSE_CODES = {
     Cause.UNAUTHORISED: (401, "invalid_api_key"),
     Cause.WRONG_KEYS: (429, "too_many_wrong_keys"),
     Cause.FORBIDDEN: (403, "forbidden"),
+    Cause.NO_SUCH_CALL: (404, "call_not_found"),
     Cause.FULL: (429, "server_full"),
     Cause.KEY_LIMIT: (429, "key_limit"),
     Cause.ENGINE_LOST: (503, "engine_restarting"),
@@ -61,7 +63,7 @@ def api_error(error: Exception) -> ApiError:
             refusal.headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else refusal.headers
             return refusal
         case MalformedError(notice=notice):
-            return ApiError(400, notice.code, notice.message)
+            return ApiError(400, notice.code, notice.message, error.param if isinstance(error, RefusedError) else None)
     if isinstance(error, StorageError):
         log.error("%s", error)
     for kind, (status, code) in EXCEPTION_CODES.items():

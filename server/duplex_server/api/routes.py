@@ -1,58 +1,53 @@
-"""The HTTP API's routes, and the small handlers: models, voices, client secrets and metrics."""
+"""The HTTP API's routes, and the small handlers: models, agents, voices and metrics."""
 
-import secrets
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
-from pydantic import Field
 from starlette.routing import Route
 
 from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
 from duplex_model.speech.media import read_audio
-from duplex_server import limits
+from duplex_server.api import calls
 from duplex_server.api.chat import complete
 from duplex_server.api.chat_response import warnings_field
+from duplex_server.api.client_secrets import create_client_secret
 from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.api.errors import ApiError
+from duplex_server.api.speech import speak
+from duplex_server.api.transcriptions import transcribe
 from duplex_server.auth.access import Access
-from duplex_server.auth.keys import Key
-from duplex_server.auth.tokens import issue_token
+from duplex_server.errors import quoted
 from duplex_server.media.files import bounds
 from duplex_server.media.voices import Voice, check_name
-from duplex_server.protocols.validation import OrDefault, Parser, RefusedError, WireModel
-from duplex_server.protocols.wire_json import Json, json_object
+from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
 _READ_ONLY = "The key of a --share link may use the voices, and not add or delete them. That needs DUPLEX_API_KEY."
 _NO_CLONING = Notice("no_voice_cloning", "The voice is saved, but this engine speaks only in its own.")
-_NO_SESSION = Notice("ignored_parameter", "A token carries no settings. Send them in the call itself.")
 _STARTED = int(time.time())
-_LIFETIME = "expires_after.seconds"
-_TOKEN_PARSER = Parser({".*": ("invalid_value", f"{_LIFETIME} must be from 1 to {limits.LONGEST_TOKEN_SECONDS}.")})
-
-
-class Expiry(WireModel):
-    seconds: int = Field(ge=1, le=limits.LONGEST_TOKEN_SECONDS)
-
-
-class TokenRequest(WireModel):
-    """Asks for a token that lets a browser place calls for a while, without the API key. The body is optional."""
-
-    expires_after: OrDefault[Expiry] = Expiry(seconds=limits.TOKEN_SECONDS)
-    session: Any = Field(default=None, description="Ignored with a warning, since a token carries no settings.")
 
 
 def api_routes(server: ServerContext, access: Access) -> list[Route]:
-    paths = {
+    paths: dict[str, dict[str, Callable[[ServerContext, RequestContext], Awaitable[None]]]] = {
         "/v1/chat/completions": {"POST": complete},
+        "/v1/audio/speech": {"POST": speak},
+        "/v1/audio/transcriptions": {"POST": transcribe},
+        "/v1/agents": {"GET": _list_agents},
         "/v1/models": {"GET": _list_models},
         "/v1/models/{name:path}": {"GET": _show_model},
         "/v1/voices": {"GET": _list_voices, "POST": _add_voice},
         "/v1/voices/{name}": {"DELETE": _delete_voice},
-        "/v1/realtime/client_secrets": {"POST": _create_client_secret},
+        "/v1/realtime/client_secrets": {"POST": partial(create_client_secret, access)},
+        "/v1/realtime/calls": {"GET": partial(calls.list_calls, access), "POST": calls.refuse_webrtc},
+        "/v1/realtime/calls/{call_id}/transcript": {"GET": partial(calls.show_transcript, access)},
+        "/v1/realtime/calls/{call_id}/hangup": {"POST": partial(calls.hang_up, access)},
+        "/v1/live/sessions": {"POST": calls.refuse_webrtc},
+        "/v1/live/sessions/{call_id}/hangup": {"POST": partial(calls.hang_up, access)},
+        "/v1/live/sessions/{call_id}/{action}": {"GET": _refuse_action, "POST": _refuse_action},
+        "/v1/realtime/calls/{call_id}/{action}": {"POST": _refuse_action},
         "/metrics": {"GET": _show_metrics},
         "/v1/{rest:path}": {},
     }
@@ -76,6 +71,17 @@ async def _list_models(server: ServerContext, context: RequestContext) -> None:
 async def _show_model(server: ServerContext, context: RequestContext) -> None:
     """Every name means the one model, as it does in a chat."""
     await context.send_json(_model(await server.coordinator.ready_engine()))
+
+
+async def _list_agents(server: ServerContext, context: RequestContext) -> None:
+    await context.send_json(
+        {"object": "list", "data": [{"id": name, "object": "agent"} for name in server.agents.by_name]}
+    )
+
+
+async def _refuse_action(server: ServerContext, context: RequestContext) -> None:
+    action = quoted(context.request.path_params["action"])
+    raise ApiError(404, "unknown_url", f"{action} is not supported: there are no forks, stored sessions or SIP calls.")
 
 
 async def _list_voices(server: ServerContext, context: RequestContext) -> None:
@@ -115,21 +121,6 @@ async def _delete_voice(server: ServerContext, context: RequestContext) -> None:
     name = context.request.path_params["name"]
     await server.voices.delete(context.owner.name, name)
     await context.send_json({"id": name.lower(), "object": "voice", "deleted": True})
-
-
-async def _create_client_secret(server: ServerContext, context: RequestContext) -> None:
-    text = (await context.read_body(limits.SMALL_BODY_BYTES)).decode(errors="replace")
-    fields = json_object(text) if text.strip() else {}
-    try:
-        body = _TOKEN_PARSER.parse(TokenRequest, fields)
-    except RefusedError as error:
-        raise ApiError(400, error.notice.code, str(error), _LIFETIME) from None
-    expires_at = int(time.time()) + body.expires_after.seconds
-    key = context.key or Key(secrets.token_hex())  # a server without keys accepts any token
-    token: Json = {"value": issue_token(key, expires_at), "expires_at": expires_at, "session": {"type": "realtime"}}
-    if isinstance(body.session, dict) and body.session.keys() - {"type", "model"}:
-        token |= warnings_field([_NO_SESSION])
-    await context.send_json(token, 200, {"Cache-Control": "no-store"})
 
 
 def _model(engine: EngineInfo) -> Json:

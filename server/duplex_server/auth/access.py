@@ -3,7 +3,9 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Literal
+from contextlib import suppress
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from starlette.requests import HTTPConnection
 
@@ -11,9 +13,10 @@ from duplex_model.errors import StartupError
 from duplex_server.auth.guesses import GuessLimiter, Source
 from duplex_server.auth.keys import ANYONE, WEAK_CHARACTERS, Key, Keys, Owner, read_keys
 from duplex_server.auth.origins import Sites, network_of
-from duplex_server.auth.tokens import check_token
+from duplex_server.auth.tokens import Token, check_token, may_have_claims
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.options import ServerOptions
+from duplex_server.options.data_dir import data_folder, stored_secret
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +28,13 @@ _WRONG_KEY = "The key is wrong."
 _GIVE_KEYS = "Set DUPLEX_API_KEY or --api-keys FILE. If something else guards it, pass --no-auth."
 
 
+class Credential(NamedTuple):
+    owner: Owner = ANYONE
+    claims: bytes = b""  # of a token
+
+
 class Access:
-    """Authenticates connections. `key_of` and `caller_of` raise `EndOfCallError` to refuse one."""
+    """Authenticates connections. Its methods raise `EndOfCallError` to refuse one."""
 
     def __init__(
         self, options: ServerOptions, shared_key: str | None = None, clock: Callable[[], float] = time.time
@@ -39,6 +47,7 @@ class Access:
             log.warning("An API key of under %d characters, or a repetitive one, can be guessed.", WEAK_CHARACTERS)
         self._keys, self._no_auth, self._clock = Keys(keys), options.no_auth, clock
         self._guesses = GuessLimiter()
+        self._secret_file = data_folder(options.data_dir) / "token-secret"
         self.needs_key = bool(keys)
         self.sites = Sites(options.allow_host, options.allow_origin)
 
@@ -49,6 +58,11 @@ class Access:
         if not self._no_auth:
             raise StartupError(f"Anyone who reaches {address} could use this server, since it has no keys.", _GIVE_KEYS)
         log.warning("Listening on %s with no authentication: anyone who reaches it can place calls.", address)
+
+    @cached_property
+    def own_key(self) -> Key:
+        """Encrypts tokens' claims on a server without keys. Raises `OSError`."""
+        return Key(stored_secret(self._secret_file))
 
     async def key_of(self, connection: HTTPConnection) -> Key | None:
         """The request's API key, or None on a server without keys. A token is refused."""
@@ -66,17 +80,38 @@ class Access:
             raise EndOfCallError(Cause.UNAUTHORISED, _WRONG_KEY)
         return key
 
-    async def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Owner:
+    def check_backend(self, key: Key | None) -> None:
+        """Raises unless whoever has this key may see and steer all of its calls."""
+        if key and key.read_only:
+            raise EndOfCallError(Cause.FORBIDDEN, "The key of a --share link cannot reach calls. Use DUPLEX_API_KEY.")
+        if self._no_auth:
+            raise EndOfCallError(Cause.FORBIDDEN, "With --no-auth any caller could reach the others' calls. Use keys.")
+
+    async def backend_of(self, connection: HTTPConnection) -> Owner:
+        self.check_backend(key := await self.key_of(connection))
+        return key.owner if key else ANYONE
+
+    async def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Credential:
         """Accepts a key or a token. An expired token can still resume a call, since a call may outlast it."""
-        if token := check_token(offered := _credential(connection), self._keys):
+        offered = _credential(connection)
+        if token := check_token(offered, self._keys) or self._own_token(offered):
             self._check_site(connection)
             if token.expires_at <= self._clock() and not resuming:
                 raise EndOfCallError(Cause.UNAUTHORISED, "The token has expired.")
-            return token.key.owner
+            return Credential(token.key.owner, token.claims)
         if resuming and offered and self.needs_key:
-            return self._resumer_of(connection)
+            return Credential(self._resumer_of(connection))
         key = await self.key_of(connection)
-        return key.owner if key else ANYONE
+        return Credential(key.owner if key else ANYONE)
+
+    def _own_token(self, offered: str) -> Token | None:
+        """A server without keys takes anything, except claims that it cannot read and would silently drop."""
+        if self.needs_key or not may_have_claims(offered):
+            return None
+        with suppress(OSError):
+            if self._secret_file.exists() and (token := check_token(offered, Keys([self.own_key]))):
+                return token
+        raise EndOfCallError(Cause.UNAUTHORISED, "The token is damaged, or another server made it.")
 
     def _resumer_of(self, connection: HTTPConnection) -> Owner:
         """A live call must not wait behind guessers. Without a turn, a wrong key only fails as a wrong call id does."""

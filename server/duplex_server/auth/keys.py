@@ -1,10 +1,8 @@
 """API keys, their owners, and the operator's file of keys."""
 
-import codecs
 import hashlib
 import hmac
 import re
-import tomllib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from duplex_model.errors import StartupError
+from duplex_server.options.toml_file import read_toml
 
 ID_BYTES = 6
 WEAK_CHARACTERS = 16
@@ -24,7 +23,6 @@ _LEAST_DIFFERENT = 8  # characters, which sets apart the likes of "passwordpassw
 _SALT = b"duplex-server key 1"  # fixed, since servers share nothing but the key
 _SECRET = re.compile(r"[!-~]{1,200}")
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
-_FILE_BYTES = 2**20
 _FORMAT_HINT = 'Write each key as [NAME] with the line key = "..." below it, and perhaps max_calls = 4.'
 
 
@@ -45,7 +43,7 @@ class Key:
 
     secret: str = field(repr=False)
     owner: Owner = ANYONE
-    read_only: bool = False  # it may use its owner's voices, and not change them
+    read_only: bool = False  # it may use its owner's voices, but neither change them nor reach other callers' calls
     stretched: bytes = field(default=b"", repr=False)  # a field, so that a copy need not compute it again
 
     def __post_init__(self) -> None:
@@ -92,24 +90,7 @@ class Keys:
 
 def read_keys(path: Path) -> list[Key]:
     """Raises `StartupError`, whose message never contains a value from the file."""
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(_FILE_BYTES + 1)
-    except (OSError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise StartupError(f"Cannot read the keys in {path}: {cause}.", "Correct --api-keys.") from None
-    if len(data) > _FILE_BYTES:
-        raise StartupError(f"{path} is over the limit of {_FILE_BYTES} bytes.", "Correct --api-keys.")
-    try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        tables = tomllib.loads("\n".join(text.splitlines()))
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"\(at (line \d+|end of document)", str(error))
-        raise StartupError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}.", _FORMAT_HINT) from None
-    if not tables:
-        raise StartupError(f"{path} has no keys.", _FORMAT_HINT)
+    tables = read_toml(path, "keys", "--api-keys", _FORMAT_HINT)
     with ThreadPoolExecutor(_THREADS) as threads:
         return list(threads.map(partial(_key, path), count(1), tables, tables.values()))
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from socket import socket
 
 from duplex_model.errors import StartupError
+from duplex_server.agents.catalogue import Agents
 from duplex_server.auth.access import Access
 from duplex_server.cluster.gateway import Gateway
 from duplex_server.cluster.ray_driver import Driver
@@ -42,7 +43,7 @@ async def run_cluster(
     key = cluster_key() if replicas == 0 else secrets.token_hex(24)
     shared_key = secrets.token_urlsafe(16) if options.share else None
     access = Access(options, shared_key)
-    gateway = Gateway(options, access, key)
+    gateway = Gateway(options, access, key, Agents.load(options, signs=replicas != 0))
     async with AsyncExitStack() as parts:
         listener = parts.enter_context(listen(options.host, options.port, access))
         inner = parts.enter_context(_listen_for_reports(reports, key))

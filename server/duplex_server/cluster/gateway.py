@@ -6,21 +6,23 @@ from contextlib import suppress
 from functools import partial
 
 import httpx
-import orjson
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.routing import Route, WebSocketRoute
 
+from duplex_server.agents.catalogue import Agents
 from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
 from duplex_server.app import create_app
 from duplex_server.auth.access import Access
 from duplex_server.cluster.metrics import merge_metrics
-from duplex_server.cluster.registry import Member, Place, ReplicaRegistry, replica_lost, unless_lost
+from duplex_server.cluster.registry import Member, ReplicaRegistry
 from duplex_server.cluster.relay import Relay
 from duplex_server.cluster.reports import END_CALLS, REPORTS_PATH, Report, gateway_headers
+from duplex_server.cluster.requests import RequestRelay
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.errors import RESTART_RETRY_S, STOPPING, Cause, EndOfCallError
 from duplex_server.options import ServerOptions
+from duplex_server.protocols.selection import SOCKET_PATHS
 from duplex_server.session.context import ServerContext
 from duplex_server.session.manager import SessionManager
 from duplex_server.telemetry import logs
@@ -36,13 +38,14 @@ _CLOSE_TIMEOUT_S = 5
 
 
 class Gateway:
-    """The page, voices, models and tokens need no engine, so the gateway serves them as a single server does."""
+    """The page, voices, models, agents and tokens need no engine, so the gateway serves them itself."""
 
-    def __init__(self, options: ServerOptions, access: Access, key: str) -> None:
+    def __init__(self, options: ServerOptions, access: Access, key: str, agents: Agents) -> None:
         self._access, self._key = access, key
         self._replicas_access = Access(ServerOptions(api_key=key))
         self._coordinator = Coordinator(options.max_queue)
         self._context = ServerContext(options, self._coordinator)
+        self._context.agents = agents
         self.registry = ReplicaRegistry(self._coordinator.admission)
         self._reporters: set[WebSocket] = set()
         self._relays: dict[Relay, asyncio.Future[None]] = {}
@@ -51,6 +54,7 @@ class Gateway:
             timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
+        self._requests = RequestRelay(self._context, access, self.registry, self._http, key)
 
     @property
     def busy(self) -> bool:
@@ -61,8 +65,8 @@ class Gateway:
         app = create_app(SessionManager(self._context), self._access)
         endpoint = partial(Endpoint, self._access, BodyBudget(), partial(self._coordinator.count, "http_requests"))
         app.router.routes[:0] = [
-            WebSocketRoute("/v1/realtime", self._serve_call),
-            Route("/v1/chat/completions", endpoint({"POST": self._serve_chat})),
+            *(WebSocketRoute(path, self._serve_call) for path in SOCKET_PATHS),
+            *(Route(path, endpoint(handlers)) for path, handlers in self._requests.routes().items()),
             Route("/metrics", endpoint({"GET": self._show_metrics})),
         ]
         return app
@@ -149,44 +153,12 @@ class Gateway:
             await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _serve_call(self, websocket: WebSocket) -> None:
-        relay = Relay(websocket, self.registry, self._key)
+        relay = Relay(websocket, self.registry, self._key, self._requests.find_call)
         self._relays[relay] = asyncio.get_running_loop().create_future()
         try:
             await relay.run(self._access, lambda cause: self._coordinator.count("calls_ended", cause.name.lower()))
         finally:
             self._relays.pop(relay).set_result(None)
-
-    async def _serve_chat(self, request: RequestContext) -> None:
-        async def chat(body: bytes) -> None:
-            async with self.registry.place(request.owner) as place:
-                try:
-                    whole = await unless_lost(place.member, self._pass_chat(request, place, body))
-                except httpx.TransportError:
-                    stopping = EndOfCallError(Cause.SHUTDOWN, STOPPING)
-                    raise (stopping if self._context.stopping else replica_lost()) from None
-            if whole:  # only now, so that a slow reader holds no slot
-                kept = {name: whole.headers[name] for name in ("Content-Type", "Retry-After") if name in whole.headers}
-                await request.send(whole.content, whole.status_code, kept)
-            else:
-                await request.end_events()
-
-        await request.while_connected(chat(await request.read_body()))
-
-    async def _pass_chat(self, request: RequestContext, place: Place, body: bytes) -> httpx.Response | None:
-        """Returns an answer that is no stream. Only whole events are passed on, so that an error can follow any."""
-        url = f"http://{place.member.report.address}/v1/chat/completions"
-        headers = gateway_headers(self._key, request.owner, place.ticket)
-        async with self._http.stream("POST", url, content=body, headers=headers) as answer:
-            if answer.headers.get("content-type") != "text/event-stream":
-                await answer.aread()
-                return answer
-            rest = b""
-            async for piece in answer.aiter_bytes():
-                *events, rest = (rest + piece).split(b"\n\n")
-                for data in (event.removeprefix(b"data: ") for event in events):
-                    if data != b"[DONE]":
-                        await request.send_event(orjson.Fragment(data))
-        return None
 
     async def _show_metrics(self, request: RequestContext) -> None:
         members = list(self.registry.members)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import string
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -13,13 +13,13 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.typing import Subprotocol
 
 from duplex_model.engine import Usage
+from duplex_server.app import authenticate, selection_of
 from duplex_server.auth.access import Access
-from duplex_server.auth.keys import ANYONE
+from duplex_server.auth.keys import ANYONE, Owner
 from duplex_server.cluster.registry import Member, ReplicaRegistry, replica_lost, unless_lost
 from duplex_server.cluster.reports import gateway_headers
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Ended, Event, Queued
-from duplex_server.protocols.selection import select_protocol
 from duplex_server.session.manager import NO_SUCH_CALL, read_resume_request
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.telemetry import logs
@@ -33,17 +33,20 @@ _CLOSE_TIMEOUT_S = 5.0
 _REPORTED_S = 2.0
 _IN_A_QUERY = string.punctuation.replace("#", "")
 
+FindCall = Callable[[Owner, str], Awaitable[Member]]
+"""The replica that has this owner's live call. Raises `EndOfCallError`."""
+
 
 class Relay:
     """It reads one side only as fast as the other takes it, so the replica's limits reach the caller unchanged."""
 
-    def __init__(self, websocket: WebSocket, registry: ReplicaRegistry, key: str) -> None:
-        self._websocket, self._registry, self._key = websocket, registry, key
+    def __init__(self, websocket: WebSocket, registry: ReplicaRegistry, key: str, find_call: FindCall) -> None:
+        self._websocket, self._registry, self._key, self._find_call = websocket, registry, key, find_call
         self._socket, self._connection = AsgiSocket(websocket), connection_of(websocket.scope)
         self._user_agent = quote(websocket.headers.get("user-agent", "")[:256])  # which keeps a product's name
-        self._selection = select_protocol(websocket.query_params, websocket.scope["subprotocols"], self._user_agent)
-        self._protocol, self._subprotocol, self._resuming, _ = self._selection
-        self._owner = ANYONE
+        self._selection = selection_of(websocket)
+        self._protocol, self._subprotocol = self._selection.protocol, self._selection.subprotocol
+        self._owner, self._claims = ANYONE, b""
         self._early = EarlyMessages(self._socket.receive, self._protocol)
         self._tasks = TaskScope()  # it ends without a reason if the replica has closed the call
 
@@ -69,10 +72,12 @@ class Relay:
         self._tasks.end(end)
 
     async def _serve(self, access: Access) -> None:
-        self._owner = await access.caller_of(self._websocket, resuming=self._resuming)
-        self._selection.check_url()
-        self._connection.authenticate(self._owner.name, resuming=self._resuming)
-        await (self._resume() if self._resuming else self._place())
+        self._owner, self._claims = await authenticate(self._websocket, self._selection, access)
+        if (call_id := self._selection.call_id) is not None:
+            member = await self._find_call(self._owner, call_id)
+            await unless_lost(member, self._relay(await self._connect(member)))
+        else:
+            await (self._resume() if self._selection.resuming else self._place())
         self._tasks.end(None)
 
     async def _resume(self) -> None:
@@ -107,9 +112,9 @@ class Relay:
         query = quote(self._websocket.scope["query_string"], safe=_IN_A_QUERY)
         try:
             return await connect(
-                f"ws://{member.report.address}/v1/realtime?{query}",
+                f"ws://{member.report.address}{quote(self._websocket.scope['path'])}?{query}",
                 subprotocols=[Subprotocol(self._subprotocol)] if self._subprotocol else None,
-                additional_headers=gateway_headers(self._key, self._owner, ticket),
+                additional_headers=gateway_headers(self._key, self._owner, ticket, self._claims),
                 user_agent_header=self._user_agent,  # the protocol adapts to some clients
                 proxy=None,
                 compression=None,

@@ -1,6 +1,7 @@
 """One whole server that gets its calls from the gateway, and reports to it. It knows nothing of Ray."""
 
 import asyncio
+import base64
 import fcntl
 import logging
 import secrets
@@ -18,9 +19,11 @@ from websockets.exceptions import WebSocketException
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_server import limits
-from duplex_server.auth.access import Access
+from duplex_server.agents.catalogue import Agents
+from duplex_server.auth.access import Access, Credential
 from duplex_server.auth.keys import Key, Owner
 from duplex_server.cluster.reports import (
+    CLAIMS_HEADER,
     END_CALLS,
     OWNER_HEADER,
     REPORTS_PATH,
@@ -46,13 +49,13 @@ _NOTICE_S = 0.5  # for a report to reach the gateway, and for the calls that it 
 
 
 class Replica:
-    """Call `start`, and always `stop`."""
+    """Making one raises `StartupError`. Call `start`, and always `stop`."""
 
     def __init__(self, config: ReplicaConfig, key: str, host: str) -> None:
         self.name = secrets.token_hex(4)
         self._gateway, self._key, self._host = config.gateway, key, host
         self._access, self._coordinator = _GatewayOnly(ServerOptions(api_key=key)), _TicketCoordinator()
-        front_ends = FrontEndConfig(config.options, self._access, None)
+        front_ends = FrontEndConfig(config.options, self._access, None, Agents.load(config.options))
         self._server = Server(front_ends, config.choice, config.factory_of, self._coordinator)
         self._parts = AsyncExitStack()
         self._running: asyncio.Task[None] | None = None
@@ -165,7 +168,11 @@ class _TicketOwner(Owner):
 
 
 class _GatewayOnly(Access):
-    """The gateway has checked the caller. It says whose key it was, and which ticket the call has."""
+    """The gateway has checked the caller. It says whose key it was, and the call's ticket and claims."""
+
+    async def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Credential:
+        owner, _ = await super().caller_of(connection, resuming=resuming)
+        return Credential(owner, base64.b64decode(connection.headers.get(CLAIMS_HEADER, "")))
 
     def _find_key(self, connection: HTTPConnection) -> Key | None:
         key, headers = super()._find_key(connection), connection.headers

@@ -1,5 +1,6 @@
 """What passes between the gateway and its replicas, apart from the calls themselves."""
 
+import base64
 import os
 import socket
 from collections.abc import Callable
@@ -21,6 +22,7 @@ KEY_VARIABLE = "DUPLEX_CLUSTER_KEY"
 REPORTS_PATH = "/v1/reports"  # its number is the version of `Report` and of these headers
 END_CALLS = "end"  # the gateway's only order, for replicas that stop with it
 OWNER_HEADER = "x-duplex-owner"
+CLAIMS_HEADER = "x-duplex-claims"  # of the caller's token, in base64
 TICKET_HEADER = "x-duplex-ticket"  # the gateway's name for a slot that it has given out
 
 
@@ -57,8 +59,9 @@ def cluster_key() -> str:
     return Key.checked(key, ANYONE, KEY_VARIABLE).secret
 
 
-def gateway_headers(key: str, owner: Owner = ANYONE, ticket: str = "") -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}", OWNER_HEADER: quote(owner.name), TICKET_HEADER: ticket}
+def gateway_headers(key: str, owner: Owner = ANYONE, ticket: str = "", claims: bytes = b"") -> dict[str, str]:
+    caller = {OWNER_HEADER: quote(owner.name), CLAIMS_HEADER: base64.b64encode(claims).decode()}
+    return {"Authorization": f"Bearer {key}", TICKET_HEADER: ticket, **caller}
 
 
 def split_address(address: str) -> tuple[str, int]:

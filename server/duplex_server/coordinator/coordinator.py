@@ -8,15 +8,17 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from duplex_model.engine import EngineInfo, Samples
+from duplex_model.engine import INPUT_RATE, EngineInfo, Samples
 from duplex_model.fairness import FairQueue
 from duplex_model.isolation import Bounds
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_server import limits
 from duplex_server.auth.keys import Owner
 from duplex_server.coordinator.admission import Admission, OnQueued
+from duplex_server.coordinator.calls import CallDirectory
 from duplex_server.coordinator.overload import OverloadControl
 from duplex_server.coordinator.recognisers import RecogniserPool
 from duplex_server.errors import Cause, EndOfCallError
@@ -28,6 +30,8 @@ from duplex_server.telemetry.metrics import CounterName, Metrics, Status
 
 _STAGGER_S = 0.04
 _MEDIA_WORKERS = 2
+_SHORT_SPEECH_SAMPLES = 8 * INPUT_RATE
+_SPEECH_BOUNDS = Bounds("The speech", cpu_seconds=300, memory_bytes=None, urgent=False)  # its length bounds it
 
 T = TypeVar("T")
 
@@ -39,6 +43,7 @@ class Coordinator:
         self.recognisers = RecogniserPool()  # replaced once the engine has loaded
         self.media = WorkerPool(_MEDIA_WORKERS)
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
+        self.calls = CallDirectory(self.front_end_of)
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
         self._overload: OverloadControl | None = None
         self._slots = 0
@@ -97,6 +102,24 @@ class Coordinator:
 
     async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
         return await self.recognisers.transcribe(samples, language, awaited)
+
+    async def transcribe_upload(self, samples: Samples, language: str | None) -> str | None:
+        """Long speech would keep a recogniser from live calls for seconds, so it goes to a worker of low priority."""
+        if (apart := self.recognisers.apart) and len(samples) > _SHORT_SPEECH_SAMPLES:
+            return await self.media.run(partial(apart, samples, language), _SPEECH_BOUNDS)
+        return await self.transcribe(samples, language, True)
+
+    async def live_calls(self, owner: str) -> list[dict[str, Any]]:
+        return await self.calls.live(owner)
+
+    async def transcript(self, owner: str, call_id: str) -> bytes:
+        return await self.calls.transcript(owner, call_id)
+
+    async def hang_up(self, owner: str, call_id: str) -> None:
+        await self.calls.hang_up(owner, call_id)
+
+    def on_call_ended(self, owner: str, call_id: str, transcript: bytes, webhook: str | None) -> None:
+        self.calls.on_ended(owner, call_id, transcript, webhook)
 
     async def ready_engine(self) -> EngineInfo:
         """Raises `EndOfCallError` while no calls are admitted."""
@@ -158,6 +181,21 @@ class RemoteCoordinator:
 
     async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
         return cast(str | None, await self._peer.call("transcribe", samples, language, awaited))
+
+    async def transcribe_upload(self, samples: Samples, language: str | None) -> str | None:
+        return cast(str | None, await self._peer.call("transcribe_upload", samples, language))
+
+    async def live_calls(self, owner: str) -> list[dict[str, Any]]:
+        return cast(list[dict[str, Any]], await self._peer.call("live_calls", owner))
+
+    async def transcript(self, owner: str, call_id: str) -> bytes:
+        return cast(bytes, await self._peer.call("transcript", owner, call_id))
+
+    async def hang_up(self, owner: str, call_id: str) -> None:
+        await self._peer.call("hang_up", owner, call_id)
+
+    def on_call_ended(self, owner: str, call_id: str, transcript: bytes, webhook: str | None) -> None:
+        self._peer.notify("on_call_ended", owner, call_id, transcript, webhook)
 
     async def ready_engine(self) -> EngineInfo:
         return cast(EngineInfo, await self._peer.call("ready_engine"))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.fairness import FairQueue
 from duplex_model.resources import usable_cores
 from duplex_model.speech.partial_transcript import PartialTranscript
-from duplex_model.speech.recognition import Recogniser
+from duplex_model.speech.recognition import Recogniser, load_and_transcribe
 from duplex_server.ipc.worker import Worker, vitals_of, yield_cpu
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class RecogniserPool:
 
     def __init__(self, workers: Sequence[Worker] = (), info: RecogniserInfo | None = None) -> None:
         self.info, self._workers = info, workers
+        self.apart: Callable[[Samples, str | None], str] | None = None  # the same model, for any other process
         self._jobs: Counter[tuple[str, Worker]] = Counter()
         self._failures: Counter[Worker] = Counter()  # in a row
         self._transcribing = FairQueue(len(workers))
@@ -141,7 +142,19 @@ async def open_pool(model: str | None, language: str | None, engine: EngineInfo)
             return
         for worker in workers:
             stack.callback(asyncio.create_task(worker.keep_alive()).cancel)
-        yield RecogniserPool(workers, await workers[0].call("info"))
+        pool = RecogniserPool(workers, await workers[0].call("info"))
+        if chosen := _chosen(model, language, engine):
+            pool.apart = partial(load_and_transcribe, *chosen)
+        yield pool
+
+
+def _chosen(model: str | None, language: str | None, engine: EngineInfo) -> tuple[str, str] | None:
+    """The model and its default language. Beside random weights it has random weights too, unless one is named."""
+    if engine.scripted and model is None:
+        return None
+    return model or CascadeOptions.asr_model, language or (
+        CascadeOptions.asr_language if engine.transcripts else "auto"
+    )
 
 
 class _RecogniserWorker:
@@ -152,14 +165,13 @@ class _RecogniserWorker:
             yield_cpu()
         threads = 1 if engine.transcripts else 2
         self._recogniser: Recogniser
-        if engine.scripted and model is None:
+        if chosen := _chosen(model, language, engine):
+            self._recogniser = Recogniser.load(*chosen, 1, threads)
+            self._recogniser.warm_up()
+        else:
             from duplex_model.synthetic.recogniser import RandomRecogniser
 
             self._recogniser = RandomRecogniser.make(threads)
-        else:
-            language = language or (CascadeOptions.asr_language if engine.transcripts else "auto")
-            self._recogniser = Recogniser.load(model or CascadeOptions.asr_model, language, 1, threads)
-            self._recogniser.warm_up()
         self._partials, self._transcripts = ThreadPoolExecutor(1, "partials"), ThreadPoolExecutor(1, "transcripts")
 
     def info(self) -> RecogniserInfo:

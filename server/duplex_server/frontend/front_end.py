@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from duplex_model.engine import EngineInfo, Notice
+from duplex_server.agents.catalogue import Agents
 from duplex_server.app import create_app
 from duplex_server.auth.access import Access
 from duplex_server.auth.tls import Certificate
@@ -31,7 +32,7 @@ from duplex_server.turn_taking.audio_input import AudioModels
 CLOSE_TIMEOUT_S = 10.0
 _CALL_LIBRARIES = ("av", "pywebrtc_audio", "soxr")  # a first import in a call would stall all the others
 
-SocketKind = Literal["client", "resume", "engine"]
+SocketKind = Literal["client", "forwarded", "engine"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class FrontEndConfig:
     options: ServerOptions
     access: Access
     certificate: Certificate | None
+    agents: Agents = Agents()  # noqa: RUF009
 
 
 class FrontEnd:
@@ -51,6 +53,7 @@ class FrontEnd:
         count: int = 1,
     ) -> None:
         self.context = ServerContext(config.options, coordinator, number, count)
+        self.context.use_agents(config.agents)
         self.sessions = SessionManager(self.context, route_socket)
         self._http = HttpServer(
             create_app(self.sessions, config.access),
@@ -77,14 +80,16 @@ class FrontEnd:
             await asyncio.wait_for(self.sessions.all_closed(), CLOSE_TIMEOUT_S)
         self.on_engine_lost(STOPPING)  # which ends the HTTP chats
         await asyncio.gather(self._http.stop(), self.context.recordings.close())
+        if self.context.agents_client:
+            await self.context.agents_client.close()
         for task in self._tasks:
             task.cancel()
 
     def on_socket(self, passed: socket.socket, kind: SocketKind) -> None:
         if kind == "engine":
             self._engine_sockets.put_nowait(passed)
-        elif kind == "resume":
-            self._spawn(self.sessions.resume_forwarded(passed))
+        elif kind == "forwarded":
+            self._spawn(self.sessions.on_forwarded(passed))
         else:
             self._http.adopt(passed)
 
@@ -100,6 +105,9 @@ class FrontEnd:
         if self._engine:
             self._engine.fail(cause)
             self._engine.channel.close()
+
+    def ask_sessions(self, method: str, *arguments: object) -> object:
+        return getattr(self.sessions, method)(*arguments)
 
     def warn_all(self, notice: Notice) -> None:
         self.sessions.warn_all(notice)

@@ -16,7 +16,7 @@ from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.resources import usable_cores
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.engine.client import EngineProcess
-from duplex_server.errors import Cause
+from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.frontend.front_end import CLOSE_TIMEOUT_S, FrontEnd, FrontEndConfig
 from duplex_server.ipc.process import ChildProcess
 from duplex_server.ipc.rpc import Peer
@@ -75,6 +75,7 @@ class FrontEndPool:
         self._supervisors: list[asyncio.Task[None]] = []
         self._engine: EngineProcess | None = None
         self._connecting: deque[tuple[float, int]] = deque()
+        coordinator.calls.ask = self._ask_sessions
 
     async def start_children(self, count: int) -> None:
         """Raises `StartupError`. A single front end is the main process's own."""
@@ -121,14 +122,24 @@ class FrontEndPool:
         await asyncio.gather(*self._supervisors, return_exceptions=True)
         await asyncio.gather(self.local.close(), *map(_close, self._children.values()))
 
+    async def _ask_sessions(self, number: int, method: str, *arguments: object) -> object:
+        if number == 0:
+            return self.local.ask_sessions(method, *arguments)
+        if not (child := self._children.get(number)):
+            return None
+        try:
+            return await asyncio.wait_for(child.peer.call("ask_sessions", method, *arguments), _CONNECT_TIMEOUT_S)
+        except (TimeoutError, EngineFaultError):
+            raise EndOfCallError(Cause.NOT_READY, "A front end does not answer. Try again.", 1) from None
+
     def _route_socket(self, passed: socket.socket, call_id: str) -> None:
         number = self._coordinator.front_end_of.get(call_id)
         if number == 0:
-            self.local.on_socket(passed, "resume")
+            self.local.on_socket(passed, "forwarded")
             return
         with passed:
             if child := self._children.get(number or 0):
-                child.process.sockets.send(passed, "resume")
+                child.process.sockets.send(passed, "forwarded")
 
     async def _start_child(self, number: int, count: int) -> None:
         child = _Child(number, self._coordinator)

@@ -4,14 +4,20 @@ import importlib.util
 import io
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from fractions import Fraction
 from functools import cache
-from typing import Literal, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_server.errors import MalformedError
+
+if TYPE_CHECKING:
+    import av
 
 FileFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"]
 
@@ -25,6 +31,7 @@ _CONTAINERS_AND_CODECS = {
 }
 _FULL_SCALE = 2**15
 _STEP = np.float32(1 / _FULL_SCALE)
+_SAMPLE_TIME = Fraction(1, OUTPUT_RATE)
 _OPUS_BIT_RATE = 32_000
 _OPUS_DELAY_BYTES = 2 * OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
 
@@ -182,17 +189,60 @@ class OpusEncoder:
         return packets
 
 
+class FileEncoder:
+    """Encodes speech as one file, piece by piece. Its methods block."""
+
+    def __init__(self, file_format: FileFormat, speed: float = 1) -> None:
+        import av
+
+        container, codec = _CONTAINERS_AND_CODECS[file_format]
+        self._written: list[bytes] = []
+        sink = SimpleNamespace(write=lambda data: self._written.append(bytes(data)))  # which cannot seek
+        options = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "100000"}
+        self._file = av.open(sink, "w", format=container, container_options=options)
+        self._stream = cast("av.AudioStream", self._file.add_stream(codec, rate=OUTPUT_RATE, layout="mono"))
+        self._tempo = tempo = av.filter.Graph()
+        source = tempo.add_abuffer(sample_rate=OUTPUT_RATE, format="s16", layout="mono", time_base=_SAMPLE_TIME)
+        steps = [] if speed == 1 else [tempo.add("atempo", str(math.sqrt(speed))) for _ in range(2)]  # each 0.5 to 2
+        tempo.link_nodes(source, *steps, tempo.add("abuffersink")).configure()
+        self._samples = 0
+
+    def encode(self, samples: Samples | None) -> bytes:
+        """None ends the file."""
+        import av
+
+        if samples is None:
+            self._tempo.push(None)
+        elif len(samples):
+            self._tempo.push(_frame(samples, self._samples))
+            self._samples += len(samples)
+        with suppress(BlockingIOError, EOFError):
+            while isinstance(frame := self._tempo.pull(), av.AudioFrame):
+                self._file.mux(self._stream.encode(frame))
+        if samples is None:
+            self._file.mux(self._stream.encode())
+            self._file.close()
+        written, self._written[:] = b"".join(self._written), []
+        return written
+
+
+def _frame(samples: Samples, at: int) -> "av.AudioFrame":
+    import av
+
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(encode_pcm16(samples), "<i2")[None], format="s16", layout="mono")
+    frame.sample_rate, frame.time_base, frame.pts = OUTPUT_RATE, _SAMPLE_TIME, at
+    return frame
+
+
 def encode_file(samples: Samples, file_format: FileFormat) -> bytes:
     """Encodes a whole reply as an audio file. This blocks, so it runs in a media worker."""
     import av
 
     container, codec = _CONTAINERS_AND_CODECS[file_format]
-    frame = av.AudioFrame.from_ndarray(np.frombuffer(encode_pcm16(samples), "<i2")[None], format="s16", layout="mono")
-    frame.sample_rate, frame.pts = OUTPUT_RATE, 0
     file = io.BytesIO()
     # Without the flag a wav names its encoder, and players that skip 44 bytes would begin with a click.
     with av.open(file, "w", format=container, container_options={"fflags": "+bitexact"}) as out:
         stream = out.add_stream(codec, rate=OUTPUT_RATE, layout="mono")
         assert isinstance(stream, av.AudioStream)
-        out.mux(stream.encode(frame) + stream.encode())
+        out.mux(stream.encode(_frame(samples, 0)) + stream.encode())
     return file.getvalue()

@@ -22,6 +22,7 @@ from duplex_model.speech.clips import checked_voice
 from duplex_server import limits
 from duplex_server.errors import quoted
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
+from duplex_server.options.data_dir import data_folder
 
 FORMAT = 1
 DEFAULT_NAMES = frozenset(
@@ -57,11 +58,6 @@ class Voice:
     problem: str | None = None  # why it cannot be used
 
 
-def default_data_dir() -> Path:
-    home = Path(os.environ.get("XDG_DATA_HOME", ""))
-    return (home if home.is_absolute() else Path("~/.local/share")) / "duplex-server"
-
-
 def check_name(name: str) -> str:
     """Checks a new voice's name. Returns it in lower case, since some file systems ignore case."""
     if not _NAME.fullmatch(name):
@@ -77,7 +73,7 @@ class Voices:
     """Each owner has separate voices. Every method raises `BadInputError` or one of its subclasses above."""
 
     def __init__(self, data_dir: Path | None = None) -> None:
-        self._root = Path(os.path.expanduser(data_dir or default_data_dir())) / "voices"  # noqa: PTH111 (never raises)
+        self._root = data_folder(data_dir) / "voices"
 
     async def read(self, owner: str, name: str) -> Samples | None:
         """None for a name of the default voice."""
@@ -115,7 +111,7 @@ class Voices:
 
 async def _on_disk(done: str, work: Callable[[], T]) -> T:
     try:
-        return await asyncio.wrap_future(_THREAD.submit(work))
+        return await asyncio.get_running_loop().run_in_executor(_THREAD, work)
     except OSError as error:  # its own text would show the server's paths
         cause = error.strerror or "it is locked"
         raise StorageError(f"Voices cannot be {done} in the server's data folder (--data-dir): {cause}.") from error

@@ -27,6 +27,12 @@ class ServerOptions:
         tuple[str, ...], Option("A site whose pages may use this server. Repeat it, or use commas.", metavar="URL")
     ] = ()
 
+    agents: Annotated[Path | None, Option("A TOML file of agents, with their prompts, tools and webhooks.")] = None
+    webhook_secret: Annotated[
+        str | None,
+        Option("Signs agents' tool calls and webhooks. Prefer the variable.", "one that is made in --data-dir"),
+    ] = field(default=None, repr=False)
+
     front_ends: Annotated[
         int | None,
         Option("Processes that carry calls.", "one for every 12 calls, up to two thirds of the cores", min=1, max=64),
@@ -37,7 +43,8 @@ class ServerOptions:
     drain_seconds: Annotated[float, Option("How long calls may go on after SIGTERM.")] = 25
 
     data_dir: Annotated[
-        Path | None, Option("Where voices and recordings are kept.", "duplex-server in your XDG data folder")
+        Path | None,
+        Option("Where voices, recordings and the server's secrets are kept.", "duplex-server in your XDG data folder"),
     ] = None
     record: Annotated[bool, Option("Record every call: audio, frames, text and timings.")] = False
     record_days: Annotated[

@@ -16,6 +16,7 @@ class CloseCodes(NamedTuple):
 
 OPENBMB = {
     Cause.HUNG_UP: CloseCodes(1000, reason="user_stop"),
+    Cause.SERVER_HUNG_UP: CloseCodes(1000, reason="server_hangup"),
     Cause.DISCONNECTED: CloseCodes(1000, reason="client_closed"),
     Cause.SHUTDOWN: CloseCodes(1001, reason="server_shutdown"),
     Cause.UNAUTHORISED: CloseCodes(1008, "unauthorized"),
@@ -35,9 +36,10 @@ OPENBMB = {
     Cause.STALLED: CloseCodes(1008, "slow_reader", reason="timeout"),
     Cause.PAUSED_TOO_LONG: CloseCodes(1008, "pause_timeout", reason="timeout"),
     Cause.RESUME_FAILED: CloseCodes(1008, "resume_failed"),
+    Cause.NO_SUCH_CALL: CloseCodes(1008, "call_not_found"),
     Cause.FAULT: CloseCodes(1011, "session_failed", SERVER_ERROR),
 }
-# OpenAI's protocol has no modes, pause, resume or time limit for a call's start, so it never uses those rows.
+# OpenAI's protocols have no modes, pause, resume or time limit for a call's start, so they never use those rows.
 OPENAI = OPENBMB | {
     Cause.SHUTDOWN: CloseCodes(1001, "server_shutdown", SERVER_ERROR),
     Cause.UNAUTHORISED: CloseCodes(1008, "invalid_api_key"),

@@ -1,40 +1,55 @@
-"""Picks the protocol from the upgrade request, since the clients of both wait for the server's first message."""
+"""Picks the protocol from the upgrade request, since the clients of each wait for the server's first message."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import WireProtocol
+from duplex_server.protocols.live.protocol import LiveProtocol
 from duplex_server.protocols.openai import protocol as openai
 from duplex_server.protocols.openbmb import protocol as openbmb
 
-# OpenAI's URL parameters that ask for another kind of connection, and so are no call settings.
-_UNSERVED = {"call_id": "join a call from a second connection", "intent": "open a session that only transcribes"}
+SOCKET_PATHS = "/v1/realtime", "/v1/live/sessions", "/v1/live/sessions/{call_id}/{action}"
+_AGENTS_SDK = "Agents/"  # OpenAI's, which adds no `model` to a URL that it is given
 
 
 class Selection(NamedTuple):
     protocol: WireProtocol
-    subprotocol: str | None  # to echo
+    subprotocol: str | None = None  # to echo
     resuming: bool = False
-    unserved: str | None = None  # a parameter of the URL
+    call_id: str | None = None  # of the call that a sideband attaches to
+    refusal: str = ""
 
     def check_url(self) -> None:
         """Raises `EndOfCallError`."""
-        if name := self.unserved:
-            raise EndOfCallError(
-                Cause.BAD_REQUEST, f"The URL parameter {name} is not supported: this server cannot {_UNSERVED[name]}."
-            )
+        if self.refusal:
+            raise EndOfCallError(Cause.BAD_REQUEST, self.refusal)
         self.protocol.check_url()
 
 
-def select_protocol(query: Mapping[str, str], subprotocols: Sequence[str], user_agent: str = "") -> Selection:
+def select_protocol(
+    query: Mapping[str, str], subprotocols: Sequence[str], user_agent: str = "", live: Mapping[str, str] | None = None
+) -> Selection:
+    """`live` has the parameters of the path, if that is one of Live's."""
+    if live is not None:
+        refusal = "" if live.get("action", "attach") == "attach" else "Forks are not supported: start a new session."
+        return Selection(
+            LiveProtocol(query), _offered(openai.SUBPROTOCOL, subprotocols), False, live.get("call_id"), refusal
+        )
     resuming = query.get("resume") in ("1", "true")
-    names_openbmb = resuming or "mode" in query or openbmb.SUBPROTOCOL in subprotocols
-    unserved = next((name for name in _UNSERVED if name in query), None)
-    if not names_openbmb and (unserved or "model" in query or openai.SUBPROTOCOL in subprotocols):
+    openais_own = next((name for name in ("call_id", "intent") if name in query), None)
+    if resuming or "mode" in query or openbmb.SUBPROTOCOL in subprotocols:
+        refusal = (
+            f"The URL parameter {openais_own} belongs to OpenAI's protocol: leave out mode." if openais_own else ""
+        )
+    elif openais_own or "model" in query or openai.SUBPROTOCOL in subprotocols or user_agent.startswith(_AGENTS_SDK):
         protocol = openai.OpenAIProtocol(query, user_agent)
-        return Selection(protocol, _offered(openai.SUBPROTOCOL, subprotocols), unserved=unserved)
-    return Selection(openbmb.OpenBMBProtocol(query), _offered(openbmb.SUBPROTOCOL, subprotocols), resuming, unserved)
+        return Selection(protocol, _offered(openai.SUBPROTOCOL, subprotocols), call_id=query.get("call_id"))
+    else:
+        refusal = ""
+    return Selection(
+        openbmb.OpenBMBProtocol(query), _offered(openbmb.SUBPROTOCOL, subprotocols), resuming, None, refusal
+    )
 
 
 def _offered(subprotocol: str, subprotocols: Sequence[str]) -> str | None:

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import math
-import os
 import tempfile
 import threading
 import time
@@ -12,13 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 from duplex_model.engine import Audio, EngineInfo, Frames, Notice
 from duplex_model.errors import StartupError
 from duplex_server.events import Answer, Ended, Event, Pause, Played, Request, Start, public_facts
-from duplex_server.media.voices import default_data_dir
 from duplex_server.options import ServerOptions
+from duplex_server.options.data_dir import data_folder
 from duplex_server.recording import layout
 from duplex_server.recording.retention import DAY_S, Retention
 from duplex_server.recording.writer import RECORDED_TYPES, Stopped, TimedItem, Writer
@@ -135,7 +133,7 @@ class Recordings:
 
     def __init__(self, options: ServerOptions, on_failure: Callable[[], object]) -> None:
         self.on = options.record
-        self.root = Path(os.path.expanduser(options.data_dir or default_data_dir())) / "recordings"  # noqa: PTH111
+        self.root = data_folder(options.data_dir) / "recordings"
         self._on_failure, self._max_bytes = on_failure, options.record_gib * 2**30
         self._keep_days = options.record_days or KEEP_DAYS
         limits = (options.record_days or math.inf) * DAY_S, self._max_bytes, self._keep_days * DAY_S
@@ -164,14 +162,14 @@ class Recordings:
         if self._writer_thread.is_alive():
             log.error("The disk does not answer, so the ends of %d recordings are lost.", len(self._recorders))
 
-    def begin(self, call_id: str, key_name: str, engine: EngineInfo, start: Start) -> Recorder:
+    def begin(self, call_id: str, key_name: str, protocol: str, engine: EngineInfo, start: Start) -> Recorder:
         began = datetime.now(UTC)
         name = layout.folder_name(began, call_id)
         header = {
             "call": call_id,
             "began": began.isoformat(timespec="milliseconds"),
             "keep_days": self._keep_days,
-            "protocol": "openai" if start.speech_events else "openbmb",
+            "protocol": protocol,
             "key_name": key_name or None,
             "engine": public_facts(engine),
         }

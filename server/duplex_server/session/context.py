@@ -7,6 +7,8 @@ from functools import partial
 
 from duplex_model.engine import CallOptions, EngineInfo, Notice
 from duplex_model.errors import BadInputError
+from duplex_server.agents.catalogue import Agents
+from duplex_server.agents.signed_http import SignedClient
 from duplex_server.auth.keys import Owner
 from duplex_server.coordinator.admission import OnQueued
 from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
@@ -17,6 +19,7 @@ from duplex_server.media.voices import Voices
 from duplex_server.options import ServerOptions
 from duplex_server.recording.recorder import Recordings
 from duplex_server.telemetry.loop_monitor import LoopMonitor
+from duplex_server.transports.rate_limiter import KeyBudgets
 from duplex_server.turn_taking.audio_input import AudioModels
 
 
@@ -31,6 +34,8 @@ class ServerContext:
         self.name = f"frontend{number}" if number else "server"
         self.front_ends = count  # each has an equal share of the limit on uploads
         self.stopping = False
+        self.agents, self.key_budgets = Agents(), KeyBudgets()
+        self.agents_client: SignedClient | None = None  # if they make requests
         self.audio_models = AudioModels()
         self.recogniser: RecogniserInfo | None = None
         self.monitor = LoopMonitor(self.name)
@@ -41,6 +46,9 @@ class ServerContext:
     def slot(self, owner: Owner, call_id: str, on_queued: OnQueued | None = None) -> AbstractAsyncContextManager[None]:
         """Raises `EndOfCallError`."""
         return self.coordinator.slot(owner, call_id, self.number, on_queued)
+
+    def use_agents(self, agents: Agents) -> None:
+        self.agents, self.agents_client = agents, SignedClient(agents.key) if agents.key else None
 
     def describe(self, engine: EngineInfo) -> EngineInfo:
         """What a caller gets from that engine on this server."""

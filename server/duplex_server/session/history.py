@@ -37,7 +37,7 @@ class HistoryWriter:
         self._samples = self._latest_reply = 0
         self._completed_turn = ""
 
-    def on_request(self, request: Request) -> Request:
+    def on_request(self, request: Request, *, from_backend: bool = False) -> Request:
         """Returns the request, with the id of any item that it has added."""
         history = self.history
         match request:
@@ -48,7 +48,7 @@ class HistoryWriter:
                 history.append(item := Item(history.new_id(), "user", text.strip()))
                 return replace(request, item=item.id)
             case Note(role, text, call, item=""):
-                history.append(item := Item(history.new_id(), role, text, call))
+                history.append(item := Item(history.new_id(), role, text, call, from_backend=from_backend))
                 return replace(request, item=item.id)
         return request
 
@@ -76,6 +76,14 @@ class HistoryWriter:
                     history.insert(item, history.last_before_turn(began_s))
             case Notice(item=refused) if refused:
                 history.remove(refused)
+
+    def add_last_words(self, words: str, began_s: float) -> None:
+        """Speech that was still without a transcript when the call ended."""
+        history = self.history
+        if words and (turn := history.turn) and history.find(turn.id):
+            turn.add_words(words)
+        elif words:
+            history.insert(Item("last-words", "user", words, at_s=began_s), history.last_before_turn(began_s))
 
     async def send_edits(self, send: Callable[[Edit], Awaitable[None]], warn: Callable[[Notice], None]) -> None:
         """Returns once all have been sent, also by another task, so that the engine has them before any later input."""

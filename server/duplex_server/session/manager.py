@@ -1,20 +1,29 @@
-"""The open sessions of one front end: new calls, and callers who resume one."""
+"""The open sessions of one front end: new calls, callers who resume one, and backends that reach one."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from socket import socket as OsSocket
+from typing import NamedTuple
 
 from duplex_model.engine import Notice
 from duplex_server import limits
 from duplex_server.auth.keys import ANYONE, Owner
-from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Resume, Socket, WireProtocol
+from duplex_server.errors import Cause, EndOfCallError, no_such_call
+from duplex_server.events import Preset, ProtocolName, Resume, Socket, WireProtocol
+from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
 from duplex_server.session.session import Session
 from duplex_server.transports import forwarding
 
 NO_SUCH_CALL = "The call has ended, or the token is wrong or has been replaced."
+
+
+class Attach(NamedTuple):
+    """A sideband's request."""
+
+    call_id: str
+    protocol: ProtocolName
 
 
 class SessionManager:
@@ -33,9 +42,10 @@ class SessionManager:
         owner: Owner = ANYONE,
         refusal: EndOfCallError | None = None,
         on_admitted: Callable[[], None] = lambda: None,
+        preset: Preset | None = None,
     ) -> None:
         """Runs a new call to its end. With a `refusal`, that is all that the client gets."""
-        session = Session(self.context, socket, protocol, owner)
+        session = Session(self.context, socket, protocol, owner, preset or Preset())
         if refusal:
             session.end(refusal.cause, str(refusal))
         self._sessions[session.id] = session
@@ -56,11 +66,43 @@ class SessionManager:
         if not resumed:
             raise EndOfCallError(Cause.RESUME_FAILED, NO_SUCH_CALL)
 
-    async def resume_forwarded(self, end: OsSocket) -> None:
-        """For a caller whose new connection has reached another front end."""
+    async def attach(self, socket: Socket, request: Attach, owner: Owner) -> None:
+        """Returns when the sideband has closed. Raises `EndOfCallError` if no call takes it."""
+        with self._open_connection():
+            if session := self._live(owner.name, request.call_id):
+                await session.attach(socket, request.protocol)
+            elif not (
+                self._route_socket
+                and request.call_id not in self._sessions
+                and await forwarding.forward(socket, request.call_id, (request, owner), self._route_socket)
+            ):
+                raise no_such_call()
+
+    async def on_forwarded(self, end: OsSocket) -> None:
+        """For a connection to one of these calls that has reached another front end."""
         async with forwarding.accept(end) as (socket, header):
-            if header:
-                await self._resume_here(socket, *header)
+            match header:
+                case (Resume() as request, owner):
+                    await self._resume_here(socket, request, owner)
+                case (Attach(call_id, protocol), owner) if session := self._live(owner.name, call_id):
+                    try:
+                        with self._open_connection():
+                            await session.attach(socket, protocol)
+                    except EndOfCallError as refusal:
+                        await socket.refuse(refusal)
+
+    def calls_of(self, owner: str) -> list[Json]:
+        return [session.describe() for call_id in self._sessions if (session := self._live(owner, call_id))]
+
+    def transcript(self, owner: str, call_id: str) -> bytes | None:
+        """Also of a call that is just ending."""
+        session = self._sessions.get(call_id)
+        return session.transcript() if session and session.owner.name == owner else None
+
+    def hang_up(self, owner: str, call_id: str) -> bool:
+        if session := self._live(owner, call_id):
+            session.end(Cause.SERVER_HUNG_UP, "The backend has hung up.")
+        return session is not None
 
     def warn_all(self, notice: Notice) -> None:
         for session in self._sessions.values():
@@ -73,6 +115,10 @@ class SessionManager:
 
     async def all_closed(self) -> None:
         await self._idle.wait()
+
+    def _live(self, owner: str, call_id: str) -> Session | None:
+        session = self._sessions.get(call_id)
+        return session if session and session.owner.name == owner and session.is_live else None
 
     @contextmanager
     def _open_connection(self) -> Iterator[None]:

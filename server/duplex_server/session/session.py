@@ -2,10 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
+import orjson
+
+from duplex_model.cascade.options import HOW_TO_GET_TOOLS
 from duplex_model.engine import (
     INPUT_RATE,
     Audio,
@@ -18,6 +23,7 @@ from duplex_model.engine import (
     Hold,
     Instruct,
     Interrupt,
+    Note,
     Notice,
     ReplyChunk,
     Respond,
@@ -29,10 +35,11 @@ from duplex_model.engine import (
 )
 from duplex_model.errors import BadInputError
 from duplex_model.fairness import CALLER, Caller
+from duplex_model.history import reply_item
 from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_server import limits
-from duplex_server.auth.keys import ANYONE, Owner
-from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.auth.keys import Owner
+from duplex_server.errors import Cause, EndOfCallError, no_such_call
 from duplex_server.events import (
     Acknowledge,
     Acknowledged,
@@ -40,6 +47,7 @@ from duplex_server.events import (
     Answer,
     AudioLost,
     BufferedAudio,
+    CancelOutOfBand,
     ChatInput,
     Check,
     Checked,
@@ -48,9 +56,13 @@ from duplex_server.events import (
     Event,
     Flush,
     HangUp,
+    IdleTimeout,
     Observer,
+    OutOfBand,
     Pause,
     Played,
+    Preset,
+    ProtocolName,
     ProtocolOutput,
     Queued,
     Request,
@@ -61,13 +73,25 @@ from duplex_server.events import (
     Started,
     WireProtocol,
 )
+from duplex_server.protocols.openai.messages import Transcription
+from duplex_server.protocols.openai.protocol import OpenAIProtocol
+from duplex_server.protocols.openai.session import SessionConfig
+from duplex_server.protocols.wire_json import Json
 from duplex_server.session import timeouts, transcriber
+from duplex_server.session.agent import AgentRunner
 from duplex_server.session.chat_mode import ChatHandler
 from duplex_server.session.context import ServerContext
 from duplex_server.session.history import HistoryWriter
+from duplex_server.session.last_words import LastWords
+from duplex_server.session.out_of_band import OutOfBandResponses
 from duplex_server.session.outage import Outage
+from duplex_server.session.pacer import Pacer
+from duplex_server.session.preset import for_client, for_engine, from_caller
+from duplex_server.session.sidebands import Sidebands
+from duplex_server.session.silence import SilenceWatch
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.session.tools import ToolPass
+from duplex_server.session.transcript import transcript_of
 from duplex_server.telemetry import logs
 from duplex_server.telemetry.latency import AudioClock, LatencyObserver
 from duplex_server.transports.early_messages import EarlyMessages
@@ -77,7 +101,7 @@ from duplex_server.turn_taking.controller import Action, TurnController, TurnSet
 from duplex_server.turn_taking.overlap import PartialRequest
 from duplex_server.turn_taking.tracker import Utterance
 
-_NO_TOOLS = Notice("unsupported", "This engine cannot call tools. The CPU engine can with --llm-url.")
+_NO_TOOLS = Notice("unsupported", f"This engine cannot call tools. {HOW_TO_GET_TOOLS}")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
 _ONLY_TYPED_TOOLS = Notice("unsupported", "This server has no recogniser, so only typed text can lead to a tool call.")
 _STRAY_RESUME = Notice("unknown_event", "A request to resume belongs on a connection opened for that.")
@@ -87,6 +111,8 @@ _LEAST_AUDIO_BYTES = 100
 _ACKNOWLEDGE_S = 1.0
 _AUDIO_STOPPED_S = 1.5  # without audio for this long, a client has stopped sending, as with push-to-talk
 _SILENT_FRAMES = 8
+_LAST_WORDS_S = 5.0
+_GREETING_WAIT_S = 0.5  # for a client to say which audio it wants, if its protocol has no start of its own
 
 
 class Session:
@@ -95,12 +121,18 @@ class Session:
     _engine: EngineInfo
     _turns: TurnController  # once there is a conversation
 
-    def __init__(self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner = ANYONE) -> None:
-        self.id, self.owner = secrets.token_hex(8), owner
+    def __init__(
+        self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner, preset: Preset
+    ) -> None:
+        self.id, self.owner, self._preset = secrets.token_hex(8), owner, preset
+        self._created_at = int(time.time())
         self._context, self._protocol, self._clock = context, protocol, asyncio.get_running_loop().time
         self._writer = HistoryWriter()
-        protocol.attach(self._writer.history)
-        self._connection = ResumableConnection(socket, protocol)
+        protocol.attach(self._writer.history, preset)
+        self._sidebands = Sidebands(protocol)
+        self._connection = ResumableConnection(socket, protocol, self._sidebands.on_encoded)
+        self._input = asyncio.Lock()  # held for each message of the caller's or a backend's
+        self._callers = Instruct(None)  # the prompt and the tools, without the preset's own
         self._early = EarlyMessages(self._connection.receive, protocol)
         self._tasks = TaskScope(self.id)
         self._observers: list[Observer] = []
@@ -113,7 +145,10 @@ class Session:
         self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
         self._runs_tool_pass = False  # from when the call first has tools
+        self._has_all_speech = False  # in the history
         self._recorder: Observer | None = None
+        self._pacer: Pacer | None = None
+        self._last_words: LastWords | None = None
         self._pause: asyncio.Task[None] | None = None
         self._outage = Outage(self._clock, context.audio_models.new_detector)
         self._held = False  # by a pause or an outage
@@ -124,7 +159,7 @@ class Session:
         CALLER.set(Caller(self.owner.name, self.id))
         began = self._clock()
         async with AsyncExitStack() as held:
-            self._tasks.spawn(self._serve(held, on_admitted))
+            self.spawn(self._serve(held, on_admitted))
             try:
                 await self._tasks.wait()
             finally:
@@ -134,8 +169,10 @@ class Session:
                     await self._conversation.close()
                     self._conversation = None
                     await self._writer.send_edits(self._send_edit, self._observe)  # for the recording
+                    await self._keep_transcript(end.cause)
                 usage = self._chat.usage if self._chat else self._usage
                 self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
+                self._observers = []  # some refer back to the session
         # The slot is free by now, so a caller who redials at once gets it.
         cause, seconds = end.cause.name.lower(), round(self._clock() - began, 1)
         self._context.coordinator.count("calls_ended", cause)
@@ -162,6 +199,85 @@ class Session:
         await self._connection.until_released(socket)
         return True
 
+    # For the call's backend, and for the parts that act as one
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it has a slot, and is no chat."""
+        return bool(self._observers) and not (self._chat or self._tasks.over)
+
+    @property
+    def key_name(self) -> str:
+        return self.owner.name
+
+    @property
+    def is_playing(self) -> bool:
+        return self._turns.playback.under_way
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._turns.is_quiet and not self._held
+
+    def describe(self) -> Json:
+        about = {
+            "protocol": self._protocol.name,
+            "key": self.key_name,
+            "agent": self._preset.agent or None,
+            "metadata": self._preset.metadata,
+        }
+        return {"id": self.id, "object": "call", "status": "live", "created_at": self._created_at, **about}
+
+    def transcript(self, **facts: object) -> bytes:
+        if self._conversation:  # whoever asks once will want the rest
+            self._transcribe(awaited=False)
+        return orjson.dumps(
+            transcript_of(self.describe() | facts, self._writer.history, has_speech=self._has_all_speech)
+        )
+
+    async def attach(self, socket: Socket, name: ProtocolName) -> None:
+        """Returns when the sideband has closed. Raises `EndOfCallError` if the call does not take it."""
+        if not self.is_live or not (self._conversation or name == self._protocol.name):
+            raise no_such_call()
+        protocol, limiter = self._sidebands.protocol_for(name, self._new_view), self._new_limiter()
+        if self._conversation:
+            self._transcribe(awaited=True)
+        logs.CALL_ID.set(self.id)
+        CALLER.set(Caller(self.owner.name, self.id))
+        await self._sidebands.serve(socket, protocol, self._from_sideband, limiter)
+
+    async def request(self, *requests: Request) -> None:
+        await self._from_backend(lambda: requests)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._tasks.spawn(work)
+
+    async def _from_sideband(self, decode: Callable[[], Iterable[Request]]) -> None:
+        """In a task of the call's, so that a sideband that closes leaves nothing half done."""
+        await asyncio.wait([self.spawn(self._from_backend(decode))])
+
+    async def _from_backend(self, decode: Callable[[], Iterable[Request]]) -> None:
+        async with self._input:
+            for request in decode():
+                await self._on_request(request, from_backend=True)
+
+    def _new_view(self) -> OpenAIProtocol:
+        session = SessionConfig(self._callers.system_prompt, self._callers.tools, transcription=Transcription())
+        return OpenAIProtocol.view(self.id, self._engine, self._writer.history, self._preset, session)
+
+    async def _keep_transcript(self, cause: Cause) -> None:
+        if self._last_words and (speech := self._last_words.speech()):
+            words = None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WORDS_S):
+                    words = await self._context.coordinator.transcribe(speech[1], self._language, True)
+            self._has_all_speech &= words is not None
+            self._writer.add_last_words(words or "", speech[0])
+        if self.is_playing and (unheard := self._writer.history.find(reply_item(self._turns.playback.reply))):
+            unheard.cut_off = True
+        transcript = self.transcript(status="ended", ended_at=int(time.time()), cause=cause.name.lower())
+        agent = self._context.agents.by_name.get(self._preset.agent)
+        self._context.coordinator.on_call_ended(self.owner.name, self.id, transcript, agent.webhook if agent else None)
+
     # From the client
 
     async def _serve(self, held: AsyncExitStack, on_admitted: Callable[[], None]) -> None:
@@ -169,21 +285,31 @@ class Session:
         await held.enter_async_context(context.slot(self.owner, self.id, self._on_queued))
         on_admitted()
         if context.engine.info.whole_units:
-            self._early.start(self._tasks.spawn)
+            self._early.start(self.spawn)
             await context.coordinator.stagger()
         await self._early.stop()
-        self._observers = [timeouts.TimeLimits(context.options, context.audio_models, self.warn, self._tasks.spawn)]
+        self._observers = [timeouts.TimeLimits(context.options, context.audio_models, self.warn, self.spawn)]
         if self._protocol.starts_promptly:
-            self._tasks.spawn(timeouts.limit_start(lambda: self._started))
-        await self._send(Admitted(context.describe(context.engine.info), context.recordings.on, self.id))
+            self.spawn(timeouts.limit_start(lambda: self._started))
+        engine = context.describe(context.engine.info)
+        await self.send(Admitted(engine, context.recordings.on, self.id, context.options.max_call_seconds))
+        if self._preset.agent:
+            self.spawn(self._start_for_agent())
         await self._read_client()
 
+    async def _start_for_agent(self) -> None:
+        await asyncio.sleep(_GREETING_WAIT_S)
+        await self._from_backend(self._protocol.start_now)
+
+    def _new_limiter(self) -> RateLimiter:
+        return RateLimiter(self._context.key_budgets.of(self.owner.name))
+
     def _on_queued(self, queued: Queued) -> None:
-        self._early.start(self._tasks.spawn)
+        self._early.start(self.spawn)
         self._send_soon(queued)
 
     async def _read_client(self) -> None:
-        limiter, monitor = RateLimiter(), self._context.monitor
+        limiter, monitor = self._new_limiter(), self._context.monitor
         while True:
             asked_at = self._clock()
             message = await self._early.receive()
@@ -191,20 +317,36 @@ class Session:
             self._outage.on_message(self._clock() - asked_at)
             if self._held or self._outage.active:
                 await self._update_hold()
-            requests = samples = 0
-            for request in self._protocol.decode(message):
-                requests += 1
-                samples += len(request.samples) if isinstance(request, Audio | BufferedAudio) else 0
-                for each in self._outage.filter(request):
-                    await self._on_request(each)
+            await limiter.wait_if_large(len(message))
+            requests = samples = frames = 0
+            async with self._input:
+                for request in self._protocol.decode(message):
+                    requests, frames = requests + 1, frames + isinstance(request, Frames)
+                    samples += len(request.samples) if isinstance(request, Audio | BufferedAudio) else 0
+                    await self._from_caller(request)
             buffered = not requests and len(message) >= _LEAST_AUDIO_BYTES  # by the protocol, for a later commit
-            await limiter.spend(len(message), is_audio=buffered or samples >= _LEAST_AUDIO_SAMPLES)
+            is_audio = buffered or samples >= _LEAST_AUDIO_SAMPLES
+            await limiter.spend(len(message), is_audio=is_audio, has_frames=frames > 0)
 
-    async def _on_request(self, request: Request) -> None:
+    async def _from_caller(self, request: Request) -> None:
+        if isinstance(request, Start) and not self._started:
+            self._context.agents.choose_by_model(self._preset, request.model)
+        for allowed in from_caller(self._preset, request, has_preset=self._protocol.name == "openai"):
+            for each in self._outage.filter(allowed):
+                await self._on_request(each)
+
+    async def _on_request(self, request: Request, *, from_backend: bool = False) -> None:
         if self._pause and isinstance(request, Audio | Frames | Interrupt | Played):
             return
+        if isinstance(request, Instruct):
+            self._callers = request
+        elif isinstance(request, Start) and not self._started:
+            self._callers = Instruct(request.options.system_prompt, request.options.tools)
+        request = given = for_engine(self._preset, request)
         if self._conversation:
-            request = self._writer.on_request(request)
+            request = self._writer.on_request(request, from_backend=from_backend)
+            if request is not given and isinstance(request, Text | Note):
+                self._sidebands.on_item(self._writer.history.find(request.item))
             await self._writer.send_edits(self._send_edit, self._send_soon)
         for observer in self._observers:
             observer.on_request(request)
@@ -217,24 +359,26 @@ class Session:
                 raise EndOfCallError(Cause.HUNG_UP, reason)
             case Start():
                 await self._start(request)
-            case BufferedAudio():
-                pass  # it is only for the observers
+            case IdleTimeout() if self._conversation:
+                self._turns.always_detects = True
+            case BufferedAudio() | OutOfBand() | CancelOutOfBand():
+                pass  # these are only for the observers
             case Notice() | ProtocolOutput():
-                await self._send(request)
+                await self.send(request)
             case Check(options):
                 await self._check(options)
             case Resume():
-                await self._send(_STRAY_RESUME)
+                await self.send(_STRAY_RESUME)
             case _ if self._chat:
-                await self._chat.on_request(request, self._send, self._tasks)
+                await self._chat.on_request(request, self.send, self._tasks)
             case _ if not self._conversation:
-                await self._send(Notice("not_started", "Input before the call's start is ignored."))
+                await self.send(Notice("not_started", "Input before the call's start is ignored."))
             case Acknowledged(seq):
                 self._connection.acknowledge(seq)
             case Pause(paused):
                 await self._set_pause(paused)
             case _:
-                assert not isinstance(request, ChatInput | AudioLost)
+                assert not isinstance(request, ChatInput | AudioLost | IdleTimeout)
                 if isinstance(request, Instruct | Respond):
                     await self._send_all(self._offer_tools(request.tools))
                 if self._tool_pass:
@@ -247,20 +391,24 @@ class Session:
 
     async def _check(self, options: CallOptions) -> None:
         try:
-            await self._context.engine.check(_for_engine(options))
+            await self._context.engine.check(_without_turn_settings(options))
         except BadInputError as error:
-            await self._send(Checked(str(error)))
+            await self.send(Checked(str(error)))
         else:
-            await self._send(Checked())
+            await self.send(Checked())
 
     # The start
 
     async def _start(self, start: Start) -> None:
         if self._started:
-            await self._send(Notice("already_started", "The call has started, and keeps its first options."))
+            await self.send(Notice("already_started", "The call has started, and keeps its first options."))
             return
         self._started, context = True, self._context
         self._engine = start.engine_for(context.engine.info)
+        if start.only_transcribes:
+            if not context.recogniser:
+                raise BadInputError("This server has no recogniser, so it has no transcription sessions.")
+            self._engine = replace(self._engine, transcripts=False, turn_based=False, whole_units=False, tools=False)
         options, notices = await context.call_options(start, self.owner)
         if start.chats:
             self._chat = ChatHandler(context, options)
@@ -272,12 +420,13 @@ class Session:
         resume_token = self._connection.make_resumable() if start.resumable else None
         await self._send_all([Started(self.id, context.describe(self._engine), self._usage, resume_token), *notices])
         if self._conversation:
-            self._tasks.spawn(self._read_engine(self._conversation))
+            self.spawn(self._read_engine(self._conversation))
+            self._start_observers(start, options)
         self._outage.full_duplex = self._engine.whole_units and not options.half_duplex
         if self._conversation and start.resumable:
             self._observers.append(self._outage)
-            self._tasks.spawn(self._watch_connection())
-            self._tasks.spawn(self._acknowledge_regularly())
+            self.spawn(self._watch_connection())
+            self.spawn(self._acknowledge_regularly())
 
     async def _open_conversation(self, start: Start) -> list[Notice]:
         """Raises `BadInputError`."""
@@ -289,19 +438,44 @@ class Session:
         self._turns = TurnController(
             start, settings, engine, context.audio_models, self._clock, has_recogniser=recogniser is not None
         )
-        self._conversation = await context.engine.open(_for_engine(options))
+        if start.only_transcribes:
+            self._conversation = transcriber.NoConversation()
+        else:
+            self._conversation = await context.engine.open(_without_turn_settings(options))
         self._observers.append(LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing))
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)
+        if self._preset != Preset() or self._sidebands.any_attached:  # a backend will want the transcript
+            self._transcribe(awaited=True)
         if engine.tools and not engine.calls_tools_itself:
             self._tool_pass = ToolPass(context, self._writer.history, Instruct(options.system_prompt, options.tools))
         notices += self._offer_tools(options.tools)
         if context.recordings.on:
-            self._recorder = context.recordings.begin(self.id, self.owner.name, context.describe(engine), start)
+            self._recorder = context.recordings.begin(
+                self.id, self.owner.name, self._protocol.name, context.describe(engine), start
+            )
             self._observers.append(self._recorder)
             self._transcribe(awaited=False)
+        self._has_all_speech = engine.transcripts or self._transcriber is not None
         return notices
+
+    def _start_observers(self, start: Start, options: CallOptions) -> None:
+        context, history = self._context, self._writer.history
+        silence = SilenceWatch(self, history)
+        self._observers += [silence, OutOfBandResponses(context, self, history, options.system_prompt)]
+        if self._preset != Preset() and context.recogniser:
+            self._turns.always_detects, self._last_words = True, LastWords(self._turns.tracker)
+            self._observers.append(self._last_words)
+        if start.paced:
+            self._pacer = Pacer(self._engine.playback_buffer_ms)
+            self._observers.append(self._pacer)
+            self.spawn(self._pacer.run(self.send, self._turns.playback.report))
+        if (agent := context.agents.by_name.get(self._preset.agent)) and not start.only_transcribes:
+            self._turns.always_detects = True
+            self._observers.append(runner := AgentRunner(self, agent, self._preset, context.agents_client))
+            if agent.reminder:
+                silence.remind(agent.reminder_seconds, runner.saying(agent.reminder), limits.REMINDERS)
 
     def _offer_tools(self, tools: tuple[Tool, ...] | None) -> list[Notice]:
         if tools and not self._engine.tools:
@@ -309,7 +483,7 @@ class Session:
         if not tools or not self._tool_pass or self._runs_tool_pass:
             return []
         self._runs_tool_pass, transcribed = True, self._transcribe(awaited=True)
-        self._tasks.spawn(self._tool_pass.run(self._send, self._transcriber))
+        self.spawn(self._tool_pass.run(self.send, self._transcriber))
         return [] if transcribed else [_ONLY_TYPED_TOOLS]
 
     def _transcribe(self, *, awaited: bool) -> bool:
@@ -319,7 +493,7 @@ class Session:
         if not self._transcriber:
             self._transcriber = transcriber.Transcriber(self._context.coordinator, self._language)
             self._turns.tracker.emits_utterances = True
-            self._tasks.spawn(self._transcriber.run(self._send_transcript))
+            self.spawn(self._transcriber.run(self._send_transcript))
         self._transcriber.awaited |= awaited
         return True
 
@@ -333,7 +507,7 @@ class Session:
                 case Duck() | Flush() | Speech() | Notice():
                     self._send_soon(action)
                 case PartialRequest():
-                    self._tasks.spawn(self._recognise_overlap(action))
+                    self.spawn(self._recognise_overlap(action))
                 case Utterance():
                     assert self._transcriber
                     await self._transcriber.add(action, self._writer.item_of(action))
@@ -363,7 +537,7 @@ class Session:
             self._audio_timer = None
         if within_s and self._turns.tracker.awaits_audio:
             loop, heard_s = asyncio.get_running_loop(), self._writer.history.now_s
-            self._audio_timer = loop.call_later(within_s, lambda: self._tasks.spawn(self._assume_silence(heard_s)))
+            self._audio_timer = loop.call_later(within_s, lambda: self.spawn(self._assume_silence(heard_s)))
 
     async def _assume_silence(self, heard_s: float) -> None:
         if self._writer.history.now_s > heard_s:  # audio has come at the last moment
@@ -376,12 +550,12 @@ class Session:
 
     async def _set_pause(self, paused: bool) -> None:
         if paused and not self._pause:
-            self._pause = self._tasks.spawn(timeouts.limit_pause(self.warn))
+            self._pause = self.spawn(timeouts.limit_pause(self.warn))
         elif self._pause and not paused:
             self._pause.cancel()
             self._pause = None
         self._turns.playback.hold(paused)
-        await self._send(Pause(paused))
+        await self.send(Pause(paused))
 
     async def _update_hold(self) -> None:
         """Keeps the reply from going on while nobody hears it, and lets it go on afterwards."""
@@ -403,7 +577,7 @@ class Session:
         while self._connection.silent_s <= limits.RESUME_TIMEOUT_S:
             await asyncio.sleep(_ACKNOWLEDGE_S)
             if sending is None or sending.done():
-                sending = self._tasks.spawn(self._send(Acknowledge()))
+                sending = self.spawn(self.send(Acknowledge()))
         raise EndOfCallError(Cause.DISCONNECTED)
 
     # To the client
@@ -414,32 +588,38 @@ class Session:
                 self._usage += output.usage
                 for speech in self._turns.before_answer(answer := Answer(output, self._usage)):
                     self._send_soon(speech)
-                await self._send(self._turns.on_answer(answer))
+                await self.send(self._turns.on_answer(answer))
+                if self._pacer:
+                    await self._pacer.wait_for_room()
             else:
-                await self._send(output)
+                await self.send(output)
         raise EndOfCallError(Cause.HUNG_UP)
 
     async def _send_transcript(self, event: Transcript | Notice) -> None:
         if self._transcriber and self._transcriber.awaited:
-            await self._send(event)
-        elif self._recorder:
+            await self.send(event)
+        else:
             self._writer.on_event(event)
-            self._recorder.on_event(event)
+            if self._recorder:
+                self._recorder.on_event(event)
 
-    async def _send(self, event: Event) -> None:
-        self._observe(event)
-        self._connection.queue(event)
+    async def send(self, event: Event) -> None:
+        self._queue(event)
         await self._connection.flush()
 
     async def _send_all(self, events: Iterable[Event]) -> None:
         for event in events:
-            await self._send(event)
+            await self.send(event)
 
     def _send_soon(self, event: Event) -> None:
         """A congested connection must hold up neither the caller's audio nor the engine."""
+        self._queue(event)
+        self.spawn(self._connection.flush())
+
+    def _queue(self, event: Event) -> None:
         self._observe(event)
-        self._connection.queue(event)
-        self._tasks.spawn(self._connection.flush())
+        if shown := for_client(self._preset, event):
+            self._connection.queue(shown)
 
     def _observe(self, event: Event) -> None:
         self._writer.on_event(event)
@@ -451,7 +631,7 @@ class Session:
             self._context.coordinator.count("warnings", event.code)
 
 
-def _for_engine(options: CallOptions) -> CallOptions:
+def _without_turn_settings(options: CallOptions) -> CallOptions:
     """Without the settings that the server applies itself. Raises `BadInputError`."""
     others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
     return replace(options, settings=others, language=TurnSettings.parse(options.settings).language)

@@ -15,7 +15,7 @@ from duplex_model.speech.offset import ac_power
 from duplex_model.speech.turns import SilenceTimeout, TurnDetector
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Answer, BufferedAudio, ChatInput, Event, Pause, Request
+from duplex_server.events import Answer, BufferedAudio, ChatInput, Event, Pause, Request, Silence
 from duplex_server.media.audio_codecs import Resampler
 from duplex_server.options import ServerOptions
 from duplex_server.turn_taking.audio_input import QUIET_POWER, AudioModels, Detector
@@ -41,6 +41,7 @@ class TimeLimits:
         self._active_at = self._clock()
         self._active = asyncio.Event()  # since the latest warning
         self._paused = False
+        self._reminding = False  # a reply that asks whether anyone is there must not keep the call open
         if self._idle_s < math.inf:
             spawn(self._watch_idleness())
         if self._longest_s < math.inf:
@@ -52,20 +53,24 @@ class TimeLimits:
             is_due = self._clock() - self._active_at >= _UNEXAMINED_SHARE * self._idle_s
             if is_due and self._speech.finds_speech(request.samples, rate):
                 self._on_activity()
-        elif isinstance(request, Frames | Text | Note | Respond | ChatInput | Pause):
+        elif isinstance(request, Frames | Text | Note | ChatInput | Pause) or (
+            isinstance(request, Respond) and not self._reminding
+        ):
             self._on_activity()
 
     def on_event(self, event: Event) -> None:
         match event:
             case Pause(paused):
                 self._paused = paused
-            case Answer(reply=int()) | Piece() | Calls():
+            case Silence():
+                self._reminding = True
+            case Answer(reply=int()) | Piece() | Calls() if not self._reminding:
                 self._on_activity()
             case Transcript(text) if text:
                 self._on_activity()
 
     def _on_activity(self) -> None:
-        self._active_at = self._clock()
+        self._active_at, self._reminding = self._clock(), False
         self._active.set()
 
     async def _watch_length(self) -> None:

@@ -81,7 +81,7 @@ class ToolPass:
         # The model may have begun to answer before the caller's words were known.
         early = [item for item in items[last:] if item.role == "assistant" and not item.call]
         items = [item for item in items if item not in early or self._history.was_issued(item.id)]
-        fit = ContextWindow().fit(items, _size, _CHARACTERS)
+        fit = ContextWindow().fit(items, size_of, _CHARACTERS)
         messages += [Message(item.role, item.text, item.call) for item in fit.items]
         warns = not self._warned and bool(
             fit.left_out or fit.shortened or len(choice.system_prompt or "") > _CHARACTERS
@@ -94,5 +94,5 @@ class ToolPass:
             return [_TRIMMED] * warns + [output async for output in chat if isinstance(output, Calls | Notice)]
 
 
-def _size(item: Item) -> int:
+def size_of(item: Item) -> int:
     return item.characters + _ITEM_CHARACTERS

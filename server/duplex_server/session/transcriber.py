@@ -1,11 +1,12 @@
 """Transcribes the caller's turns, in order, for an engine that gives no transcripts itself."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import numpy as np
 
-from duplex_model.engine import Notice, Transcript
+from duplex_model.channel import Channel
+from duplex_model.engine import Input, Notice, Output, Transcript, Usage
 from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
 from duplex_server.turn_taking.tracker import Utterance
 
@@ -15,7 +16,7 @@ _WAITING_UTTERANCES = 8
 
 class Transcriber:
     def __init__(self, coordinator: Coordinator | RemoteCoordinator, language: str | None) -> None:
-        self.awaited = False  # by the client or by tools; otherwise the transcripts are only recorded
+        self.awaited = False  # by the client, a backend or tools; otherwise the transcripts are only kept
         self._coordinator, self._language = coordinator, language
         self._utterances: asyncio.Queue[tuple[Utterance, str]] = asyncio.Queue(_WAITING_UTTERANCES)
         self._lost_words = False
@@ -45,3 +46,21 @@ class Transcriber:
                 self._lost_words = False
                 await send(_LOST)
             self._utterances.task_done()
+
+
+class NoConversation:
+    """Stands in for the engine in a call that is only transcribed."""
+
+    prompt_usage = Usage()
+
+    def __init__(self) -> None:
+        self._outputs = Channel[Output](1)
+
+    async def send(self, item: Input) -> None:
+        pass
+
+    def outputs(self) -> AsyncIterator[Output]:
+        return aiter(self._outputs)
+
+    async def close(self) -> None:
+        self._outputs.close()

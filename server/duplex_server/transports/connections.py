@@ -68,6 +68,10 @@ class Connection:
         if self.stage is not Stage.ANONYMOUS:
             self._move(Stage.ANONYMOUS)
 
+    def abort(self) -> None:
+        if self.table:
+            self.reader.abort()
+
     def _move(self, stage: Stage) -> None:
         if self.table:
             self.table.move(self, stage)

@@ -1,7 +1,7 @@
 """Joins a client's connection to a call in another front end.
 
-A resumed connection may reach any front end. Its TLS state cannot move, so that front end relays its messages. It reads
-one side only as fast as the other takes them, so the call's limits reach the client unchanged.
+A resumed connection, or a sideband, may reach any front end. Its TLS state cannot move, so that front end relays
+its messages. It reads one side only as fast as the other takes them, so the call's limits reach the client.
 """
 
 import asyncio
@@ -48,6 +48,11 @@ class ForwardedSocket:
         with suppress(EndOfCallError):
             await self.send(code)
 
+    async def refuse(self, refusal: EndOfCallError) -> None:
+        """`forward` raises it."""
+        with suppress(EndOfCallError):
+            await self.send(refusal)
+
 
 async def forward(
     client: Socket, call_id: str, header: object, route_socket: Callable[[socket.socket, str], None]
@@ -55,19 +60,22 @@ async def forward(
     """Returns when either side has closed: False if the other front end sent nothing at all."""
     ours, theirs = socket.socketpair()
     route_socket(theirs, call_id[: limits.NAME_CHARACTERS])
-    answered = False
+    answered, message = False, None
     async with _stream(ours) as call:
         inward = asyncio.create_task(_copy_inward(client, call, header))
         try:
             with suppress(EndOfCallError, TimeoutError):
-                while not isinstance(message := await call.receive(), int):
+                while not isinstance(message := await call.receive(), int | EndOfCallError):
                     answered = True
                     async with asyncio.timeout(limits.SEND_TIMEOUT_S + 5):  # the call gives up first
                         await client.send(message)
-                await client.close(message)
-                return True
+                if isinstance(message, int):
+                    await client.close(message)
+                    return True
         finally:
             inward.cancel()
+    if isinstance(message, EndOfCallError):
+        raise message
     if answered:
         await client.close(_GOING_AWAY)
     return answered

@@ -168,6 +168,14 @@ class WebSocket(_Bounded, WebSocketsSansIOProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._discard_input()  # the parser is in a reference cycle, so it would stay until a full collection
+        self.conn.parser.close()  # which holds the latest frame
+
+    async def run_asgi(self) -> None:
+        try:
+            await super().run_asgi()
+        finally:
+            while not self.queue.empty():
+                self.queue.get_nowait()
 
     async def receive(self) -> Any:
         message = await super().receive()

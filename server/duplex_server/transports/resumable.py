@@ -49,9 +49,11 @@ class ReplayBuffer:
 class ResumableConnection:
     """Messages leave in the order of their numbers. After `make_resumable`, a lost socket does not end the call."""
 
-    def __init__(self, socket: Socket, protocol: WireProtocol) -> None:
+    def __init__(
+        self, socket: Socket, protocol: WireProtocol, on_encoded: Callable[[Event, list[Message]], None]
+    ) -> None:
         self._socket: Socket | None = socket
-        self._protocol = protocol
+        self._protocol, self._on_encoded = protocol, on_encoded
         self._sending = asyncio.Lock()
         self._unsent: list[Message] = []
         self._waits: set[asyncio.Timeout] = set()  # on the present socket
@@ -111,7 +113,8 @@ class ResumableConnection:
 
     def queue(self, event: Event) -> None:
         """Encodes the event now, so that it shows the call's present state however long `flush` takes."""
-        messages = list(self._protocol.encode(event))
+        self._on_encoded(event, encoded := list(self._protocol.encode(event)))
+        messages = [message for message in encoded if message.to != "sideband"]
         self._unsent += messages
         if self._buffer:
             for message in messages:

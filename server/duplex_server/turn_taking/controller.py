@@ -4,6 +4,7 @@ It joins the audio input, the `TurnTracker` and the `Playback` of one call. It d
 action before it asks for the next.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -40,6 +41,7 @@ from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Ut
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
 _RECORDING_LEAD_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
 _QUESTION_TAIL_S = 0.35  # a player that stops this near a question's end has played its words
+_SPEAKING_TAIL_S = 2.0  # in which the caller's words may still be on their way through the recogniser
 
 _LOST = Notice("transcript_lost", "A few words over the reply could not be recognised, and got no answer.")
 
@@ -85,6 +87,12 @@ class TurnController:
         self._live = True
         self._ducked = False
         self._cut_reply = 0
+        self._clock, self._spoke_at = clock, -math.inf
+        self.always_detects = False  # so that `is_quiet` holds between replies too
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self.playback.under_way and self._clock() - self._spoke_at > _SPEAKING_TAIL_S
 
     def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback
@@ -179,6 +187,7 @@ class TurnController:
         while len(samples):
             interruptible = self._interruptible
             tracked = tracker.emits_utterances or (tracker.emits_speech_events and self._rules.detects)
+            tracked |= self.always_detects and self._has_detector
             detect = self._detects_for_engine or tracked or interruptible or tracker.in_overlap or tracker.interrupting
             cancel_echo = self._cancels_echo and self._live and self._rules.detects and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or cancel_echo else len(samples)
@@ -201,6 +210,8 @@ class TurnController:
     def _on_frame(self, frame: Samples, probability: float, lag_s: float) -> Iterator[Action]:
         over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
         now_s, played_s = self._samples / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
+        if self.tracker.detector.speaking:
+            self._spoke_at = self._clock()
         return self._act(self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s))
 
     def _request_partial(self) -> Iterator[Action]:

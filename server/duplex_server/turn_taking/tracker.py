@@ -67,6 +67,7 @@ class TurnTracker:
         self.interrupting = False  # from an interruption until the caller stops
         self.question_end_s = math.inf  # in the reply, of the question that the caller has answered
         self._interruption, self._has_recogniser = interruption, has_recogniser
+        self.latest_turn_s = -1.0  # where the latest turn began
         self._now_s = self._began_s = self._ended_s = self._spoken_from_s = self._spoken_until_s = 0.0
         self._start_emitted = False
         self._committed = False  # by the caller, who has not spoken since
@@ -114,6 +115,8 @@ class TurnTracker:
         before_ms, cue = detector.speech_ms, detector.step(probability)
         new_ms = max(0, detector.speech_ms - before_ms)
         self._committed &= not new_ms
+        if detector.in_turn:
+            self.latest_turn_s = self._began_s
         if cue is Cue.END:
             self._ended_s = now_s
         self._silent_ms = self._silent_ms + FRAME_MS if probability < _SILENT_PROBABILITY else 0

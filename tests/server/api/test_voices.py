@@ -12,7 +12,8 @@ import pytest
 
 from duplex_model.errors import BadInputError
 from duplex_server import limits
-from duplex_server.media.voices import Voices, default_data_dir
+from duplex_server.media.voices import Voices
+from duplex_server.options.data_dir import data_folder
 from tests.paths import DATA
 from tests.server.api.api import refusal, spoken
 from tests.server.api.recordings import wav
@@ -133,6 +134,6 @@ async def test_a_full_disk_leaves_nothing_half_written(api, tmp_path, monkeypatc
 
 async def test_the_default_folder_follows_xdg(monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", "/data")
-    assert default_data_dir() == Path("/data/duplex-server")
+    assert data_folder(None) == Path("/data/duplex-server")
     monkeypatch.setenv("XDG_DATA_HOME", "relative")
-    assert default_data_dir() == Path("~/.local/share/duplex-server")
+    assert data_folder(None) == Path.home() / ".local/share/duplex-server"

@@ -30,7 +30,7 @@ def connection(key=None, subprotocols=(), address="127.0.0.1", **headers):
 
 def verdict(access, *arguments, resuming=False, **headers):
     try:
-        return simulate(access.caller_of(connection(*arguments, **headers), resuming=resuming))
+        return simulate(access.caller_of(connection(*arguments, **headers), resuming=resuming)).owner
     except EndOfCallError as refusal:
         return refusal.cause
 

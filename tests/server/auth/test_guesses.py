@@ -31,7 +31,7 @@ async def ask(access, key, resuming=False, **source):
     clock = asyncio.get_running_loop().time
     began = clock()
     try:
-        verdict = await access.caller_of(connection(key, **source), resuming=resuming)
+        verdict, _ = await access.caller_of(connection(key, **source), resuming=resuming)
     except EndOfCallError as refusal:
         verdict = refusal.cause
     return verdict, clock() - began

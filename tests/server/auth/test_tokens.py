@@ -2,9 +2,12 @@ import base64
 import hashlib
 import hmac
 import pickle
+import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from duplex_server.auth.keys import Key, Keys, Owner
 from duplex_server.auth.tokens import Token, check_token, issue_token
@@ -40,3 +43,18 @@ def test_only_startup_is_slow_and_not_for_a_long_key(monkeypatch):
     monkeypatch.delattr(hashlib, "scrypt")
     keys = pickle.loads(pickle.dumps(Keys([replace(KEY, owner=Owner("ann")), Key("0123456789abcdef" * 3)])))
     assert check_token(issue_token(keys.find("hunter2"), 5), keys).key.owner.name == "ann"
+
+
+@given(st.binary(min_size=1, max_size=200), st.data())
+def test_a_tokens_claims_can_be_neither_read_nor_changed_nor_taken_off(claims, data):
+    keys = Keys([key := Key("0123456789abcdef" * 2)])
+    token = issue_token(key, 5, claims + b"a prompt")
+    assert check_token(token, keys) == (key, 5, claims + b"a prompt")
+    assert re.fullmatch(r"ek_[\w-]+", token)
+    raw = bytearray(base64.urlsafe_b64decode(token[3:] + "=="))
+    assert b"a prompt" not in raw
+    stripped = raw[:22] + raw[-32:]
+    raw[data.draw(st.integers(0, len(raw) - 1))] ^= 1
+    assert [check_token(f"ek_{base64.urlsafe_b64encode(each).decode()}", keys) for each in (raw, stripped)] == [
+        None
+    ] * 2

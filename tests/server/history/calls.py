@@ -71,7 +71,7 @@ class Model(StandInChat):
     def open(self):
         return self
 
-    async def prepare(self, messages):
+    async def prepare(self, messages, tools=()):
         pass
 
     async def reply(self, messages, options):

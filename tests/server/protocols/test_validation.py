@@ -12,9 +12,9 @@ from pydantic import Field
 from duplex_model.engine import EngineInfo, ReplyChunk, Usage
 from duplex_model.history import History
 from duplex_server.api.chat_request import ChatCompletionRequest
-from duplex_server.api.routes import TokenRequest
+from duplex_server.api.client_secrets import TokenRequest
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.events import Admitted, Answer, Ended, Started
+from duplex_server.events import Admitted, Answer, Ended, Preset, Started
 from duplex_server.protocols import close_codes
 from duplex_server.protocols.openai import messages as openai
 from duplex_server.protocols.openbmb import messages as openbmb
@@ -92,7 +92,7 @@ MESSAGES = [
 
 def run_call(query):
     protocol, engine = select_protocol(query, []).protocol, EngineInfo("fake", 1, False, True, False)
-    protocol.attach(History())
+    protocol.attach(History(), Preset())
     protocol.encode(Admitted(engine))
     for message in map(json.dumps, MESSAGES):
         with suppress(EndOfCallError):

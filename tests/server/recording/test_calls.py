@@ -174,9 +174,12 @@ def quick_engine(monkeypatch):
     return stand_in_engine(word_s=0)[0]
 
 
-async def test_an_openai_clients_session_id_is_that_of_the_log_and_the_recording(server, quick_engine, caplog):
+async def test_an_openai_clients_session_id_is_that_of_the_log_and_the_recording(
+    server, quick_engine, monkeypatch, caplog
+):
     caplog.set_level(logging.INFO)
     logged = set()
+    monkeypatch.setattr(caplog.handler, "filters", [])  # all tests share the handler
     caplog.handler.addFilter(lambda record: record.msg == "Call started" and logged.add(logs.CALL_ID.get()))
     async with dial(await server.open(quick_engine), "model=any") as client:
         session_id = (await client.event())["session"]["id"]

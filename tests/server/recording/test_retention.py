@@ -134,7 +134,7 @@ async def test_a_recordings_own_expiry_holds_whatever_a_later_servers_flags(tmp_
 async def test_a_new_recording_carries_the_servers_period(tmp_path, record_days, days):
     store = recorder.Recordings(ServerOptions(data_dir=tmp_path, record=True, record_days=record_days), print)
     await store.start()
-    store.begin("0" * 16, "", FakeEngine().info, Start(CallOptions()))
+    store.begin("0" * 16, "", "openbmb", FakeEngine().info, Start(CallOptions()))
     await store.close()
     for later_days, left in ((days - 0.1, 1), (days + 0.1, 0)):
         Retention(store.root).sweep(time.time() + later_days * DAY_S)

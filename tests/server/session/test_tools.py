@@ -171,11 +171,10 @@ async def test_every_chat_ends_with_done_even_if_it_is_refused_or_cancelled():
 
 
 async def test_the_files_of_one_chat_are_limited_together():
-    class Decoder:
-        async def audio(self, data):
-            return np.zeros(200 * 16_000, np.float32)
+    async def decode(work, bounds):
+        return np.zeros(200 * 16_000, np.float32)
 
-    files = ChatFiles(Decoder())
+    files = ChatFiles(decode)
     await files.decode(File("audio", b""))
     with pytest.raises(BadInputError, match="300 s in all"):
         await files.decode(File("audio", b""))

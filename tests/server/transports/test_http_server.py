@@ -109,12 +109,19 @@ async def test_connections_past_the_limit_are_cut(monkeypatch):
         assert await open_server.metric('connections_dropped_total{limit="all"}') == 1
 
 
-@pytest.mark.parametrize("query", ["call_id=rtc_1", "intent=transcription", "intent=&model=m", "call_id=1&mode=audio"])
-async def test_a_kind_of_connection_that_is_not_served_is_refused_by_name(query):
+@pytest.mark.parametrize(
+    ("query", "named"),
+    [
+        ("call_id=rtc_1", "has no call"),
+        ("intent=&model=m", "intent must be transcription"),
+        ("call_id=1&mode=audio", "call_id belongs to OpenAI's protocol"),
+    ],
+)
+async def test_a_kind_of_connection_that_is_not_served_is_refused_by_name(query, named):
     async with server() as open_server, raw(open_server, query) as (reader, _):
         first = await reader.readuntil(b"}")
     assert b'"type":"error"' in first
-    assert f"The URL parameter {query.partition('=')[0]} is not supported".encode() in first
+    assert named.encode() in first
     assert (b"event_id" in first) == ("mode=audio" not in query)
 
 

@@ -145,7 +145,7 @@ async def test_an_abandoned_request_that_arrives_late_does_not_void_the_new_toke
 @simulated
 async def test_an_acknowledgement_from_the_old_socket_does_not_end_the_old_token():
     old, new = (Wire(lambda message: None, 0) for _ in range(2))
-    connection = ResumableConnection(old, OpenBMBProtocol({}))
+    connection = ResumableConnection(old, OpenBMBProtocol({}), lambda *_: None)
     token = connection.make_resumable()
     for wire, holds in ((old, True), (new, False)):
         wire.put("an acknowledgement")

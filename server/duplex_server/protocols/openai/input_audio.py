@@ -6,7 +6,7 @@ from itertools import chain
 
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_model.history import Item, turn_item
-from duplex_server.events import BufferedAudio, Speech
+from duplex_server.events import Audience, BufferedAudio, Silence, Speech
 from duplex_server.media.audio_codecs import Format, Resampler
 from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.outbox import Outbox
@@ -112,6 +112,16 @@ class InputAudioBuffer:
             at_ms = round(1000 * speech.at_s)
             self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=at_ms, item_id=self._open.wire.id)
 
+    def on_silence(self, silence: Silence) -> None:
+        """OpenAI commits the silence as an item. Ours has no words, so the model does not read it."""
+        if self._session.idle_ms:
+            history = self._items.history
+            history.append(item := Item(history.new_id()))
+            turn = _Turn(_spoken_item(item), silence.began_s)
+            span = {"audio_start_ms": round(1000 * silence.began_s), "audio_end_ms": round(1000 * silence.ended_s)}
+            self._outbox.add("input_audio_buffer.timeout_triggered", **span, item_id=turn.wire.id)
+            self._announce(turn, silence.ended_s)
+
     def close_turn(self, at_s: float | None = None) -> None:
         """The open turn's item goes before any that have come since the caller began to speak."""
         if turn := self._open:
@@ -137,14 +147,13 @@ class InputAudioBuffer:
         content = turn.wire.body["content"]
         index = next(index for index, part in enumerate(content) if part["type"] == "input_audio")
         content[index]["transcript"] = turn.words
-        if not self._session.transcription:
-            return
+        to: Audience = "all" if self._session.transcription else "sideband"
         where = {"item_id": turn.wire.id, "content_index": index}
         if piece:
-            self._outbox.add(f"{_TRANSCRIPTION}.delta", **where, delta=piece)
+            self._outbox.add(f"{_TRANSCRIPTION}.delta", to, **where, delta=piece)
         if transcript.last:
             usage = {"type": "duration", "seconds": round(max(0.0, (turn.ended_s or 0) - turn.began_s), 3)}
-            self._outbox.add(f"{_TRANSCRIPTION}.completed", **where, transcript=turn.words, usage=usage)
+            self._outbox.add(f"{_TRANSCRIPTION}.completed", to, **where, transcript=turn.words, usage=usage)
 
     def _is_settled(self, at_s: float) -> bool:
         """Whether the client has committed or cleared the audio at this time, and has sent none since."""

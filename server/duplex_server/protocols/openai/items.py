@@ -1,7 +1,8 @@
 """The call's history as the client sees it: each item in its wire form, and the client's edits."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from duplex_model.engine import Frames, Note, ToolCall
 from duplex_model.history import MOST_ITEMS, History, Item
@@ -23,10 +24,15 @@ class WireItem:
     def id(self) -> str:
         return str(self.body["id"])
 
+    @property
+    def callers_body(self) -> Json:
+        """A backend's instructions and results are the model's to read, so the caller gets only their places."""
+        if not (self.item.from_backend and self.body.get("role", "system") == "system") or "name" in self.body:
+            return self.body
+        return self.body | {"output": ""} if "output" in self.body else self.body | {"content": []}
 
-def wire_item(
-    item: Item, kind: str, wire_id: str | None = None, status: str = "completed", **fields: object
-) -> WireItem:
+
+def wire_item(item: Item, kind: str, wire_id: str | None = None, status: str = "completed", **fields: Any) -> WireItem:
     body = {"id": wire_id or new_id("item"), "object": "realtime.item", "type": kind, "status": status, **fields}
     return WireItem(item, body)
 
@@ -81,14 +87,39 @@ class Items:
         self.send_event("added", wire)
 
     def send_event(self, stage: Literal["added", "done"], wire: WireItem) -> None:
-        if self.of(wire.item.id):
-            self._outbox.add(f"conversation.item.{stage}", previous_item_id=self.previous_id(wire), item=wire.body)
+        if not self.of(wire.item.id):
+            return
+        add = partial(self._outbox.add, f"conversation.item.{stage}", previous_item_id=self.previous_id(wire))
+        if wire.callers_body is wire.body:
+            add(item=wire.body)
+        else:
+            add("sideband", item=wire.body)
+            add("caller", item=wire.callers_body)
 
-    def delete(self, wire_id: str) -> WireItem | None:
+    def show(self, item: Item) -> None:
+        """Announces an item that came by another protocol."""
+        fields: Json
+        if item.call:
+            kind = "function_call_output" if item.role == "tool" else "function_call"
+            fields = (
+                {"output": item.text}
+                if item.role == "tool"
+                else {"name": item.call.name, "arguments": item.call.arguments}
+            )
+            wire = wire_item(item, kind, call_id=item.call.id, **fields)
+        else:
+            part = {"type": "output_text" if item.role == "assistant" else "input_text", "text": item.text}
+            wire = wire_item(item, "message", role=item.role, content=[part])
+        self.announce(wire)
+        self.send_event("done", wire)
+
+    def delete(self, wire_id: str, *, from_backend: bool) -> WireItem | None:
         """An item that may have been forgotten counts as deleted."""
         wire = None
         if self.find(wire_id) or not self.history.has_forgotten:
             wire = self.require(wire_id, "item_delete_invalid_item_id")
+            if wire.item.from_backend and not from_backend:
+                raise RefusedError("item_delete_invalid_item_id", "That item is the backend's to delete.", "item_id")
             self.history.remove(wire.item.id)
             del self._wire[wire.item.id]
         self._outbox.add("conversation.item.deleted", item_id=wire_id)
@@ -99,13 +130,13 @@ class Items:
         if wire := self._wire.pop(item_id, None):
             self._outbox.add("conversation.item.deleted", item_id=wire.id)
 
-    def create(self, event: messages.ItemCreate) -> ClientItem:
+    def create(self, event: messages.ItemCreate, *, from_backend: bool) -> ClientItem:
         given, history = event.item, self.history
         last = next(reversed(history), None)
         after = self._place_after(event.previous_item_id, last)
         if given.id and self.find(given.id):
             raise RefusedError("item_create_duplicate_item_id", f"There is an item {quoted(given.id)}.", "item.id")
-        item = Item(history.new_id(), at_s=history.now_s)
+        item = Item(history.new_id(), at_s=history.now_s, from_backend=from_backend)
         if isinstance(given, messages.FunctionCall):
             call = ToolCall(given.call_id or new_id("call"), given.name, given.arguments)
             item.role, item.call = "assistant", call
@@ -115,7 +146,9 @@ class Items:
         elif isinstance(given, messages.FunctionCallOutput):
             created = self._result(item, given)
         else:
-            created = _message(item, given)
+            created = message_item(item, given)
+        if from_backend and created.audio:
+            raise RefusedError("invalid_value", "A sideband cannot send audio.", "item.content")
         created.is_last = after is last
         history.insert(item, after)
         self.announce(created.wire)
@@ -143,7 +176,7 @@ class Items:
         return created
 
 
-def _message(item: Item, message: messages.MessageItem) -> ClientItem:
+def message_item(item: Item, message: messages.MessageItem) -> ClientItem:
     content: list[Json] = []
     texts, images, clips = [], [], []
     for part in message.content:

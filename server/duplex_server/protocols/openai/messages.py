@@ -50,6 +50,7 @@ class TurnDetection(WireModel):
     create_response: OrDefault[bool] = True
     interrupt_response: OrDefault[bool] = True
     silence_duration_ms: Annotated[int, between(0, 10_000)] | None = Field(default=None, description="Up to 10000.")
+    idle_timeout_ms: Annotated[int, between(1000, 600_000)] | None = None
 
 
 class AudioInput(WireModel):
@@ -77,7 +78,7 @@ ToolChoice = Name | FunctionChoice
 
 
 class SessionChanges(WireModel):
-    type: Literal["realtime"] | None = None
+    type: Literal["realtime", "transcription"] | None = None
     instructions: Prompt | None = None
     output_modalities: Modalities | None = None
     audio: OrDefault[AudioConfig] = AudioConfig()
@@ -219,16 +220,34 @@ class ItemTruncate(ClientEvent):
     audio_end_ms: Annotated[int, between(0, 2**31)]
 
 
+class ItemReference(WireModel):
+    type: Literal["item_reference"]
+    id: Name
+
+
+ContextItem = Annotated[MessageItem | FunctionCall | FunctionCallOutput | ItemReference, Field(discriminator="type")]
+
+
 class ResponseOptions(WireModel):
-    conversation: Any = Field(default=None, description="Only auto is supported.")
+    conversation: Literal["auto", "none"] | None = None
     instructions: OrDefault[Prompt] = Field(default="", description="For this response alone.")
     output_modalities: Modalities | None = None
     tool_choice: ToolChoice | None = Field(default=None, description="For this response alone.")
     metadata: dict[Name, Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=16)
 
 
+class OutOfBandOptions(ResponseOptions):
+    input: List[ContextItem] | None = Field(default=None, description="In place of the conversation.")
+    tools: Tools | None = None
+    max_output_tokens: Annotated[int, between(1, 2**20)] | Literal["inf"] | None = None
+
+
+class OutOfBandCreate(WireModel):
+    response: OutOfBandOptions
+
+
 class ResponseCreate(ClientEvent):
-    """Asks for a response. Only one is active at a time."""
+    """Asks for a response. Only one is active in the conversation at a time."""
 
     type: Literal["response.create"]
     response: OrDefault[ResponseOptions] = ResponseOptions()

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from duplex_model.engine import OUTPUT_RATE, Calls, Heard, ReplyChunk, Respond, ToolCall, Truncate, Usage
 from duplex_model.history import Item, call_item, reply_item
-from duplex_server.events import Answer, Cancel
+from duplex_server.events import Answer, Audience, Cancel
 from duplex_server.media.audio_codecs import Resampler
 from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.messages import ItemTruncate, ResponseOptions
@@ -20,18 +20,21 @@ CancelReason = Literal["turn_detected", "client_cancelled"]
 class Response:
     """The events of one response, from `response.created` to `response.done`."""
 
-    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig, metadata: Json | None = None) -> None:
-        self.id = new_id("resp")
+    def __init__(
+        self, outbox: Outbox, items: Items | None, session: SessionConfig, metadata: Json | None, to: Audience = "all"
+    ) -> None:
+        """Without `items` it is out of band."""
+        self.id, self.to = new_id("resp"), to
         self._outbox, self._items, self._session, self._metadata = outbox, items, session, metadata
         self._resampler = Resampler(OUTPUT_RATE, session.output_format.rate)
         self._output: list[WireItem] = []
         self._message: WireItem | None = None
         self._location: Json = {}  # the fields that locate the message's one part
         self._text = self.failure = ""
-        self._at_limit = False
+        self.at_limit = False
         self._text_event = "output_audio_transcript" if session.spoken else "output_text"
         self._text_field = "transcript" if session.spoken else "text"
-        outbox.add("response.created", response=self._describe("in_progress"))
+        self._send("response.created", response=self._describe("in_progress"))
 
     @property
     def reply(self) -> int | None:
@@ -42,32 +45,32 @@ class Response:
             self._message = self._new_item(reply_item(chunk.reply), "message", role="assistant", content=[])
             self._message.reply = chunk.reply
             self._location = self._add(self._message) | {"content_index": 0}
-            self._outbox.add("response.content_part.added", **self._location, part=self._part())
-        self._at_limit = chunk.at_limit
+            self._send("response.content_part.added", **self._location, part=self._part())
+        self.at_limit = chunk.at_limit
         if chunk.text:
             self._text += chunk.text
-            self._outbox.add(f"response.{self._text_event}.delta", **self._location, delta=chunk.text)
+            self._send(f"response.{self._text_event}.delta", **self._location, delta=chunk.text)
         if self._session.spoken and chunk.audio is not None:
             data = self._session.output_format.encode(self._resampler.feed(chunk.audio))
             if data:
-                self._outbox.add("response.output_audio.delta", **self._location, delta=base64_text(data))
+                self._outbox.add("response.output_audio.delta", "caller", **self._location, delta=base64_text(data))
 
     def add_call(self, call: ToolCall) -> None:
         item = self._new_item(call_item(call.id), "function_call", call_id=call.id, name=call.name, arguments="")
         location = self._add(item) | {"call_id": call.id}
-        self._outbox.add("response.function_call_arguments.delta", **location, delta=call.arguments)
-        self._outbox.add("response.function_call_arguments.done", **location, name=call.name, arguments=call.arguments)
+        self._send("response.function_call_arguments.delta", **location, delta=call.arguments)
+        self._send("response.function_call_arguments.done", **location, name=call.name, arguments=call.arguments)
         self._close(item, status="completed", arguments=call.arguments)
 
     def finish(self, usage: Usage, cut: CancelReason | None) -> None:
         if self._message:
             if self._session.spoken:
-                self._outbox.add("response.output_audio.done", **self._location)
-            self._outbox.add(f"response.{self._text_event}.done", **self._location, **{self._text_field: self._text})
+                self._send("response.output_audio.done", **self._location)
+            self._send(f"response.{self._text_event}.done", **self._location, **{self._text_field: self._text})
             part = self._part()
-            self._outbox.add("response.content_part.done", **self._location, part=part)
+            self._send("response.content_part.done", **self._location, part=part)
             content = [part | {"type": f"output_{part['type']}"}]
-            self._close(self._message, status="incomplete" if cut or self._at_limit else "completed", content=content)
+            self._close(self._message, status="incomplete" if cut or self.at_limit else "completed", content=content)
         response = self._describe("cancelled" if cut else "completed")
         response["usage"] = usage_object(usage, "image_tokens", cached_tokens=0)
         if cut:
@@ -75,32 +78,38 @@ class Response:
         elif self.failure:
             error = {"type": "server_error", "code": "chat_failed", "message": self.failure}
             response |= {"status": "failed", "status_details": {"type": "failed", "error": error}}
-        elif self._at_limit:
+        elif self.at_limit:
             response |= {
                 "status": "incomplete",
                 "status_details": {"type": "incomplete", "reason": "max_output_tokens"},
             }
-        self._outbox.add("response.done", response=response)
+        self._send("response.done", response=response)
+
+    def _send(self, kind: str, **fields: object) -> None:
+        self._outbox.add(kind, self.to, **fields)
 
     def _part(self) -> Json:
         return {"type": modalities(self._session.spoken)[0], self._text_field: self._text}
 
     def _new_item(self, item_id: str, kind: str, **fields: object) -> WireItem:
         self.failure = ""  # it was that of an earlier attempt
-        return wire_item(self._items.history.find(item_id) or Item(item_id), kind, None, "in_progress", **fields)
+        known = self._items and self._items.history.find(item_id)
+        return wire_item(known or Item(item_id), kind, None, "in_progress", **fields)
 
     def _add(self, item: WireItem) -> Json:
         location = {"response_id": self.id, "output_index": len(self._output)}
         self._output.append(item)
-        self._outbox.add("response.output_item.added", **location, item=item.body)
-        self._items.announce(item)
+        self._send("response.output_item.added", **location, item=item.body)
+        if self._items:
+            self._items.announce(item)
         return location | {"item_id": item.id}
 
     def _close(self, item: WireItem, **fields: object) -> None:
         item.body |= fields
-        self._items.send_event("done", item)
+        if self._items:
+            self._items.send_event("done", item)
         index = self._output.index(item)
-        self._outbox.add("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
+        self._send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
 
     def _describe(self, status: str) -> Json:
         session = self._session
@@ -115,6 +124,7 @@ class Response:
             "audio": {"output": session.describe_output()},
             "usage": None,
             "metadata": self._metadata,
+            **({} if self._items else {"conversation_id": None}),
         }
 
 
@@ -128,14 +138,16 @@ class _Requested(NamedTuple):
 class Responses:
     """A call's responses. One is active at a time, and one more may wait behind it after a tool result."""
 
-    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig) -> None:
+    def __init__(self, outbox: Outbox, items: Items, session: SessionConfig, first_number: int = 0) -> None:
+        """Its requests have numbers above `first_number`, which sets them apart from another protocol's."""
+        self._first_number = first_number
         self._outbox, self._items, self.session = outbox, items, session
         self.can_speak = self.has_tools = True
         self._active: Response | None = None
         self._next: _Requested | None = None
         self._has_result = False  # since the active response began
         self.latest_reply = self._closed_reply = 0
-        self._requests = self._cancelled_requests = 0  # counts of `response.create`: now, and at the latest cancel
+        self._requests = self._cancelled_requests = first_number  # of `response.create`: now, and at the latest cancel
         self._active_request = 0
         self._usage = self._reported = Usage()
 
@@ -143,9 +155,9 @@ class Responses:
         self._has_result = True
 
     def create(self, options: ResponseOptions) -> Respond:
-        if options.conversation not in (None, "auto") or getattr(options, "input", None):
-            problem = "Out-of-band responses are not supported: leave out response.conversation and response.input."
-            raise RefusedError("unsupported_out_of_band_response", problem, "response.conversation")
+        if getattr(options, "input", None):
+            problem = 'response.input is supported only out of band, with response.conversation set to "none".'
+            raise RefusedError("unsupported_out_of_band_response", problem, "response.input")
         spoken = None if options.output_modalities is None else "audio" in options.output_modalities
         is_spoken = self.session.spoken if spoken is None else spoken and self.can_speak
         requested = _Requested(is_spoken, options.metadata or None, self._requests + 1)
@@ -190,7 +202,7 @@ class Responses:
         self.latest_reply = chunk.reply if chunk else self.latest_reply
         if not chunk or not self._is_live(answer):
             return
-        if 0 < chunk.answers <= self._cancelled_requests:  # it was in flight at the cancel
+        if self._first_number < chunk.answers <= self._cancelled_requests:  # it was in flight at the cancel
             self._closed_reply = chunk.reply
             self._items.history.remove(reply_item(chunk.reply))
             return

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import orjson
+
 from duplex_model.engine import CallOptions, Instruct, Tool, TurnRules
 from duplex_server.errors import quoted
-from duplex_server.events import Start
+from duplex_server.events import IdleTimeout, Preset, Start
 from duplex_server.media.audio_codecs import FORMATS, PCM, Format
-from duplex_server.protocols.openai.messages import FunctionChoice, SessionChanges, ToolChoice, Transcription
+from duplex_server.protocols.openai.messages import PARSER, FunctionChoice, SessionChanges, ToolChoice, Transcription
 from duplex_server.protocols.settings import CustomVoice
 from duplex_server.protocols.validation import RefusedError, WireModel
 from duplex_server.protocols.wire_json import Json
@@ -15,6 +17,14 @@ from duplex_server.protocols.wire_json import Json
 _MANUAL = TurnRules(detects=False, answers=False, interrupts=False)
 # Clients echo the first three from `session.created`. Tracing only concerns OpenAI's dashboard, and not the call.
 _WITHOUT_EFFECT = ("session.object", "session.id", "session.model", "session.tracing")
+_LOCKED = {  # each field's name on the wire
+    "instructions": "instructions",
+    "tools": "tools",
+    "tool_choice": "tool_choice",
+    "voice": "voice",
+    "max_tokens": "max_output_tokens",
+    "only_transcribes": "type",
+}
 _DETECTION_DEFAULTS = {"threshold": (0.5,), "prefix_padding_ms": (300,), "eagerness": ("auto", "medium")}  # OpenAI's
 
 
@@ -31,6 +41,18 @@ class SessionConfig:
     transcription: Transcription | None = None
     detector: str = "server_vad"
     rules: TurnRules = TurnRules()  # noqa: RUF009
+    idle_ms: int | None = None
+    only_transcribes: bool = False
+
+    @classmethod
+    def of(cls, preset: Preset, *, only_transcribes: bool = False) -> "SessionConfig":
+        given = PARSER.parse(SessionChanges, preset.realtime_session)
+        session = cls(voice=preset.voice).updated(SessionChanges(type="transcription") if only_transcribes else given)
+        return session.updated(given)
+
+    @property
+    def idle_timeout(self) -> IdleTimeout:
+        return IdleTimeout(self.idle_ms / 1000 if self.idle_ms else None)
 
     @property
     def instruct(self) -> Instruct:
@@ -42,13 +64,17 @@ class SessionConfig:
         given = self.transcription and self.transcription.language
         return given.partition("-")[0].lower() if given else None
 
-    def start(self, url_settings: Mapping[str, object]) -> Start:
+    @property
+    def settings(self) -> dict[str, object]:
         own = {
             "max_turn_tokens": self.max_tokens,
             "generate_audio": None if self.spoken else False,
             "language": self.language,
         }
-        settings = {**url_settings, **{name: value for name, value in own.items() if value is not None}}
+        return {name: value for name, value in own.items() if value is not None}
+
+    def start(self, other_settings: Mapping[str, object]) -> Start:
+        settings = {**other_settings, **self.settings}
         return Start(
             CallOptions(self.instruct.system_prompt, settings=settings, tools=self.instruct.tools, runs_on=True),
             transcripts=self.transcription is not None,
@@ -56,9 +82,10 @@ class SessionConfig:
             speech_events=True,
             voice_name=self.voice,
             any_voice=True,
+            only_transcribes=self.only_transcribes,
         )
 
-    def updated(self, update: SessionChanges, has_tools: bool) -> "SessionConfig":
+    def updated(self, update: SessionChanges, has_tools: bool = True) -> "SessionConfig":
         audio_in, audio_out = update.audio.input, update.audio.output
         changes: Json = {
             "instructions": update.instructions,
@@ -85,9 +112,22 @@ class SessionConfig:
             changes["rules"] = TurnRules(
                 answers=vad.create_response, interrupts=vad.interrupt_response, end_ms=vad.silence_duration_ms
             )
+            changes["idle_ms"] = vad.idle_timeout_ms
         elif "turn_detection" in audio_in.model_fields_set:
-            changes["rules"] = _MANUAL
+            changes["rules"], changes["idle_ms"] = _MANUAL, None
+        if self.only_transcribes or update.type == "transcription":
+            changes |= {"only_transcribes": True, "idle_ms": None}
+            changes["transcription"] = changes.get("transcription") or self.transcription or Transcription()
         return replace(self, **changes)
+
+    def revert_locked(self, before: "SessionConfig") -> tuple["SessionConfig", list[str]]:
+        """Reverts what a locked preset keeps from the caller, and names it."""
+        names = [
+            name
+            for field, name in _LOCKED.items()
+            if (getattr(self, field) or None) != (getattr(before, field) or None)
+        ]
+        return replace(self, **{field: getattr(before, field) for field in _LOCKED}), names
 
     def revert_fixed(self, first: "SessionConfig") -> tuple["SessionConfig", list[str]]:
         """Reverts the changes that a call which started as `first` cannot make, and names them."""
@@ -95,7 +135,9 @@ class SessionConfig:
         if self.transcription and self.language != first.language:
             transcription = self.transcription.model_copy(update={"language": first.language})
             reverted = replace(reverted, transcription=transcription)
+        reverted = replace(reverted, only_transcribes=first.only_transcribes)
         names = {
+            "type": self.only_transcribes != reverted.only_transcribes,
             "voice": self.voice != reverted.voice,
             "max_output_tokens": self.max_tokens != reverted.max_tokens,
             "output_modalities": self.spoken != reverted.spoken,
@@ -116,11 +158,16 @@ class SessionConfig:
             }
             if self.detector == "server_vad" and self.rules.end_ms is not None:
                 detection["silence_duration_ms"] = self.rules.end_ms
+            if self.detector == "server_vad" and self.idle_ms:
+                detection["idle_timeout_ms"] = self.idle_ms
         audio_in = {
             "format": _describe_format(self.input_format),
             "transcription": transcription,
             "turn_detection": detection,
         }
+        if self.only_transcribes:
+            kind = {"type": "transcription", "object": "realtime.transcription_session"}
+            return {**kind, "id": session_id, "audio": {"input": audio_in}}
         return {
             "type": "realtime",
             "object": "realtime.session",
@@ -139,6 +186,27 @@ class SessionConfig:
 
     def describe_output(self) -> Json:
         return {"format": _describe_format(self.output_format), "voice": self.voice or "default"}
+
+
+def preset_of(claims: bytes) -> Preset:
+    """From a token's claims, which were checked when it was made."""
+    if not claims:
+        return Preset()
+    fields = orjson.loads(claims)
+    instructions = fields["session"].pop("instructions", None)
+    session = SessionConfig.of(Preset(realtime_session=fields["session"]))
+    return Preset(
+        instructions or None,
+        session.instruct.tools,
+        voice=session.voice,
+        settings=session.settings,
+        rules=session.rules if session.rules.detects and session.rules != TurnRules() else None,
+        idle_s=session.idle_timeout.seconds,
+        realtime_session=fields["session"],
+        agent=fields["agent"],
+        metadata=fields["metadata"],
+        locked=fields["lock"],
+    )
 
 
 def chosen_tools(

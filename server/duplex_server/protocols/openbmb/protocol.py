@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import dropwhile
+from typing import Literal
 
 import orjson
 
@@ -28,7 +29,7 @@ SUBPROTOCOL = "map.realtime"
 
 _MODES = ("audio", "video", "half_duplex", "chat")
 _CLOSE_CHARACTERS = 1024
-_PROTOCOL_PARAMETERS = ("mode", "model", "transcripts", "resume")  # any other URL parameter is a setting
+_PROTOCOL_PARAMETERS = ("mode", "model", "agent", "transcripts", "resume")  # any other URL parameter is a setting
 _MODELS = by_type(messages.CLIENT_MESSAGES)
 _NO_EXTENSIONS = messages.Extensions()  # of a client that sent no `extensions`
 _UNNUMBERED = ("session.ack", "session.resume")
@@ -37,6 +38,7 @@ _NO_REPLY = Notice("no_reply", "response.create gets no reply: one is already un
 
 
 class OpenBMBProtocol:
+    name: Literal["openbmb"] = "openbmb"
     starts_promptly = True
 
     def __init__(self, query: Mapping[str, str]) -> None:
@@ -55,7 +57,7 @@ class OpenBMBProtocol:
         self._ticket = ""
         self._recording = False
 
-    def attach(self, history: History) -> None:
+    def attach(self, history: History, preset: events.Preset) -> None:
         """Its clients only add to the end, which the session does for them."""
         self._history = history
 
@@ -71,6 +73,9 @@ class OpenBMBProtocol:
         with suppress(MalformedError):
             return len(message) < _CLOSE_CHARACTERS and json_object(message).get("type") == "session.close"
         return False
+
+    def start_now(self) -> list[Request]:
+        return []
 
     def decode(self, message: str | bytes) -> Iterator[Request]:
         try:
@@ -267,7 +272,7 @@ class OpenBMBProtocol:
         while reply_item(reply - 1) in ids:
             reply -= 1
         followers = self._reply_ids(reply) if reply <= self._latest_reply else {}
-        texts = sum(item.role == "user" and history.was_issued(item.id) for item in later)
+        texts = sum(item.role == "user" and history.was_issued(item.id) and not item.from_backend for item in later)
         return followers | {"text": self._texts - texts + 1}
 
     def _closing_events(self, ended: events.Ended) -> list[Json]:

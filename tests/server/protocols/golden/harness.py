@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from duplex_model.cascade.engine import CascadeEngine
+from duplex_model.cascade.tts.synthesis import SpokenPiece
 from duplex_model.speech.partial_transcript import PartialTranscript, words_of
 from duplex_server.app import create_app
 from duplex_server.auth.access import Access
@@ -72,7 +73,7 @@ def cpu_engine(max_calls=2):
 
     def speak(text):
         levels = [(1 + zlib.crc32(word.encode()) % 15) / 32 for word in text.split()]
-        return np.repeat(np.array(levels, np.float32), 7200)
+        yield SpokenPiece(text, np.repeat(np.array(levels, np.float32), 7200))
 
     engine, _, _ = stand_in_engine(STORY, word_s=0.0217)
     parts = replace(engine._parts, activity=lambda: detect_voice, transcribe=words_in, speak=speak)

@@ -251,7 +251,7 @@ async def malformed_sessions(scene):
     for message in [
         *[{"type": "session.update", "session": value} for value in (None, 5, [], {})],
         {"type": "session.update", "event_id": "mine"},
-        *[_update(type=value) for value in ("transcription", 5, None, "x" * 129)],
+        *[_update(type=value) for value in ("translation", 5, None, "x" * 129)],
         *[_update(instructions=value) for value in (5, "x" * 65_537, "", None)],
         *[_update(output_modalities=value) for value in ("audio", [], ["video"], [5], ["text", "audio"])],
         *[_update(max_output_tokens=value) for value in (0, 2**20 + 1, "many", 1.0, True, 5, None, "inf")],

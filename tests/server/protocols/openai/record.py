@@ -32,6 +32,7 @@ class Record:
         self.events = []
         self._ids, self._committed, self._transcribed = set(), set(), set()
         self._response = self._speaking = None
+        self._out_of_band = set()
         self._open_items, self._closed_items = {}, []
 
     def of(self, kind):
@@ -73,6 +74,10 @@ class Record:
 
     def _check_place(self, event):
         match event["type"].split("."):
+            case ["response", "created"] if "conversation_id" in event["response"]:
+                self._out_of_band.add(event["response"]["id"])
+            case ["response", *_] if event.get("response", {}).get("id", event.get("response_id")) in self._out_of_band:
+                pass
             case ["response", "created"]:
                 assert self._response is None
                 self._response, self._closed_items = event["response"]["id"], []

@@ -42,6 +42,7 @@ from duplex_server.events import (
     Checked,
     Ended,
     Flush,
+    Preset,
     ProtocolOutput,
     Queued,
     Speech,
@@ -64,7 +65,7 @@ class Peer(Record):
     def __init__(self, session=None, *, turn_based=True, **query):
         super().__init__()
         self.protocol, self.writer = OpenAIProtocol({"model": "any"} | query), HistoryWriter()
-        self.protocol.attach(self.writer.history)
+        self.protocol.attach(self.writer.history, Preset())
         self.protocol.check_url()
         self.emit(
             Admitted(
@@ -372,10 +373,10 @@ def test_a_reply_that_has_begun_goes_after_the_turn_that_it_closes():
         ("response.create", {"response": {"tool_choice": {"type": "mcp"}}}, "must be auto, none, required or"),
         ("session.update", {"session": {"instructions": "x" * 65_537}}, "65536 characters"),
         ("session.update", {"session": audio_input(format={"type": "audio/pcm", "rate": 16_000})}, "must be 24000"),
-        ("session.update", {"session": {"type": "transcription"}}, "session.type must be realtime"),
+        ("session.update", {"session": {"type": "translation"}}, "session.type"),
         ("session.update", {"session": {"tools": [{"type": "mcp"}]}}, "Only functions"),
         ("input_audio_buffer.append", {"audio": "not base64"}, "base64"),
-        ("response.create", {"response": {"conversation": "none"}}, "Out-of-band"),
+        ("response.create", {"response": {"conversation": "other"}}, "conversation"),
         ("response.cancel", {}, "Cancellation failed"),
         ("conversation.item.create", {"item": RESULT}, "no call 'call_1'"),
         ("conversation.item.create", {"item": message("Hi."), "previous_item_id": "gone"}, "no item 'gone'"),
@@ -400,7 +401,7 @@ def test_a_mistake_gets_one_error_that_names_it_and_changes_nothing(kind, fields
 def test_every_failure_is_sent_before_the_close(cause):
     peer = Peer()
     peer.emit(Ended(cause, "Why."))
-    orderly = cause in (Cause.HUNG_UP, Cause.DISCONNECTED)
+    orderly = cause in (Cause.HUNG_UP, Cause.SERVER_HUNG_UP, Cause.DISCONNECTED)
     assert [event["error"]["message"] for event in peer.of("error")] == ([] if orderly else ["Why."])
     assert (peer.protocol.close_code(cause) == 1000) == orderly
 

@@ -1,22 +1,24 @@
-"""The unmodified `openai` SDK and Pipecat, against the real program."""
+"""Unmodified clients of OpenAI's protocols, against the real program."""
 
 import asyncio
+import io
 import json
-import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import soundfile
 import soxr
+import websockets
 from openai import AsyncOpenAI
 
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser
 from tests.paths import DATA, VECTORS
+from tests.server.protocols.live.record import LiveRecord
 from tests.server.protocols.openai.record import Record, audio_input, b64, message, pcm, words_of
 from tests.serving import ROOT, TINY_FLAGS, environment, serve
 
@@ -38,6 +40,7 @@ def check(event, details):
         os._exit(3)
 sys.addaudithook(check)
 del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -122,15 +125,90 @@ async def test_the_sdk_interrupts_a_story_with_a_question_and_hears_the_answer(s
     assert "rome" in transcribe(client.sound(answer)).lower()
 
 
-def test_the_pipecat_example_gets_a_spoken_answer_and_reaches_nothing_but_the_server(server, transcribe, tmp_path):
+@asynccontextmanager
+async def checking_proxy(server):
+    """Yields its address, and a list that gets the events of each connection."""
+    connections = []
+
+    async def relay(client):
+        connections.append(events := [])
+        url, headers = server.url.replace("http", "ws", 1) + client.request.path, client.request.headers
+
+        async def forward(source, target, kept):
+            with suppress(websockets.ConnectionClosed):
+                async for text in source:
+                    kept.append(text)
+                    await target.send(text)
+            await target.close()
+
+        given = {"additional_headers": {"Authorization": headers["Authorization"]}, "proxy": None, "max_size": None}
+        async with websockets.connect(url, user_agent_header=headers.get("User-Agent"), **given) as upstream:
+            await asyncio.gather(forward(client, upstream, []), forward(upstream, client, events))
+
+    async with websockets.serve(relay, "127.0.0.1", 0, max_size=None) as proxy:
+        yield f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", connections
+
+
+async def run(program, *arguments):
+    """Returns what it printed."""
+    start = ["node"] if program.endswith(".js") else [sys.executable, "-c", CONFINED]
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    variables = environment({"OPENAI_AGENTS_DISABLE_TRACING": "1"})
+    process = await asyncio.create_subprocess_exec(*start, program, *arguments, cwd=ROOT, env=variables, **pipes)
+    try:
+        printed, complaints = await asyncio.wait_for(process.communicate(), 180)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    assert (process.returncode, b"ERROR" in complaints) == (0, False), complaints.decode()
+    return printed.decode().lower()
+
+
+def checked(connections, record):
+    (events,) = connections
+    for text in events:
+        record.add(text)
+    return record
+
+
+@pytest.mark.parametrize(
+    ("program", "protocol"),
+    [
+        ("openai_live.py", "live"),
+        ("openai_agents.py", "realtime"),
+        ("openai_agents.js", "realtime"),
+        ("livekit_agents.py", "realtime"),
+        ("livekit_agents.py", "live"),
+        ("pipecat_live.py", "live"),
+    ],
+)
+async def test_a_client_holds_a_spoken_exchange(server, transcribe, tmp_path, program, protocol):
+    asked, answer = tmp_path / "question", tmp_path / "answer"
+    asked.write_bytes(question("italy"))
+    async with checking_proxy(server) as (address, connections):
+        printed = await run(f"tests/clients/programs/{program}", address, asked, answer, protocol)
+    assert checked(connections, LiveRecord() if protocol == "live" else Record()).errors == []
+    assert "what is the capital of italy" in printed
+    assert "rome" in printed
+    assert "rome" in transcribe(answer.read_bytes()).lower()
+
+
+async def test_the_sdk_has_a_text_spoken_and_the_speech_transcribed(server):
+    async with AsyncOpenAI(api_key="unused", base_url=f"{server.url}/v1") as sdk:
+        speech = await sdk.audio.speech.create(model="tts-1", voice="alloy", input="The garden is full of flowers.")
+        file = "speech.mp3", io.BytesIO(speech.content)
+        heard = await sdk.audio.transcriptions.create(model="whisper-1", file=file)
+    assert "garden is full of flowers" in heard.text.lower()
+
+
+async def test_the_pipecat_example_gets_a_spoken_answer(server, transcribe, tmp_path):
     asked, answer = tmp_path / "question.wav", tmp_path / "answer.wav"
     soundfile.write(asked, read_audio(DATA / "questions/england.flac"), 16_000)
-    url = server.realtime_url("").rstrip("?")
-    command = [sys.executable, "-c", CONFINED, "examples/pipecat_call.py", url, asked, answer]
-    result = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    assert "ERROR" not in result.stderr
-    assert "user: what is the capital of england" in result.stdout.lower()
+    async with checking_proxy(server) as (address, connections):
+        url = f"{address.replace('http', 'ws', 1)}/v1/realtime"
+        printed = await run("examples/pipecat_call.py", url, asked, answer)
+    assert checked(connections, Record()).errors == []
+    assert "user: what is the capital of england" in printed
     assert "london" in transcribe(soundfile.read(answer, dtype="int16")[0].tobytes()).lower()
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's Live protocol: full duplex, with speech that leaves at the pace of playback."""
