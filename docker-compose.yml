@@ -13,6 +13,10 @@ x-server: &server
   environment:
     DUPLEX_API_KEY: ${DUPLEX_API_KEY:?make one with openssl rand -hex 24}
     DUPLEX_DRAIN_SECONDS: 120
+    DUPLEX_WEBRTC_ADDRESS: ${DUPLEX_WEBRTC_ADDRESS:-127.0.0.1}
+    DUPLEX_WEBRTC_PORTS: 20000-20127
+  ports:
+    - 20000-20127:20000-20127/udp
   stop_grace_period: 140s # the drain, and 20 s for goodbyes
   volumes:
     - models:/models

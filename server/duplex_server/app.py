@@ -13,11 +13,12 @@ from starlette.routing import WebSocketRoute
 
 from duplex_model.resources import shipped_folder
 from duplex_server.api.routes import api_routes
-from duplex_server.auth.access import Access, Credential
+from duplex_server.auth.access import Access, Credential, Redeem
 from duplex_server.errors import EndOfCallError
 from duplex_server.events import public_facts
 from duplex_server.protocols.openai.session import preset_of
 from duplex_server.protocols.selection import SOCKET_PATHS, Selection, select_protocol
+from duplex_server.protocols.telephone.protocol import TelephoneProtocol
 from duplex_server.session.manager import Attach, SessionManager
 from duplex_server.transports.connections import connection_of
 from duplex_server.transports.websocket import AsgiSocket
@@ -33,7 +34,7 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "Duplex-Warnings"],
+            expose_headers=["Retry-After", "Duplex-Warnings", "Location"],
         )
 
     @app.get("/healthz")
@@ -55,6 +56,8 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             shown["token"] = token
         return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
 
+    redeem = sessions.context.coordinator.redeem_stream_token
+
     async def serve_socket(websocket: WebSocket) -> None:
         # Refusals come after the upgrade, because clients cannot show the reason for a failed one.
         selection, query = selection_of(websocket), websocket.query_params
@@ -62,7 +65,7 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
         await websocket.accept(selection.subprotocol)
         socket, connection = AsgiSocket(websocket), connection_of(websocket.scope)
         try:
-            owner, claims = await authenticate(websocket, selection, access)
+            owner, claims = await authenticate(websocket, selection, access, redeem)
             joining = AsgiSocket(websocket, on_send=connection.admit)  # nothing is sent until a call has taken it
             if resuming:
                 await sessions.resume(joining, protocol, owner)
@@ -87,14 +90,18 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
 
 
 def selection_of(websocket: WebSocket) -> Selection:
+    if token := websocket.path_params.get("stream_token"):
+        return Selection(TelephoneProtocol(websocket.scope["path"].split("/")[3]), stream_token=token)
     live = websocket.path_params if websocket.scope["path"].startswith("/v1/live/") else None
     user_agent = websocket.headers.get("user-agent", "")
     return select_protocol(websocket.query_params, websocket.scope["subprotocols"], user_agent, live)
 
 
-async def authenticate(websocket: WebSocket, selection: Selection, access: Access) -> Credential:
+async def authenticate(websocket: WebSocket, selection: Selection, access: Access, redeem: Redeem) -> Credential:
     """Also checks the URL. Raises `EndOfCallError`."""
-    if selection.call_id is None:
+    if selection.stream_token:
+        credential = await access.stream_of(websocket, selection.stream_token, redeem)
+    elif selection.call_id is None:
         credential = await access.caller_of(websocket, resuming=selection.resuming)
     else:
         credential = Credential(await access.backend_of(websocket))

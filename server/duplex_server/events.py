@@ -28,7 +28,7 @@ from duplex_server.errors import Cause
 _VIDEO_PROMPT = "Streaming Omni Conversation."
 
 
-ProtocolName = Literal["openbmb", "openai", "live"]
+ProtocolName = Literal["openbmb", "openai", "live", "telephone"]
 Audience = Literal["all", "caller", "sideband"]
 
 

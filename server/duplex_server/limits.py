@@ -64,9 +64,15 @@ QUIET_S = 1.5  # The time without a message from a client that sends `session.ac
 BACKLOG_BYTES = 2**20  # Events that are buffered for a resume. `events_lost`
 REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speech is dropped
 
+# WebRTC
+WEBRTC_CONNECT_SECONDS = 10  # From the answer to a connection. The call ends, and its slot and port are free
+WEBRTC_BYTES_PER_S = 600_000  # A caller's packets, each counted as 1,000 bytes at least. The rest are dropped
+WEBRTC_EVENT_BYTES = 4 * 2**20  # Events that wait in either direction. The call ends
+
 # Backends and agents
 SIDEBANDS = 4  # Sideband connections of one call. `invalid_request`
 SIDEBAND_BYTES = 4 * 2**20  # Events that a sideband has yet to read. It is closed, and the call goes on
+STREAM_TOKEN_SECONDS = 30  # From a telephone provider's request to its stream. The stream is refused
 TRANSCRIPT_SECONDS = 300  # How long a transcript can be fetched after its call. 404
 TRANSCRIPT_BYTES = 64 * 2**20  # All those transcripts. The key that holds the most loses its oldest
 TOOL_RESULT_BYTES = 2**16  # The answer of an agent's tool. The model reads only its start
@@ -88,5 +94,5 @@ STOPS = 16  # Strings in `stop`. 400
 STOP_CHARACTERS = 256  # One string in `stop`. 400
 VOICES = 100  # Stored voices of one key. 400
 BODY_TIMEOUT_S = 60.0  # The time to send an HTTP body. 408
-SMALL_BODY_BYTES = 2**17  # A token request, and a body that the next limit never refuses. 413 for a token request
+SMALL_BODY_BYTES = 2**17  # A token request, a WebRTC offer, and a body that the next limit never refuses. 413
 ALL_BODIES_BYTES = 32 * MESSAGE_BYTES  # All bodies in progress (32 MiB a front end at least), half for one key. 429

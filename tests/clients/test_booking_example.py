@@ -6,44 +6,24 @@ import json
 import re
 import subprocess
 import sys
-import threading
-from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import pytest
 import soxr
 import websockets
 
 from duplex_model.cascade.tts.normalisation import spoken_form
 from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.speech.recognition import Recogniser
+from tests.clients.chat_server import scripted_chat
 from tests.server.protocols.openai.record import Record, b64, pcm, words_of
+from tests.server.protocols.telephone.line import AUTH_TOKEN, TwilioLine, ring, stream_url
 from tests.serving import ROOT, environment, serve
 
 EXAMPLE = ROOT / "examples/booking"
-SECRET = {"DUPLEX_WEBHOOK_SECRET": "a secret of both"}
+SECRETS = {"DUPLEX_WEBHOOK_SECRET": "a secret of both", "DUPLEX_TWILIO_AUTH_TOKEN": AUTH_TOKEN}
 BOOKING = {"day": "Friday", "time": "seven", "guests": 4}
-
-
-class ChatServer(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(json.dumps({"data": [{"id": "mock"}]}))
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        last = (request.get("messages") or [{}])[-1]
-        delta, words = {"content": last.get("content") if last.get("role") == "tool" else "Yes."}, str(last).lower()
-        for cue, name, arguments in (("friday", "book_table", BOOKING), ("bye", "hang_up", {})):
-            if last.get("role") == "user" and cue in words:
-                function = {"name": name, "arguments": json.dumps(arguments)}
-                delta = {"tool_calls": [{"index": 0, "id": name, "type": "function", "function": function}]}
-        chunk = {"choices": [{"delta": delta, "finish_reason": "stop"}]}
-        self.answer(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
-
-    def answer(self, body):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(body.encode())
 
 
 async def call(url, lines):
@@ -68,36 +48,58 @@ async def call(url, lines):
     return record, socket.close_code, heard_at - clock()
 
 
-async def test_a_caller_is_greeted_books_hears_the_code_and_is_hung_up_on_after_the_goodbye(tmp_path):
-    voice, recogniser = Synthesiser.load("en_US-ljspeech-medium", 1), Recogniser.load("openai/whisper-base", "en", 1)
-    lines = [pcm(voice.speak(text)) for text in ("A table for four on Friday at seven.", "That is all, goodbye.")]
+@pytest.fixture(scope="module")
+def lines():
+    voice = Synthesiser.load("en_US-ljspeech-medium", 1)
+    return [voice.speak(text) for text in ("A table for four on Friday at seven.", "That is all, goodbye.")]
+
+
+def transcribed(samples, rate):
+    return Recogniser.load("openai/whisper-base", "en", 1).transcribe(soxr.resample(samples, rate, 16_000)).lower()
+
+
+@contextmanager
+def restaurant(folder):
+    """Yields the server, and a list that gets the booked code at the end. Checks what the backend has printed."""
     with ExitStack() as stack:
-        chat = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), ChatServer))
-        threading.Thread(target=chat.serve_forever, daemon=True).start()
-        stack.callback(chat.shutdown)
+        chat_url, _ = stack.enter_context(scripted_chat({"friday": ("book_table", BOOKING), "bye": ("hang_up", {})}))
         command = [sys.executable, EXAMPLE / "backend.py", "0"]
-        backend = stack.enter_context(subprocess.Popen(command, env=environment(SECRET), stdout=-1, text=True))  # noqa: ASYNC220
-        stack.callback(backend.kill)
-        agents = (EXAMPLE / "agents.toml").read_text()
-        (file := tmp_path / "agents.toml").write_text(
-            agents.replace("http://127.0.0.1:8001", backend.stdout.readline().split()[-1])
-        )
-        flags = "--engine", "cascade", "--llm-url", f"http://127.0.0.1:{chat.server_port}/v1", "--agents", file
-        with serve(*flags, env=SECRET) as server:
-            record, close_code, unplayed_s = await call(server.realtime_url("model=booking"), lines)
-            assert "webhook" not in server.log()
+        backend = subprocess.Popen(command, env=environment(SECRETS), stdout=subprocess.PIPE, text=True)
+        stack.callback(stack.enter_context(backend).kill)
+        agents, address = (EXAMPLE / "agents.toml").read_text(), backend.stdout.readline().split()[-1]
+        (folder / "agents.toml").write_text(agents.replace("http://127.0.0.1:8001", address))
+        flags = "--llm-url", chat_url, "--agents", folder / "agents.toml"
+        with serve("--engine", "cascade", *flags, env=SECRETS) as server:
+            yield server, (codes := [])
         backend.terminate()
         printed = backend.stdout.read()
-
-    greeting, confirmation, goodbye = record.responses
     code, booking = re.match(r"Booked (\d{4}): (.*)", printed).groups()
-    assert json.loads(booking) == BOOKING
+    assert (json.loads(booking), printed.count(" has ended.")) == (BOOKING, 1)
+    assert re.search(rf"(?s)assistant: Good evening.*user: .*Friday.*{code}.*user: .*bye.*assistant: Thank", printed)
+    codes.append(code)
+
+
+async def test_a_caller_is_greeted_books_hears_the_code_and_is_hung_up_on_after_the_goodbye(lines, tmp_path):
+    with restaurant(tmp_path) as (server, codes):
+        record, close_code, unplayed_s = await call(server.realtime_url("model=booking"), list(map(pcm, lines)))
+    greeting, confirmation, goodbye = record.responses
     assert words_of(greeting).startswith("Good evening, this is the Blue Door.")
-    assert re.findall(r"\w+", spoken_form(words_of(confirmation)))[-4:] == list(code)
+    assert re.findall(r"\w+", spoken_form(words_of(confirmation)))[-4:] == list(codes[0])
     sound = np.frombuffer(record.sound(confirmation), "<i2") / np.float32(2**15)
-    assert "confirmation code" in recogniser.transcribe(soxr.resample(sound, 24_000, 16_000)).lower()
+    assert "confirmation code" in transcribed(sound, 24_000)
     assert (words_of(goodbye), record.errors, close_code) == ("Thank you for calling. Goodbye.", [], 1000)
     assert unplayed_s <= 0
-    assert printed.count(" has ended.") == 1
-    assert re.search(rf"(?s)assistant: Good evening.*user: .*Friday.*{code}.*user: .*bye.*assistant: Thank", printed)
     assert not re.search("take table bookings|book_table|hang_up", json.dumps(record.events))
+
+
+async def test_a_telephone_caller_does_the_same_at_8_khz(lines, tmp_path):
+    with restaurant(tmp_path) as (server, _):
+        url = stream_url(await ring(server.url, "booking"))
+        async with websockets.connect(url, proxy=None) as socket, asyncio.timeout(180):
+            line = TwilioLine(socket.send)
+            talking = asyncio.create_task(line.converse([soxr.resample(each, 24_000, 8000) for each in lines]))
+            async for text in socket:
+                line.receive(text)
+            talking.cancel()
+    assert (socket.close_code, line.unplayed_s) == (1000, 0)
+    assert re.search("good evening.*confirmation code.*thank you for calling", transcribed(line.played, 8000))

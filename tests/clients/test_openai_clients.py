@@ -4,9 +4,7 @@ import asyncio
 import io
 import json
 import sys
-import threading
 from contextlib import asynccontextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from openai import AsyncOpenAI
 
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser
+from tests.clients.chat_server import scripted_chat
 from tests.paths import DATA, VECTORS
 from tests.server.protocols.live.record import LiveRecord
 from tests.server.protocols.openai.record import Record, audio_input, b64, message, pcm, words_of
@@ -212,50 +211,18 @@ async def test_the_pipecat_example_gets_a_spoken_answer(server, transcribe, tmp_
     assert "london" in transcribe(soundfile.read(answer, dtype="int16")[0].tobytes()).lower()
 
 
-@pytest.fixture
-def chat_server():
-    """Calls the weather function for a question about Italy, and reads a result out."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.answer(json.dumps({"data": [{"id": "mock"}]}))
-
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            last = (request.get("messages") or [{}])[-1]
-            delta, reason = {"content": "Yes."}, "stop"
-            if last.get("role") == "tool":
-                requests.append(request)
-                delta = {"content": f"It is {last['content']} in Rome."}
-            elif request.get("tools") and "Italy" in last["content"]:
-                function = {"name": "weather", "arguments": '{"city": "Rome"}'}
-                delta = {"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": function}]}
-                reason = "tool_calls"
-            chunk = {"choices": [{"delta": delta, "finish_reason": reason}]}
-            self.answer(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
-
-        def answer(self, body):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(body.encode())
-
-    requests = []
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
-        threading.Thread(target=mock.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{mock.server_port}/v1", requests
-        mock.shutdown()
-
-
-async def test_the_sdk_runs_a_function_for_a_spoken_question_and_hears_its_result(chat_server, transcribe):
-    url, requests = chat_server
-    with serve("--engine", "cascade", "--llm-url", url) as server:
+async def test_the_sdk_runs_a_function_for_a_spoken_question_and_hears_its_result(transcribe):
+    with (
+        scripted_chat({"italy": ("weather", {"city": "Rome"})}) as (url, requests),
+        serve("--engine", "cascade", "--llm-url", url) as server,
+    ):
         async with connect(server, {"tools": [WEATHER]} | audio_input(turn_detection=None)) as client:
             await client.sdk.input_audio_buffer.append(audio=b64(question("italy")))
             await client.sdk.input_audio_buffer.commit()
             await client.sdk.response.create()
             (call,) = (await client.until("response.done")).response.output
             assert (call.type, call.name, json.loads(call.arguments)) == ("function_call", "weather", {"city": "Rome"})
-            result = {"type": "function_call_output", "call_id": call.call_id, "output": "raining"}
+            result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is raining in Rome."}
             await client.sdk.conversation.item.create(item=result)
             await client.sdk.response.create()
             await client.until("response.done")

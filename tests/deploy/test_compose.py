@@ -12,11 +12,13 @@ def test_compose_needs_a_key():
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
-def test_a_profile_has_one_server_that_only_caddy_reaches(profile):
+def test_a_profile_has_one_server_that_only_caddy_and_webrtc_reach(profile):
     found = services(profile, DUPLEX_API_KEY="a-key")
     assert found.keys() == {profile, "caddy"}
     server = found[profile]
-    assert "ports" not in server
+    first, last = map(int, server["environment"]["DUPLEX_WEBRTC_PORTS"].split("-"))
+    published = [(each["protocol"], each["target"], int(each["published"])) for each in server["ports"]]
+    assert published == [("udp", port, port) for port in range(first, last + 1)]
     [name] = server["networks"]["default"]["aliases"]
     assert f":{name}:{instructions('EXPOSE')[0]}}}" in (ROOT / "deploy/Caddyfile").read_text()
     assert server["environment"]["DUPLEX_API_KEY"] == "a-key"

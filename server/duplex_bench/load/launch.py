@@ -71,10 +71,11 @@ def launched_server(
 
 def without_secrets(flags: Sequence[str]) -> list[str]:
     """Hides keys, and an address's password and query."""
-    secrets = r"(?<=api-key=).*|(?<=-secret=).*|(?<=://)[^/]*(?=@)|(?<=\?)[^/]*=.*"
+    secrets = r"(?<=api-key=).*|(?<=-secret=).*|(?<=-token=).*|(?<=://)[^/]*(?=@)|(?<=\?)[^/]*=.*"
     pairs = pairwise(["", *flags])
     return [
-        "***" if before.endswith(("api-key", "-secret")) else re.sub(secrets, "***", flag) for before, flag in pairs
+        "***" if before.endswith(("api-key", "-secret", "-token")) else re.sub(secrets, "***", flag)
+        for before, flag in pairs
     ]
 
 

@@ -1,7 +1,6 @@
 """The routes by which a backend reaches its key's calls."""
 
 from duplex_server.api.endpoint import RequestContext
-from duplex_server.api.errors import ApiError
 from duplex_server.auth.access import Access
 from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
@@ -29,7 +28,3 @@ async def hang_up(access: Access, server: ServerContext, context: RequestContext
     access.check_backend(context.key)
     await server.coordinator.hang_up(context.owner.name, call_id := context.request.path_params["call_id"])
     await context.send_json({"id": call_id, "object": "call", "status": "ended"})
-
-
-async def refuse_webrtc(*_: object) -> None:
-    raise ApiError(400, "unsupported_transport", "WebRTC and SIP are not supported. Connect by WebSocket.")

@@ -117,11 +117,12 @@ class RequestContext:
     async def end_events(self) -> None:
         await self._write(b"data: [DONE]\n\n", last=True)
 
-    async def run(self, access: Access, handler: "Handler") -> None:
+    async def run(self, access: Access | None, handler: "Handler") -> None:
         with suppress(_DisconnectedError):
             try:
-                self.key = await access.key_of(self.request)
-                connection_of(self.request.scope).authenticate(self.owner.name)
+                if access:
+                    self.key = await access.key_of(self.request)
+                    connection_of(self.request.scope).authenticate(self.owner.name)
                 CALLER.set(Caller(self.owner.name, live=False))
                 await handler(self)
             except _DisconnectedError:
@@ -178,7 +179,7 @@ Handler = Callable[[RequestContext], Awaitable[None]]
 class Endpoint:
     """An ASGI application for one path, with a handler for each method."""
 
-    access: Access
+    access: Access | None  # None: the handlers authenticate the request themselves
     budget: BodyBudget
     count: Callable[[str], None]  # called with each response's status
     handlers: Mapping[str, Handler]

@@ -9,11 +9,11 @@ from starlette.routing import Route
 from duplex_model.engine import EngineInfo, Notice
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, VOICE_CUT, is_cut
 from duplex_model.speech.media import read_audio
-from duplex_server.api import calls
+from duplex_server.api import calls, telephony, webrtc
 from duplex_server.api.chat import complete
 from duplex_server.api.chat_response import warnings_field
 from duplex_server.api.client_secrets import create_client_secret
-from duplex_server.api.endpoint import BodyBudget, Endpoint, RequestContext
+from duplex_server.api.endpoint import BodyBudget, Endpoint, Handler, RequestContext
 from duplex_server.api.errors import ApiError
 from duplex_server.api.speech import speak
 from duplex_server.api.transcriptions import transcribe
@@ -41,10 +41,9 @@ def api_routes(server: ServerContext, access: Access) -> list[Route]:
         "/v1/voices": {"GET": _list_voices, "POST": _add_voice},
         "/v1/voices/{name}": {"DELETE": _delete_voice},
         "/v1/realtime/client_secrets": {"POST": partial(create_client_secret, access)},
-        "/v1/realtime/calls": {"GET": partial(calls.list_calls, access), "POST": calls.refuse_webrtc},
+        "/v1/realtime/calls": {"GET": partial(calls.list_calls, access)},
         "/v1/realtime/calls/{call_id}/transcript": {"GET": partial(calls.show_transcript, access)},
         "/v1/realtime/calls/{call_id}/hangup": {"POST": partial(calls.hang_up, access)},
-        "/v1/live/sessions": {"POST": calls.refuse_webrtc},
         "/v1/live/sessions/{call_id}/hangup": {"POST": partial(calls.hang_up, access)},
         "/v1/live/sessions/{call_id}/{action}": {"GET": _refuse_action, "POST": _refuse_action},
         "/v1/realtime/calls/{call_id}/{action}": {"POST": _refuse_action},
@@ -52,8 +51,16 @@ def api_routes(server: ServerContext, access: Access) -> list[Route]:
         "/v1/{rest:path}": {},
     }
     count = partial(server.coordinator.count, "http_requests")
-    endpoint = partial(Endpoint, access, BodyBudget(server.front_ends), count)
+    endpoint = partial(Endpoint, access, budget := BodyBudget(server.front_ends), count)
+    without_key: dict[str, Handler] = {  # these take a token or a signature, and check it themselves
+        "/v1/realtime/calls": partial(webrtc.answer_realtime, access, server),
+        "/v1/live/sessions": partial(webrtc.answer_live, access, server),
+        telephony.PATH: partial(telephony.answer_call, server),
+    }
     return [
+        Route(path, Endpoint(None, budget, count, {"POST": handler}), methods=["POST"])
+        for path, handler in without_key.items()
+    ] + [
         Route(path, endpoint({method: partial(handler, server) for method, handler in handlers.items()}))
         for path, handlers in paths.items()
     ]

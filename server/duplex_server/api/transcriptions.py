@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import EngineFaultError
@@ -13,6 +13,7 @@ from duplex_server import limits
 from duplex_server.api.chat_response import warnings_field
 from duplex_server.api.endpoint import RequestContext
 from duplex_server.api.errors import ApiError, api_error, for_param, invalid
+from duplex_server.api.forms import form_parts
 from duplex_server.errors import quoted
 from duplex_server.media.files import bounds
 from duplex_server.protocols.openai.outbox import unknown_fields
@@ -22,7 +23,6 @@ from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
 
 _HOW_TO_SEND = "Send a multipart form: curl -F file=@speech.wav URL/v1/audio/transcriptions"
-_FORM_PARTS = 256
 _PARSER = Parser({})
 
 
@@ -78,34 +78,14 @@ async def _words(server: ServerContext, samples: Samples, language: str | None) 
 
 def read_form(content_type: str, body: bytes) -> tuple[TranscriptionForm, Samples]:
     """Runs in a media worker."""
-    from python_multipart import create_form_parser
-
-    parts: list[Any] = []
-
-    def keep(part: object) -> None:
-        parts.append(part)
-        if len(parts) > _FORM_PARTS:
-            raise ApiError(400, "invalid_request", f"The form is over the limit of {_FORM_PARTS} parts.")
-
-    try:
-        parser = create_form_parser(
-            {"Content-Type": content_type.encode()}, keep, keep, {"MAX_MEMORY_FILE_SIZE": len(body)}
-        )
-        parser.write(body)
-        parser.finalize()
-    except ValueError:
-        raise ApiError(400, "invalid_request", f"The form is damaged. {_HOW_TO_SEND}") from None
-    files = [part for part in parts if hasattr(part, "file_object")]
-    fields = {_text(part.field_name): _text(part.value) for part in parts if part not in files}
-    if [part.field_name for part in files] != [b"file"]:
+    parts = form_parts(content_type, body, _HOW_TO_SEND)
+    files = [part for part in parts if part.is_file]
+    fields = {part.name: part.data.decode(errors="replace").strip() for part in parts if not part.is_file}
+    if [part.name for part in files] != ["file"]:
         raise invalid("file", f"must be the form's one file. {_HOW_TO_SEND}", "missing_required_parameter")
     try:
         form = _PARSER.parse(TranscriptionForm, fields)
     except RefusedError as error:
         raise api_error(error) from None  # which can leave the worker
     with for_param("file"):
-        return form, read_audio(files[0].file_object.getvalue(), max_seconds=limits.MEDIA_SECONDS)
-
-
-def _text(data: bytes | None) -> str:
-    return (data or b"").decode(errors="replace")
+        return form, read_audio(files[0].data, max_seconds=limits.MEDIA_SECONDS)

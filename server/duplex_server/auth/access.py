@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -26,6 +26,9 @@ _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 _NOBODY = Owner("?")  # no key can have this name
 _WRONG_KEY = "The key is wrong."
 _GIVE_KEYS = "Set DUPLEX_API_KEY or --api-keys FILE. If something else guards it, pass --no-auth."
+
+Redeem = Callable[[str], Awaitable[bytes]]
+"""Gives the claims of a telephone stream's token, once. Raises `EndOfCallError`."""
 
 
 class Credential(NamedTuple):
@@ -103,6 +106,10 @@ class Access:
             return Credential(self._resumer_of(connection))
         key = await self.key_of(connection)
         return Credential(key.owner if key else ANYONE)
+
+    async def stream_of(self, connection: HTTPConnection, token: str, redeem: Redeem) -> Credential:
+        """A telephone call belongs to the unnamed key."""
+        return Credential(ANYONE, await redeem(token))
 
     def _own_token(self, offered: str) -> Token | None:
         """A server without keys takes anything, except claims that it cannot read and would silently drop."""

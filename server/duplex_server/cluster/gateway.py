@@ -66,7 +66,10 @@ class Gateway:
         endpoint = partial(Endpoint, self._access, BodyBudget(), partial(self._coordinator.count, "http_requests"))
         app.router.routes[:0] = [
             *(WebSocketRoute(path, self._serve_call) for path in SOCKET_PATHS),
-            *(Route(path, endpoint(handlers)) for path, handlers in self._requests.routes().items()),
+            *(
+                Route(path, endpoint(handlers), methods=list(handlers))
+                for path, handlers in self._requests.routes().items()
+            ),
             Route("/metrics", endpoint({"GET": self._show_metrics})),
         ]
         return app
@@ -156,7 +159,11 @@ class Gateway:
         relay = Relay(websocket, self.registry, self._key, self._requests.find_call)
         self._relays[relay] = asyncio.get_running_loop().create_future()
         try:
-            await relay.run(self._access, lambda cause: self._coordinator.count("calls_ended", cause.name.lower()))
+            await relay.run(
+                self._access,
+                self._coordinator.redeem_stream_token,
+                lambda cause: self._coordinator.count("calls_ended", cause.name.lower()),
+            )
         finally:
             self._relays.pop(relay).set_result(None)
 

@@ -14,7 +14,7 @@ from websockets.typing import Subprotocol
 
 from duplex_model.engine import Usage
 from duplex_server.app import authenticate, selection_of
-from duplex_server.auth.access import Access
+from duplex_server.auth.access import Access, Redeem
 from duplex_server.auth.keys import ANYONE, Owner
 from duplex_server.cluster.registry import Member, ReplicaRegistry, replica_lost, unless_lost
 from duplex_server.cluster.reports import gateway_headers
@@ -50,10 +50,10 @@ class Relay:
         self._early = EarlyMessages(self._socket.receive, self._protocol)
         self._tasks = TaskScope()  # it ends without a reason if the replica has closed the call
 
-    async def run(self, access: Access, count: Callable[[Cause], None]) -> None:
+    async def run(self, access: Access, redeem: Redeem, count: Callable[[Cause], None]) -> None:
         """`count` is given each ending that no replica has counted."""
         await self._websocket.accept(self._subprotocol)
-        self._tasks.spawn(self._serve(access))
+        self._tasks.spawn(self._serve(access, redeem))
         try:
             await self._tasks.wait()
         finally:
@@ -71,8 +71,8 @@ class Relay:
     def end(self, end: EndOfCallError) -> None:
         self._tasks.end(end)
 
-    async def _serve(self, access: Access) -> None:
-        self._owner, self._claims = await authenticate(self._websocket, self._selection, access)
+    async def _serve(self, access: Access, redeem: Redeem) -> None:
+        self._owner, self._claims = await authenticate(self._websocket, self._selection, access, redeem)
         if (call_id := self._selection.call_id) is not None:
             member = await self._find_call(self._owner, call_id)
             await unless_lost(member, self._relay(await self._connect(member)))

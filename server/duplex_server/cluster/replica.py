@@ -20,7 +20,7 @@ from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_server import limits
 from duplex_server.agents.catalogue import Agents
-from duplex_server.auth.access import Access, Credential
+from duplex_server.auth.access import Access, Credential, Redeem
 from duplex_server.auth.keys import Key, Owner
 from duplex_server.cluster.reports import (
     CLAIMS_HEADER,
@@ -173,6 +173,9 @@ class _GatewayOnly(Access):
     async def caller_of(self, connection: HTTPConnection, *, resuming: bool) -> Credential:
         owner, _ = await super().caller_of(connection, resuming=resuming)
         return Credential(owner, base64.b64decode(connection.headers.get(CLAIMS_HEADER, "")))
+
+    async def stream_of(self, connection: HTTPConnection, token: str, redeem: Redeem) -> Credential:
+        return await self.caller_of(connection, resuming=False)
 
     def _find_key(self, connection: HTTPConnection) -> Key | None:
         key, headers = super()._find_key(connection), connection.headers

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import httpx
 import orjson
 
-from duplex_server.api.calls import refuse_webrtc, send_calls
+from duplex_server.api.calls import send_calls
 from duplex_server.api.endpoint import Handler, RequestContext
 from duplex_server.auth.access import Access
 from duplex_server.auth.keys import Owner
@@ -32,7 +32,7 @@ class RequestRelay:
         with_slot = ("/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions")
         return {
             **{path: {"POST": self._serve_with_slot} for path in with_slot},
-            _CALLS: {"GET": self._list_calls, "POST": refuse_webrtc},
+            _CALLS: {"GET": self._list_calls},
             f"{_CALLS}/{{call_id}}/transcript": {"GET": self._reach_call},
             f"{_CALLS}/{{call_id}}/hangup": {"POST": self._reach_call},
             "/v1/live/sessions/{call_id}/hangup": {"POST": self._reach_call},

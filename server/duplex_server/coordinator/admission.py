@@ -47,6 +47,12 @@ class Admission:
     def waiting(self) -> int:
         return len(self._queue)
 
+    @property
+    def free_slots(self) -> int:
+        """With those that a rising limit will soon reach."""
+        slots = self.limit if self.overloaded or not self.engine else self.engine.max_calls
+        return slots - self.calls - self.waiting
+
     def ready_engine(self) -> EngineInfo:
         if self.engine is None:
             raise EndOfCallError(Cause.NOT_READY, f"{self.why_closed} Try again when /readyz says so.", RESTART_RETRY_S)

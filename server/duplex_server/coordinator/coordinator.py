@@ -21,6 +21,7 @@ from duplex_server.coordinator.admission import Admission, OnQueued
 from duplex_server.coordinator.calls import CallDirectory
 from duplex_server.coordinator.overload import OverloadControl
 from duplex_server.coordinator.recognisers import RecogniserPool
+from duplex_server.coordinator.stream_tokens import StreamTokens
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.ipc.pool import WorkerPool
 from duplex_server.ipc.rpc import Peer
@@ -45,6 +46,7 @@ class Coordinator:
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
         self.calls = CallDirectory(self.front_end_of)
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
+        self._stream_tokens = StreamTokens()
         self._overload: OverloadControl | None = None
         self._slots = 0
         self._last_start_s = -math.inf
@@ -121,6 +123,12 @@ class Coordinator:
     def on_call_ended(self, owner: str, call_id: str, transcript: bytes, webhook: str | None) -> None:
         self.calls.on_ended(owner, call_id, transcript, webhook)
 
+    async def issue_stream_token(self, call_id: str, claims: bytes) -> str | None:
+        return self._stream_tokens.issue(call_id, claims, self.admission.free_slots)
+
+    async def redeem_stream_token(self, token: str) -> bytes:
+        return self._stream_tokens.redeem(token)
+
     async def ready_engine(self) -> EngineInfo:
         """Raises `EndOfCallError` while no calls are admitted."""
         return self.admission.ready_engine()
@@ -196,6 +204,12 @@ class RemoteCoordinator:
 
     def on_call_ended(self, owner: str, call_id: str, transcript: bytes, webhook: str | None) -> None:
         self._peer.notify("on_call_ended", owner, call_id, transcript, webhook)
+
+    async def issue_stream_token(self, call_id: str, claims: bytes) -> str | None:
+        return cast(str | None, await self._peer.call("issue_stream_token", call_id, claims))
+
+    async def redeem_stream_token(self, token: str) -> bytes:
+        return cast(bytes, await self._peer.call("redeem_stream_token", token))
 
     async def ready_engine(self) -> EngineInfo:
         return cast(EngineInfo, await self._peer.call("ready_engine"))

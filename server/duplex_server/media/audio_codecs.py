@@ -136,14 +136,14 @@ def _block_filter(up: int, down: int, width: int, kaiser_beta: float) -> list[Sa
 
 
 class OpusDecoder:
-    """Decodes packets of any rate, length and number of channels to mono at `INPUT_RATE`."""
+    """Decodes packets of any rate, length and number of channels to mono at `rate`."""
 
-    def __init__(self) -> None:
+    def __init__(self, rate: int = INPUT_RATE) -> None:
         import av
 
         self._codec = av.AudioCodecContext.create("libopus", "r")
         self._codec.layout = "mono"
-        self._resampler = Resampler(48_000, INPUT_RATE, width=16, kaiser_beta=6)  # FFmpeg always decodes to 48 kHz
+        self._resampler = Resampler(48_000, rate, width=16, kaiser_beta=6)  # FFmpeg always decodes to 48 kHz
 
     def decode(self, packet: bytes) -> Samples:
         import av

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from typing import cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -16,6 +17,7 @@ from duplex_server import limits
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _FRAME_SIDE = 896  # twice what the model makes of a video's frame
 _BAND_ROWS = 128
+_MOST_CAMERA_PIXELS = 4096 * 2304
 
 
 def bounds(what: str = "The file") -> Bounds:
@@ -27,6 +29,21 @@ def read_video(data: bytes, max_seconds: float) -> list[Part]:
     if not frames:
         raise BadInputError("The clip has no video track.")
     return video_parts(frames, read_audio(data, max_seconds=max_seconds) if has_sound(data) else None)
+
+
+def read_key_frame(codec: str, data: bytes) -> bytes:
+    """One of a WebRTC camera's, as a JPEG file."""
+    import av
+
+    decoder = cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
+    decoder.options, decoder.thread_count = {"max_pixels": str(_MOST_CAMERA_PIXELS)}, 1
+    try:
+        picture = [*decoder.decode(av.Packet(data)), *decoder.decode(None)][0].to_image()
+    except (av.FFmpegError, IndexError):
+        raise BadInputError("The camera's frame is damaged or too large.") from None
+    picture.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
+    picture.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
 
 
 def read_picture(data: bytes) -> bytes:

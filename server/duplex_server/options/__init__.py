@@ -26,11 +26,21 @@ class ServerOptions:
     allow_origin: Annotated[
         tuple[str, ...], Option("A site whose pages may use this server. Repeat it, or use commas.", metavar="URL")
     ] = ()
+    webrtc_address: Annotated[
+        str | None,
+        Option("The IP address at which WebRTC callers reach this machine.", "that of each request", metavar="IP"),
+    ] = None
+    webrtc_ports: Annotated[
+        str | None, Option("The UDP ports for WebRTC calls, one for each.", "any", metavar="FIRST-LAST")
+    ] = None
 
     agents: Annotated[Path | None, Option("A TOML file of agents, with their prompts, tools and webhooks.")] = None
     webhook_secret: Annotated[
         str | None,
         Option("Signs agents' tool calls and webhooks. Prefer the variable.", "one that is made in --data-dir"),
+    ] = field(default=None, repr=False)
+    twilio_auth_token: Annotated[
+        str | None, Option("Lets that Twilio account's numbers ring the agents. Prefer the variable.")
     ] = field(default=None, repr=False)
 
     front_ends: Annotated[
@@ -57,3 +67,13 @@ class ServerOptions:
     no_recogniser: Annotated[
         bool, Option("Judge interruptions by their length alone, and give MiniCPM-o no transcripts.")
     ] = False
+
+    @property
+    def udp_ports(self) -> range | None:
+        """Raises `ValueError`."""
+        if not self.webrtc_ports:
+            return None
+        first, _, last = self.webrtc_ports.partition("-")
+        if not 0 < int(first) <= int(last or first) < 2**16:
+            raise ValueError
+        return range(int(first), int(last or first) + 1)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from ipaddress import ip_address
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
@@ -104,7 +105,17 @@ def _server_options(values: dict[str, Any], given: set[str]) -> ServerOptions:
         raise typer.BadParameter("it contradicts --api-key, --api-keys and --share.", param_hint="--no-auth")
     if "host" not in given or not values["host"]:
         values["host"] = "0.0.0.0" if values["share"] else ServerOptions.host
-    return ServerOptions(**values)
+    try:
+        address = (values["webrtc_address"] or "").strip()
+        values["webrtc_address"] = str(ip_address(address)) if address else None
+    except ValueError:
+        raise typer.BadParameter("give an IP address, and not a name.", param_hint="--webrtc-address") from None
+    options = ServerOptions(**values)
+    try:
+        _ = options.udp_ports
+    except ValueError:
+        raise typer.BadParameter("give a range such as 50000-50099.", param_hint="--webrtc-ports") from None
+    return options
 
 
 with_server_flags = with_flags("options", declarations(ServerOptions), _server_options)

@@ -8,8 +8,14 @@ from duplex_server.events import WireProtocol
 from duplex_server.protocols.live.protocol import LiveProtocol
 from duplex_server.protocols.openai import protocol as openai
 from duplex_server.protocols.openbmb import protocol as openbmb
+from duplex_server.protocols.telephone.protocol import PROVIDERS
 
-SOCKET_PATHS = "/v1/realtime", "/v1/live/sessions", "/v1/live/sessions/{call_id}/{action}"
+SOCKET_PATHS = (
+    "/v1/realtime",
+    "/v1/live/sessions",
+    "/v1/live/sessions/{call_id}/{action}",
+    *(f"/v1/telephony/{name}/streams/{{stream_token}}" for name in PROVIDERS),
+)
 _AGENTS_SDK = "Agents/"  # OpenAI's, which adds no `model` to a URL that it is given
 
 
@@ -19,6 +25,7 @@ class Selection(NamedTuple):
     resuming: bool = False
     call_id: str | None = None  # of the call that a sideband attaches to
     refusal: str = ""
+    stream_token: str = ""  # of a telephone call, in place of a key
 
     def check_url(self) -> None:
         """Raises `EndOfCallError`."""

@@ -20,12 +20,16 @@ from tests.cluster import program as cluster
 from tests.server import fakes
 from tests.server.backend.calls import SECRET
 from tests.server.client import Client, append, second
+from tests.server.clips import tone
 from tests.server.protocols.live.record import LiveRecord
 from tests.server.protocols.openai.record import Record, b64, message, pcm
+from tests.server.protocols.telephone.line import AUTH_TOKEN, TwilioLine, ring, stream_url
+from tests.server.transports.webrtc.caller import caller_with, post_offer
 from tests.serving import ROOT, environment, serve
 
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("ours", "theirs")}
 ENV = {"DUPLEX_CLUSTER_KEY": "the-clusters-own-secret", "DUPLEX_WEBHOOK_SECRET": "signing secret"}
+ENV["DUPLEX_TWILIO_AUTH_TOKEN"] = AUTH_TOKEN
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +140,46 @@ async def test_a_misspelt_field_gives_no_open_token(server, body):
     async with sdk_of(server[0], KEYS["ours"]) as sdk:
         with pytest.raises(openai.BadRequestError, match=f"{list(body)[-1]}.* is not a field of a token"):
             await sdk.realtime.client_secrets.create(extra_body=body)
+
+
+async def test_a_telephone_call_needs_a_signature_has_one_stream_and_tells_its_numbers(server):
+    server, webhooks = server
+    assert (await ring(server.url, "booking", secret="another account's")).status_code == 403
+    assert (await ring(server.url, "booking", sent={"From": "+15550000000"})).status_code == 403
+    assert (await ring(server.url, "nobody")).status_code == 400
+    url = stream_url(await ring(server.url, "booking", call="CA1"))
+    assert stream_url(await ring(server.url, "booking", call="CA1", algorithm="HMAC_SHA256")) == url
+    async with connect(url) as stream:
+        line = TwilioLine(stream.send)
+        await line.start()
+        await line.say(tone(1.2, 8000))
+        assert json.loads(await stream.recv())["event"] == "media"
+        for refused in (url, f"{url}x"):
+            async with connect(refused) as second_stream:
+                await second_stream.wait_closed()
+            assert second_stream.close_code == 1008
+        await line.send("stop")
+        async for text in stream:
+            line.receive(text)
+    assert (await ring(server.url, "booking", call="CA1")).status_code == 403
+    body, _ = await asyncio.to_thread(webhooks.get, timeout=60)
+    numbers = {"provider": "twilio", "provider_call_id": "CA1", "from": "+14155550123", "to": "+14155550199"}
+    assert json.loads(body)["data"]["metadata"] == numbers
+
+
+async def test_a_webrtc_call_with_a_token_is_its_keys(server):
+    server, _ = server
+    async with sdk_of(server, KEYS["ours"]) as sdk, caller_with(Record()) as caller:
+        session = {"type": "realtime", "audio": {"input": {"format": {"type": "audio/pcmu"}}}}
+        token = (await sdk.realtime.client_secrets.create(session=session)).value
+        answer = (await post_offer(server, await caller.offer(), token)).raise_for_status()
+        await caller.accept(answer.text)
+        assert (await caller.until("session.updated"))["session"]["audio"]["input"]["format"]["type"] == "audio/pcm"
+        caller.microphone.add(tone(3, 24_000))
+        await caller.until("output_audio_buffer.started")
+        call_id = answer.headers["Location"].rpartition("/")[2]
+        assert (await get(server, f"realtime/calls/{call_id}/transcript")).json()["key"] == "ours"
+        await sdk.realtime.calls.hangup(call_id)
 
 
 async def test_live_has_a_sideband_and_a_hangup_and_refuses_forks(server):

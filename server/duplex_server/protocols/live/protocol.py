@@ -29,6 +29,7 @@ from duplex_server.media.audio_codecs import PCM, Resampler, encode_pcm16
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.live import messages
 from duplex_server.protocols.live.delegation import Delegations, notes_of
+from duplex_server.protocols.openai.items import VIDEO_FRAME, video_frame
 from duplex_server.protocols.openai.messages import EVENT_ID_CHARACTERS
 from duplex_server.protocols.openai.outbox import Outbox, unknown_fields
 from duplex_server.protocols.openai.session import extra_fields
@@ -145,6 +146,8 @@ class LiveProtocol:
                 event_id = given
             if event.get("type") == "session.input_audio.append" and self._session and sender == "caller":
                 requests = self._audio(base64_bytes(event.get("audio"), "audio"))
+            elif event.get("type") == VIDEO_FRAME and self._session and sender == "caller":
+                requests = [video_frame(event)]
             else:
                 requests = self._handle(event, sender)
         except MalformedError as error:

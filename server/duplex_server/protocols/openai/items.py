@@ -13,6 +13,8 @@ from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.validation import RefusedError
 from duplex_server.protocols.wire_json import Json, base64_bytes
 
+VIDEO_FRAME = "input_video_frame.append"  # this server's own client event
+
 
 @dataclass(eq=False)
 class WireItem:
@@ -199,3 +201,8 @@ def message_item(item: Item, message: messages.MessageItem) -> ClientItem:
     item.role, item.text = message.role, text if (text := "\n".join(texts)).strip() else ""
     wire = wire_item(item, "message", message.id, role=message.role, content=content)
     return ClientItem(wire, Frames(tuple(images)) if images else None, b"".join(clips))
+
+
+def video_frame(event: Json) -> Frames:
+    """Of `VIDEO_FRAME`. Unlike a message's image, it is no item."""
+    return Frames((base64_bytes(event.get("image"), "image"),))

@@ -13,7 +13,7 @@ from duplex_server.events import Audience, Message, Preset, Request, queue_field
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.openai import messages
 from duplex_server.protocols.openai.input_audio import InputAudioBuffer
-from duplex_server.protocols.openai.items import Items
+from duplex_server.protocols.openai.items import VIDEO_FRAME, Items, video_frame
 from duplex_server.protocols.openai.out_of_band import OutOfBandResponses
 from duplex_server.protocols.openai.outbox import Outbox, unknown_fields
 from duplex_server.protocols.openai.responses import CancelReason, Responses
@@ -113,6 +113,8 @@ class OpenAIProtocol:
                 raise RefusedError("invalid_event", "The audio buffer is the caller's, and not a sideband's.", "type")
             if event.get("type") == "input_audio_buffer.append" and given == event_id:
                 requests = self._append(base64_bytes(event.get("audio"), "audio"))
+            elif event.get("type") == VIDEO_FRAME and sender == "caller":
+                requests = [video_frame(event)] * bool(self._initial)
             else:
                 requests = self._handle(event, event_id, sender)
         except MalformedError as error:

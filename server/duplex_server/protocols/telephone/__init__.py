@@ -1,0 +1,1 @@
+"""Telephone calls that a provider streams over a WebSocket. Each provider is one module."""

@@ -1,0 +1,107 @@
+"""A call's audio in both directions: Opus packets at one end, and samples at 24 kHz at the other."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from aiortc import MediaStreamTrack
+
+from duplex_model.engine import OUTPUT_RATE, Samples
+from duplex_server.errors import MalformedError
+from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder
+
+_RTP_RATE = 48_000
+_FRAME_MS = 20
+_FRAME = OUTPUT_RATE * _FRAME_MS // 1000
+_HELD_PACKETS = 2  # behind a missing one, which may only be out of order
+_LONGEST_GAP = OUTPUT_RATE  # a longer one is an outage, and is not made up for
+_FADE = 0.5  # of each repeat of the last frame
+_MOST_LATE_S = 0.2
+
+
+class PacketDecoder:
+    """Puts packets in order, and fills in for lost ones so that the audio keeps its length."""
+
+    def __init__(self) -> None:
+        self._decoder = OpusDecoder(OUTPUT_RATE)
+        self._held: dict[int, tuple[int, bytes]] = {}  # by sequence number
+        self._next: int | None = None
+        self._timestamp: int | None = None  # at the end of what has been decoded
+        self._last: Samples = np.zeros(_FRAME, np.float32)
+        self._too_old = 0  # in a row
+
+    def add(self, sequence: int, timestamp: int, payload: bytes) -> Iterator[Samples]:
+        if self._next is not None and (sequence - self._next) % 2**16 >= 2**15:
+            self._too_old += 1
+            if self._too_old < 2 * _HELD_PACKETS:
+                return
+            self._held, self._next, self._timestamp = {}, None, None  # the sender has begun again
+        self._held[sequence], self._too_old = (timestamp, payload), 0
+        following = sequence if self._next is None else self._next
+        while self._held and (following in self._held or len(self._held) > _HELD_PACKETS):
+            number = min(((each - following) % 2**16, each) for each in self._held)[1]
+            following = self._next = (number + 1) % 2**16
+            yield from self._decode(*self._held.pop(number))
+
+    def _decode(self, timestamp: int, payload: bytes) -> Iterator[Samples]:
+        try:
+            samples = self._decoder.decode(payload)
+        except MalformedError:  # it counts as lost
+            return
+        ticks = 0 if self._timestamp is None else (timestamp - self._timestamp) % 2**32
+        if 0 < (missing := ticks * OUTPUT_RATE // _RTP_RATE) <= _LONGEST_GAP:
+            gains = (_FADE ** (np.arange(missing) / _FRAME)).astype(np.float32)
+            yield np.resize(np.concatenate([self._last[::-1], self._last]), missing) * gains  # so it has no step
+        if len(samples):
+            self._timestamp, self._last = timestamp + len(samples) * _RTP_RATE // OUTPUT_RATE, samples[-_FRAME:]
+            yield samples
+
+
+class Player(MediaStreamTrack):
+    """Sends what it is given in real time, and silence otherwise."""
+
+    kind = "audio"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting = 0  # samples
+        self._queue: deque[Samples | Callable[[], None]] = deque()
+        self._encoder, self._frames, self._due_at = OpusEncoder(_FRAME_MS), 0, 0.0
+        self.played = 0  # samples of what it was given
+
+    def add(self, samples: Samples) -> None:
+        self._queue.append(samples)
+        self.waiting += len(samples)
+
+    def when_reached(self, call: Callable[[], None]) -> None:
+        self._queue.append(call)
+
+    def clear(self) -> None:
+        self._queue.clear()
+        self.waiting = 0
+
+    async def recv(self) -> "av.Packet[Any]":
+        clock = asyncio.get_running_loop().time
+        self._due_at = max(self._due_at + _FRAME_MS / 1000, clock() - _MOST_LATE_S) if self._frames else clock()
+        await asyncio.sleep(self._due_at - clock())
+        while not (packets := self._encoder.encode(self.next_frame(), last=False)):
+            pass
+        packet = av.Packet(packets[0])
+        packet.pts, packet.time_base, self._frames = self._frames, Fraction(_FRAME_MS, 1000), self._frames + 1
+        return packet
+
+    def next_frame(self) -> Samples:
+        frame, filled = np.zeros(_FRAME, np.float32), 0
+        while self._queue and filled < _FRAME:
+            if callable(entry := self._queue.popleft()):
+                entry()
+                continue
+            piece, rest = np.split(entry, [_FRAME - filled])
+            self._queue.extendleft([rest] * bool(len(rest)))
+            frame[filled : filled + len(piece)] = piece
+            filled, self.waiting, self.played = filled + len(piece), self.waiting - len(piece), self.played + len(piece)
+        return frame

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from duplex_server.media.audio_codecs import OpusEncoder, encode_pcm16
+from duplex_server.transports.webrtc.audio import PacketDecoder, Player
+from duplex_server.transports.webrtc.bridges import Bridge, RealtimeBridge
+from tests.server.clips import tone
+from tests.server.protocols.openai.record import b64
+
+PACKETS = OpusEncoder(20).encode(tone(1.2, 24_000), last=False)[:50]
+
+
+def decoded(order, sequence=65_530, timestamp=2**32 - 3000):
+    decoder = PacketDecoder()
+    numbered = [((sequence + at) % 2**16, (timestamp + 960 * at) % 2**32, PACKETS[at]) for at in order]
+    return np.concatenate([samples for packet in numbered for samples in decoder.add(*packet)])
+
+
+@given(st.sets(st.integers(1, 45), max_size=20))
+def test_lost_packets_are_made_up_for_so_the_audio_keeps_its_length(lost):
+    assert len(decoded([at for at in range(50) if at not in lost])) == 24_000
+
+
+def test_a_lost_packet_leaves_no_silence_and_swapped_or_doubled_ones_change_nothing():
+    assert decoded([*range(20), *range(21, 50)])[20 * 480 : 21 * 480].std() > 0.15
+    assert np.array_equal(decoded([*range(5), 6, 7, 5, 7, *range(8, 50)]), decoded(range(50)))
+
+
+def test_a_sender_that_begins_again_is_heard_again():
+    assert len(decoded([*range(30, 50), *range(20)])) == (20 + 17) * 480
+
+
+class Ends:
+    def __init__(self, kind):
+        self.player, self.server, self.caller = Player(), [], []
+        self.bridge = kind(self.player, self.server.append, self.caller.append)
+
+    def speak(self, name, seconds, done=True):
+        delta = {"type": "response.output_audio.delta", "delta": b64(encode_pcm16(tone(seconds, 24_000)))}
+        assert not self.bridge.from_server(delta | {"item_id": name, "response_id": f"of {name}"})
+        if done:
+            self.bridge.from_server({"type": "response.done", "response": {"id": f"of {name}", "status_details": None}})
+
+    def play(self, seconds):
+        return np.concatenate([self.player.next_frame() for _ in range(round(50 * seconds))])
+
+    @property
+    def told(self):
+        return [(event["type"].rpartition(".")[2], event["response_id"][3:]) for event in self.caller]
+
+
+@pytest.mark.parametrize("by_caller", [False, True])
+def test_a_cut_empties_the_buffer_and_truncates_each_reply_to_what_was_played(by_caller):
+    ends = Ends(RealtimeBridge)
+    ends.speak("a", 0.5), ends.speak("b", 2), ends.speak("c", 1, done=False)
+    ends.play(1.2)
+    if by_caller:
+        assert ends.bridge.from_caller('{"type": "output_audio_buffer.clear"}') is None
+    else:
+        assert ends.bridge.from_server({"type": "input_audio_buffer.speech_started"})
+    ends.speak("c", 1)  # which was on its way
+    assert not ends.play(1).any()
+    assert [(event["item_id"], event["audio_end_ms"]) for event in ends.server] == [("b", 700), ("c", 0)]
+    assert ends.told == [("started", "a"), ("stopped", "a"), ("started", "b"), ("cleared", "b"), ("cleared", "c")]
+
+
+def test_lives_silence_from_before_the_connection_does_not_delay_its_speech():
+    ends = Ends(Bridge)
+    for level in [0] * 100 + [0.5]:
+        ends.bridge.from_server({"type": "session.output_audio.delta", "delta": b64(encode_pcm16(np.full(960, level)))})
+    assert ends.play(0.16)[-1] == 0.5
