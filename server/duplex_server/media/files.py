@@ -38,7 +38,7 @@ def read_key_frame(codec: str, data: bytes) -> bytes:
     decoder = cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
     decoder.options, decoder.thread_count = {"max_pixels": str(_MOST_CAMERA_PIXELS)}, 1
     try:
-        picture = [*decoder.decode(av.Packet(data)), *decoder.decode(None)][0].to_image()
+        picture = [*decoder.decode(av.Packet(data)), *decoder.decode(None)][0].to_image()  # type: ignore[no-untyped-call]
     except (av.FFmpegError, IndexError):
         raise BadInputError("The camera's frame is damaged or too large.") from None
     picture.thumbnail((_FRAME_SIDE, _FRAME_SIDE))

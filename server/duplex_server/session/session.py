@@ -2,13 +2,10 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
-
-import orjson
 
 from duplex_model.cascade.options import HOW_TO_GET_TOOLS
 from duplex_model.engine import (
@@ -35,7 +32,6 @@ from duplex_model.engine import (
 )
 from duplex_model.errors import BadInputError
 from duplex_model.fairness import CALLER, Caller
-from duplex_model.history import reply_item
 from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_server import limits
 from duplex_server.auth.keys import Owner
@@ -91,7 +87,7 @@ from duplex_server.session.sidebands import Sidebands
 from duplex_server.session.silence import SilenceWatch
 from duplex_server.session.task_scope import TaskScope
 from duplex_server.session.tools import ToolPass
-from duplex_server.session.transcript import transcript_of
+from duplex_server.session.transcript import CallTranscript
 from duplex_server.telemetry import logs
 from duplex_server.telemetry.latency import AudioClock, LatencyObserver
 from duplex_server.transports.early_messages import EarlyMessages
@@ -111,7 +107,6 @@ _LEAST_AUDIO_BYTES = 100
 _ACKNOWLEDGE_S = 1.0
 _AUDIO_STOPPED_S = 1.5  # without audio for this long, a client has stopped sending, as with push-to-talk
 _SILENT_FRAMES = 8
-_LAST_WORDS_S = 5.0
 _GREETING_WAIT_S = 0.5  # for a client to say which audio it wants, if its protocol has no start of its own
 
 
@@ -125,9 +120,9 @@ class Session:
         self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner, preset: Preset
     ) -> None:
         self.id, self.owner, self._preset = secrets.token_hex(8), owner, preset
-        self._created_at = int(time.time())
         self._context, self._protocol, self._clock = context, protocol, asyncio.get_running_loop().time
         self._writer = HistoryWriter()
+        self._transcript = CallTranscript(context, self._writer, self.id, owner.name, protocol.name, preset)
         protocol.attach(self._writer.history, preset)
         self._sidebands = Sidebands(protocol)
         self._connection = ResumableConnection(socket, protocol, self._sidebands.on_encoded)
@@ -145,10 +140,8 @@ class Session:
         self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
         self._runs_tool_pass = False  # from when the call first has tools
-        self._has_all_speech = False  # in the history
         self._recorder: Observer | None = None
         self._pacer: Pacer | None = None
-        self._last_words: LastWords | None = None
         self._pause: asyncio.Task[None] | None = None
         self._outage = Outage(self._clock, context.audio_models.new_detector)
         self._held = False  # by a pause or an outage
@@ -169,7 +162,7 @@ class Session:
                     await self._conversation.close()
                     self._conversation = None
                     await self._writer.send_edits(self._send_edit, self._observe)  # for the recording
-                    await self._keep_transcript(end.cause)
+                    await self._transcript.finish(end.cause, self._turns.playback, self._language)
                 usage = self._chat.usage if self._chat else self._usage
                 self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
                 self._observers = []  # some refer back to the session
@@ -219,20 +212,12 @@ class Session:
         return self._turns.is_quiet and not self._held
 
     def describe(self) -> Json:
-        about = {
-            "protocol": self._protocol.name,
-            "key": self.key_name,
-            "agent": self._preset.agent or None,
-            "metadata": self._preset.metadata,
-        }
-        return {"id": self.id, "object": "call", "status": "live", "created_at": self._created_at, **about}
+        return self._transcript.call
 
-    def transcript(self, **facts: object) -> bytes:
+    def transcript(self) -> bytes:
         if self._conversation:  # whoever asks once will want the rest
             self._transcribe(awaited=False)
-        return orjson.dumps(
-            transcript_of(self.describe() | facts, self._writer.history, has_speech=self._has_all_speech)
-        )
+        return self._transcript.json()
 
     async def attach(self, socket: Socket, name: ProtocolName) -> None:
         """Returns when the sideband has closed. Raises `EndOfCallError` if the call does not take it."""
@@ -263,20 +248,6 @@ class Session:
     def _new_view(self) -> OpenAIProtocol:
         session = SessionConfig(self._callers.system_prompt, self._callers.tools, transcription=Transcription())
         return OpenAIProtocol.view(self.id, self._engine, self._writer.history, self._preset, session)
-
-    async def _keep_transcript(self, cause: Cause) -> None:
-        if self._last_words and (speech := self._last_words.speech()):
-            words = None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_WORDS_S):
-                    words = await self._context.coordinator.transcribe(speech[1], self._language, True)
-            self._has_all_speech &= words is not None
-            self._writer.add_last_words(words or "", speech[0])
-        if self.is_playing and (unheard := self._writer.history.find(reply_item(self._turns.playback.reply))):
-            unheard.cut_off = True
-        transcript = self.transcript(status="ended", ended_at=int(time.time()), cause=cause.name.lower())
-        agent = self._context.agents.by_name.get(self._preset.agent)
-        self._context.coordinator.on_call_ended(self.owner.name, self.id, transcript, agent.webhook if agent else None)
 
     # From the client
 
@@ -457,7 +428,7 @@ class Session:
             )
             self._observers.append(self._recorder)
             self._transcribe(awaited=False)
-        self._has_all_speech = engine.transcripts or self._transcriber is not None
+        self._transcript.has_all_speech = engine.transcripts or self._transcriber is not None
         return notices
 
     def _start_observers(self, start: Start, options: CallOptions) -> None:
@@ -465,8 +436,8 @@ class Session:
         silence = SilenceWatch(self, history)
         self._observers += [silence, OutOfBandResponses(context, self, history, options.system_prompt)]
         if self._preset != Preset() and context.recogniser:
-            self._turns.always_detects, self._last_words = True, LastWords(self._turns.tracker)
-            self._observers.append(self._last_words)
+            self._turns.always_detects, self._transcript.last_words = True, LastWords(self._turns.tracker)
+            self._observers.append(self._transcript.last_words)
         if start.paced:
             self._pacer = Pacer(self._engine.playback_buffer_ms)
             self._observers.append(self._pacer)
