@@ -90,13 +90,14 @@ class Server:
         self._reload_s = max(_RELOAD_S, 2 * (time.monotonic() - began))
         if engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
             self._choice = replace(self._choice, name=EngineName(engine.info.name), reason="It ran before.")
-        await self._agents.check(engine)
         models = front_ends.local.context.audio_models
         for warning in models.warnings():
             log.warning("%s", warning)
         if models.new_detector and not self._options.no_recogniser:
             pool = recognisers.open_pool(self._choice.asr_model, self._choice.asr_language, engine.info)
             coordinator.recognisers = await pools.enter_async_context(pool)
+        recogniser = coordinator.recognisers.info
+        await self._agents.check(engine, recogniser.languages if recogniser else None)
         await front_ends.start_children(self._options.front_ends or front_end_count(engine.info))
         parts.callback(asyncio.create_task(coordinator.keep_limit_updated()).cancel)
         await self._open(engine)

@@ -1,7 +1,7 @@
 """A server's agents, and the choice of one for a call."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -59,9 +59,11 @@ class Agents:
         preset.settings = {**({"language": agent.language} if agent.language else {}), **preset.settings}
         preset.agent, preset.locked = name, True
 
-    async def check(self, engine: EngineClient) -> None:
-        """Raises `StartupError` for an agent that no call could start with."""
+    async def check(self, engine: EngineClient, languages: Collection[str] | None) -> None:
+        """Raises `StartupError` for an agent that no call could start with. `languages` are the recogniser's."""
         for name, agent in self.by_name.items():
+            if languages and agent.language not in (None, "auto", *languages):
+                raise StartupError(f"[{name}] of --agents has a language that the recogniser lacks.", "Correct it.")
             if agent.declared_tools and not engine.info.tools:
                 log.warning(
                     "[%s] can neither use its tools nor hang up, since this engine has no tools. %s",

@@ -13,9 +13,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, Va
 from pydantic_core import ErrorDetails
 
 from duplex_model.engine import Tool
-from duplex_model.errors import StartupError
+from duplex_model.errors import BadInputError, StartupError
 from duplex_server import limits
 from duplex_server.errors import quoted
+from duplex_server.media.voices import DEFAULT_NAMES, check_name
 from duplex_server.options.toml_file import read_toml
 
 HANG_UP = Tool("hang_up", "Ends the call. Use it when the caller says goodbye, or needs nothing more.")
@@ -23,6 +24,11 @@ HANG_UP = Tool("hang_up", "Ends the call. Use it when the caller says goodbye, o
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _PLACEHOLDER = re.compile(r"\{\{? *(date|time) *\}\}?", re.IGNORECASE)
 _FORMAT_HINT = 'Write each agent as [NAME] with the line instructions = "..." below it, and a tool as [[NAME.tools]].'
+_SCHEMA_KEYS = (  # that an object's schema may have at its top
+    *("type", "properties", "required", "additionalProperties", "patternProperties", "propertyNames", "title"),
+    *("description", "examples", "default", "definitions", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+)
 _PROBLEMS = {  # by pydantic's type of error
     "missing": "is missing",
     "string_type": "must be text in quotes",
@@ -65,12 +71,40 @@ def _check_zone(name: str) -> str:
     return name
 
 
+def _check_language(code: str) -> str:
+    if not (found := re.fullmatch(r"(auto|[a-z]{2,3})([-_]\w+)?", code.lower())):
+        raise ValueError("must be a code, such as en")
+    return found[1]
+
+
+def _check_voice(name: str) -> str:
+    try:
+        return name if name.lower() in DEFAULT_NAMES else check_name(name)
+    except BadInputError:
+        raise ValueError("must be a voice's name, which has only letters, digits, - and _") from None
+
+
+def _check_placement(schema: object) -> None:
+    """A line that is added at the end of the file lands in its last table, which is often part of a schema."""
+    if isinstance(schema, dict):
+        arguments = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        keys = [*schema, *(name for name, value in arguments.items() if not isinstance(value, dict))]
+        if key := next((key for key in keys if key in {*Agent.model_fields, "url", "timeout_seconds"}), None):
+            raise ValueError(f"has {key}, which must stand higher, under the agent's or the tool's own heading")
+        for inner in (*arguments.values(), schema.get("items")):
+            _check_placement(inner)
+
+
 def _check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if schema.get("type", "object") != "object" or not isinstance(properties, dict) or not isinstance(required, list):
         raise ValueError('must be like { type = "object", properties = { time = { type = "string" } } }')
     if schema and not schema.keys() & {"type", "properties"}:
         raise ValueError("must have its arguments under `properties`")
+    _check_placement(schema)
+    if strays := [key for key in schema if key not in _SCHEMA_KEYS and not key.startswith("$")]:
+        similar = "".join(f", which may mean {each}" for each in difflib.get_close_matches(strays[0], _SCHEMA_KEYS, 1))
+        raise ValueError(f"has the unknown key {quoted(strays[0])}{similar}")
     if unknown := [name for name in required if not (isinstance(name, str) and name in properties)]:
         raise ValueError(f"requires {quoted(unknown[0])}, which is not among its properties")
     return schema and {"type": "object", **schema}
@@ -99,8 +133,8 @@ class HttpTool(_Table):
 class Agent(_Table):
     instructions: str = Field(min_length=1, max_length=limits.PROMPT_CHARACTERS)
     greeting: _Words = ""
-    voice: str | None = Field(default=None, max_length=limits.NAME_CHARACTERS)
-    language: str | None = Field(default=None, max_length=limits.NAME_CHARACTERS)
+    voice: Annotated[str, AfterValidator(_check_voice)] | None = None
+    language: Annotated[str, AfterValidator(_check_language)] | None = None
     timezone: Annotated[str, AfterValidator(_check_zone)] | None = None
     reminder: _Words = ""
     reminder_seconds: float = Field(default=10, ge=1, le=3600)
@@ -142,6 +176,7 @@ def read_agents(path: Path) -> dict[str, Agent]:
 def _agent(path: Path, name: str, table: object) -> Agent:
     if not isinstance(table, dict):
         problem = "has double brackets" if isinstance(table, list) else "stands above the first agent's heading"
+        problem = "lacks its agent's name, as in [[NAME.tools]]" if name == "tools" else problem
         raise StartupError(f"In {path}, {quoted(name)} {problem}.", _FORMAT_HINT)
     if not _NAME.fullmatch(name):
         problem = f"In {path}, {quoted(name)} cannot name an agent."
@@ -151,7 +186,7 @@ def _agent(path: Path, name: str, table: object) -> Agent:
     except ValidationError as error:
         # A misspelt key is also a missing one, and its spelling is the better clue.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise StartupError(f"In {path}, {_describe(name, table, first)}.", _FORMAT_HINT) from None
+        raise StartupError(f"In {path}, {_describe(name, table, first)}.", "Correct it, and start again.") from None
 
 
 def _describe(agent: str, table: Mapping[str, Any], error: ErrorDetails) -> str:

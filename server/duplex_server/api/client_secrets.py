@@ -48,9 +48,11 @@ async def create_client_secret(access: Access, server: ServerContext, context: R
     misplaced = [f"session.{name}" for name in session if name in ("lock", "locked", "agent", "metadata")]
     has_claims = session.keys() - {"type", "model"} or body.agent or body.lock or body.metadata
     strays = [name for name in body.model_extra or () if has_claims or get_close_matches(name[:32], _CLAIMS, 1, 0.7)]
-    if unknown := misplaced + strays:
+    if misplaced:
+        raise invalid(misplaced[0], "belongs beside session, and not in it.")
+    if strays:
         problem = "is not a field of a token, which has session, expires_after, lock, agent and metadata."
-        raise invalid(unknown[0][: limits.NAME_CHARACTERS], problem)  # or a misspelt `lock` would give an open token
+        raise invalid(strays[0][: limits.NAME_CHARACTERS], problem)  # or a misspelt `lock` would give an open token
     described = SessionConfig.of(Preset(realtime_session=session))
     model = model if isinstance(model := session.get("model"), str) else ""
     agent = server.agents.checked(body.agent) if body.agent else model if model in server.agents.by_name else ""

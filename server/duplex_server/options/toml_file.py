@@ -26,6 +26,8 @@ def read_toml(path: Path, what: str, flag: str, format_hint: str) -> dict[str, A
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    if "\0" in text:
+        raise StartupError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
     lines = re.split(r"\r*\n|\r", text)
     try:
         tables = tomllib.loads("\n".join(lines))
@@ -45,4 +47,10 @@ def _fault(message: str, lines: list[str]) -> str:
         named = ": that name was given before"
     elif message.startswith("Unescaped"):
         named = ": write a backslash as two"
+    elif message.startswith("Invalid value") and not named:
+        named = ": text needs quotes, and true and false are in lower case"
+    elif message.startswith("Expected ']") and not named:
+        named = ": a heading has no spaces, and ends with its brackets"
+    elif character == ",":
+        named = ": it has a comma where none belongs. A decimal has a point"
     return f" at line {found[1]}{named}"

@@ -221,8 +221,10 @@ class Session:
 
     async def attach(self, socket: Socket, name: ProtocolName) -> None:
         """Returns when the sideband has closed. Raises `EndOfCallError` if the call does not take it."""
-        if not self.is_live or not (self._conversation or name == self._protocol.name):
+        if not self.is_live:
             raise no_such_call()
+        if not (self._conversation or name == self._protocol.name):
+            raise EndOfCallError(Cause.NO_SUCH_CALL, "The call has not started yet. Try again shortly.")
         protocol, limiter = self._sidebands.protocol_for(name, self._new_view), self._new_limiter()
         if self._conversation:
             self._transcribe(awaited=True)
