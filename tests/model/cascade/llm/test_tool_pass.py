@@ -5,7 +5,7 @@ import pytest
 
 from duplex_model.cascade.llm import Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel
-from duplex_model.cascade.llm.embedded.tool_pass import grounded, tool_messages
+from duplex_model.cascade.llm.embedded.tool_pass import grounded, tool_messages, within
 from duplex_model.cascade.options import TOOLS_LLM
 from duplex_model.engine import Tool, ToolCall
 
@@ -25,6 +25,7 @@ BOOKED = [*ASKED, RESULT, Message("assistant", "It is booked.")]
         (FRIDAY | {"note": "Birthday", "seat": "roof", "colour": "Friday"}, ASKED, FRIDAY),
         (FRIDAY | {"day": "Monday"}, ASKED, None),
         (FRIDAY, [ASKED[0], Message("user", "A table on Friday.")], None),
+        ({"day": "周五", "guests": 4}, [Message("user", "我想订周五4位")], {"day": "周五", "guests": 4}),
         (FRIDAY, [*BOOKED, Message("user", "Is there parking?")], None),
         (FRIDAY, [*BOOKED, Message("user", "The same again, on Friday.")], FRIDAY),
         (FRIDAY | {"guests": 5}, [*BOOKED, Message("user", "Make it five.")], FRIDAY | {"guests": 5}),
@@ -40,6 +41,13 @@ def test_a_new_turn_only_adds_to_what_the_tool_pass_has_read():
     call, turn = second[len(first) :]
     assert call.text == f'<tool_call>[{{"name": "book", "arguments": {json.dumps(FRIDAY)}}}]</tool_call>'
     assert turn.text == "(Note: Booked. The code is 4827.)\n(You said: It is booked.)\nThanks."
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(100, 86), (80, 70), (1, 6)])
+def test_a_long_call_loses_its_oldest_exchanges_and_never_the_prompt_or_the_turn(limit, kept):
+    exchanges = [Message(role, f"{at}") for at in range(40) for role in ("user", "assistant")]
+    turns = tool_messages([*exchanges, Message("user", "Now.")], [BOOK])
+    assert within(turns, lambda _: 1, limit) == turns[:5] + turns[5 - kept :]
 
 
 async def test_the_real_model_calls_a_tool_and_then_tells_its_result():

@@ -138,7 +138,7 @@ class _Sequence:
 
     async def prefill(self, messages: Sequence[Message]) -> None:
         prefix = await tokenise(partial(self._model.template.before_user, messages))
-        tokens = prefix[: self._model.window_tokens]
+        tokens = prefix[: self._model.decoder.window_tokens]
         async with self._lock:
             while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
                 pass
@@ -177,7 +177,7 @@ class EmbeddedChat:
 
     async def prepare(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> None:
         if tools:
-            await self._tools.prefill(tool_pass.tool_messages(messages, tools))
+            await self._tools.prefill(await tokenise(partial(self._tool_messages, messages, tools)))
         await self._speech.prefill(without_unfinished(tool_pass.results_as_notes(messages)))
 
     async def reply(self, messages: Sequence[Message], options: ReplyOptions) -> AsyncGenerator[str | ToolCall]:
@@ -214,9 +214,13 @@ class EmbeddedChat:
         self._speech.close()
         self._tools.close()
 
+    def _tool_messages(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+        limit = self._model.decoder.window_tokens - tool_pass.CALL_TOKENS
+        return tool_pass.within(tool_pass.tool_messages(messages, tools), self.count_tokens, limit)
+
     async def _call(self, messages: Sequence[Message], options: ReplyOptions) -> ToolCall | None:
         template, tools, must_call = self._model.template, options.tools, options.must_call
-        request = await tokenise(lambda: template.request(tool_pass.tool_messages(messages, tools)))
+        request = await tokenise(lambda: template.request(self._tool_messages(messages, tools)))
         if len(request) + tool_pass.CALL_TOKENS > self._model.decoder.window_tokens:
             raise ChatError(f"The conversation and its tools have {len(request)} tokens, too many for the chat model.")
         if not (chosen := await tool_pass.choose_call(template, self._tools.logits, request, tools, must_call)):

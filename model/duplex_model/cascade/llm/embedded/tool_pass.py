@@ -37,7 +37,8 @@ Output only this format.
 _TALK = Tool("talk_to_user", "Answers a question, chats, or asks for more details. Use it when no other function fits.")
 _TALK_BIAS = 1.5  # in logits: a wrong call does more harm than a missed one
 _SMALL_TALK = ("Hello, who are you?", "Sorry, can you repeat that?")
-_WORD = re.compile(r"\w+")
+_DROPPED_EXCHANGES = 8
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
 _NUMBER = re.compile(
     r"\d|\b(zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(twen|thir|for|fif|six|seven"
     r"|eigh|nine)ty|hundred|thousand|half|dozen|noon|midnight|today|tonight|tomorrow)\b",
@@ -62,6 +63,14 @@ def tool_messages(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
         elif message.role != "system" and message.text != NO_REPLY:
             before.append(f"({'You said' if message.role == 'assistant' else 'Note'}: {message.text})")
     return [*turns, Message("user", "\n".join(before))] if messages and messages[-1].call else turns
+
+
+def within(turns: Sequence[Message], count: Callable[[Message], int], limit: int) -> list[Message]:
+    """Without the oldest exchanges, if need be. They go several at a time, so that the KV cache mostly stays valid."""
+    kept, start = list(turns), 1 + 2 * len(_SMALL_TALK)
+    while sum(map(count, kept)) > limit and (exchanges := min(_DROPPED_EXCHANGES, (len(kept) - start - 1) // 2)) > 0:
+        del kept[start : start + 2 * exchanges]
+    return kept
 
 
 def results_as_notes(messages: Sequence[Message]) -> list[Message]:
