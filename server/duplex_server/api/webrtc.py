@@ -16,10 +16,11 @@ from duplex_server.api.errors import CAUSE_CODES, ApiError, invalid
 from duplex_server.api.forms import form_parts
 from duplex_server.auth.access import Access
 from duplex_server.media.files import bounds, read_key_frame
+from duplex_server.protocols.settings import parse_switch
 from duplex_server.protocols.wire_json import Json, json_object
 from duplex_server.session.context import ServerContext
 from duplex_server.transports.connections import connection_of
-from duplex_server.transports.webrtc.bridges import Bridge, RealtimeBridge, without_formats
+from duplex_server.transports.webrtc.bridges import Bridge, NewBridge, RealtimeBridge, without_formats
 
 if TYPE_CHECKING:
     from duplex_server.transports.webrtc.ice import UdpAddress
@@ -37,10 +38,11 @@ async def answer_realtime(access: Access, server: ServerContext, context: Reques
     session = json_object(text.decode(errors="replace")) if (text := fields.get("session")) else {}
     update = {"type": "session.update", "session": without_formats(session)} if session else None
     query = {"model": str(session.get("model") or "any")} | dict(context.request.query_params)
+    bridge = partial(RealtimeBridge, barge_in=parse_switch(query.get("barge_in", "1"), "barge_in"))
 
     async def answer() -> None:
         offer, awaited = fields.get("sdp", b"").decode(errors="replace"), "updated" if update else "created"
-        call_id, sdp = await _open(server, context, offer, RealtimeBridge, "/v1/realtime", query, update, awaited)
+        call_id, sdp = await _open(server, context, offer, bridge, "/v1/realtime", query, update, awaited)
         location = f"/v1/realtime/calls/{call_id}"
         await context.send(sdp.encode(), 201, _HEADERS | {"Content-Type": "application/sdp", "Location": location})
 
@@ -78,7 +80,7 @@ async def _open(
     server: ServerContext,
     context: RequestContext,
     sdp: str,
-    bridge: type[Bridge],
+    bridge: NewBridge,
     path: str,
     query: dict[str, str],
     first: Json | None,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from duplex_server.transports.webrtc.audio import Player
 
 Json = dict[str, Any]
+Send = Callable[[Json], None]
 
 _LIVE_BACKLOG = OUTPUT_RATE // 10  # beyond it silence is left out, or a slow start would delay the whole call
 _PCM = {"type": "audio/pcm", "rate": OUTPUT_RATE}
@@ -27,7 +28,7 @@ class Bridge:
 
     append = "session.input_audio.append"
 
-    def __init__(self, player: "Player", to_server: Callable[[Json], None], to_caller: Callable[[Json], None]) -> None:
+    def __init__(self, player: "Player", to_server: Send, to_caller: Send) -> None:
         self._player, self._to_server, self._to_caller = player, to_server, to_caller
 
     def from_microphone(self, samples: Samples) -> None:
@@ -58,11 +59,11 @@ class RealtimeBridge(Bridge):
 
     append = "input_audio_buffer.append"
 
-    def __init__(self, player: "Player", to_server: Callable[[Json], None], to_caller: Callable[[Json], None]) -> None:
+    def __init__(self, player: "Player", to_server: Send, to_caller: Send, *, barge_in: bool = True) -> None:
         super().__init__(player, to_server, to_caller)
         self._speeches: list[_Speech] = []  # in the player
         self._cut_item = ""
-        self._interrupts = True
+        self._interrupts, self._barge_in, self._has_pcm = True, barge_in, True
 
     def from_caller(self, text: str) -> str | None:
         if '"output_audio_buffer.clear"' in text or '"format"' in text:
@@ -85,19 +86,21 @@ class RealtimeBridge(Bridge):
                     self._player.add(_samples(event))
                 return False
             case {"type": "response.done", "response": {"id": response_id} as response}:
-                if (response["status_details"] or {}).get("reason") == "turn_detected":
-                    self._clear()
-                elif self._speeches and self._speeches[-1].response_id == response_id:
-                    self._player.when_reached(self._on_end)
-            case {"type": "input_audio_buffer.speech_started"} if self._interrupts:
+                if self._speeches and self._speeches[-1].response_id == response_id:
+                    if response["status"] == "cancelled":
+                        self._clear()
+                    else:
+                        self._player.when_reached(self._on_end)
+            case {"type": "input_audio_buffer.speech_started"} if self._interrupts and self._barge_in:
                 self._clear()
             case {"type": "conversation.item.truncated" | "conversation.item.deleted", "item_id": item_id}:
                 if any(speech.item_id == item_id for speech in self._speeches):
                     self._clear(but=item_id)
             case {"type": "session.created" | "session.updated", "session": {"audio": audio}}:
                 self._interrupts = (audio["input"]["turn_detection"] or {}).get("interrupt_response", False)
-                if event["type"] == "session.created" and any(side["format"] != _PCM for side in audio.values()):
-                    formats = {side: {"format": _PCM} for side in audio}  # in place of the token's
+                had_pcm, self._has_pcm = self._has_pcm, all(side["format"] == _PCM for side in audio.values())
+                if had_pcm and not self._has_pcm:
+                    formats = {side: {"format": _PCM} for side in audio}  # in place of a token's or a sideband's
                     self._to_server({"type": "session.update", "session": {"audio": formats}})
         return True
 
@@ -136,3 +139,6 @@ def without_formats(session: Json) -> Json:
 
 def _samples(event: Json) -> Samples:
     return decode_pcm16(base64.b64decode(event["delta"]))
+
+
+NewBridge = Callable[["Player", Send, Send], Bridge]

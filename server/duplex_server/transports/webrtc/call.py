@@ -17,7 +17,7 @@ from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
-from duplex_server.transports.webrtc.bridges import Bridge, Json
+from duplex_server.transports.webrtc.bridges import Json, NewBridge
 from duplex_server.transports.webrtc.ice import UdpAddress
 from duplex_server.transports.webrtc.peer import KeyFrame, Offer, Peer
 
@@ -39,7 +39,7 @@ class RefusedCallError(Exception):
 
 
 class WebRtcCall:
-    def __init__(self, offer: Offer, bridge: type[Bridge], decode_frame: DecodeFrame) -> None:
+    def __init__(self, offer: Offer, bridge: NewBridge, decode_frame: DecodeFrame) -> None:
         self._peer, self._decode_frame = Peer(offer), decode_frame
         self._bridge = bridge(self._peer.player, self._send_to_server, self._send_to_caller)
         self._peer.on_audio, self._peer.on_text, self._peer.on_key_frame = self._on_audio, self._on_text, self._on_frame

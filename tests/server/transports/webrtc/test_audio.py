@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -37,11 +39,11 @@ class Ends:
         self.player, self.server, self.caller = Player(), [], []
         self.bridge = kind(self.player, self.server.append, self.caller.append)
 
-    def speak(self, name, seconds, done=True):
+    def speak(self, name, seconds, status="completed"):
         delta = {"type": "response.output_audio.delta", "delta": b64(encode_pcm16(tone(seconds, 24_000)))}
         assert not self.bridge.from_server(delta | {"item_id": name, "response_id": f"of {name}"})
-        if done:
-            self.bridge.from_server({"type": "response.done", "response": {"id": f"of {name}", "status_details": None}})
+        if status:
+            self.bridge.from_server({"type": "response.done", "response": {"id": f"of {name}", "status": status}})
 
     def play(self, seconds):
         return np.concatenate([self.player.next_frame() for _ in range(round(50 * seconds))])
@@ -54,7 +56,7 @@ class Ends:
 @pytest.mark.parametrize("by_caller", [False, True])
 def test_a_cut_empties_the_buffer_and_truncates_each_reply_to_what_was_played(by_caller):
     ends = Ends(RealtimeBridge)
-    ends.speak("a", 0.5), ends.speak("b", 2), ends.speak("c", 1, done=False)
+    ends.speak("a", 0.5), ends.speak("b", 2), ends.speak("c", 1, status=None)
     ends.play(1.2)
     if by_caller:
         assert ends.bridge.from_caller('{"type": "output_audio_buffer.clear"}') is None
@@ -64,6 +66,23 @@ def test_a_cut_empties_the_buffer_and_truncates_each_reply_to_what_was_played(by
     assert not ends.play(1).any()
     assert [(event["item_id"], event["audio_end_ms"]) for event in ends.server] == [("b", 700), ("c", 0)]
     assert ends.told == [("started", "a"), ("stopped", "a"), ("started", "b"), ("cleared", "b"), ("cleared", "c")]
+
+
+def test_a_cancel_stops_the_speech_and_without_barge_in_the_caller_does_not():
+    ends = Ends(partial(RealtimeBridge, barge_in=False))
+    ends.speak("a", 2, status=None)
+    ends.bridge.from_server({"type": "input_audio_buffer.speech_started"})
+    assert ends.play(0.5).any()
+    ends.speak("a", 1, status="cancelled")
+    assert (ends.play(0.5).any(), ends.server[0]["audio_end_ms"]) == (False, 500)
+
+
+def test_a_format_that_a_sideband_sets_is_set_back_once():
+    ends = Ends(RealtimeBridge)
+    audio = {"input": {"format": {"type": "audio/pcmu"}, "turn_detection": None}}
+    for _ in range(2):
+        ends.bridge.from_server({"type": "session.updated", "session": {"audio": audio}})
+    assert [event["session"]["audio"]["input"]["format"]["type"] for event in ends.server] == ["audio/pcm"]
 
 
 def test_lives_silence_from_before_the_connection_does_not_delay_its_speech():
