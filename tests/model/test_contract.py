@@ -158,8 +158,8 @@ async def test_unknown_settings_are_announced_and_bad_ones_refused(engine):
 
 
 async def test_calls_beyond_the_limit_are_refused_until_one_ends(engine):
-    first, second, third = await asyncio.gather(*(engine.open(CallOptions()) for _ in range(3)), return_exceptions=True)
-    assert isinstance(third, EngineFullError)
+    opened = await asyncio.gather(*(engine.open(CallOptions()) for _ in range(3)), return_exceptions=True)
+    first, second = (each for each in opened if not isinstance(each, EngineFullError))  # any one may be the last
     await first.close()
     await first.close()
     assert engine.free_calls == 1

@@ -16,6 +16,7 @@ from duplex_model.cascade.tts.scripts import readable
 from duplex_model.cascade.tts.synthesis import MAX_PHONEMES, Synthesiser
 from duplex_model.engine import OUTPUT_RATE, CallOptions, EndOfInput, Notice, ReplyChunk, Text
 from duplex_model.messages import ChatRequest, Message, Piece
+from duplex_server.telemetry.memory import release_free_memory
 from tests.clock import simulate
 from tests.model.cascade.stand_ins import stand_in_engine
 
@@ -99,10 +100,14 @@ def test_an_ordinary_long_clause_is_one_run_of_the_phonemisers_own_output(voice,
 
 
 def test_the_memory_of_the_longest_run_comes_back(voice):
+    def resident():
+        release_free_memory()  # as the engine does. Earlier tests leave holes, which malloc fills and keeps
+        return psutil.Process().memory_info().rss
+
     voice.speak("One short clause comes first")
-    before = psutil.Process().memory_info().rss
+    before = resident()
     assert len(voice._sentence(voice._voice.phonemize("is at least " * 30)[0][:MAX_PHONEMES])) > 10 * OUTPUT_RATE
-    assert psutil.Process().memory_info().rss - before < 60 << 20
+    assert resident() - before < 60 << 20
 
 
 @pytest.mark.parametrize(
