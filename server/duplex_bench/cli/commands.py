@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ from duplex_bench.results.storage import changes, check_writable, differences, r
 from duplex_bench.simulation.plan import SAMPLE_CALL, Plan, Start
 from duplex_bench.suites import churn as churn_suite
 from duplex_bench.suites.agent import suite as agent_suite
+from duplex_bench.suites.agent.lossy_link import lossy_link
 from duplex_bench.suites.table import ROWS, SHORT_NAMES, Table
 from duplex_bench.suites.turns import result as turns_result
 from duplex_bench.suites.turns import suite as turns_suite
@@ -38,7 +40,7 @@ NO_RUN = 2
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
     "Other commands: table measures the performance table, turns tests interruptions, churn and soak look for leaks, "
-    "agent tests tool calls and Live, isolation sets costly input beside a call, "
+    "agent tests tools, Live and WebRTC, isolation sets costly input beside a call, "
     "compare finds regressions, report draws a result, "
     "and replay and export take a recording of a call."
 )
@@ -190,15 +192,18 @@ def turns(
 @app.command(epilog="Flags after -- go to the server that it starts: duplex-bench agent live -- --engine cascade")
 def agent(
     context: Context,
-    part: Annotated[agent_suite.Part, Argument(help="Spoken requests for tools, or interruptions of a Live call.")],
+    part: Annotated[agent_suite.Part, Argument(help="What to measure.")],
     url: _Url = None,
     key: _Key = None,
     json: _Json = None,
 ) -> None:
-    """Count the right tool calls, or time the silence after an interruption in a Live call."""
+    """Count the right tool calls, time interruptions in a Live call, or compare WebRTC on a lossy link."""
 
-    with server_at(url, context.obj, key) as (address, launch):
-        result = agent_suite.measure(address, launch, part, _progress)
+    if (has_link := part == agent_suite.Part.LINK) and url:
+        raise BenchError("The link is in front of a server that the bench starts. Leave out --url.")
+    linking = lossy_link(agent_suite.ROUND_TRIP_S) if has_link else nullcontext()
+    with linking as link, server_at(url, context.obj, key) as (address, launch):
+        result = agent_suite.measure(address, launch, part, link, _progress)
     _conclude(result, agent_suite.show, json, met=all(check.met for check in result.checks))
 
 

@@ -1,1 +1,1 @@
-"""What a voice agent depends on: the right tool call, and silence after an interruption in a Live call."""
+"""What a voice agent depends on: the right tool call, a quick silence in a Live call, and a call on a lossy link."""

@@ -65,6 +65,16 @@ def _bad_offer(problem: str) -> EndOfCallError:
     return EndOfCallError(Cause.BAD_REQUEST, f"The offer cannot be answered: {problem}.")
 
 
+def take_audio(receiver: RTCRtpReceiver, on_audio: Callable[[Samples], None]) -> None:
+    decoder = PacketDecoder()
+
+    async def on_packet(packet: RtpPacket, arrival_time_ms: int) -> None:
+        for samples in decoder.add(packet.sequence_number, packet.timestamp, packet.payload):
+            on_audio(samples)
+
+    receiver._handle_rtp_packet = on_packet  # type: ignore[method-assign]
+
+
 class Peer:
     """Set the three callbacks before `answer`, and always `close`."""
 
@@ -96,7 +106,10 @@ class Peer:
             raise _bad_offer(reason[: limits.NAME_CHARACTERS]) from None
         ice.listen_at(sender.transport.transport._connection, address)
         for transceiver in connection.getTransceivers():
-            (self._take_audio if transceiver.kind == "audio" else self._take_video)(transceiver.receiver)
+            if transceiver.kind == "audio":
+                take_audio(transceiver.receiver, lambda samples: self.on_audio(samples))
+            else:
+                self._take_video(transceiver.receiver)
         await connection.setLocalDescription()
         return connection.localDescription.sdp
 
@@ -144,15 +157,6 @@ class Peer:
             channel.on("message", lambda message: self.on_text(message) if isinstance(message, str) else None)
             while self._unsent:
                 self.send(self._unsent.popleft())
-
-    def _take_audio(self, receiver: RTCRtpReceiver) -> None:
-        decoder = PacketDecoder()
-
-        async def on_packet(packet: RtpPacket, arrival_time_ms: int) -> None:
-            for samples in decoder.add(packet.sequence_number, packet.timestamp, packet.payload):
-                self.on_audio(samples)
-
-        receiver._handle_rtp_packet = on_packet  # type: ignore[method-assign]
 
     def _take_video(self, receiver: RTCRtpReceiver) -> None:
         async def on_frames(codec: Any, media_ssrc: int, encoded_frames: list[Any], pli_flag: bool) -> None:
