@@ -5,7 +5,6 @@ import time
 from difflib import get_close_matches
 from typing import Annotated
 
-import orjson
 from pydantic import Field
 
 from duplex_server import limits
@@ -18,7 +17,7 @@ from duplex_server.auth.tokens import issue_token
 from duplex_server.events import Preset
 from duplex_server.protocols.openai.messages import PARSER, SessionChanges
 from duplex_server.protocols.openai.outbox import new_id, unknown_fields
-from duplex_server.protocols.openai.session import SessionConfig, ignored_fields
+from duplex_server.protocols.openai.session import SessionConfig, claims_of, ignored_fields
 from duplex_server.protocols.validation import Name, OrDefault, RefusedError, WireModel
 from duplex_server.protocols.wire_json import Json, json_object
 from duplex_server.session.context import ServerContext
@@ -73,11 +72,10 @@ def _parsed(fields: Json) -> TokenRequest:
 
 
 def _claims(body: TokenRequest, session: Json, agent: str) -> bytes:
-    """What `preset_of` reads."""
     session = {name: value for name, value in session.items() if name in SessionChanges.model_fields}
     if not (session.keys() - {"type"} or body.session.type == "transcription" or agent or body.lock or body.metadata):
         return b""
-    claims = orjson.dumps({"session": session, "agent": agent, "lock": body.lock, "metadata": body.metadata})
+    claims = claims_of(session, agent, body.metadata, lock=body.lock)
     if len(claims) > limits.TOKEN_SESSION_BYTES:
         limit = f"the limit of {limits.TOKEN_SESSION_BYTES} bytes for a token"
         raise invalid("session", f"has {len(claims)} bytes, over {limit}. Put a longer prompt in an agent.")

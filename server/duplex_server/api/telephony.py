@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from urllib.parse import parse_qsl
 
-import orjson
 from starlette.requests import Request
 
 from duplex_server import limits
 from duplex_server.api.endpoint import RequestContext
 from duplex_server.api.errors import ApiError, invalid
 from duplex_server.errors import quoted
+from duplex_server.protocols.openai.session import claims_of
 from duplex_server.protocols.telephone.protocol import PROVIDERS
 from duplex_server.session.context import ServerContext
 from duplex_server.telemetry import logs
@@ -43,7 +43,7 @@ async def answer_call(server: ServerContext, context: RequestContext) -> None:
         raise invalid("body", "has no call's id.")
     facts = {"provider": name, "provider_call_id": call.id, "from": call.caller, "to": call.dialled}
     metadata = {key: value[: limits.NAME_CHARACTERS] for key, value in facts.items()}
-    claims = orjson.dumps({"session": {}, "agent": agent, "lock": True, "metadata": metadata})
+    claims = claims_of({}, agent, metadata, lock=True)
     if token := await server.coordinator.issue_stream_token(f"{name} {metadata['provider_call_id']}", claims):
         answer = provider.answer(f"{root.replace('http', 'ws', 1)}/v1/telephony/{name}/streams/{token}")
     else:

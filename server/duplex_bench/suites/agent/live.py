@@ -6,13 +6,12 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-import orjson
 import soxr
 from websockets.asyncio.client import ClientConnection
 
 from duplex_bench.client.address import Address
 from duplex_bench.client.connection import open_socket
-from duplex_bench.errors import BenchError
+from duplex_bench.suites.agent.events import receive, send
 from duplex_bench.suites.turns.clips import Clip
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
@@ -54,8 +53,8 @@ async def interrupt(address: Address, request: Samples, clip: Clip) -> LiveTrial
     player, clock = Player(), asyncio.get_running_loop().time
     async with open_socket(address, address.socket_url("/v1/live/sessions")) as socket:
         session = {"model": "any", "instructions": "Do as you are asked."}
-        await socket.send(orjson.dumps({"type": "session.start", "session": session}), text=True)
-        while (await _receive(socket))["type"] != "session.started":
+        await send(socket, "session.start", session=session)
+        while (await receive(socket))["type"] != "session.started":
             pass
         listening = asyncio.create_task(_listen(socket, player))
         try:
@@ -70,7 +69,7 @@ async def interrupt(address: Address, request: Samples, clip: Clip) -> LiveTrial
                 await asyncio.sleep(captured_at + _CHUNK / OUTPUT_RATE - clock())
                 piece, unsent = unsent[:_CHUNK], unsent[_CHUNK:]
                 audio = base64_text(encode_pcm16(np.pad(piece, (0, _CHUNK - len(piece)))))
-                await socket.send(orjson.dumps({"type": "session.input_audio.append", "audio": audio}), text=True)
+                await send(socket, "session.input_audio.append", audio=audio)
             if listening.done():
                 listening.result()
         finally:
@@ -81,12 +80,5 @@ async def interrupt(address: Address, request: Samples, clip: Clip) -> LiveTrial
 
 async def _listen(socket: ClientConnection, player: Player) -> None:
     while True:
-        if (event := await _receive(socket))["type"] == "session.output_audio.delta":
+        if (event := await receive(socket))["type"] == "session.output_audio.delta":
             player.add(decode_pcm16(base64.b64decode(event["delta"])), asyncio.get_running_loop().time())
-
-
-async def _receive(socket: ClientConnection) -> dict[str, str]:
-    event = orjson.loads(await socket.recv())
-    if event["type"] == "error":
-        raise BenchError(f"The server refused the call: {event['error']['message']}")
-    return dict(event)

@@ -11,7 +11,7 @@ from websockets.asyncio.client import ClientConnection
 
 from duplex_bench.client.address import Address
 from duplex_bench.client.connection import open_socket
-from duplex_bench.errors import BenchError
+from duplex_bench.suites.agent.events import receive, send
 from duplex_bench.suites.turns.clips import VOICES, ClipLibrary
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.protocols.wire_json import base64_text
@@ -91,12 +91,12 @@ async def measure(address: Address, clips: ClipLibrary, progress: Callable[[str]
     audio: object = {"input": {"turn_detection": None, "transcription": {}}}
     trials, clock = [], asyncio.get_running_loop().time
     async with open_socket(address, address.socket_url("/v1/realtime?model=any")) as socket:
-        await _send(socket, "session.update", session=session | {"audio": audio})
+        await send(socket, "session.update", session=session | {"audio": audio})
         for (request, wanted, words), samples in zip(REQUESTS, speech, strict=True):
-            await _send(socket, "input_audio_buffer.append", audio=base64_text(encode_pcm16(samples)))
+            await send(socket, "input_audio_buffer.append", audio=base64_text(encode_pcm16(samples)))
             began = clock()
-            await _send(socket, "input_audio_buffer.commit")
-            await _send(socket, "response.create")
+            await send(socket, "input_audio_buffer.commit")
+            await send(socket, "response.create")
             events = await _until_done(socket)
             output = events[-1]["response"]["output"]
             calls = [(item["name"], item["arguments"]) for item in output if item["type"] == "function_call"]
@@ -106,19 +106,13 @@ async def measure(address: Address, clips: ClipLibrary, progress: Callable[[str]
             progress(f"{'right' if right else 'WRONG'}: {heard} {calls}")
             for event in events:  # so that each request stands alone
                 if event["type"] == "conversation.item.added":
-                    await _send(socket, "conversation.item.delete", item_id=event["item"]["id"])
+                    await send(socket, "conversation.item.delete", item_id=event["item"]["id"])
     return trials
-
-
-async def _send(socket: ClientConnection, kind: str, **fields: object) -> None:
-    await socket.send(orjson.dumps({"type": kind, **fields}), text=True)
 
 
 async def _until_done(socket: ClientConnection) -> list[dict[str, Any]]:
     events: list[dict[str, Any]] = []
     async with asyncio.timeout(_PATIENCE_S):
         while not events or events[-1]["type"] != "response.done":
-            events.append(event := orjson.loads(await socket.recv()))
-            if event["type"] == "error":
-                raise BenchError(f"The server refused the call: {event['error']['message']}")
+            events.append(await receive(socket))
     return events

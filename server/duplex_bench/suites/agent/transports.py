@@ -16,6 +16,7 @@ from aiortc import RTCBundlePolicy, RTCConfiguration, RTCPeerConnection, RTCSess
 from duplex_bench.client.address import Address
 from duplex_bench.client.connection import open_socket
 from duplex_bench.simulation.player import AUDIBLE_LEVEL
+from duplex_bench.suites.agent.events import send
 from duplex_bench.suites.agent.lossy_link import FAR, NEAR, LinkTrial
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
@@ -91,7 +92,7 @@ async def _by_websocket(address: Address, call: _Call) -> AsyncIterator[None]:
         while True:
             await asyncio.sleep((due_at := due_at + _FRAME_S) - call.clock())
             audio = base64_text(encode_pcm16(call.microphone.next_frame()))
-            await socket.send(orjson.dumps({"type": "input_audio_buffer.append", "audio": audio}), text=True)
+            await send(socket, "input_audio_buffer.append", audio=audio)
 
     async def listen() -> None:
         async for text in socket:

@@ -188,6 +188,10 @@ class SessionConfig:
         return {"format": _describe_format(self.output_format), "voice": self.voice or "default"}
 
 
+def claims_of(session: Json, agent: str, metadata: Mapping[str, str], *, lock: bool) -> bytes:
+    return orjson.dumps({"session": session, "agent": agent, "lock": lock, "metadata": metadata})
+
+
 def preset_of(claims: bytes) -> Preset:
     """From a token's claims, which were checked when it was made."""
     if not claims:

@@ -25,6 +25,7 @@ Arguments = dict[str, object]
 CALL_TOKENS = 160
 
 _OPEN = "<tool_call>"
+# Its opening and its markup are those that the model was trained on, from SmolLM2's model card (Apache-2.0).
 _PROMPT = """You are an expert in composing functions. Given what the user says and a set of functions, you make the \
 function call that the user's latest words ask for.
 
