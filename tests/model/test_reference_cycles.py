@@ -66,7 +66,11 @@ class Subject:
         if self.mode == "cpu":
             await self.engine._parts.run(int, 0)
         else:
-            await self.engine._model.runtime.scheduler.idle()
+            runtime = self.engine._model.runtime
+            await runtime.scheduler.idle()
+            # A thread holds a job's error, and so the frames that it was raised in, until it takes its next job.
+            for stage in (runtime.llm, runtime.audio, runtime.speech.tts, runtime.speech.token2wav):
+                await stage.thread.run(int)
         for _ in range(10):
             await asyncio.sleep(0)
 
