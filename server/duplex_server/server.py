@@ -25,6 +25,7 @@ from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.frontend.pool import FrontEndPool, front_end_count
 from duplex_server.options import ServerOptions
 from duplex_server.transports.listener import accept_forever, certificate_and_banner, listen
+from duplex_server.transports.webrtc import ice_servers
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ async def serve(
     key = secrets.token_urlsafe(16) if options.share else None
     access, agents = Access(options, key), Agents.load(options)
     with listen(options.host, options.port, access) as listener:
+        options = await ice_servers.checked(options)
         certificate, banner = certificate_and_banner(listener, options, key)
         server = Server(FrontEndConfig(options, access, certificate, agents), choice, factory_of)
         try:

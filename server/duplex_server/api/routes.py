@@ -23,6 +23,8 @@ from duplex_server.media.files import bounds
 from duplex_server.media.voices import Voice, check_name
 from duplex_server.protocols.wire_json import Json
 from duplex_server.session.context import ServerContext
+from duplex_server.transports.connections import connection_of
+from duplex_server.transports.webrtc import ice_servers
 
 _HOW_TO_ADD = "Send the file itself as the body: curl --data-binary @clip.wav 'URL/v1/voices?name=NAME'"
 _READ_ONLY = "The key of a --share link may use the voices, and not add or delete them. That needs DUPLEX_API_KEY."
@@ -57,13 +59,22 @@ def api_routes(server: ServerContext, access: Access) -> list[Route]:
         "/v1/live/sessions": partial(webrtc.answer_live, access, server),
         telephony.PATH: partial(telephony.answer_call, server),
     }
+    unchecked = partial(Endpoint, None, budget, count)
     return [
-        Route(path, Endpoint(None, budget, count, {"POST": handler}), methods=["POST"])
-        for path, handler in without_key.items()
-    ] + [
-        Route(path, endpoint({method: partial(handler, server) for method, handler in handlers.items()}))
-        for path, handlers in paths.items()
+        *(Route(path, unchecked({"POST": handler}), methods=["POST"]) for path, handler in without_key.items()),
+        Route("/v1/realtime/ice_servers", unchecked({"GET": partial(_list_ice_servers, access, server)})),
+        *(
+            Route(path, endpoint({method: partial(handler, server) for method, handler in handlers.items()}))
+            for path, handlers in paths.items()
+        ),
     ]
+
+
+async def _list_ice_servers(access: Access, server: ServerContext, context: RequestContext) -> None:
+    """For whoever may place a call, so a token will do."""
+    owner, _ = await access.caller_of(context.request, resuming=False)
+    connection_of(context.request.scope).authenticate(owner.name)
+    await context.send_json({"ice_servers": ice_servers.for_caller(server.options)}, 200, {"Cache-Control": "no-store"})
 
 
 async def _show_metrics(server: ServerContext, context: RequestContext) -> None:

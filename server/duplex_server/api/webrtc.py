@@ -21,6 +21,7 @@ from duplex_server.protocols.wire_json import Json, json_object
 from duplex_server.session.context import ServerContext
 from duplex_server.transports.connections import connection_of
 from duplex_server.transports.webrtc.bridges import Bridge, NewBridge, RealtimeBridge, without_formats
+from duplex_server.transports.webrtc.ice_servers import TurnServer
 
 if TYPE_CHECKING:
     from duplex_server.transports.webrtc.ice import UdpAddress
@@ -110,10 +111,11 @@ def _address(server: ServerContext, request: Request) -> "UdpAddress":
     from duplex_server.transports.webrtc.ice import UdpAddress
 
     options, local = server.options, ipaddress.ip_address(request.scope["server"][0].partition("%")[0])
+    relay = TurnServer(options.turn_urls[0], options.turn_secret or "") if options.webrtc_relay else None
     if public := options.webrtc_address:
-        return UdpAddress("::" if ":" in public else "0.0.0.0", public, options.udp_ports)
+        return UdpAddress("::" if ":" in public else "0.0.0.0", public, options.udp_ports, relay)
     own = str(getattr(local, "ipv4_mapped", None) or local)
-    return UdpAddress(own, own, options.udp_ports)
+    return UdpAddress(own, own, options.udp_ports, relay)
 
 
 async def _decode_frame(server: ServerContext, frame: "KeyFrame") -> bytes:

@@ -23,6 +23,7 @@ from duplex_server.options import ServerOptions
 from duplex_server.server import Signals, run_until
 from duplex_server.transports.http_server import HttpServer
 from duplex_server.transports.listener import certificate_and_banner, listen
+from duplex_server.transports.webrtc import ice_servers
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +44,16 @@ async def run_cluster(
     key = cluster_key() if replicas == 0 else secrets.token_hex(24)
     shared_key = secrets.token_urlsafe(16) if options.share else None
     access = Access(options, shared_key)
-    gateway = Gateway(options, access, key, Agents.load(options, signs=replicas != 0))
+    gateway = Gateway(await ice_servers.checked(options), access, key, Agents.load(options, signs=replicas != 0))
     async with AsyncExitStack() as parts:
         listener = parts.enter_context(listen(options.host, options.port, access))
         inner = parts.enter_context(_listen_for_reports(reports, key))
         certificate, banner = certificate_and_banner(listener, options, shared_key)
         await parts.enter_async_context(HttpServer(gateway.replicas_app(), None, gateway.count_dropped).serving(inner))
         if replicas != 0:
-            config = ReplicaConfig(address_of(inner), replace(options, api_key=None), choice, factory_of)
+            config = ReplicaConfig(
+                address_of(inner), replace(options, api_key=None, turn_secret=None), choice, factory_of
+            )
             driver = await Driver.start(config, replicas, key)
             parts.push_async_callback(driver.close)
         await parts.enter_async_context(

@@ -84,7 +84,9 @@ def build(args: Mapping[str, Any]) -> Any:
     @with_server_flags
     def read(options: ServerOptions, choice: EngineChoice) -> None:
         path = Path(drain_file) if drain_file else None
-        configs.append(ReplicaConfig(door, replace(options, api_key=None), choice, engine_factory, path))
+        configs.append(
+            ReplicaConfig(door, replace(options, api_key=None, turn_secret=None), choice, engine_factory, path)
+        )
 
     parser([str(flag) for flag in flags], standalone_mode=False)
     return application(configs[0], 1, wants_gpu(configs[0].choice))

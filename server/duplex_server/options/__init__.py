@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from duplex_model.options import Option
+from duplex_server.options.ice_url import IceUrl
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,18 @@ class ServerOptions:
     webrtc_ports: Annotated[
         str | None, Option("The UDP ports for WebRTC calls, one for each.", "any", metavar="FIRST-LAST")
     ] = None
+    stun_server: Annotated[
+        str | None, Option("Ask this STUN server at startup for --webrtc-address.", metavar="HOST:PORT")
+    ] = None
+    turn_server: Annotated[
+        tuple[str, ...], Option("A TURN server for WebRTC callers. Repeat it, or use commas.", metavar="URL")
+    ] = ()
+    turn_secret: Annotated[
+        str | None, Option("The TURN server's shared secret, which signs credentials. Prefer the variable.")
+    ] = field(default=None, repr=False)
+    webrtc_relay: Annotated[
+        bool, Option("Also take WebRTC calls through the first --turn-server, if no UDP can reach this machine.")
+    ] = False
 
     agents: Annotated[Path | None, Option("A TOML file of agents, with their prompts, tools and webhooks.")] = None
     webhook_secret: Annotated[
@@ -77,3 +90,8 @@ class ServerOptions:
         if not 0 < int(first) <= int(last or first) < 2**16:
             raise ValueError
         return range(int(first), int(last or first) + 1)
+
+    @property
+    def turn_urls(self) -> list[IceUrl]:
+        """Raises `ValueError`."""
+        return [IceUrl.parse(text, "turn") for text in self.turn_server]

@@ -10,6 +10,7 @@ import typer
 
 from duplex_model.options import Declaration, Option, declarations
 from duplex_server.options import ServerOptions
+from duplex_server.options.ice_url import IceUrl
 
 Command = Callable[..., None]
 
@@ -110,12 +111,31 @@ def _server_options(values: dict[str, Any], given: set[str]) -> ServerOptions:
         values["webrtc_address"] = str(ip_address(address)) if address else None
     except ValueError:
         raise typer.BadParameter("give an IP address, and not a name.", param_hint="--webrtc-address") from None
+    values["turn_secret"] = (values["turn_secret"] or "").strip() or None
     options = ServerOptions(**values)
     try:
         _ = options.udp_ports
     except ValueError:
         raise typer.BadParameter("give a range such as 50000-50099.", param_hint="--webrtc-ports") from None
+    _check_ice_servers(options)
     return options
+
+
+def _check_ice_servers(options: ServerOptions) -> None:
+    """No message repeats a value, which may hold a password."""
+    try:
+        _ = options.stun_server and IceUrl.parse(options.stun_server, "stun")
+    except ValueError:
+        raise typer.BadParameter("give one such as stun.example.com:3478.", param_hint="--stun-server") from None
+    try:
+        _ = options.turn_urls
+    except ValueError:
+        example = "turn:HOST:3478, turn:HOST:3478?transport=tcp or turns:HOST:443, with no user or password"
+        raise typer.BadParameter(f"give {example}.", param_hint="--turn-server") from None
+    if options.turn_server and not options.turn_secret:
+        raise typer.BadParameter("it needs DUPLEX_TURN_SECRET.", param_hint="--turn-server")
+    if options.webrtc_relay and not options.turn_server:
+        raise typer.BadParameter("it needs --turn-server.", param_hint="--webrtc-relay")
 
 
 with_server_flags = with_flags("options", declarations(ServerOptions), _server_options)

@@ -50,6 +50,10 @@ def test_sharing_listens_on_every_address_unless_one_is_given():
         ("--record-days 0", "give a number above 0."),
         ("--log-format xml", "is not one of 'text', 'json'"),
         ("--tls-key k", "it needs --tls-cert."),
+        ("--stun-server turn:a", "such as stun.example.com:3478"),
+        ("--turn-server turn:me:password@a", "with no user or password"),
+        ("--turn-server turn:a", "it needs DUPLEX_TURN_SECRET."),
+        ("--webrtc-relay", "it needs --turn-server."),
         ("--no-auth --share", "it contradicts"),
     ],
 )
