@@ -36,11 +36,13 @@ _NOISE_DOUBLING = 6000 * _MS  # the time in which the estimate of the room's noi
 _ECHO_TAIL = 500 * _MS
 _MATCH_HOLD = 80 * _MS
 _OFFSET_MEMORY = 200 * _MS
-_MIN_INAUDIBLE, _HISTORY_STEPS = 13, 128  # in steps
+_SYLLABLE_STEPS, _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 13, 128  # in steps
 
 _DOWNSAMPLING = 4  # the search runs at a quarter of the rate
 _MATCH = 0.5  # of a correlation
 _LONG_MATCH = 0.4
+_MISSING = 10 ** (-15 / 10)  # of the power that an echo would have
+_MOST_MISSING = 0.03  # of what was played
 _LOCKED = 0.8  # such a match at the known delay needs no search
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
 _MEMORY = 200 * _MS  # of the evidence for each delay
@@ -113,9 +115,12 @@ class EchoCanceller:
         self._noise = max(min(captured, risen, _LOUDEST_NOISE), _QUIET_POWER / _ABOVE_NOISE)
         floor = _ABOVE_NOISE * self._noise  # what is below this has no echo in it that anyone would hear
         matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed, floor)
-        if matches and not self._detector.found:  # a caller's first vowel can match, but not the silence before it
-            played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
-            matches = _correlation(_downsample(self._recent), _downsample(played))[0] >= _LONG_MATCH
+        played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
+        if matches and (self._detector.ruled_out or not self._detector.found):
+            matches = _has_lasted(self._recent, played)
+        elif self._detector.is_tentative and not matches and _has_holes(self._recent, played):
+            self._detector.retract()
+            self._gate = _Gate()
         if self._delay.samples != before:
             self._gate.reset_if_early()
         end = BEFORE_SAMPLES - self._delay.samples
@@ -130,8 +135,20 @@ class _EchoDetector:
     def __init__(self) -> None:
         self._inaudible: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # for each step of playback: no echo was audible
         self._only_noise: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # likewise: the room was no louder than before
-        self.found = False
+        self._certain_steps = 0
         self._since_match = _MATCH_HOLD
+
+    @property
+    def found(self) -> bool:
+        return self._certain_steps > 0
+
+    @property
+    def is_tentative(self) -> bool:
+        """Whether the echo has matched for no longer than a caller's syllable could."""
+        return 0 < self._certain_steps < _SYLLABLE_STEPS
+
+    def retract(self) -> None:
+        self._certain_steps = 0
 
     @property
     def ruled_out(self) -> bool:
@@ -152,7 +169,7 @@ class _EchoDetector:
     def step(self, captured: float, played: float, floor: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed
         if certain:
-            self.found = True
+            self._certain_steps += 1
             self._inaudible.clear()
         elif played > _AUDIBLE_POWER:
             self._inaudible.append(captured < _INAUDIBLE_ECHO * played)
@@ -227,6 +244,20 @@ def _power(samples: Samples) -> float:
 def _matches(first: Samples, second: Samples) -> bool:
     first, second = _downsample(first), _downsample(second)
     return bool((first @ second) ** 2 > _LOCKED**2 * (first @ first) * (second @ second))
+
+
+def _has_lasted(captured: Samples, played: Samples) -> bool:
+    """A caller's first syllable can match, more so in a similar voice. But what was played before it left no echo."""
+    correlation = _correlation(_downsample(captured), _downsample(played))[0]
+    return correlation >= _LONG_MATCH and not _has_holes(captured, played)
+
+
+def _has_holes(captured: Samples, played: Samples) -> bool:
+    """Whether the microphone was quiet at moments at which an echo would have been loud."""
+    captured, played = _downsample(captured), _downsample(played)
+    starts = range(0, len(played), _LEVEL // _DOWNSAMPLING)
+    got, gave = np.add.reduceat(captured**2, starts), np.add.reduceat(played**2, starts)
+    return bool(gave[got * gave.sum() < _MISSING * gave * got.sum()].sum() > _MOST_MISSING * gave.sum())
 
 
 def _downsample(samples: Samples) -> Samples:

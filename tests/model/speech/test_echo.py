@@ -29,3 +29,14 @@ def test_an_echo_in_that_room_is_removed_down_to_its_noise(delay, offset):
     assert not canceller.ruled_out
     assert output[16_000:].std() < NOISE.std()
     assert output[16_000:].mean() == pytest.approx(offset, abs=0.001)
+
+
+@pytest.mark.parametrize("onset", range(0, 32_000, 4000))
+def test_a_caller_whose_first_syllable_sounds_like_one_of_the_replys_keeps_the_rest(onset):
+    """After a silence of the reply, such a syllable is an echo for all that anyone can tell, until it has ended."""
+    first = onset + np.flatnonzero(np.abs(VOICE[onset:]) > 0.05)[0]
+    words = read_audio(ASSETS / "check_question.wav")
+    words = words[np.flatnonzero(np.abs(words) > 0.02)[0] :][:24_000] / 4
+    microphone = np.concatenate([np.zeros(first + 8000, np.float32), VOICE[first:][:3200], words])
+    _, output = cancel(np.pad(microphone, (0, len(VOICE) - len(microphone))))
+    assert output[len(microphone) - 16_000 : len(microphone)].std() > 0.9 * words[-16_000:].std()
