@@ -68,8 +68,9 @@ REPEATED_SPEECH_S = 3.0  # Speech that is sent again after a resume. Older speec
 WEBRTC_CONNECT_SECONDS = 10  # From the answer to a connection. The call ends, and its slot and port are free
 ICE_SERVER_SECONDS = 2  # For a STUN or TURN server to answer. The server goes on without it, and logs why
 TURN_CREDENTIAL_SECONDS = 3600  # In which a caller can begin to use the TURN server
+WEBRTC_UNJOINED_OFFERS = 32  # A key's native offers at a front end, until their first message. Others wait
 WEBRTC_BYTES_PER_S = 600_000  # A caller's packets, each counted as 1,000 bytes at least. The rest are dropped
-WEBRTC_EVENT_BYTES = 4 * 2**20  # Events that wait in either direction. The call ends
+WEBRTC_EVENT_BYTES = 4 * 2**20  # One event, or all that wait in either direction. The call ends
 
 # Backends and agents
 SIDEBANDS = 4  # Sideband connections of one call. `invalid_request`

@@ -1,4 +1,4 @@
-"""Answers WebRTC offers, in Realtime's form and in Live's."""
+"""Answers WebRTC offers, for the native protocol, Realtime and Live."""
 
 import asyncio
 import ipaddress
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from starlette.requests import Request
+from starlette.types import Scope
 
 from duplex_model.fairness import CALLER, Caller
 from duplex_server import limits
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from duplex_server.transports.webrtc.peer import KeyFrame
 
 _STATUSES = {code: status for status, code in CAUSE_CODES.values()} | {"server_shutdown": 503, "session_failed": 500}
+_NATIVE_MODES = ("audio", "video", "half_duplex")
 _HEADERS = {"Cache-Control": "no-store"}
 
 
@@ -36,6 +38,12 @@ async def answer_realtime(access: Access, server: ServerContext, context: Reques
     fields = {"sdp": body}
     if content_type.lower().startswith("multipart/"):
         fields = {part.name: part.data for part in form_parts(content_type, body, "It has an sdp and a session.")}
+    if "mode" in context.request.query_params:
+        if "session" in fields:
+            raise invalid("session", "belongs to OpenAI's protocol. With mode, send session.init on the data channel.")
+        offer = fields.get("sdp", b"").decode(errors="replace")
+        await context.while_connected(_answer_native(server, context, offer))
+        return
     session = json_object(text.decode(errors="replace")) if (text := fields.get("session")) else {}
     update = {"type": "session.update", "session": without_formats(session)} if session else None
     query = {"model": str(session.get("model") or "any")} | dict(context.request.query_params)
@@ -48,6 +56,19 @@ async def answer_realtime(access: Access, server: ServerContext, context: Reques
         await context.send(sdp.encode(), 201, _HEADERS | {"Content-Type": "application/sdp", "Location": location})
 
     await context.while_connected(answer())
+
+
+async def _answer_native(server: ServerContext, context: RequestContext, sdp: str) -> None:
+    request, query = context.request, dict(context.request.query_params)
+    if query["mode"] not in _NATIVE_MODES:
+        raise invalid("mode", f"of a WebRTC call is one of {', '.join(_NATIVE_MODES)}.", "unsupported_mode")
+    await _prepare(query, ("resume", "call_id", "intent"))
+    from duplex_server.transports.webrtc.call import NativeCall
+    from duplex_server.transports.webrtc.peer import Offer
+
+    call, scope = NativeCall(Offer.parse(sdp), partial(_decode_frame, server)), _scope(request, "/v1/realtime", query)
+    answer = await call.accept(request.app, scope, _address(server, request), CALLER.get().key)
+    await context.send(answer.encode(), 201, _HEADERS | {"Content-Type": "application/sdp"})
 
 
 async def answer_live(access: Access, server: ServerContext, context: RequestContext) -> None:
@@ -88,15 +109,11 @@ async def _open(
     awaited: str,
 ) -> tuple[str, str]:
     """Returns the call's id and the SDP answer."""
-    if stray := next((name for name in ("mode", "resume", "call_id") if name in query), None):
-        raise invalid(stray, "is not a parameter of a WebRTC call.")
-    await asyncio.to_thread(import_module, "duplex_server.transports.webrtc.call")  # it takes a second the first time
+    await _prepare(query, ("mode", "resume", "call_id"))
     from duplex_server.transports.webrtc.call import RefusedCallError, WebRtcCall
     from duplex_server.transports.webrtc.peer import Offer
 
-    request = context.request
-    kept = {name: request.scope[name] for name in ("asgi", "headers", "client", "server")}
-    scope = {"type": "websocket", "path": path, "query_string": urlencode(query).encode(), "subprotocols": [], **kept}
+    request, scope = context.request, _scope(context.request, path, query)
     call = WebRtcCall(Offer.parse(sdp), bridge, partial(_decode_frame, server))
     try:
         session, answer = await call.open(request.app, scope, first, f"session.{awaited}", _address(server, request))
@@ -104,6 +121,18 @@ async def _open(
         (error,) = refusal.args
         raise ApiError(_STATUSES.get(error["code"], 400), error["code"], error["message"], error["param"]) from None
     return session["id"], answer
+
+
+async def _prepare(query: dict[str, str], refused: tuple[str, ...]) -> None:
+    if stray := next((name for name in refused if name in query), None):
+        raise invalid(stray, "is not a parameter of a WebRTC call.")
+    await asyncio.to_thread(import_module, "duplex_server.transports.webrtc.call")  # it takes a second the first time
+
+
+def _scope(request: Request, path: str, query: dict[str, str]) -> Scope:
+    """Of the WebSocket that the call stands in for."""
+    kept = {name: request.scope[name] for name in ("asgi", "headers", "client", "server")}
+    return {"type": "websocket", "path": path, "query_string": urlencode(query).encode(), "subprotocols": [], **kept}
 
 
 def _address(server: ServerContext, request: Request) -> "UdpAddress":

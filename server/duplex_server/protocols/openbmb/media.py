@@ -16,8 +16,8 @@ from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS, Audi
 from duplex_server.protocols.wire_json import Json, base64_bytes, base64_text, check_size, usage_object
 
 _INPUT_FIELDS = frozenset(MediaInput.model_fields)
-_HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
-_PCM16, _OPUS, _IMAGE = 1, 2, 3
+HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
+PCM16, OPUS, IMAGE = 1, 2, 3
 _FORCE_LISTEN = 1
 _NOT_FINITE = Notice("invalid_samples", "Samples that were NaN or infinite were replaced by silence.")
 
@@ -34,27 +34,27 @@ class BinaryMedia:
     def decode(self, frame: bytes, is_new: Callable[[int], bool]) -> Iterator[Input]:
         """Raises `MalformedError`, or `EndOfCallError` for a frame that is too large."""
         check_size(len(frame))
-        if len(frame) < _HEADER.size:
-            raise MalformedError("invalid_frame", f"A binary frame starts with a header of {_HEADER.size} bytes.")
-        (kind, flags, _, seq), body = _HEADER.unpack_from(frame), frame[_HEADER.size :]
+        if len(frame) < HEADER.size:
+            raise MalformedError("invalid_frame", f"A binary frame starts with a header of {HEADER.size} bytes.")
+        (kind, flags, _, seq), body = HEADER.unpack_from(frame), frame[HEADER.size :]
         if not is_new(seq):
             return
-        if kind not in (_PCM16, _OPUS, _IMAGE) or (kind == _OPUS and self._formats.input != "opus"):
+        if kind not in (PCM16, OPUS, IMAGE) or (kind == OPUS and self._formats.input != "opus"):
             raise MalformedError("invalid_frame", f"A binary frame of kind {kind} was not granted, and was ignored.")
         if flags & _FORCE_LISTEN:
             yield Interrupt()
-        if kind == _IMAGE:
+        if kind == IMAGE:
             yield Frames((body,))
-        elif len(samples := decode_pcm16(body) if kind == _PCM16 else self._opus.decode(body)):
+        elif len(samples := decode_pcm16(body) if kind == PCM16 else self._opus.decode(body)):
             yield Audio(samples)
 
     def encode(self, chunk: ReplyChunk, reply: int, first_seq: int) -> list[Message]:
         samples = np.zeros(0, np.float32) if chunk.audio is None else chunk.audio
-        kind = _OPUS if self._encoder else _PCM16
+        kind = OPUS if self._encoder else PCM16
         seconds = self._formats.frame_ms / 1000 if self._encoder else len(samples) / OUTPUT_RATE
         packets = self._encoder.encode(samples, last=chunk.last) if self._encoder else [encode_pcm16(samples)]
         return [
-            Message(_HEADER.pack(kind, 0, reply, seq % 2**32) + packet, seq, seconds)
+            Message(HEADER.pack(kind, 0, reply, seq % 2**32) + packet, seq, seconds)
             for seq, packet in enumerate(filter(None, packets), first_seq)
         ]
 

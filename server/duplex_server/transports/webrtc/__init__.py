@@ -1,1 +1,1 @@
-"""WebRTC calls. Each is bridged to one of OpenAI's WebSocket protocols, so a session treats it as any other call."""
+"""WebRTC calls. Each is bridged to the WebSocket route of its protocol, so a session treats it as any other call."""

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import av
@@ -72,6 +73,9 @@ class Player(MediaStreamTrack):
         self._queue: deque[Samples | Callable[[], None]] = deque()
         self._encoder, self._frames, self._due_at = OpusEncoder(_FRAME_MS), 0, 0.0
         self.played = 0  # samples of what it was given
+        self.gain, self.held = 1.0, False  # each takes effect over one frame
+        self._last_gain = 1.0
+        self._tail: Samples | None = None
 
     def add(self, samples: Samples) -> None:
         self._queue.append(samples)
@@ -84,6 +88,14 @@ class Player(MediaStreamTrack):
         self._queue.clear()
         self.waiting = 0
 
+    def fade_out(self) -> None:
+        """Clears it without a click. The fade does not count as played."""
+        ahead = list(islice((entry[:_FRAME] for entry in self._queue if not callable(entry)), 4))
+        if ahead:
+            tail = np.concatenate([*ahead, np.zeros(_FRAME, np.float32)])[:_FRAME]
+            self._tail = tail * np.linspace(self._last_gain, 0, _FRAME, dtype=np.float32)
+        self.clear()
+
     async def recv(self) -> "av.Packet[Any]":
         clock = asyncio.get_running_loop().time
         self._due_at = max(self._due_at + _FRAME_MS / 1000, clock() - _MOST_LATE_S) if self._frames else clock()
@@ -95,6 +107,17 @@ class Player(MediaStreamTrack):
         return packet
 
     def next_frame(self) -> Samples:
+        if (tail := self._tail) is not None:
+            self._tail = None
+            return tail
+        before, self._last_gain = self._last_gain, 0 if self.held else self.gain
+        if before == self._last_gain == 0:
+            return np.zeros(_FRAME, np.float32)
+        if before == self._last_gain == 1:
+            return self._take_frame()
+        return self._take_frame() * np.linspace(before, self._last_gain, _FRAME, dtype=np.float32)
+
+    def _take_frame(self) -> Samples:
         frame, filled = np.zeros(_FRAME, np.float32), 0
         while self._queue and filled < _FRAME:
             if callable(entry := self._queue.popleft()):

@@ -1,4 +1,4 @@
-"""What a WebSocket client of each protocol does with audio, done on the server for a WebRTC caller."""
+"""What a WebSocket client of each of OpenAI's protocols does with audio, done on the server for a WebRTC caller."""
 
 import base64
 import secrets
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 Send = Callable[[Json], None]
+ToServer = Callable[[Json | bytes], None]
 
 _LIVE_BACKLOG = OUTPUT_RATE // 10  # beyond it silence is left out, or a slow start would delay the whole call
 _PCM = {"type": "audio/pcm", "rate": OUTPUT_RATE}
@@ -28,15 +29,21 @@ class Bridge:
 
     append = "session.input_audio.append"
 
-    def __init__(self, player: "Player", to_server: Send, to_caller: Send) -> None:
+    def __init__(self, player: "Player", to_server: ToServer, to_caller: Send) -> None:
         self._player, self._to_server, self._to_caller = player, to_server, to_caller
 
     def from_microphone(self, samples: Samples) -> None:
         self._to_server({"type": self.append, "audio": base64.b64encode(encode_pcm16(samples)).decode()})
 
+    def from_camera(self, jpeg: bytes) -> None:
+        self._to_server({"type": "input_video_frame.append", "image": base64.b64encode(jpeg).decode()})
+
     def from_caller(self, text: str) -> str | None:
         """What goes on to the server."""
         return text
+
+    def from_server_binary(self, frame: bytes) -> None:
+        """OpenAI's protocols have no binary frames."""
 
     def from_server(self, event: Json) -> bool:
         """Whether it goes on to the caller."""
@@ -59,7 +66,7 @@ class RealtimeBridge(Bridge):
 
     append = "input_audio_buffer.append"
 
-    def __init__(self, player: "Player", to_server: Send, to_caller: Send, *, barge_in: bool = True) -> None:
+    def __init__(self, player: "Player", to_server: ToServer, to_caller: Send, *, barge_in: bool = True) -> None:
         super().__init__(player, to_server, to_caller)
         self._speeches: list[_Speech] = []  # in the player
         self._cut_item = ""
@@ -141,4 +148,4 @@ def _samples(event: Json) -> Samples:
     return decode_pcm16(base64.b64decode(event["delta"]))
 
 
-NewBridge = Callable[["Player", Send, Send], Bridge]
+NewBridge = Callable[["Player", ToServer, Send], Bridge]

@@ -4,21 +4,25 @@ So keys, admission, limits, agents, recording and a cluster's relay need know no
 """
 
 import asyncio
-import base64
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import numpy as np
 import orjson
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_model.errors import BadInputError
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
+from duplex_server.events import Ended
+from duplex_server.protocols.openbmb.protocol import OpenBMBProtocol
+from duplex_server.transports.webrtc import pieces
 from duplex_server.transports.webrtc.bridges import Json, NewBridge
 from duplex_server.transports.webrtc.ice import UdpAddress
+from duplex_server.transports.webrtc.native import NativeBridge
 from duplex_server.transports.webrtc.peer import KeyFrame, Offer, Peer
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,7 @@ _GONE: Message = {"type": "websocket.disconnect", "code": 1006}
 _TOO_LARGE = "An event was larger than the data channel takes, and was left out."
 
 _running: set[asyncio.Task[None]] = set()
+_unjoined = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(limits.WEBRTC_UNJOINED_OFFERS))  # by key
 
 
 class RefusedCallError(Exception):
@@ -98,34 +103,43 @@ class WebRtcCall:
 
     async def _receive(self) -> Message:
         message = await self._inbox.get()
-        self._inbox_bytes -= len(message.get("text", ""))
+        self._inbox_bytes -= len(message.get("text") or message.get("bytes", b""))
         return message
 
     async def _send(self, message: Message) -> None:
         if message["type"] != "websocket.send" or self._over.is_set():
             return
-        event = orjson.loads(text := message["text"])
+        if message.get("text") is None:
+            self._bridge.from_server_binary(message["bytes"])
+        else:
+            self._on_event(message["text"])
+        if self._peer.player.waiting > _MOST_SPEECH:
+            self._hang_up()
+
+    def _on_event(self, text: str) -> None:
+        event = orjson.loads(text)
         if not self._ready.done() and event["type"] == "error":
             self._ready.set_exception(RefusedCallError(event["error"]))
         elif not self._ready.done() and event["type"] == self._awaited:
             self._ready.set_result(event["session"])
-        if self._bridge.from_server(event) and not self._peer.send(text):
+        if self._bridge.from_server(event) and not self._write(text):
             error = {"type": "server_error", "code": "message_too_large", "message": _TOO_LARGE}
-            self._send_to_caller({"type": "error", "event_id": event["event_id"], "error": error})
-        if self._peer.player.waiting > _MOST_SPEECH:
-            self._hang_up()
+            self._send_to_caller({"type": "error", "event_id": event.get("event_id"), "error": error})
+
+    def _write(self, text: str) -> bool:
+        return self._peer.send(text)
 
     def _send_to_caller(self, event: Json) -> None:
-        self._peer.send(orjson.dumps(event).decode())
+        self._write(orjson.dumps(event).decode())
 
-    def _send_to_server(self, event: Json) -> None:
-        self._put(orjson.dumps(event).decode())
+    def _send_to_server(self, event: Json | bytes) -> None:
+        self._put(event if isinstance(event, bytes) else orjson.dumps(event).decode())
 
-    def _put(self, text: str) -> None:
+    def _put(self, data: str | bytes) -> None:
         if self._over.is_set():
             return
-        self._inbox_bytes += len(text)
-        self._inbox.put_nowait({"type": "websocket.receive", "text": text})
+        self._inbox_bytes += len(data)
+        self._inbox.put_nowait({"type": "websocket.receive", "text" if isinstance(data, str) else "bytes": data})
         if self._inbox_bytes > limits.WEBRTC_EVENT_BYTES or self._inbox.qsize() > limits.EVENT_BURST:
             self._hang_up()
 
@@ -142,8 +156,56 @@ class WebRtcCall:
     def _on_frame(self, frame: KeyFrame) -> None:
         async def send() -> None:
             with suppress(BadInputError):  # the next one comes in a second
-                image = base64.b64encode(await self._decode_frame(frame)).decode()
-                self._send_to_server({"type": "input_video_frame.append", "image": image})
+                self._bridge.from_camera(await self._decode_frame(frame))
 
         if not self._over.is_set() and (self._decoding is None or self._decoding.done()):
             self._decoding = asyncio.create_task(send())
+
+
+class NativeCall(WebRtcCall):
+    """It asks for a slot only at the caller's first message.
+
+    So an offer that never connects takes none, and the queue and refusals reach the caller as they do on a WebSocket.
+    """
+
+    def __init__(self, offer: Offer, decode_frame: DecodeFrame) -> None:
+        """Raises `EndOfCallError`."""
+        if not offer.has_events:
+            raise EndOfCallError(Cause.BAD_REQUEST, "The offer cannot be answered: it has no data channel for events.")
+        super().__init__(offer, NativeBridge, decode_frame)
+        self._joiner, self._joined = pieces.Joiner(), asyncio.Event()
+        self._ready.set_result({})  # the answer waits for no event
+
+    async def accept(self, app: ASGIApp, scope: Scope, address: UdpAddress, key_name: str) -> str:
+        """Returns the SDP answer. The call then runs on. Raises `EndOfCallError`."""
+
+        async def run_once_joined(scope: Scope, receive: Receive, send: Send) -> None:
+            with suppress(TimeoutError):  # a second more, so that the peer is first to log one that did not connect
+                await asyncio.wait_for(self._joined.wait(), limits.WEBRTC_CONNECT_SECONDS + 1)
+            _unjoined[key_name].release()
+            if self._joined.is_set() and not self._over.is_set():
+                await app(scope, receive, send)
+
+        await _unjoined[key_name].acquire()
+        return (await self.open(run_once_joined, scope, None, "", address))[1]
+
+    def _hang_up(self) -> None:
+        super()._hang_up()
+        self._joined.set()
+
+    def _write(self, text: str) -> bool:
+        return all(map(self._peer.send, pieces.split(text)))
+
+    def _on_text(self, text: str) -> None:
+        self._joined.set()
+        try:
+            if not self._over.is_set() and (whole := self._joiner.add(text)) is not None:
+                super()._on_text(whole)
+        except EndOfCallError as error:
+            for message in OpenBMBProtocol({}).encode(Ended(error.cause, str(error))):
+                self._write(str(message.data))
+            self._hang_up()
+
+    def _on_frame(self, frame: KeyFrame) -> None:
+        if self._joined.is_set():
+            super()._on_frame(frame)
