@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from duplex_bench.errors import BenchError
 from duplex_bench.simulation.player import AUDIBLE_LEVEL
 from duplex_bench.suites.turns import sounds
 from duplex_bench.suites.turns.phrases import ANSWERS, BACKCHANNELS, COMMANDS, HUMS, INTERRUPTIONS, Kind
+from duplex_bench.suites.turns.recordings import Content, Recording
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from duplex_model.cascade.tts.synthesis import Synthesiser
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
-SYNTHETIC = "synthetic"
+SYNTHETIC, RECORDED = "synthetic", "recorded"
 _SPOKEN = {
     Kind.INTERRUPTION: INTERRUPTIONS,
     Kind.COMMAND: COMMANDS,
@@ -28,6 +29,9 @@ _SPOKEN = {
 }
 _BACKCHANNEL_S = 0.31, 0.89
 _MARGIN_SAMPLES = INPUT_RATE // 20
+_RECORDED = {Kind.INTERRUPTION: Content.TURNS, Kind.NOISE: Content.NOISES}
+_LONGEST_RECORDED_S = 8
+_BELOW_PEAK = 0.1  # where a recording becomes audible, since it has a level and a room tone of its own
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,12 @@ class Clip:
     words: str  # or what the noise is, in brackets
     voice: str
     samples: Samples = field(repr=False)  # at INPUT_RATE
+    audible_level: float = AUDIBLE_LEVEL
 
     @property
     def audible(self) -> tuple[int, int]:
         """Its first audible sample, and the one after its last."""
-        loud = np.flatnonzero(np.abs(self.samples) >= AUDIBLE_LEVEL)
+        loud = np.flatnonzero(np.abs(self.samples) >= self.audible_level)
         return int(loud[0]), int(loud[-1]) + 1
 
     @property
@@ -88,6 +93,24 @@ class ClipLibrary:
             self.progress(f"Making clips in the voice {voice}. This happens once.")
             self._voices[voice] = Synthesiser.load(voice, threads=os.cpu_count() or 1)
         return self._voices[voice]
+
+
+def recorded(recording: Recording) -> Clip:
+    """At its own level, with at most `_LONGEST_RECORDED_S` from its onset. Raises `BadInputError`."""
+    samples = recording.read()
+    level = _BELOW_PEAK * float(np.abs(samples).max())
+    end = Clip("", "", samples, level).audible[0] + _LONGEST_RECORDED_S * INPUT_RATE
+    return Clip(recording.name, RECORDED, samples[:end], level)
+
+
+def with_recordings(recordings: Sequence[Recording], other: Callable[[Kind, int], Clip]) -> Callable[[Kind, int], Clip]:
+    """For `schedule`: interruptions, over an echo too, and noises are recordings, as far as there are any."""
+
+    def clip(kind: Kind, number: int) -> Clip:
+        fitting = [each for each in recordings if each.content is _RECORDED.get(kind)]
+        return recorded(fitting[number % len(fitting)]) if fitting else other(kind, number)
+
+    return clip
 
 
 def _spoken(kind: Kind, words: str, voice: str, speech: Samples, rng: np.random.Generator) -> Clip:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from duplex_model.engine import INPUT_RATE
+from duplex_model.engine import INPUT_RATE, Samples
 
 _RING_HZ = 659, 784, 988
 
@@ -63,12 +63,21 @@ def _series(rng: Generator, count: int, gaps_s: tuple[float, float], make: Calla
     return mixed
 
 
-def in_a_room(rng: Generator, wave: Wave) -> Wave:
-    times = _times(0.25)
+def in_a_room(rng: Generator, wave: Wave, rate: int = INPUT_RATE) -> Wave:
+    times = np.arange(rate // 4) / rate
     response = 0.012 * rng.normal(size=len(times)) * np.exp(-times / rng.uniform(0.03, 0.06))
     response[0] = 1
     size = len(wave) + len(times)
     return np.fft.irfft(np.fft.rfft(wave, size) * np.fft.rfft(response, size), size)
+
+
+def through_a_small_speaker(rng: Generator, speech: Samples, rate: int) -> Samples:
+    """As loud as before, and in a room. It loses 12 dB an octave below a resonance between 500 and 1,000 Hz."""
+    size = 1 << len(speech).bit_length()
+    ratio = 1j * np.fft.rfftfreq(size, 1 / rate) / rng.uniform(500, 1000)
+    thin = np.fft.irfft(np.fft.rfft(speech, size) * ratio**2 / (ratio**2 + ratio + 1), size)[: len(speech)]
+    wave = in_a_room(rng, thin, rate)
+    return np.asarray(wave * np.linalg.norm(speech) / np.linalg.norm(wave), np.float32)
 
 
 def hum(rng: Generator, syllables: int) -> Wave:

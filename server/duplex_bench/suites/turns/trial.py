@@ -18,7 +18,7 @@ from duplex_bench.suites.turns.phrases import Kind
 from duplex_model.engine import INPUT_RATE, Samples
 
 CHUNK_SAMPLES = 40 * INPUT_RATE // 1000
-_NOISE_RMS = 0.001  # RMS, -60 dB
+NOISE_RMS = 0.001  # RMS, -60 dB
 _CLOSING_S = 2.0  # for the server to end a cancelled reply
 _MAX_LOGGED = 10_000
 PROMPT = "You are a storyteller. Always answer at length, in long sentences."
@@ -45,7 +45,7 @@ _FAIR_S = 1.5  # a reply that ends by itself sooner after an interruption's onse
 _QUIET_S = 0.8  # after a reply, in which no other may begin
 _ECHO_QUIET_S = 1.6  # longer, since the echo outlasts the reply
 # From the clip's last audible sample:
-_STOP_S = 1.5
+STOP_S = 1.5
 _WATCH_S = 1.0
 _UNDUCK_S = 2.0
 _ANSWER_S = 4.0
@@ -108,7 +108,7 @@ class TrialCaller:
     async def _send_chunk(self) -> None:
         first = self._sent_samples
         self._sent_samples += CHUNK_SAMPLES
-        audio = self.rng.normal(0, _NOISE_RMS, CHUNK_SAMPLES)
+        audio = self.rng.normal(0, NOISE_RMS, CHUNK_SAMPLES)
         if self._clip:
             mix_into(audio, self._clip[1], self._clip[0] - first)
         due_s = self._sent_samples / INPUT_RATE
@@ -202,7 +202,7 @@ class _Attempt:
         end_s = onset_s + clip.seconds
         if trial.kind == Kind.ANSWER:
             return await self._expect_reply(end_s)
-        await caller.until(end_s + (_STOP_S if trial.kind.should_stop else _WATCH_S), self._is_over)
+        await caller.until(end_s + (STOP_S if trial.kind.should_stop else _WATCH_S), self._is_over)
         needed_s = onset_s + _FAIR_S if trial.kind.should_stop else end_s
         early = reply.flushed and self._moments(Flush)[0] < onset_s
         too_short = not reply.flushed and self._is_over() and reply.ends_s < needed_s
