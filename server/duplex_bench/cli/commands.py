@@ -82,6 +82,7 @@ def run(
     visitors: Annotated[int, Option(min=0, max=1000, help="Further calls that keep joining and leaving.")] = 0,
     conversation: Annotated[bool, Option("--conversation", help="Ask and interrupt over room noise.")] = False,
     extensions: Annotated[bool, Option("--browser", "--extensions", help="Converse as the web page does.")] = False,
+    webrtc: Annotated[bool, Option("--webrtc", help="Converse as the web page does, over WebRTC.")] = False,
     speech: _Speech = None,
     overload: Annotated[bool, Option("--overload", help="Offer too many calls, and judge the admission.")] = False,
     half_duplex: Annotated[bool, Option("--half-duplex", help="Take turns, and time each first audio.")] = False,
@@ -93,16 +94,21 @@ def run(
     player_buffer_ms: Annotated[int | None, Option(min=0, max=10_000, help="Default: the server's advice.")] = None,
     jitter_ms: Annotated[int, Option("--jitter", min=0, max=10_000, help="Most ms that an event is delayed.")] = 0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Picks when each call starts.")] = 0,
-    processes: Annotated[int | None, Option(min=1, help="Default: one for 32 plain calls or 16 browsers.")] = None,
+    processes: Annotated[
+        int | None, Option(min=1, help="Default: one for 32 plain calls, 16 browsers or 8 by WebRTC.")
+    ] = None,
     model: Annotated[str | None, Option(help="Passed to the server that it starts.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="Passed to the server that it starts.")] = False,
 ) -> None:
     """Run real-time calls with a duplex-server and report how late its answers come. This is the default command."""
     flags = [*context.obj, *(() if model is None else ("--model", model)), *["--random-weights"] * random_weights]
     serving = server_at(url, flags, key)
+    extensions |= webrtc
     conversation, ahead = conversation or extensions or speech is not None, start != "fresh"
     conflicts = {
         "--sweep and --variant do not combine. Run two sweeps, and give them to `compare`.": sweep and variant,
+        "--webrtc takes no --camera, --chunk-ms, --jitter or --player-buffer-ms.": webrtc
+        and (camera or chunk_ms != 40 or jitter_ms or player_buffer_ms is not None),
         "--browser and --conversation have their own audio, so no files.": conversation and (files or longest_pause_ms),
         "--camera needs files or --browser.": camera and conversation and not extensions,
         "--browser sends packets of 40 ms. Leave out --chunk-ms.": extensions and chunk_ms != 40,
@@ -117,7 +123,7 @@ def run(
     given = {each.name: context.params[each.name] for each in fields(Plan) if each.name in context.params}
     given |= {"calls": calls or 1, "processes": processes or 0, "config": _settings("--config", config)}
     given |= {"conversation": conversation, "files": () if conversation else tuple(map(str, files or [SAMPLE_CALL]))}
-    plan = Plan(**given)
+    plan = replace(Plan(**given), extensions=extensions)
     variants = {MAIN_RUN: _settings("--variant", [])} | {text: _settings("--variant", [text]) for text in variant or []}
     html = check_writable(html or (Path("sweep.html") if sweep else None))
     sources = read_sources(plan)

@@ -80,7 +80,7 @@ def _framed(size: int) -> int:
 class Connection:
     """`send` and `receive` raise `CallFailedError` once the call has ended."""
 
-    def __init__(self, socket: ClientConnection, reconnect: Callable[[], Awaitable[ClientConnection]]) -> None:
+    def __init__(self, socket: ClientConnection, reconnect: Callable[[], Awaitable[ClientConnection]] | None) -> None:
         self.created: dict[str, Any] = {}  # the server's `session.created`
         self.granted: dict[str, Any] = {}
         self.traffic = Traffic()
@@ -306,6 +306,7 @@ class Connection:
             raise CallFailedError(lost, "resume_failed") from None
 
     async def _try_resume(self) -> None:
+        assert self._reconnect  # without one, the server grants no resume
         left_s = self._heard_at + _LAST_TRIES_FROM_S - self._loop.time()
         self._socket = await asyncio.wait_for(self._reconnect(), min(SILENCE_S, max(left_s, _LAST_TRY_S)))
         names = {"session_id": self.created.get("session_id"), "resume_token": self._token}

@@ -172,6 +172,7 @@ class Parser:
         self._opus = SpeechDecoder() if formats.get("output") == "opus" else None
         self._packet_samples = formats.get("frame_ms", 0) * OUTPUT_RATE // 1000
         self._unit: int | None = None
+        self._announced = (-1, 0)  # over WebRTC: a reply, and its samples so far
         self._spoke = False
         self._samples = 0
         self._metrics: dict[str, float] = {}
@@ -200,6 +201,8 @@ class Parser:
                     yield Transcript(message["item_id"], message["text"], message["final"], _followers(message))
                 case "response.tool_call":
                     yield ToolCall(message["tool_call_id"], message["name"], message["arguments"])
+                case "playback.buffered":
+                    yield self._on_track(message["reply"], round(message["audio_ms"] * OUTPUT_RATE / 1000))
                 case "playback.duck":
                     yield Duck(message["reply"])
                 case "playback.unduck":
@@ -214,6 +217,12 @@ class Parser:
                     yield Unpaused()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CallFailedError(f"the server sent a malformed {message['type']}: {error!r}") from error
+
+    def _on_track(self, reply: int, total: int) -> Audio:
+        """Audio that a WebRTC track will bring."""
+        count = total - (self._announced[1] if self._announced[0] == reply else 0)
+        self._announced, self._samples = (reply, total), self._samples + count
+        return Audio(count, lambda: np.zeros(0, np.float32), reply)
 
     def _delta(self, delta: Mapping[str, Any]) -> Iterator[Event]:
         kind, reply = delta["kind"], delta.get("reply")

@@ -6,22 +6,23 @@ from duplex_bench.errors import CallFailedError
 from duplex_model.engine import INPUT_RATE, Samples
 
 PACKET_MS = 40
-PACKET_SAMPLES = PACKET_MS * INPUT_RATE // 1000
+TRACK_PACKET_MS = 20  # as a browser sends on a WebRTC track
 _BIT_RATE = 24_000
 
 
 class MicrophoneEncoder:
-    def __init__(self, complexity: int = 3) -> None:
+    def __init__(self, complexity: int = 3, packet_ms: int = PACKET_MS) -> None:
         import av
 
         self._codec = av.AudioCodecContext.create("libopus", "w")
         self._codec.options = {
-            "frame_duration": str(PACKET_MS),
+            "frame_duration": str(packet_ms),
             "application": "voip",
             "compression_level": str(complexity),
         }
         self._codec.sample_rate, self._codec.bit_rate = INPUT_RATE, _BIT_RATE
         self._codec.layout, self._codec.format = "mono", "flt"
+        self._packet_samples = packet_ms * INPUT_RATE // 1000
         self._held: Samples = np.zeros(0, np.float32)
 
     def encode(self, samples: Samples) -> list[bytes]:
@@ -29,9 +30,9 @@ class MicrophoneEncoder:
         import av
 
         audio = np.concatenate([self._held, samples], dtype=np.float32)
-        whole = len(audio) - len(audio) % PACKET_SAMPLES
+        whole = len(audio) - len(audio) % self._packet_samples
         self._held, packets = audio[whole:], list[bytes]()
-        for piece in audio[:whole].reshape(-1, 1, PACKET_SAMPLES):
+        for piece in audio[:whole].reshape(-1, 1, self._packet_samples):
             frame = av.AudioFrame.from_ndarray(piece, "flt", "mono")
             frame.sample_rate = INPUT_RATE
             packets += map(bytes, self._codec.encode(frame))

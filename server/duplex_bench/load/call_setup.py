@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, cast
 
 import orjson
 
@@ -16,17 +18,22 @@ from duplex_bench.client.connection import OPEN_TIMEOUT_S, Connection, leave_que
 from duplex_bench.client.events import Event, Notice, Queued, TurnEnd, UnitDone
 from duplex_bench.errors import BenchError, CallFailedError, CallRefusedError
 from duplex_bench.simulation.call_log import CallLog
-from duplex_bench.simulation.caller import BROWSER_EXTENSIONS, BrowserCaller, Caller
+from duplex_bench.simulation.caller import BROWSER_EXTENSIONS, BrowserCaller, Caller, WebRtcCaller
 from duplex_bench.simulation.clips import SILENT_UNIT, EncodedClip, camera_frame
 from duplex_bench.simulation.conversation import Conversation, Speech
 from duplex_bench.simulation.plan import FILL_UNITS, Plan
 from duplex_bench.simulation.player import Player, Room
+from duplex_bench.simulation.track_player import TrackPlayer
 from duplex_model.resources import ASSETS
 from duplex_model.speech.media import read_audio
+
+if TYPE_CHECKING:
+    from duplex_bench.client.webrtc import WebRtcConnection
 
 NOT_GRANTED = "not granted"
 RETRY_S = 1.0
 _ADMISSION_S = 300.0  # for a server that raises its limit step by step
+_NOT_ON_WEBRTC = ("audio", "resume")
 _MOST_WORDS = 1000  # within the server's limits on a text
 
 clock = time.perf_counter  # the same in every process, and finer than the event loop's
@@ -53,6 +60,9 @@ class CallOpener:
         plan, delay_ms = self.plan, self.plan.echo_delay_ms(call)
         room, rng = None if delay_ms is None else Room(delay_ms), random.Random(f"{plan.seed}/{call}/jitter")
         player = Player(plan.player_buffer_ms, room=room, jitter_ms=plan.jitter_ms, rng=rng)
+        if plan.webrtc:
+            import_module("duplex_bench.client.webrtc")  # now, or its second would count in the first call's opening
+            player = TrackPlayer(plan.player_buffer_ms, track_room=room)
         return CallLog(call, own_voice=own_voice, player=player)
 
     async def open(self, log: CallLog, all_open: Callable[[], Awaitable[object]] | None = None) -> Caller | None:
@@ -82,16 +92,16 @@ class CallOpener:
             payload["system_prompt"] = plan.prompt
         if log.own_voice:
             payload["ref_audio_base64"] = new_voice(log.call)
+        asked = {name: value for name, value in self.extensions.items() if not (plan.webrtc and name in _NOT_ON_WEBRTC)}
         if plan.extensions:
-            payload["extensions"] = self.extensions
-        video = clip.has_video if clip else plan.camera
-        opened = await Connection.open(self.address, video, payload, half_duplex=plan.half_duplex, on_queued=on_queued)
+            payload["extensions"] = asked
+        opened = await self._open(payload, clip.has_video if clip else plan.camera, on_queued)
         log.open_ms = round(1000 * (clock() - began_s), 2)
         if plan.extensions:
-            if opened.granted.get("audio") != self.extensions["audio"]:
+            if opened.granted.get("audio") != asked.get("audio"):
                 await opened.close()
                 raise CallFailedError("the server did not grant Opus both ways")
-            log.warnings.update(f"{NOT_GRANTED}: {name}" for name in self.extensions if not opened.granted.get(name))
+            log.warnings.update(f"{NOT_GRANTED}: {name}" for name in asked if not opened.granted.get(name))
         return opened
 
     def caller(self, connection: Connection, log: CallLog) -> Caller:
@@ -100,9 +110,20 @@ class CallOpener:
             return Caller(connection, self.sources[log.call % len(self.sources)], plan, log, clock)
         conversation = Conversation(self.sources, plan, log.call, log.units_due(plan))
         log.said = conversation.utterances
+        if plan.webrtc:
+            return WebRtcCaller(cast("WebRtcConnection", connection), conversation, plan, log, clock)
         if plan.extensions:
             return BrowserCaller(connection, conversation, plan, log, clock, camera_frame() if plan.camera else None)
         return Caller(connection, conversation, plan, log, clock)
+
+    async def _open(self, payload: dict[str, object], video: bool, on_queued: Callable[[Queued], object]) -> Connection:
+        if not self.plan.webrtc:
+            half_duplex = self.plan.half_duplex
+            return await Connection.open(self.address, video, payload, half_duplex=half_duplex, on_queued=on_queued)
+        from duplex_bench.client.webrtc import WebRtcConnection
+
+        await (connection := WebRtcConnection(self.address)).start(payload, on_queued)
+        return connection
 
     def _clip(self, log: CallLog) -> EncodedClip | None:
         return None if isinstance(self.sources, Speech) else self.sources[log.call % len(self.sources)]

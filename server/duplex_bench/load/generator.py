@@ -71,6 +71,7 @@ Wait = Callable[[float], bool]
 
 def default_processes(plan: Plan) -> int:
     share = _CALLS_PER_PROCESS // 2 if plan.extensions else _CALLS_PER_PROCESS  # Opus and echoes cost more
+    share //= 1 + plan.webrtc  # and so does aiortc
     return min(-(-plan.calls // share), os.cpu_count() or 1)
 
 

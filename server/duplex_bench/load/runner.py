@@ -6,6 +6,7 @@ from pathlib import Path
 from threading import Thread
 
 from duplex_bench.client.address import Address, ServerStatus
+from duplex_bench.client.opus import TRACK_PACKET_MS
 from duplex_bench.errors import BenchError
 from duplex_bench.load.call_setup import CallOpener, Sources
 from duplex_bench.load.chats import ChatLoad
@@ -49,6 +50,8 @@ class Runner:
             if self.server.engine.get("name") != "minicpmo":
                 raise BenchError(f"--start {plan.start} is for MiniCPM-o, and the server has another engine.")
             plan = replace(plan, window_tokens=self.server.engine["details"]["window_tokens"])
+        if plan.webrtc:
+            plan = replace(plan, chunk_ms=TRACK_PACKET_MS, player_buffer_ms=self.server.playback_buffer_ms)
         if plan.half_duplex:
             if not self.server.engine.get("speech"):
                 raise BenchError("--half-duplex times the first audio, and the server has speech off.")

@@ -47,6 +47,7 @@ def conditions(report: Report) -> Facts:
     calls = f"{'up to ' * bool(report.sweep)}{_count(report.runs[-1].plan.calls, 'call')}"
     manner = [_STARTS[plan.start], "in half-duplex" * plan.half_duplex, "each in its own voice" * plan.own_voices]
     manner += ["as browsers, with every extension" * plan.extensions, "offered as an overload" * plan.overload]
+    manner.append("over WebRTC" * plan.webrtc)
     yield "Load", ", ".join([f"{calls} for {timing}", *filter(None, manner), f"seed {plan.seed}"])
     pauses = [] if plan.longest_pause_ms is None else [f"pauses cut to {plan.longest_pause_ms} ms"]
     speech = [f"{plan.speech or 'the shipped speech'} over room noise at {NOISE_DBFS} dBFS"] * plan.conversation
@@ -105,6 +106,8 @@ def outcome(run: Run) -> Facts:
         yield "Loop lag", f"a typical second's worst: {', '.join(loops)}"
     if uses := [f"{name} {use.mean:.2f} ({use.worst_second:.2f})" for name, use in run.cpu_cores.items()]:
         yield "CPU", f"mean cores (worst second): {', '.join(uses)}"
+    if run.front_end_ms is not None:
+        yield "", front_end_figures(run.front_end_ms)
     if delay := generator.send_delay_ms:
         late = f"{generator.late_sends} of {delay.count} sends over {LATE_SEND_MS:g} ms late"
         yield "Generator", f"{late} (p99 {delay.p99:.1f} ms, max {delay.max:.1f} ms)"
@@ -116,6 +119,10 @@ def outcome(run: Run) -> Facts:
     if overload := run.overload:
         yield "Overload", overload_figures(overload)
         yield "", f"NOT MET: {'; '.join(overload.faults)}" if overload.faults else "met"
+
+
+def front_end_figures(front_end_ms: float) -> str:
+    return f"the front ends took {front_end_ms:.1f} ms a second for each call"
 
 
 def gap_figures(playback: Playback) -> str:

@@ -138,7 +138,7 @@ class ExtensionCounts:
 
 @dataclass(frozen=True)
 class Wire:
-    """Of one call, on average: WebSocket frames with their headers."""
+    """Of one call, on average: WebSocket frames with their headers, or WebRTC's UDP payloads."""
 
     up_bytes_per_s: float
     down_bytes_per_s: float
@@ -189,6 +189,15 @@ class Run:
     def lost_calls(self) -> int:
         """Refused or failed."""
         return self.plan.calls - self.outcomes["completed"]
+
+    @property
+    def front_end_ms(self) -> float | None:
+        """The front ends' CPU in each second of a call. A small server has none, and carries its calls itself."""
+        uses = [use for name, use in self.cpu_cores.items() if name.startswith("frontend")]
+        uses = uses or [use for name, use in self.cpu_cores.items() if name == "server"]
+        if not uses or self.lost_calls or self.plan.overload:
+            return None
+        return 1000 * sum(use.mean for use in uses) / (self.plan.calls + self.plan.visitors)
 
     @property
     def fell_short(self) -> bool:

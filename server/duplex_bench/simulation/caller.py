@@ -5,16 +5,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from duplex_bench.client.connection import Connection, Traffic
 from duplex_bench.client.events import IMAGE, OPUS, Audio
-from duplex_bench.client.opus import PACKET_MS, PACKET_SAMPLES, MicrophoneEncoder
+from duplex_bench.client.opus import PACKET_MS, TRACK_PACKET_MS, MicrophoneEncoder
 from duplex_bench.errors import CallFailedError
 from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.simulation.clips import SILENT_UNIT, UNIT_SAMPLES, EncodedClip, append_message
 from duplex_bench.simulation.conversation import Conversation
 from duplex_bench.simulation.plan import Plan
+from duplex_bench.simulation.player import Room
+from duplex_bench.simulation.track_player import TrackPlayer
 from duplex_model.engine import INPUT_RATE
+
+if TYPE_CHECKING:
+    from duplex_bench.client.webrtc import WebRtcConnection
 
 ANSWER_TIMEOUT_S = 10.0  # how long answers may still come after the last unit was due to be sent
 BROWSER_EXTENSIONS = {
@@ -24,7 +30,7 @@ BROWSER_EXTENSIONS = {
     "pause": True,
     "resume": True,
 }
-_MOST_PACKETS_AHEAD = 5  # more would hold up the other calls' sends
+_MOST_AHEAD_MS = 200  # more would hold up the other calls' sends
 
 Clock = Callable[[], float]
 
@@ -121,13 +127,16 @@ class BrowserCaller(Caller):
     def _message(self, first: int, from_s: float) -> bytes:
         """The echo is known as far ahead as its delay, and packets cost less when several are encoded together."""
         if not self._packets:
-            room = self.log.player.room
+            room, packet_ms = self._room(), self.plan.chunk_ms
             assert room
-            count = PACKET_SAMPLES * min(max(1, room.delay_ms // PACKET_MS), _MOST_PACKETS_AHEAD)
+            count = self.plan.chunk_samples * max(1, min(room.delay_ms, _MOST_AHEAD_MS) // packet_ms)
             self._packets = self._encoder.encode(
                 (self.source.read(first, count) + room.echo(from_s, count)).clip(-1, 1)
             )
         return self._packets.pop(0)
+
+    def _room(self) -> Room | None:
+        return self.log.player.room
 
     async def _write(self, message: bytes, at_s: float) -> None:
         await self.connection.send_frame(OPUS, message)
@@ -136,3 +145,26 @@ class BrowserCaller(Caller):
             await self.connection.send_frame(IMAGE, self.frame)
         if progress := self.log.player.due_ack(at_s):
             await self.connection.send(b'{"type":"playback.ack","reply":%d,"played_ms":%d}' % progress)
+
+
+@dataclass
+class WebRtcCaller(BrowserCaller):
+    """A browser whose audio is on tracks. The server is its player, so it reports no playback."""
+
+    connection: "WebRtcConnection"
+    _encoder: MicrophoneEncoder = field(default_factory=partial(MicrophoneEncoder, 1, TRACK_PACKET_MS))
+
+    async def run(self, start_s: float, *, goodbye: bool = True) -> None:
+        player = self._player()
+        self.connection.on_sound = lambda samples: player.on_track(self.clock() - start_s, samples)
+        await super().run(start_s, goodbye=goodbye)
+
+    def _player(self) -> TrackPlayer:
+        assert isinstance(self.log.player, TrackPlayer)
+        return self.log.player
+
+    def _room(self) -> Room | None:
+        return self._player().track_room
+
+    async def _write(self, message: bytes, at_s: float) -> None:
+        self.connection.send_packet(message)

@@ -41,6 +41,7 @@ class Plan:
     conversation: bool = False  # the callers keep time with the script, and play no files
     speech: str | None = None  # the folder of their recordings; None: the shipped ones
     overload: bool = False
+    webrtc: bool = False  # the browsers call by WebRTC
 
     @property
     def chunk_samples(self) -> int:

@@ -79,6 +79,8 @@ def _figures(report: Report) -> str:
         figures += [summary.cut_figures(turns), *[summary.transcript_figures(turns)] * run.plan.extensions]
     if busiest := _busiest_front_end(run):
         figures.append(f"busiest front end {busiest.mean:.2f} cores, {busiest.worst_second:.2f} in its worst second")
+    if run.front_end_ms is not None:
+        figures.append(summary.front_end_figures(run.front_end_ms))
     return "; ".join([*figures, *_shortfalls(run)])
 
 
@@ -207,6 +209,9 @@ ROWS: dict[str, Row] = {
         "1 plain call, barge-in off", _QUICK_SPEAK, _LONG, _load(1, start="midcall", **_CLIP), _one_call
     ),
     "64": Row("64 calls, full 4000-token windows", "p99 ≤ 500 ms", _LONG, _load(64), _p99_500),
+    "webrtc": Row(
+        "64 calls over WebRTC, full 4000-token windows", _FEW_MISSES, _LONG, _load(64, webrtc=True), _few_misses
+    ),
     "video": Row("48 calls, a 640x480 frame every second", _FEW_MISSES, _LONG, _load(48, camera=True), _few_misses),
     "visitors": Row(
         "64 calls, and 8 that join and leave", "no miss", _LONG, _load(64, visitors=8), _undisturbed, from_disk=True

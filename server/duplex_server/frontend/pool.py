@@ -24,7 +24,7 @@ from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-_CALLS_PER_FRONT_END = 12  # a browser's call takes about 4% of a core
+_CALLS_PER_FRONT_END = 8  # a browser's call takes 4 to 5% of a core by WebSocket, and half as much again by WebRTC
 _START_TIMEOUT_S = 120.0
 _CONNECT_TIMEOUT_S = 5.0
 _RESTART_S = 1.0

@@ -52,6 +52,16 @@ def test_a_load_with_every_extension(server, tmp_path):
     assert "2 calls with an echo Wire" in done.stdout
 
 
+def test_a_load_over_webrtc(server, tmp_path):
+    load = "--webrtc", "--calls", 2, "--config", "force_listen_count=0", "--warmup", 0, "--seconds", 2
+    done, result = bench(tmp_path, "--url", server.url, *load)
+    (run,) = result["runs"]
+    assert (done.returncode, run["warnings"], run["speak"]["units"]) == (0, {}, 4)
+    assert (run["plan"]["chunk_ms"], run["playback"]["replies"] >= 2, run["speech_s"] > 1) == (20, True, True)
+    assert 1000 < run["wire"]["up_bytes_per_s"] < 20_000
+    assert "with every extension, over WebRTC" in done.stdout
+
+
 def test_chats_of_the_size_asked_run_beside_a_call(server, tmp_path):
     done, result = bench(tmp_path, "--url", server.url, "--chat-tokens", 700, "--warmup", 0, "--seconds", 1)
     chats = result["runs"][0]["chats"]

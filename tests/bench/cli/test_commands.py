@@ -340,6 +340,8 @@ def test_a_run_that_is_stopped_leaves_no_process():
         (["--conversation", "--camera"], "--camera needs"),
         (["--browser", "a.wav"], "have their own audio"),
         (["--extensions", "--chunk-ms", "20"], "packets of 40 ms"),
+        (["--webrtc", "--camera"], "--webrtc takes no --camera"),
+        (["--webrtc", "a.wav"], "have their own audio"),
         (["--speech", "absent"], "Cannot read the folder 'absent'"),
         (["--speech", "."], "has no audio file"),
         (["--overload", "--sweep"], "--overload needs"),

@@ -56,6 +56,16 @@ def test_front_ends_are_judged_by_their_mean_cpu_use(seconds, expected):
     assert met("256-plain", cpu_cores=build_run("main", PLAN, [CallLog(0)], None, readings).cpu_cores) == expected
 
 
+@pytest.mark.parametrize(
+    ("cores", "expected"),
+    [({"server": 0.1}, 50), ({"server": 0.5, "frontend1": 0.1, "frontend2": 0.02}, 60), ({}, None)],
+)
+def test_the_front_ends_cpu_is_shared_out_over_the_calls(cores, expected):
+    readings = [Reading(1, {f"{name}_cpu_cores": used for name, used in cores.items()})]
+    run = build_run("main", replace(PLAN, calls=2), [CallLog(0), CallLog(1)], None, readings)
+    assert run.front_end_ms == pytest.approx(expected)
+
+
 def test_a_row_that_turns_something_off_says_so():
     base = replace(PLAN, extensions=True, conversation=True, files=())
     for name, row in ROWS.items():

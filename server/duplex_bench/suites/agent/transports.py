@@ -8,22 +8,20 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-import httpx
 import numpy as np
 import orjson
-from aiortc import RTCBundlePolicy, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 
 from duplex_bench.client.address import Address
 from duplex_bench.client.connection import open_socket
+from duplex_bench.client.webrtc import PeerCall
 from duplex_bench.simulation.player import AUDIBLE_LEVEL
+from duplex_bench.simulation.track_player import JITTER_BUFFER_S
 from duplex_bench.suites.agent.events import send
 from duplex_bench.suites.agent.lossy_link import FAR, NEAR, LinkTrial
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
 from duplex_server.protocols.wire_json import base64_text
-from duplex_server.transports.webrtc import ice
 from duplex_server.transports.webrtc.audio import Player
-from duplex_server.transports.webrtc.peer import take_audio
 
 QUESTIONS = {  # each with a word of its answer
     "What is the capital of France?": "paris",
@@ -39,18 +37,17 @@ QUESTIONS = {  # each with a word of its answer
     "Which planet is the largest?": "jupiter",
     "What is frozen water called?": "ice",
 }
-BUFFER_S = 0.1
 _QUERY = "model=any&max_turn_tokens=16"  # so that no answer runs into the next question
 _FRAME_S, _PATIENCE_S, _QUIET_S = 0.02, 15, 1.0
 
 
 def played(pieces: Sequence[tuple[float, Samples]]) -> tuple[float, float, int] | None:
-    """When a reply's sound begins and ends at a player that buffers `BUFFER_S`, and how often that runs dry."""
+    """When a reply's sound begins and ends at a player that buffers `JITTER_BUFFER_S`, and how often that runs dry."""
     audible = [at for at, (_, samples) in enumerate(pieces) if np.abs(samples).max(initial=0) >= AUDIBLE_LEVEL]
     if not audible:
         return None
     arrival, first = pieces[audible[0]]
-    free_at, gaps = arrival + BUFFER_S, 0
+    free_at, gaps = arrival + JITTER_BUFFER_S, 0
     began = free_at + int(np.argmax(np.abs(first) >= AUDIBLE_LEVEL)) / OUTPUT_RATE
     for arrival, samples in pieces[audible[0] : audible[-1] + 1]:
         gaps, free_at = gaps + (arrival > free_at), max(free_at, arrival) + len(samples) / OUTPUT_RATE
@@ -109,21 +106,13 @@ async def _by_websocket(address: Address, call: _Call) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _by_webrtc(address: Address, call: _Call) -> AsyncIterator[None]:
-    connection = RTCPeerConnection(RTCConfiguration([], bundlePolicy=RTCBundlePolicy.MAX_BUNDLE))
+    peer = PeerCall(call.microphone, NEAR, call.on_sound)
     try:
-        sender = connection.addTrack(call.microphone)
-        ice.listen_at(sender.transport.transport._connection, ice.UdpAddress(NEAR, NEAR))
-        take_audio(connection.getReceivers()[0], call.on_sound)
-        connection.createDataChannel("oai-events").on("message", call.on_text)
-        await connection.setLocalDescription()
-        async with httpx.AsyncClient(trust_env=False, headers=address.headers, timeout=_PATIENCE_S) as http:
-            url = f"{address.http_url}/v1/realtime/calls?{_QUERY}"
-            answer = await http.post(url, content=connection.localDescription.sdp)
-        sdp = answer.raise_for_status().text.replace("127.0.0.1", FAR)
-        await connection.setRemoteDescription(RTCSessionDescription(sdp, "answer"))
+        peer.channel.on("message", call.on_text)
+        await peer.accept((await peer.offer(address, _QUERY)).replace("127.0.0.1", FAR))
         yield
     finally:
-        await connection.close()
+        await peer.connection.close()
 
 
 async def converse(server: Address, transport: str, loss: float, speech: Sequence[Samples]) -> AsyncIterator[LinkTrial]:
