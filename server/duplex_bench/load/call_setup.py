@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 import orjson
@@ -61,7 +60,6 @@ class CallOpener:
         room, rng = None if delay_ms is None else Room(delay_ms), random.Random(f"{plan.seed}/{call}/jitter")
         player = Player(plan.player_buffer_ms, room=room, jitter_ms=plan.jitter_ms, rng=rng)
         if plan.webrtc:
-            import_module("duplex_bench.client.webrtc")  # now, or its second would count in the first call's opening
             player = TrackPlayer(plan.player_buffer_ms, track_room=room)
         return CallLog(call, own_voice=own_voice, player=player)
 

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection as Pipe
 from typing import TypeVar
 
@@ -145,9 +146,16 @@ def run_load(opener: CallOpener, on_start: Callable[[int, float], None]) -> tupl
         readings.append(Reading(0, {}, ask_metrics(opener.address, METRICS)))
     job = _offer_calls if plan.overload else _run_calls
     jobs: list[Job[_Share]] = [partial(job, opener, calls) for calls in calls_by_process(plan)]
-    shares = run_jobs(jobs + [partial(_run_visits, opener)] * bool(plan.visitors), read_gauges)
+    jobs += [partial(_run_visits, opener)] * bool(plan.visitors)
+    shares = run_jobs([partial(_with_webrtc, each) for each in jobs] if plan.webrtc else jobs, read_gauges)
     logs = sorted((log for share, _ in shares for log in share), key=lambda log: log.call)
     return logs, readings, round(sum(cores for _, cores in shares), 3)
+
+
+async def _with_webrtc(job: Job[_Share], worker: Worker) -> _Share:
+    for name in ("duplex_bench.client.webrtc", "httpcore"):  # or a first call would import them during the run
+        import_module(name)
+    return await job(worker)
 
 
 async def _cores_used(*calls: Awaitable[None]) -> float:
