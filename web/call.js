@@ -1,4 +1,5 @@
 import { AudioDevices } from "./audio/devices.js";
+import { EarlySpeech } from "./audio/early-speech.js";
 import { Progress } from "./audio/progress.js";
 import { CallError } from "./call-error.js";
 import { Transcript } from "./calls/transcript.js";
@@ -20,6 +21,7 @@ const CONNECTING_MS = 60_000; // with time to upload a voice on a slow line
  * @property {Exclude<Phase, "live"> | "listening" | "thinking" | "speaking" | "paused"} state
  * @property {boolean} muted
  * @property {boolean} paused
+ * @property {boolean} overWebRtc
  * @property {number} queuePosition
  * @property {CallError} [microphoneProblem] which makes it a typed call
  */
@@ -37,10 +39,17 @@ const CONNECTING_MS = 60_000; // with time to upload a voice on a slow line
  */
 
 /**
+ * @typedef {object} Start
+ * @property {boolean} transcribed
+ * @property {string} [fallback] why the call is on the WebSocket, and not on WebRTC
+ * @property {boolean} unheard the caller spoke too early
+ */
+
+/**
  * @typedef {object} Plan
  * @property {string} [token]
  * @property {() => Promise<Options>} options as the settings are now
- * @property {(transcript: Transcript, transcribed: boolean, ending: AbortSignal) => import("./calls/recorder.js").Recorder} record
+ * @property {(transcript: Transcript, start: Start, ending: AbortSignal) => import("./calls/recorder.js").Recorder} record
  */
 
 /** Joins the audio devices and the camera to the server for one call. Construct it during a click. */
@@ -82,6 +91,8 @@ export class Call {
   #writing = false;
   #playing = false;
   #samplesToFrame = 0;
+  #overWebRtc = false;
+  #early = new EarlySpeech();
 
   /**
    * @param {CallListener} listener
@@ -93,6 +104,7 @@ export class Call {
     this.#devices = new AudioDevices({
       onCapture: (microphone, loudspeaker) => this.#capture(microphone, loudspeaker),
       onPlayer: (status) => {
+        if (this.#overWebRtc) return;
         this.#progress.update(status, this.#devices.outputLatencyMs);
         this.transcript.notePlayed(status);
         listener.onPlayer(status);
@@ -144,8 +156,9 @@ export class Call {
     const options = await this.#plan.options().catch((error) => this.end(CallError.from(error)));
     if (!options || request !== this.#configurations || !this.active) return;
     if (this.#client && !this.#client.configure(options)) return;
-    // These two are in the socket's address, so a change takes another socket.
-    const moved = options.halfDuplex !== this.#options.halfDuplex || options.agent !== this.#options.agent;
+    // A change to one of these takes another connection.
+    const fixed = /** @type {const} */ (["halfDuplex", "agent", "transport"]);
+    const moved = fixed.some((name) => options[name] !== this.#options[name]);
     if (!this.#client || moved) this.#connect(options);
   }
 
@@ -232,6 +245,7 @@ export class Call {
     };
     this.#client?.close();
     this.#options = { ...options, key: this.#plan?.token, video: this.#camera.source !== null };
+    if (options.transport === "webrtc") this.#options.microphone = this.#devices.microphoneTrack();
     this.#client = new RealtimeClient(location.href, onEvent, this.#options);
     this.#endUnlessHeardWithin(CONNECTING_MS, "unreachable");
     this.#report("connecting");
@@ -249,13 +263,20 @@ export class Call {
   }
 
   /** @param {Extract<ClientEvent, {type: "ready"}>} ready */
-  #begin({ engine, extensions }) {
+  #begin({ engine, extensions, transport, fallback }) {
+    this.#overWebRtc = transport === "webrtc";
     clearTimeout(this.#watchdog);
     const ms = engine.playback_buffer_ms;
     if (typeof ms === "number") this.#devices.tellPlayer({ type: "lead", ms });
     this.#expectation.fullDuplex = engine.name === "minicpmo" && !this.#options.halfDuplex;
-    this.recorder = this.#plan?.record(this.transcript, Boolean(extensions.transcripts), this.#ending.signal);
+    const early = this.#overWebRtc ? null : this.#early.take(); // a track cannot carry sound late
+    const unheard = this.#early.spoken && !early;
+    const start = { transcribed: Boolean(extensions.transcripts), fallback, unheard };
+    this.recorder = this.#plan?.record(this.transcript, start, this.#ending.signal);
     this.#phase = "live";
+    if (!early) return;
+    this.recorder?.addSound(early, new Float32Array(early.length));
+    this.#client?.sendAudio(early);
   }
 
   /** @param {ClientEvent} event */
@@ -264,6 +285,7 @@ export class Call {
       case "queued":
         this.#phase = "queued";
         this.#queuePosition = event.position;
+        this.#early.forget();
         this.#endUnlessHeardWithin(QUEUE_SILENCE_MS, "queue_lost");
         break;
       case "admitted":
@@ -291,6 +313,17 @@ export class Call {
         this.#writing = true;
         if (event.type === "audio") this.#devices.tellPlayer(event);
         break;
+      case "track":
+        this.#devices.playTrack(event.track);
+        break;
+      case "buffered":
+        this.#latestReply = event.reply;
+        this.#writing = this.#playing = true;
+        break;
+      case "played":
+        this.#playing = event.playing;
+        this.transcript.notePlayed({ ...event, playedMs: event.ms });
+        break;
       case "duck":
       case "unduck":
         this.#devices.tellPlayer(event);
@@ -303,6 +336,7 @@ export class Call {
         break;
       case "failure":
         if (event.code === "server_hangup") return this.end();
+        if (this.#overWebRtc) this.transcript.markUnsent(this.#client?.textsDelivered);
         this.end(new CallError(event.code, event.message, event.retry_after_s));
     }
   }
@@ -320,9 +354,13 @@ export class Call {
    * @param {Float32Array} loudspeaker
    */
   #capture(microphone, loudspeaker) {
-    this.#listener.onLevels(loudness(microphone), loudness(loudspeaker));
+    const level = loudness(microphone);
+    this.#listener.onLevels(level, loudness(loudspeaker));
+    if (this.#phase === "connecting" && this.#options.transport === "webrtc")
+      this.#early.add(microphone, level);
     if (this.#paused || (this.#phase !== "live" && this.#phase !== "reconnecting")) return;
     this.recorder?.addSound(microphone, loudspeaker);
+    if (this.#overWebRtc) return this.#client?.setCamera(this.#camera.track);
     this.#client?.sendAudio(microphone);
     void this.#sendPicture(microphone.length);
   }
@@ -348,6 +386,7 @@ export class Call {
       state: phase === "live" ? live : phase,
       muted: this.#muted,
       paused: this.#paused,
+      overWebRtc: this.#overWebRtc,
       queuePosition: this.#queuePosition,
       microphoneProblem: this.#microphoneProblem,
     });

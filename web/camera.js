@@ -70,6 +70,10 @@ export class Camera {
     return this.source === "user" || this.source === "environment";
   }
 
+  get track() {
+    return this.#stream?.getTracks()[0] ?? null;
+  }
+
   /** Turns to the other side, or where cameras have no sides, as on a desktop, to the next one. */
   async flip() {
     const { facingMode, deviceId } = this.#stream?.getTracks()[0].getSettings() ?? {};

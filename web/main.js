@@ -15,7 +15,9 @@ import {
   explainGoneVoice,
   explainStore,
   explainWarning,
+  explainWebSocket,
   NOT_A_KEY,
+  SPOKE_TOO_EARLY,
   UNTRANSCRIBED,
 } from "./ui/explain.js";
 import { RecentList } from "./ui/recent-list.js";
@@ -94,12 +96,14 @@ function plan({ engine, token }, earlier) {
         engine.voice_cloning && !settings.agent ? await voices.forCall(settings.values.voice) : undefined;
       return { ...settings.optionsFor(engine), voice, history };
     },
-    record(transcript, transcribed, ending) {
+    record(transcript, { transcribed, fallback, unheard }, ending) {
       // Not before now, so that a failed attempt to call again leaves the last call's text to read.
       view.notices.stand("store", "");
       view.showConversation(earlier?.turns ?? []);
       const { voice } = settings.values;
       const caveats = [
+        fallback && explainWebSocket(fallback),
+        unheard && SPOKE_TOO_EARLY,
         engine.voice_cloning && !settings.agent && voices.isGone(voice) && explainGoneVoice(nameOf(voice)),
         !whole && explainWarning({ code: "context_trimmed", message: "" }),
         earlier?.calls.some((each) => !each.transcribed) && UNTRANSCRIBED,

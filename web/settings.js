@@ -22,6 +22,7 @@ const DEFAULTS = {
   microphone: "",
   loudspeaker: "",
   camera: "",
+  webrtc: false,
 };
 
 /** @typedef {typeof DEFAULTS} Values */
@@ -46,6 +47,7 @@ const CHECKS = {
   microphone: isText,
   loudspeaker: isText,
   camera: isText,
+  webrtc: (value) => typeof value === "boolean",
 };
 
 /** @type {Map<string | undefined, "end_of_turn_ms" | "listen_prob_scale">} */
@@ -141,7 +143,8 @@ export class Settings {
       if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
     }
     const halfDuplex = this.halfDuplex(engine) || undefined;
-    const common = { settings, halfDuplex, transcripts: engine.transcripts };
+    const transport = this.values.webrtc && { transport: /** @type {const} */ ("webrtc") };
+    const common = { settings, halfDuplex, transcripts: engine.transcripts, ...transport };
     if (this.agent) return { agent: this.agent, ...common };
     const { language } = this.preset(engine);
     if (language) settings.language = language;

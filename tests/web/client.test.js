@@ -10,7 +10,7 @@ test("the public names are those of the manual", () => {
   assert.deepEqual(Object.keys(library), ["INPUT_RATE", "OUTPUT_RATE", "RealtimeClient"]);
   assert.deepEqual(Object.getOwnPropertyNames(library.RealtimeClient.prototype).sort(), [
     ...["close", "configure", "constructor", "history", "interrupt", "pause", "reportPlayed", "respond"],
-    ...["sendAudio", "sendImage", "sendText", "sendToolResult", "textsDelivered", "unpause"],
+    ...["sendAudio", "sendImage", "sendText", "sendToolResult", "setCamera", "textsDelivered", "unpause"],
   ]);
 });
 
@@ -69,7 +69,7 @@ test("init waits for the queue, however long, and audio for the session", async 
     { type: "queued", position: 2 },
     { type: "queued", position: 1 },
     { type: "admitted" },
-    { type: "ready", engine: { speech: false }, extensions: {}, recording: false },
+    { type: "ready", engine: { speech: false }, extensions: {}, recording: false, transport: "websocket" },
   ]);
 });
 

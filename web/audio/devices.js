@@ -44,6 +44,10 @@ export class AudioDevices {
   #capture;
   /** @type {AudioWorkletNode | undefined} */
   #player;
+  /** @type {MediaStreamAudioDestinationNode | undefined} */
+  #outgoing;
+  /** @type {{element: HTMLAudioElement, source: MediaStreamAudioSourceNode} | undefined} */
+  #incoming;
 
   /** @param {DeviceListener} listener */
   constructor(listener) {
@@ -59,6 +63,29 @@ export class AudioDevices {
   get outputLatencyMs() {
     if (LATENCY_UNREADABLE) return USUAL_LATENCY_MS;
     return 1000 * (this.#context.baseLatency + (this.#context.outputLatency ?? 0));
+  }
+
+  /** The microphone as one track, which lasts through a change of device and is silent without one. */
+  microphoneTrack() {
+    if (!this.#outgoing) {
+      this.#outgoing = new MediaStreamAudioDestinationNode(this.#context, { channelCount: 1 });
+      this.#capture?.connect(this.#outgoing); // its silence keeps the track running
+      this.#source?.connect(this.#outgoing);
+    }
+    return this.#outgoing.stream.getTracks()[0];
+  }
+
+  /** @param {MediaStreamTrack} track is played as the player is, so it has the same loudspeaker and is captured too */
+  playTrack(track) {
+    if (this.#closed || !this.#capture) return;
+    this.#releaseTrack();
+    const srcObject = new MediaStream([track]);
+    // Chromium gives Web Audio a remote track's sound only while an element plays it.
+    const element = Object.assign(new Audio(), { srcObject, muted: true, autoplay: true });
+    const source = this.#context.createMediaStreamSource(srcObject);
+    source.connect(this.#context.destination);
+    source.connect(this.#capture, 0, 1);
+    this.#incoming = { element, source };
   }
 
   /** Until there is a microphone, silence is captured. */
@@ -101,6 +128,7 @@ export class AudioDevices {
     stream.getTracks()[0].onended = () => this.#listener.onMicrophoneLost(new CallError("microphone_lost"));
     this.#source = this.#context.createMediaStreamSource(stream);
     this.#source.connect(this.#capture);
+    if (this.#outgoing) this.#source.connect(this.#outgoing);
     this.mute(this.#muted);
   }
 
@@ -133,7 +161,14 @@ export class AudioDevices {
     if (this.#closed) return;
     this.#closed = true;
     this.#releaseMicrophone();
+    this.#releaseTrack();
     void this.#context.close();
+  }
+
+  #releaseTrack() {
+    if (!this.#incoming) return;
+    this.#incoming.source.disconnect();
+    this.#incoming.element.srcObject = null;
   }
 
   #releaseMicrophone() {

@@ -72,6 +72,9 @@ export class Transcript {
       case "audio":
         this.#speechOf(event.reply).audioMs += (1000 * event.samples.length) / OUTPUT_RATE;
         return;
+      case "buffered":
+        this.#speechOf(event.reply).audioMs = event.ms;
+        return;
       case "reply_end":
         return this.#endReply(event.reply, event.incomplete);
       case "flush":

@@ -2,6 +2,7 @@ import { History } from "./history.js";
 import { fitsSubprotocol, isKey, requestToken } from "./keys.js";
 import { Link } from "./link.js";
 import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
+import { PeerLink } from "./peer-link.js";
 import { INPUT_RATE } from "./rates.js";
 import { fromBase64, fromPcm16, IMAGE, OPUS, PCM16, toBase64, toPcm16 } from "./wire.js";
 
@@ -17,7 +18,13 @@ const REPLY_MODULUS = 2 ** 16;
 /** One call, which starts connecting at once. */
 export class RealtimeClient {
   #onEvent;
+  /** @type {Link | PeerLink} */
   #link;
+  /** @type {string | undefined} why WebRTC was given up */
+  #fallback;
+  /** @type {Record<"audio" | "video", MediaStreamTrack | null>} */
+  #tracks = { audio: null, video: null };
+  #paused = false;
   /** @type {object | null} of `session.init`, until that is sent */
   #payload = {};
   #queued = false;
@@ -52,18 +59,32 @@ export class RealtimeClient {
     const mode = halfDuplex ? "half_duplex" : video ? "video" : "audio";
     const url = new URL(`v1/realtime?mode=${mode}`, address);
     if (agent) url.searchParams.set("agent", agent);
-    url.protocol = url.protocol.replace("http", "ws");
     this.#onEvent = onEvent;
     this.#history = new History(options.history ?? []);
     this.#transcripts = options.transcripts ?? Boolean(options.history);
-    this.#link = new Link(url.href, WebSocket, {
+    this.#tracks.audio = options.microphone ?? null;
+    /** @type {import("./link.js").LinkListener} */
+    const listener = {
       onMessage: (message) => this.#receive(message),
       onUnreadable: () => this.#warnUnreadable(),
-      onConnection: (connected) => this.#emit({ type: connected ? "resumed" : "reconnecting" }),
+      onConnection: (connected) => this.#noteConnection(connected),
       onLost: (code) => this.#fail(code),
-    });
+    };
+    const newSocket = () => new Link(url.href.replace(/^http/, "ws"), WebSocket, listener);
+    const open = () =>
+      this.#open(address, url, options).catch((error) => this.#fail("unreachable", String(error)));
+    /** @param {string} reason */
+    const onBlocked = (reason) => {
+      this.#fallback = reason;
+      this.#link = newSocket();
+      void open();
+    };
+    this.#link =
+      options.transport === "webrtc"
+        ? new PeerLink({ ...listener, onBlocked, onTrack: (track) => this.#emit({ type: "track", track }) })
+        : newSocket();
     this.configure(options);
-    this.#open(address, options).catch((error) => this.#fail("unreachable", String(error)));
+    void open();
   }
 
   /** The conversation so far, for the next call's `history`. It can still be read after the call. */
@@ -96,26 +117,36 @@ export class RealtimeClient {
 
   /**
    * Audio is dropped before the call is ready. While the connection is lost or slow, it is kept and sent late.
+   * WebRTC sends the microphone's track instead.
    *
    * @param {Float32Array} samples at `INPUT_RATE`
    */
   sendAudio(samples) {
-    if (this.#state !== "live" || !samples.length) return;
+    const link = this.#link;
+    if (this.#state !== "live" || !samples.length || link instanceof PeerLink) return;
     this.#hasSpoken ||= samples.some(Boolean);
-    const full = this.#link.audioBacklog >= (this.#stalledSamples ? DRAINED_BACKLOG : 1);
-    if (full || this.#behind) return this.#stall(samples.length);
+    const full = link.audioBacklog >= (this.#stalledSamples ? DRAINED_BACKLOG : 1);
+    if (full || this.#behind) return this.#stall(link, samples.length);
     this.#stalledSamples = 0;
     if (this.#encoder?.encode(samples)) return;
     const keeping = { audioMs: (1000 * samples.length) / INPUT_RATE };
-    if (this.#granted.audio) this.#link.sendFrame(PCM16, toPcm16(samples), keeping);
+    if (this.#granted.audio) link.sendFrame(PCM16, toPcm16(samples), keeping);
     else this.#append({ audio: toBase64(samples) }, keeping);
   }
 
   /** @param {Uint8Array} image a JPEG or PNG file, for the second that the next sound belongs to */
   sendImage(image) {
-    if (this.#state !== "live" || this.#link.bufferedBytes > FRAME_BUFFERED_BYTES) return;
-    if (this.#granted.audio) this.#link.sendFrame(IMAGE, image, { perishable: true });
-    else this.#append({ video_frames: [toBase64(image)] });
+    const link = this.#link;
+    if (this.#state !== "live" || link.bufferedBytes > FRAME_BUFFERED_BYTES) return;
+    if (link instanceof Link && this.#granted.audio) link.sendFrame(IMAGE, image, { perishable: true });
+    else if (link instanceof Link || !this.#tracks.video) this.#append({ video_frames: [toBase64(image)] });
+  }
+
+  /** @param {MediaStreamTrack | null} track that WebRTC sends, in place of `sendImage`'s pictures */
+  setCamera(track) {
+    if (track === this.#tracks.video) return;
+    this.#tracks.video = track;
+    this.#sendTrack("video");
   }
 
   /**
@@ -128,7 +159,8 @@ export class RealtimeClient {
     if (!taken) return false;
     this.#history.addText(text);
     this.#texts++;
-    if (this.#link.resumable) this.#textSeqs = [...this.#unconfirmed(), this.#link.progress.sent];
+    const confirms = this.#link.resumable || this.#link instanceof PeerLink;
+    if (confirms) this.#textSeqs = [...this.#unconfirmed(), this.#link.progress.sent];
     return true;
   }
 
@@ -161,6 +193,7 @@ export class RealtimeClient {
    * @param {number} ms how much of its sound has left the loudspeaker
    */
   reportPlayed(reply, ms) {
+    if (this.#link instanceof PeerLink) return; // the server is the player
     this.#played = { reply, ms: Math.max(0, Math.round(ms)) };
     this.#history.notePlayed(reply, ms);
     if (!this.#granted.playback) return;
@@ -197,9 +230,10 @@ export class RealtimeClient {
 
   /**
    * @param {string | URL} address
+   * @param {URL} url of the WebSocket's route
    * @param {Options} options
    */
-  async #open(address, { key, tools, history, opus = true }) {
+  async #open(address, url, { key, tools, history, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
@@ -208,9 +242,35 @@ export class RealtimeClient {
       history,
       extensions: { audio, transcripts: this.#transcripts, playback: true, pause: true, resume: true },
     };
+    const link = this.#link;
+    if (this.#state === "closed") return;
+    if (link instanceof PeerLink) return link.open(new URL(`realtime/calls${url.search}`, url), key);
     const pass = !key || fitsSubprotocol(key) ? { token: key } : await requestToken(address, key);
     if ("code" in pass) return this.#fail(pass.code, pass.message);
-    this.#link.open(pass.token ? ["map.realtime", `bearer.${pass.token}`] : []);
+    link.open(pass.token ? ["map.realtime", `bearer.${pass.token}`] : []);
+  }
+
+  /** @param {"audio" | "video"} kind is sent only while the server uses it */
+  #sendTrack(kind) {
+    if (this.#state !== "live" || !(this.#link instanceof PeerLink)) return;
+    const track = kind === "video" && this.#paused ? null : this.#tracks[kind];
+    this.#hasSpoken ||= kind === "audio" && track !== null;
+    this.#link.sendTrack(kind, track).catch((error) => {
+      this.#emit({
+        type: "warning",
+        code: "bad_track",
+        message: `The ${kind} cannot be sent. ${error.message}`,
+      });
+    });
+  }
+
+  /** @param {boolean} connected */
+  #noteConnection(connected) {
+    if (this.#state !== "live") return;
+    this.#emit({ type: connected ? "resumed" : "reconnecting" });
+    if (!connected || this.#link.resumable) return;
+    const message = "The connection is back. What either side said while it was lost was not heard.";
+    this.#emit({ type: "warning", code: "audio_lost", message });
   }
 
   #unconfirmed() {
@@ -223,16 +283,19 @@ export class RealtimeClient {
     return this.#link.bufferedBytes > MAX_BUFFERED_BYTES[this.#granted.audio ? "binary" : "json"];
   }
 
-  /** @param {number} samples that were dropped */
-  #stall(samples) {
+  /**
+   * @param {Link} link
+   * @param {number} samples that were dropped
+   */
+  #stall(link, samples) {
     if (this.#stalledSamples === 0) {
       const message = "The connection cannot keep up, so some of what you said was not sent.";
-      if (this.#link.resumable) this.#link.send({ type: "input.lost" });
+      if (link.resumable) link.send({ type: "input.lost" });
       this.#emit({ type: "warning", code: "slow_connection", message });
     }
     this.#stalledSamples += samples;
     // TCP can take minutes to notice a dead peer.
-    if (this.#behind && this.#stalledSamples > MAX_STALL_SAMPLES) this.#link.drop();
+    if (this.#behind && this.#stalledSamples > MAX_STALL_SAMPLES) link.drop();
   }
 
   /**
@@ -274,6 +337,12 @@ export class RealtimeClient {
         return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
       case "playback.unduck":
         return ordered.pass({ type: "unduck", reply: this.#unwrap(message.reply) });
+      case "playback.buffered":
+        return ordered.pass({ type: "buffered", reply: this.#enter(message.reply), ms: message.audio_ms });
+      case "playback.progress": {
+        const { reply, played_ms: ms, playing } = message;
+        return ordered.pass({ type: "played", reply: this.#unwrap(reply), ms, playing });
+      }
       case "playback.flush":
         return this.#flush(this.#unwrap(message.reply));
       case "response.truncated":
@@ -283,9 +352,10 @@ export class RealtimeClient {
           text: message.text ?? "",
         });
       case "session.paused":
-        return ordered.pass({ type: "paused" });
       case "session.unpaused":
-        return ordered.pass({ type: "unpaused" });
+        this.#paused = message.type === "session.paused";
+        this.#sendTrack("video");
+        return ordered.pass({ type: this.#paused ? "paused" : "unpaused" });
       case "session.warning":
         return ordered.pass({ type: "warning", code: message.code, message: message.message });
       case "error":
@@ -304,14 +374,19 @@ export class RealtimeClient {
     if (this.#state !== "connecting") return;
     this.#state = "live";
     this.#granted = extensions ?? {};
-    if (this.#granted.audio?.input === "opus") {
-      this.#encoder = new OpusEncoder((packet) => this.#link.sendFrame(OPUS, packet, { audioMs: PACKET_MS }));
+    const link = this.#link;
+    if (link instanceof Link && this.#granted.audio?.input === "opus") {
+      this.#encoder = new OpusEncoder((packet) => link.sendFrame(OPUS, packet, { audioMs: PACKET_MS }));
     }
+    this.#sendTrack("audio");
+    this.#sendTrack("video");
     this.#emit({
       type: "ready",
       engine: engine ?? {},
       extensions: this.#granted,
       recording: recording === true,
+      transport: link instanceof Link ? "websocket" : "webrtc",
+      ...(this.#fallback && { fallback: this.#fallback }),
     });
   }
 
@@ -398,7 +473,8 @@ export class RealtimeClient {
   /** @param {ClientEvent} event */
   #emit(event) {
     const flushed = "reply" in event && event.reply <= this.#flushedReply;
-    if (this.#state === "closed" || (flushed && ["text", "audio", "duck"].includes(event.type))) return;
+    if (this.#state === "closed" || (flushed && ["text", "audio", "buffered", "duck"].includes(event.type)))
+      return;
     this.#history.follow(event);
     this.#onEvent(event);
   }

@@ -58,6 +58,12 @@ export class History {
       case "audio":
         if (isLatest) reply.audioMs += (1000 * event.samples.length) / OUTPUT_RATE;
         break;
+      case "buffered":
+        if (isLatest) reply.audioMs = event.ms;
+        break;
+      case "played":
+        this.notePlayed(event.reply, event.ms);
+        break;
       case "text": {
         const entry =
           find() ?? this.#add({ role: "assistant", content: "", key }, [`text-${event.before?.text}`]);

@@ -18,6 +18,8 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {boolean} [halfDuplex] takes turns, with an engine that has that mode
  * @property {boolean} [transcripts] asks for the caller's words; true by default with `history`
  * @property {boolean} [opus] false keeps to PCM16 even where WebCodecs has Opus
+ * @property {"websocket" | "webrtc"} [transport] WebRTC falls back to the WebSocket if it does not connect
+ * @property {MediaStreamTrack} [microphone] what WebRTC sends, in place of `sendAudio`'s samples
  * @property {typeof WebSocket} [WebSocket] for a runtime that has none
  */
 
@@ -47,7 +49,11 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
 
 /**
  * @typedef {{type: "queued", position: number}
- *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean}
+ *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean,
+ *       transport: "websocket" | "webrtc", fallback?: string}
+ *   | {type: "track", track: MediaStreamTrack}
+ *   | {type: "buffered", reply: number, ms: number}
+ *   | {type: "played", reply: number, ms: number, playing: boolean}
  *   | {type: "transcript", item: string, text: string, before?: {reply?: number, text?: number}}
  *   | {type: "text" | "truncated", reply: number, text: string, before?: {text: number}}
  *   | {type: "tool_call", id: string, name: string, arguments: string}

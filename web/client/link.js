@@ -272,7 +272,7 @@ export class Link {
  * @param {string | ArrayBuffer} data
  * @returns {Message | null}
  */
-function parse(data) {
+export function parse(data) {
   try {
     const message = typeof data === "string" ? JSON.parse(data) : { type: "frame", ...readFrame(data) };
     return typeof message.type === "string" ? message : null;

@@ -1,6 +1,6 @@
 import { element, setText } from "./dom.js";
 
-/** @import { Engine, Extensions } from "../client/index.js" */
+/** @import { ClientEvent, Engine } from "../client/index.js" */
 
 const CHART_UNITS = 60;
 const CHART_HEIGHT = 20;
@@ -57,16 +57,19 @@ export class Details {
     this.#windowTokens = details?.window_tokens ?? 0;
   }
 
-  /** @param {Extensions} extensions */
-  begin({ audio }) {
+  /** @param {Extract<ClientEvent, {type: "ready"}>} ready */
+  begin({ extensions: { audio }, transport, fallback }) {
     if (!element("transcript").offsetParent) this.#setOpen(false); // on a phone it hides the conversation
     this.#lagsMs = [];
     this.#stagesMs = {};
     this.showMetrics(null, {});
     setText("context", "");
     this.#contextMeter.value = 0;
+    const overWebRtc = transport === "webrtc";
+    setText("transport", overWebRtc ? "WebRTC" : fallback ? "WebSocket (fallback)" : "WebSocket");
+    for (const id of ["buffer-row", "gaps-row"]) element(id).hidden = overWebRtc; // the server is the player
     const [up, down] = [audio?.input, audio?.output].map((codec) => {
-      return codec === "opus" ? "Opus" : codec === "pcm16" ? "PCM16" : "Float32";
+      return overWebRtc || codec === "opus" ? "Opus" : codec === "pcm16" ? "PCM16" : "Float32";
     });
     setText("codec", up === down ? `${up} both ways` : `${up} up, ${down} down`);
   }

@@ -122,12 +122,18 @@ const WARNINGS = new Map(
 
 export const NOT_A_KEY =
   "That is neither a key nor a whole link. A key has no spaces, and a link has #key= in it.";
+export const SPOKE_TOO_EARLY = "If you spoke before the call was connected, please say it again.";
 export const UNTRANSCRIBED =
   "What you said aloud earlier was not written down, so the assistant does not know it.";
 
 /** @param {string} reason the server's */
 export function explainFallback(reason) {
   return `The new key was not accepted. ${reason} The one that this browser remembers is used instead.`;
+}
+
+/** @param {string} reason */
+export function explainWebSocket(reason) {
+  return `WebRTC did not connect, so this call uses the WebSocket. ${reason}`;
 }
 
 /** @param {string} name */

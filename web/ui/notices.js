@@ -3,7 +3,7 @@ import { explainEnding, foretellsEnd } from "./explain.js";
 
 const WARNING_MS = 10_000;
 const TICK_MS = 250;
-const RESUME_S = 30;
+const RESUME_S = { websocket: 30, webrtc: 10 };
 /** The event or warning that calls off an ending. Only the server can tell speech from a room's noise. */
 const REPRIEVES = new Map([
   ["idle_lifted", "idle_ending"],
@@ -16,6 +16,7 @@ export class Notices {
   /** @type {Map<string, number>} when the call will end, on the page's clock, by the warning's code */
   #endings = new Map();
   #announced = "";
+  #resumeS = RESUME_S.websocket;
   #ticker = 0;
   #warningTimer = 0;
 
@@ -39,7 +40,8 @@ export class Notices {
    */
   follow(event) {
     if (event.type === "ready" && event.recording) setText("recording", "This call is being recorded");
-    if (event.type === "reconnecting") this.#countDown(event.type, RESUME_S);
+    if (event.type === "ready") this.#resumeS = RESUME_S[event.transport];
+    if (event.type === "reconnecting") this.#countDown(event.type, this.#resumeS);
     const calledOff = REPRIEVES.get(event.type === "warning" ? event.code : event.type);
     if (calledOff && this.#endings.delete(calledOff)) this.#show();
     if (event.type !== "warning") return false;

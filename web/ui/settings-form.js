@@ -57,6 +57,7 @@ export class SettingsForm {
     this.#bind("prompt", ({ value }) => ({ prompt: value }));
     this.#bind("half_duplex", ({ checked }) => ({ half_duplex: checked }));
     this.#bind("barge_in", ({ checked }) => ({ barge_in: checked }));
+    this.#bind("webrtc", ({ checked }) => ({ webrtc: checked }));
     this.#bind("barge_in_sensitivity", ({ value }) => ({ barge_in_sensitivity: value }));
     for (const [name] of SLIDERS) this.#bind(name, ({ valueAsNumber }) => ({ [name]: valueAsNumber }));
     for (const [device] of DEVICES) {
@@ -117,6 +118,7 @@ export class SettingsForm {
     if (control("prompt").value !== prompt) control("prompt").value = prompt;
     this.#showPromptNote(prompt);
     control("half_duplex").checked = values.half_duplex;
+    control("webrtc").checked = values.webrtc;
     control("barge_in").checked = values.barge_in;
     control("barge_in_sensitivity").value = values.barge_in_sensitivity;
     control("barge_in_sensitivity").disabled = !values.barge_in;

@@ -6,7 +6,7 @@ import { Turns } from "./turns.js";
 
 /** @import { CallListener, CallStatus } from "../call.js" */
 /** @import { CallError } from "../call-error.js" */
-/** @import { ClientEvent, Engine, Extensions } from "../client/index.js" */
+/** @import { ClientEvent, Engine } from "../client/index.js" */
 
 const DOUBLE_TAP_MS = 600;
 const MAX_MESSAGE_CHARACTERS = 4096; // the server's limit
@@ -154,7 +154,7 @@ export class View {
   }
 
   /** @param {CallStatus} status */
-  onStatus({ state, muted, paused, queuePosition, microphoneProblem }) {
+  onStatus({ state, muted, paused, overWebRtc, queuePosition, microphoneProblem }) {
     const deaf = muted || Boolean(microphoneProblem);
     document.body.classList.toggle("muted", deaf);
     element("mute").classList.toggle("held", deaf);
@@ -168,6 +168,8 @@ export class View {
     this.notices.stand("microphone", problem ? `${problem.title}. ${problem.advice}` : "");
     if (state === "queued") this.showState(state, { label: `Number ${queuePosition} in the queue` });
     else if (deaf && state === "listening") this.showState(microphoneProblem ? "typing" : "muted");
+    else if (overWebRtc && state === "reconnecting")
+      this.showState(state, { hint: "It cannot hear you until the connection is back." });
     else if (deaf && ["speaking", "reconnecting"].includes(state))
       this.showState(state, { hint: STATES.muted[1] });
     else this.showState(state);
@@ -183,7 +185,7 @@ export class View {
         this.#trimmed ||= event.code === "context_trimmed";
         return this.onWarning(explainWarning(event));
       case "ready":
-        return this.#begin(event.engine, event.extensions);
+        return this.#begin(event);
       case "metrics":
         return this.#details.showMetrics(event.unit, event.metrics);
     }
@@ -248,11 +250,9 @@ export class View {
     return fits;
   }
 
-  /**
-   * @param {Engine} engine
-   * @param {Extensions} extensions
-   */
-  #begin(engine, extensions) {
+  /** @param {Extract<ClientEvent, {type: "ready"}>} ready */
+  #begin(ready) {
+    const { engine, extensions } = ready;
     this.#connected = true;
     this.#trimmed = false;
     // A screen reader would otherwise say the same words over the assistant's voice.
@@ -260,7 +260,7 @@ export class View {
     for (const id of ["compose", "mute", "interrupt"]) element(id).hidden = false;
     element("pause").hidden = !extensions.pause;
     this.offer(engine);
-    this.#details.begin(extensions);
+    this.#details.begin(ready);
     setText("engine-note", explainEngine(engine));
   }
 }
