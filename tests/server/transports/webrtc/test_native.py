@@ -6,6 +6,7 @@ import json
 from contextlib import asynccontextmanager
 
 import numpy as np
+import psutil
 import pytest
 from aiortc import VideoStreamTrack
 from hypothesis import given
@@ -159,6 +160,16 @@ async def test_only_a_caller_who_joins_takes_a_slot_and_the_queue_and_refusals_a
         assert (await third.until("error"))["error"]["code"] == "queue_full"
         first.send("session.close")
         assert (await second.until("error"))["error"]["message"] == "refuse must be off."
+
+
+async def test_more_abandoned_offers_than_may_wait_are_all_answered_and_leave_no_port(server):
+    async with caller_with(Events()) as caller, asyncio.timeout(120):
+        offer = await caller.offer()
+        for _ in range(limits.WEBRTC_UNJOINED_OFFERS + 1):
+            assert (await post_offer(server, offer, query="mode=audio")).status_code == 201
+        sockets = psutil.Process(server.process.pid).net_connections
+        assert sockets("udp")
+        await until(lambda: not sockets("udp"))
 
 
 @pytest.mark.parametrize(
