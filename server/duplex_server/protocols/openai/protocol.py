@@ -287,7 +287,9 @@ class OpenAIProtocol:
             self._responses.on_tool_result()
         warnings = [HISTORY_FIXED] * (not (created.is_last or self._edits_context))
         inputs = self._started(filter(None, (*warnings, created.frames, note)))
-        return chain(inputs, self._audio.add_item(created.wire, created.audio)) if created.audio else inputs
+        if not created.audio:
+            return inputs
+        return chain(inputs, self._audio.add_item(created.wire, created.audio), [events.ProtocolOutput()])
 
     def _delete_item(self, wire_id: str, sender: Audience) -> list[Request]:
         """LiveKit deletes a reply of which nothing was heard, which also stops it."""
