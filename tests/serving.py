@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.paths import TINY
+from tests.paths import SMART_TURN, TINY
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = (sys.executable, "-m", "duplex_server")
@@ -36,13 +36,15 @@ class Served:
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """This process's variables, without the developer's own server settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DUPLEX_")}
-    return inherited | dict(extra or {})
+    return inherited | {"DUPLEX_TURN_MODEL": "none"} | dict(extra or {})
 
 
 @contextmanager
 def serve(*flags: object, env: Mapping[str, str] | None = None, program: Sequence[str] = PROGRAM) -> Iterator[Served]:
     """Yields once the server has printed its address, which it does when it is ready."""
     command = [*program, "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+    if "cascade" in command:  # a real conversation has the turn model, as a user's does
+        env = {"DUPLEX_TURN_MODEL": str(SMART_TURN), **(env or {})}
     with (
         tempfile.NamedTemporaryFile("w", suffix=".log") as log,
         tempfile.TemporaryDirectory() as data_dir,

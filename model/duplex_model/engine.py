@@ -16,6 +16,8 @@ OUTPUT_RATE = 24_000
 Samples = NDArray[np.float32]
 """Mono, finite, within ±1."""
 
+Eagerness = Literal["low", "medium", "high"]
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -158,6 +160,18 @@ class EndOfTurn:
 
 
 @dataclass(frozen=True)
+class EndOfSpeech:
+    """The caller's silence has been long enough. A turn-based engine does what it would when its own timer ran out."""
+
+
+@dataclass(frozen=True)
+class AskWords:
+    """Asks a turn-based engine for `Words`, while the caller pauses."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class TurnRules:
     """Sets how turns are taken from now on."""
 
@@ -165,6 +179,7 @@ class TurnRules:
     answers: bool = True  # replies start automatically; otherwise only after `Respond`
     interrupts: bool = True  # speech over a reply may stop it
     end_ms: int | None = None  # the silence that ends a turn; None: unchanged
+    eagerness: Eagerness | None = None  # without `end_ms`, it hands the decision back to the server's turn model
 
 
 @dataclass(frozen=True)
@@ -188,6 +203,8 @@ Input = (
     | Hold
     | Respond
     | EndOfTurn
+    | EndOfSpeech
+    | AskWords
     | TurnRules
     | Instruct
     | EndOfInput
@@ -290,7 +307,18 @@ class NoReply:
     number: int = 0
 
 
-Output = UnitResult | ReplyChunk | Transcript | Heard | Calls | NoReply | Notice
+@dataclass(frozen=True)
+class Words:
+    """What the caller has said so far in an open turn. It is empty if the engine cannot tell.
+
+    It does not come if they go on first, or another is asked for.
+    """
+
+    number: int  # of the `AskWords`
+    text: str
+
+
+Output = UnitResult | ReplyChunk | Transcript | Words | Heard | Calls | NoReply | Notice
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ def create_app(sessions: SessionManager, access: Access) -> FastAPI:
             shown = {"engine": public_facts(info), **load, "vitals": status.vitals}
         if token := access.token_state(request):
             shown["token"] = token
-        return JSONResponse({"ready": True, "needs_key": access.needs_key, **shown})
+        ends = "model" if status.turn_models or "turn_model" in status.engine.details else "timer"  # a replica's
+        return JSONResponse({"ready": True, "needs_key": access.needs_key, "end_of_turn": ends, **shown})
 
     redeem = sessions.context.coordinator.redeem_stream_token
 

@@ -16,7 +16,7 @@ from duplex_server.agents.catalogue import Agents
 from duplex_server.agents.signed_http import SignedClient
 from duplex_server.agents.webhooks import Webhooks
 from duplex_server.auth.access import Access
-from duplex_server.coordinator import recognisers
+from duplex_server.coordinator import recognisers, turn_models
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.engine.client import EngineFactory, EngineProcess
 from duplex_server.engine.selection import EngineChoice, EngineName
@@ -98,6 +98,9 @@ class Server:
         if models.new_detector and not self._options.no_recogniser:
             pool = recognisers.open_pool(self._choice.asr_model, self._choice.asr_language, engine.info)
             coordinator.recognisers = await pools.enter_async_context(pool)
+        if models.new_detector:
+            ends = turn_models.open_pool(self._choice.turn_model, engine.info.max_calls)
+            coordinator.turn_models = await pools.enter_async_context(ends)
         recogniser = coordinator.recognisers.info
         await self._agents.check(engine, recogniser.languages if recogniser else None)
         await front_ends.start_children(self._options.front_ends or front_end_count(engine.info))

@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 
+import httpx
 import numpy as np
 import openbmb_realtime as sdk
 import pytest
@@ -153,3 +154,12 @@ async def test_a_row_of_interruptions_does_not_teach_it_to_break_off(server):
                         await caller.send(json.dumps({"type": "response.cancel", "played_ms": 250}))
                     text += event["text"]
     assert len(words(text)) >= 8
+
+
+def test_readyz_says_that_the_model_ends_turns(server):
+    assert httpx.get(f"{server.url}/readyz", trust_env=False).json()["end_of_turn"] == "model"
+
+
+async def test_a_telephone_number_with_pauses_is_one_turn(talk):
+    (said,), _ = await talk(clip("phone_number"))
+    assert re.sub(r"\D", "", said) == "4152689372"

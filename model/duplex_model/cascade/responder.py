@@ -71,6 +71,9 @@ class CascadeResponder:
     def add_audio(self, frame: Samples) -> None:
         self._utterance.add(frame)
 
+    async def open_words(self) -> str:
+        return await self._utterance.words()
+
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str]":
         if not (turn := self._history.find(item)):
             self._history.insert(turn := Item(item, at_s=began_s), self._history.last_before_turn(began_s))

@@ -76,6 +76,10 @@ class DialogueConversation:
                 self._end_turn()
                 self._dialogue.commit()
                 await self._responder.wait_for_backlog()
+            case engine.EndOfSpeech():
+                self._end_turn()
+            case engine.AskWords(number):
+                self._dialogue.tell_words(number)
             case engine.Interrupt(reply, played_s):
                 self._dialogue.interrupt(reply, played_s)
             case engine.Truncate(reply, played_s):

@@ -11,7 +11,7 @@ from duplex_model import engine
 from duplex_model.channel import Channel
 from duplex_model.dialogue.reply import CallClock, Reply, SentText
 from duplex_model.dialogue.responder import DialogueSettings, Responder
-from duplex_model.engine import Calls, Heard, NoReply, Output, ReplyChunk, Samples, Transcript, Usage
+from duplex_model.engine import Calls, Heard, NoReply, Output, ReplyChunk, Samples, Transcript, Usage, Words
 from duplex_model.errors import EngineFaultError
 from duplex_model.history import MOST_ITEMS, Item
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
@@ -32,7 +32,7 @@ class Dialogue:
     ) -> None:
         self._responder, self._settings, self._clock = responder, settings, clock
         self._outputs = outputs
-        self._detector = TurnDetector(SilenceTimeout(settings.end_of_turn_ms))
+        self._detector = TurnDetector(SilenceTimeout())
         self._margin: deque[Samples] = deque(maxlen=MARGIN_FRAMES)
         self._talking = False
         self._turn_over = asyncio.Event()
@@ -46,6 +46,7 @@ class Dialogue:
         self._turn_began_s = self._spoken_until_s = 0.0
         self._closed_turns = self._transcripts = 0
         self._announcing: asyncio.Task[None] | None = None  # the latest closed turn's transcript, while it is due
+        self._telling: asyncio.Task[None] | None = None  # the open turn's words
         self._unanswered = False  # a closed turn or a text is waiting for a reply
         self._has_news = False  # something has been added since the latest reply began
         self._unasked_results = 0  # the latest tool results, less the requests for a reply since
@@ -84,6 +85,7 @@ class Dialogue:
         if cue is Cue.SPEECH:
             self._turn_began_s = self._turn_began_s if self._turn_spoken else self.heard_s
             self._talking = self._turn_spoken = True
+            self._stop_telling()
             self._responder.speech_started()
             while self._margin:
                 self._responder.add_audio(self._margin.popleft())
@@ -102,6 +104,16 @@ class Dialogue:
             self._redraft_if_stale()
             self._end_turn()
         self._turn_item = ""
+
+    def tell_words(self, number: int) -> None:
+        async def tell() -> None:
+            self._outputs.put_now(Words(number, await self._responder.open_words()))
+
+        self._stop_telling()
+        if self._talking:
+            self._outputs.put_now(Words(number, ""))
+        else:
+            self._telling = self._watch(tell())
 
     def add_text(self, text: engine.Text) -> None:
         """Raises `BadInputError`."""
@@ -197,9 +209,14 @@ class Dialogue:
         self._cancel()
         for task in self._unfinished:
             task.cancel()
-        self._announcing = None
+        self._announcing = self._telling = None
         await asyncio.gather(*self._unfinished, return_exceptions=True)
         await self._responder.close()
+
+    def _stop_telling(self) -> None:
+        telling, self._telling = self._telling, None
+        if telling:
+            telling.cancel()
 
     def _reopen_turn(self) -> None:
         """The caller's turn continues, so the draft is discarded."""

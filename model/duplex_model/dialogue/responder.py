@@ -3,8 +3,6 @@
 import asyncio
 from typing import Protocol, TypeVar
 
-from pydantic import Field
-
 from duplex_model.dialogue.reply import Reply
 from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
 from duplex_model.history import Item
@@ -18,7 +16,6 @@ Written = TypeVar("Written", Text, Note)
 
 class DialogueSettings(CallSettings):
     speculate: bool = True
-    end_of_turn_ms: int = Field(default=600, ge=200, le=5000)
 
 
 class Responder(Protocol):
@@ -35,6 +32,9 @@ class Responder(Protocol):
 
     def add_audio(self, frame: Samples) -> None:
         """Receives only speech, with a short margin of silence around it."""
+
+    async def open_words(self) -> str:
+        """Those of the audio since the latest `close_turn`, or "" if the model recognises none. Only in a pause."""
 
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str] | None":
         """The audio so far is a turn for good, with this item id. Returns its words, if the model recognises them."""

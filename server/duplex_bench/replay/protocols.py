@@ -170,6 +170,8 @@ class OpenAI:
             case "turn_rules":
                 rules = {"create_response": entry["answers"], "interrupt_response": entry["interrupts"]}
                 detection = rules | {"type": "server_vad", "silence_duration_ms": entry["end_ms"]}
+                if eagerness := entry.get("eagerness"):
+                    detection |= {"type": "semantic_vad", "eagerness": eagerness}
                 heard = {"turn_detection": detection if entry["detects"] else None}
                 return {"type": "session.update", "session": {"audio": {"input": heard}}}
         return None

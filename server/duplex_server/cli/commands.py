@@ -77,7 +77,7 @@ def talk(
     from duplex_server.cli.talk import talk
 
     options = CallOptions(prompt, settings=dict(each.split("=", 1) for each in settings or ()), half_duplex=half_duplex)
-    _run(talk(engine_factory(choice), file, options, voice=voice, out=out, tail_s=tail))
+    _run(talk(engine_factory(choice), file, options, voice=voice, out=out, tail_s=tail, turn_model=choice.turn_model))
 
 
 @app.command()

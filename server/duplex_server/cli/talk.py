@@ -5,6 +5,8 @@ import math
 import os
 import sys
 import wave
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,18 +20,26 @@ from duplex_model.engine import (
     Conversation,
     EndOfInput,
     Frames,
+    Input,
     Notice,
+    Output,
     ReplyChunk,
     Samples,
     Transcript,
     UnitResult,
+    Words,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.speech.clips import VOICE_CUT, checked_voice, is_cut
+from duplex_model.speech.end_of_turn import CandidateEnd
 from duplex_model.speech.media import read_audio, read_frames
+from duplex_server.coordinator import turn_models
 from duplex_server.engine.client import EngineFactory, EngineProcess
 from duplex_server.events import Start
 from duplex_server.recording.export import clock, printable
+from duplex_server.turn_taking.audio_input import AudioModels
+from duplex_server.turn_taking.controller import AwaitVerdict, TurnController, TurnSettings, without_turn_settings
+from duplex_server.turn_taking.verdicts import Verdicts
 
 
 @dataclass
@@ -62,8 +72,55 @@ class _Player:
         self.replying = not chunk.last
 
 
+class _Turns:
+    """A conversation whose turns end as those of a live call do. Nothing interrupts its replies."""
+
+    def __init__(self, conversation: Conversation, turns: TurnController, verdicts: Verdicts) -> None:
+        self.prompt_usage = conversation.prompt_usage
+        self._conversation, self._turns, self._verdicts = conversation, turns, verdicts
+
+    async def send(self, item: Input) -> None:
+        for action in self._turns.on_request(item):
+            if isinstance(action, CandidateEnd):
+                for question in self._verdicts.ask(action):
+                    await self._conversation.send(question)
+            elif isinstance(action, AwaitVerdict):
+                await self._verdicts.wait(action.seconds)
+            elif isinstance(action, Input):
+                await self._conversation.send(action)
+
+    async def outputs(self) -> AsyncIterator[Output]:
+        async for output in self._conversation.outputs():
+            if isinstance(output, Words):
+                self._verdicts.on_words(output)
+            yield output
+
+    async def close(self) -> None:
+        await self._conversation.close()
+
+
+async def _open(engine: EngineProcess, start: Start, turn_model: str | None, stack: AsyncExitStack) -> Conversation:
+    info, settings = engine.info, TurnSettings.parse({**start.options.settings, "barge_in": False})
+    conversation = await engine.open(without_turn_settings(start.options_for(info)))
+    if not (info.turn_based or start.options.half_duplex):
+        return conversation
+    pool = await stack.enter_async_context(turn_models.open_pool(turn_model, 1))
+    models, clock = AudioModels.load(), asyncio.get_running_loop().time
+    turns = TurnController(start, settings, info, models, clock, has_recogniser=False, has_turn_model=bool(pool.name))
+    verdicts = Verdicts(pool.probability, engine_has_words=info.transcripts)
+    stack.callback(asyncio.create_task(verdicts.run()).cancel)
+    return _Turns(conversation, turns, verdicts)
+
+
 async def talk(
-    factory: EngineFactory, recording: Path, options: CallOptions, *, voice: Path | None, out: str, tail_s: float
+    factory: EngineFactory,
+    recording: Path,
+    options: CallOptions,
+    *,
+    voice: Path | None,
+    out: str,
+    tail_s: float,
+    turn_model: str | None,
 ) -> None:
     """Raises `BadInputError`, `StartupError` or `EngineFaultError`. The files are checked before the engine loads."""
     samples, frames = read_audio(recording), read_frames(recording)
@@ -71,18 +128,14 @@ async def talk(
     transcript_path, wav_path = _output_paths(out, recording, voice)
     seconds = math.ceil(len(samples) / INPUT_RATE + tail_s)
 
-    engine = await EngineProcess.start(factory)
-    try:
-        conversation = await engine.open(Start(options, video=bool(frames)).options_for(engine.info))
+    async with AsyncExitStack() as stack:
+        engine = await EngineProcess.start(factory)
+        stack.push_async_callback(engine.close)
+        conversation = await _open(engine, Start(options, video=bool(frames)), turn_model, stack)
         if engine.info.scripted:
             _print_status("The weights are random and a script decides when to speak, so the replies are noise.")
-        sending = asyncio.create_task(send_input(conversation, samples, frames, seconds))
-        try:
-            player = await _receive_replies(conversation)
-        finally:
-            sending.cancel()
-    finally:
-        await engine.close()
+        stack.callback(asyncio.create_task(send_input(conversation, samples, frames, seconds)).cancel)
+        player = await _receive_replies(conversation)
 
     try:
         transcript_path.write_text("".join(f"{reply}\n" for reply in player.replies), encoding="utf-8")

@@ -22,6 +22,7 @@ from duplex_server.coordinator.calls import CallDirectory
 from duplex_server.coordinator.overload import OverloadControl
 from duplex_server.coordinator.recognisers import RecogniserPool
 from duplex_server.coordinator.stream_tokens import StreamTokens
+from duplex_server.coordinator.turn_models import TurnModelPool
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.ipc.pool import WorkerPool
 from duplex_server.ipc.rpc import Peer
@@ -42,6 +43,7 @@ class Coordinator:
         self.metrics = Metrics()
         self.admission = Admission(max_queue, self.metrics.queue_wait.observe)
         self.recognisers = RecogniserPool()  # replaced once the engine has loaded
+        self.turn_models = TurnModelPool()  # likewise
         self.media = WorkerPool(_MEDIA_WORKERS)
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
         self.calls = CallDirectory(self.front_end_of)
@@ -65,6 +67,7 @@ class Coordinator:
             await asyncio.sleep(1)
             self.vitals["media"] = vitals_of("media_workers", self.media.workers)
             self.vitals["recognisers"] = self.recognisers.vitals()
+            self.vitals["turn_models"] = self.turn_models.vitals()
             if (control := self._overload) and (engine := self.admission.engine):
                 control.update(self.admission.calls, self._all_vitals(), self.recognisers.wait_s)
                 self._apply_limit(engine, control)
@@ -111,6 +114,9 @@ class Coordinator:
             return await self.media.run(partial(apart, samples, language), _SPEECH_BOUNDS)
         return await self.transcribe(samples, language, True)
 
+    async def end_of_turn_probability(self, samples: Samples) -> float | None:
+        return await self.turn_models.probability(samples)
+
     async def live_calls(self, owner: str) -> list[dict[str, Any]]:
         return await self.calls.live(owner)
 
@@ -146,6 +152,7 @@ class Coordinator:
             load_ratios=control.ratios if control else {},
             vitals=self._all_vitals(),
             recognisers=self.recognisers.ready,
+            turn_models=self.turn_models.ready,
         )
 
     async def metrics_text(self) -> bytes:
@@ -192,6 +199,9 @@ class RemoteCoordinator:
 
     async def transcribe_upload(self, samples: Samples, language: str | None) -> str | None:
         return cast(str | None, await self._peer.call("transcribe_upload", samples, language))
+
+    async def end_of_turn_probability(self, samples: Samples) -> float | None:
+        return cast(float | None, await self._peer.call("end_of_turn_probability", samples))
 
     async def live_calls(self, owner: str) -> list[dict[str, Any]]:
         return cast(list[dict[str, Any]], await self._peer.call("live_calls", owner))

@@ -3,22 +3,21 @@
 import asyncio
 import logging
 import math
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.engine import EngineInfo, Samples
-from duplex_model.errors import EngineFaultError, StartupError
+from duplex_model.errors import StartupError
 from duplex_model.fairness import FairQueue
 from duplex_model.resources import usable_cores
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser, load_and_transcribe
+from duplex_server.coordinator.workers import ModelWorkers, running
 from duplex_server.ipc.worker import Worker, vitals_of, yield_cpu
 
 log = logging.getLogger(__name__)
@@ -27,9 +26,6 @@ _CALLS_PER_WORKER = 16
 _MOST_WORKERS = 8
 _PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
 _WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
-_STUCK_S = 120.0
-_MOST_FAILURES = 3
-_FIRST_LOAD_S = 1800.0  # with a download
 _LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
 
 
@@ -39,20 +35,15 @@ class RecogniserInfo:
     languages: frozenset[str]
 
 
-class RecogniserPool:
+class RecogniserPool(ModelWorkers):
     """Both methods give None if the workers have failed, or if the job was dropped under load."""
 
     def __init__(self, workers: Sequence[Worker] = (), info: RecogniserInfo | None = None) -> None:
-        self.info, self._workers = info, workers
+        super().__init__(workers)
+        self.info = info
         self.apart: Callable[[Samples, str | None], str] | None = None  # the same model, for any other process
-        self._jobs: Counter[tuple[str, Worker]] = Counter()
-        self._failures: Counter[Worker] = Counter()  # in a row
         self._transcribing = FairQueue(len(workers))
         self._waiting_since: list[float] = []
-
-    @property
-    def ready(self) -> int:
-        return sum(worker.ready.is_set() for worker in self._workers)
 
     @property
     def wait_s(self) -> float:
@@ -63,11 +54,8 @@ class RecogniserPool:
         return vitals_of("recognisers", self._workers)
 
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
-        worker = self._least_busy("transcribe_partial")
-        if not worker or self._jobs["transcribe_partial", worker] >= _PARTIALS_PER_WORKER:
-            return None
-        partial: PartialTranscript | None = await asyncio.shield(
-            self._start("transcribe_partial", worker, samples, language)
+        partial: PartialTranscript | None = await self._run_soon(
+            "transcribe_partial", _PARTIALS_PER_WORKER, samples, language
         )
         return partial
 
@@ -93,31 +81,6 @@ class RecogniserPool:
             text = await self._start("transcribe", worker, samples, language)
         return text
 
-    def _least_busy(self, method: str, but: Sequence[Worker] = ()) -> Worker | None:
-        able = (worker for worker in self._workers if worker.ready.is_set() and worker not in but)
-        return min(able, key=lambda worker: self._jobs[method, worker], default=None)
-
-    def _start(self, method: str, worker: Worker, *arguments: object) -> asyncio.Task[Any]:
-        """The worker is busy until the job is done, even if its call has ended."""
-
-        async def run() -> Any:
-            try:
-                async with asyncio.timeout(_STUCK_S):
-                    result = await worker.call(method, *arguments)
-            except (TimeoutError, EngineFaultError) as error:
-                self._failures[worker] += 1
-                if isinstance(error, TimeoutError) or self._failures[worker] >= _MOST_FAILURES:
-                    del self._failures[worker]
-                    await worker.kill()  # and so replaced. One that fails at once would draw most of the work
-                return None
-            finally:
-                self._jobs[method, worker] -= 1
-            del self._failures[worker]
-            return result
-
-        self._jobs[method, worker] += 1
-        return asyncio.create_task(run())
-
 
 @asynccontextmanager
 async def open_pool(model: str | None, language: str | None, engine: EngineInfo) -> AsyncIterator[RecogniserPool]:
@@ -130,18 +93,14 @@ async def open_pool(model: str | None, language: str | None, engine: EngineInfo)
     make = partial(_RecogniserWorker, model, language, engine, shares_cores=count > 1)
     workers = [Worker("A recogniser process", make) for _ in range(count)]
     async with AsyncExitStack() as stack:
-        for worker in workers:
-            stack.push_async_callback(worker.kill)
-        outcomes = await asyncio.gather(*(worker.start(_FIRST_LOAD_S) for worker in workers), return_exceptions=True)
-        if error := next(filter(None, outcomes), None):
-            if model or language or not isinstance(error, StartupError):
-                raise error
+        try:
+            await stack.enter_async_context(running(workers))
+        except StartupError as error:
+            if model or language:
+                raise
             log.warning("%s Until then, %s.", error, _LOSS)
-            await stack.aclose()
             yield RecogniserPool()
             return
-        for worker in workers:
-            stack.callback(asyncio.create_task(worker.keep_alive()).cancel)
         pool = RecogniserPool(workers, await workers[0].call("info"))
         if chosen := _chosen(model, language, engine):
             pool.apart = partial(load_and_transcribe, *chosen)

@@ -9,14 +9,21 @@ import typer
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.options import Declaration, Option, declarations
+from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_server.engine.selection import TITLES, EngineChoice, EngineName
 from duplex_server.options.flags import Command, flag_name, with_flags
 
 _OPTIONS = {EngineName.MINICPMO: declarations(ModelOptions), EngineName.CASCADE: declarations(CascadeOptions)}
 _ENGINE = Option("auto takes minicpmo on a GPU that fits it, and otherwise cascade, the CPU engine.")
+_TURN_MODEL = Option(
+    f"Hears when a caller has finished: a hub name, a folder or an .onnx file. {NO_TURN_MODEL} leaves it to a timer.",
+    DEFAULT_TURN_MODEL,
+)
 
-SHARED_OPTIONS = {"engine": Declaration("engine", EngineName, EngineName.AUTO, _ENGINE)} | {
-    declared.name: declared for options in _OPTIONS.values() for declared in options if declared.option.any_engine
+SHARED_OPTIONS = {
+    "engine": Declaration("engine", EngineName, EngineName.AUTO, _ENGINE),
+    **{each.name: each for options in _OPTIONS.values() for each in options if each.option.any_engine},
+    "turn_model": Declaration("turn_model", str | None, None, _TURN_MODEL),
 }
 OWN_OPTIONS = {
     engine: [declared for declared in options if not declared.option.any_engine] for engine, options in _OPTIONS.items()
@@ -45,7 +52,7 @@ def _choice(values: dict[str, Any], given: set[str]) -> EngineChoice:
         f"{cause} asks for it." if cause else "",
         ModelOptions(**minicpmo),
         CascadeOptions(**cascade),
-        **{option: values[option] for option in given & {"asr_model", "asr_language"}},
+        **{option: values[option] for option in given & {"asr_model", "asr_language", "turn_model"}},
     )
 
 

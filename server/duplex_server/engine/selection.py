@@ -37,6 +37,7 @@ class EngineChoice:
     cascade: CascadeOptions
     asr_model: str | None = None  # None: not given
     asr_language: str | None = None
+    turn_model: str | None = None
 
     def decided(self) -> "EngineChoice":
         """Resolves `auto` to an engine. With an NVIDIA driver this takes a few seconds."""

@@ -93,11 +93,11 @@ class FrontEnd:
         else:
             self._http.adopt(passed)
 
-    async def connect_engine(self, info: EngineInfo, recogniser: RecogniserInfo | None) -> None:
+    async def connect_engine(self, info: EngineInfo, recogniser: RecogniserInfo | None, turn_model: str | None) -> None:
         """Its socket comes through `on_socket`."""
         engine = EngineClient()
         await engine.channel.connect(await self._engine_sockets.get())
-        engine.info, self.context.recogniser = info, recogniser
+        engine.info, self.context.recogniser, self.context.turn_model = info, recogniser, turn_model
         self._engine = self.context.engine = engine
         self._spawn(_fail_if_cut_off(engine))
 

@@ -15,6 +15,7 @@ from duplex_model.engine import EngineInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.resources import usable_cores
 from duplex_server.coordinator.coordinator import Coordinator
+from duplex_server.coordinator.recognisers import RecogniserInfo
 from duplex_server.engine.client import EngineProcess
 from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.frontend.front_end import CLOSE_TIMEOUT_S, FrontEnd, FrontEndConfig
@@ -100,10 +101,14 @@ class FrontEndPool:
                 return
         self.local.on_socket(client, "client")
 
+    @property
+    def _models(self) -> tuple[RecogniserInfo | None, str | None]:
+        return self._coordinator.recognisers.info, self._coordinator.turn_models.name
+
     async def connect_engine(self, engine: EngineProcess) -> None:
         self._engine = engine
         self.local.on_socket(engine.new_connection(), "engine")
-        local = self.local.connect_engine(engine.info, self._coordinator.recognisers.info)
+        local = self.local.connect_engine(engine.info, *self._models)
         await asyncio.gather(local, *(self._connect(child, engine) for child in self._children.values()))
 
     def on_engine_lost(self, cause: str) -> None:
@@ -165,7 +170,7 @@ class FrontEndPool:
         with engine.new_connection() as end, suppress(EngineFaultError, TimeoutError):
             if child.process.sockets.send(end, "engine"):
                 async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                    await child.peer.call("connect_engine", engine.info, self._coordinator.recognisers.info)
+                    await child.peer.call("connect_engine", engine.info, *self._models)
                 return
         await child.process.kill()
 

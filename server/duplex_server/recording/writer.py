@@ -144,6 +144,8 @@ class Writer:
             case _:
                 kind, *names = _SIMPLE_ENTRIES[type(item)]
                 fields = {name: getattr(item, name) for name in names}
+                if isinstance(item, engine.TurnRules) and item.eagerness:
+                    fields["eagerness"] = item.eagerness
         return {"type": kind, "t": round(at_s, 3), **fields}
 
     def _answer(self, answer: Answer) -> Entry:

@@ -38,6 +38,7 @@ class ServerContext:
         self.agents_client: SignedClient | None = None  # if they make requests
         self.audio_models = AudioModels()
         self.recogniser: RecogniserInfo | None = None
+        self.turn_model: str | None = None  # its name
         self.monitor = LoopMonitor(self.name)
         self.voices = Voices(options.data_dir)
         count_failure = partial(coordinator.count, "recording_failures")
@@ -52,6 +53,8 @@ class ServerContext:
 
     def describe(self, engine: EngineInfo) -> EngineInfo:
         """What a caller gets from that engine on this server."""
+        if self.turn_model:
+            engine = replace(engine, details={"turn_model": self.turn_model, **engine.details})
         if not self.recogniser:
             return engine
         return replace(engine, transcripts=True, details={"recogniser": self.recogniser.name, **engine.details})

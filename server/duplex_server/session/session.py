@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from duplex_model.cascade.options import HOW_TO_GET_TOOLS
@@ -29,10 +30,12 @@ from duplex_model.engine import (
     Transcript,
     UnitResult,
     Usage,
+    Words,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.fairness import CALLER, Caller
 from duplex_model.speech.activity import FRAME_SAMPLES
+from duplex_model.speech.end_of_turn import CandidateEnd
 from duplex_server import limits
 from duplex_server.auth.keys import Owner
 from duplex_server.errors import Cause, EndOfCallError, no_such_call
@@ -93,9 +96,16 @@ from duplex_server.telemetry.latency import AudioClock, LatencyObserver
 from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.rate_limiter import RateLimiter
 from duplex_server.transports.resumable import ResumableConnection
-from duplex_server.turn_taking.controller import Action, TurnController, TurnSettings
+from duplex_server.turn_taking.controller import (
+    Action,
+    AwaitVerdict,
+    TurnController,
+    TurnSettings,
+    without_turn_settings,
+)
 from duplex_server.turn_taking.overlap import PartialRequest
 from duplex_server.turn_taking.tracker import Utterance
+from duplex_server.turn_taking.verdicts import Verdicts
 
 _NO_TOOLS = Notice("unsupported", f"This engine cannot call tools. {HOW_TO_GET_TOOLS}")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
@@ -115,6 +125,7 @@ class Session:
 
     _engine: EngineInfo
     _turns: TurnController  # once there is a conversation
+    _verdicts: Verdicts  # likewise
 
     def __init__(
         self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner, preset: Preset
@@ -364,7 +375,7 @@ class Session:
 
     async def _check(self, options: CallOptions) -> None:
         try:
-            await self._context.engine.check(_without_turn_settings(options))
+            await self._context.engine.check(without_turn_settings(options))
         except BadInputError as error:
             await self.send(Checked(str(error)))
         else:
@@ -408,13 +419,15 @@ class Session:
         if recogniser and (language := settings.language) not in (None, "auto", *recogniser.languages):
             raise BadInputError(f"The recogniser has no language {str(language)[:16]!r}. Give a code such as en or zh.")
         self._language = settings.language
-        self._turns = TurnController(
-            start, settings, engine, context.audio_models, self._clock, has_recogniser=recogniser is not None
-        )
+        models = {"has_recogniser": recogniser is not None, "has_turn_model": context.turn_model is not None}
+        self._turns = TurnController(start, settings, engine, context.audio_models, self._clock, **models)
+        self._verdicts = Verdicts(context.coordinator.end_of_turn_probability, engine_has_words=engine.transcripts)
+        if context.turn_model:
+            self.spawn(self._verdicts.run())
         if start.only_transcribes:
             self._conversation = transcriber.NoConversation()
         else:
-            self._conversation = await context.engine.open(_without_turn_settings(options))
+            self._conversation = await context.engine.open(without_turn_settings(options))
         self._observers.append(LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing))
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
@@ -484,6 +497,13 @@ class Session:
                 case Utterance():
                     assert self._transcriber
                     await self._transcriber.add(action, self._writer.item_of(action))
+                case CandidateEnd():
+                    speech = self._turns.tracker.open_utterance
+                    recognise = partial(self._transcriber.words_so_far, speech) if self._transcriber else None
+                    for question in self._verdicts.ask(action, recognise):
+                        await self._conversation.send(question)
+                case AwaitVerdict(seconds):
+                    await self._verdicts.wait(seconds)
                 case _:
                     await self._writer.send_edits(self._send_edit, self._send_soon)
                     if isinstance(action, EndOfTurn):
@@ -564,6 +584,8 @@ class Session:
                 await self.send(self._turns.on_answer(answer))
                 if self._pacer:
                     await self._pacer.wait_for_room()
+            elif isinstance(output, Words):
+                self._verdicts.on_words(output)
             else:
                 await self.send(output)
         raise EndOfCallError(Cause.HUNG_UP)
@@ -602,9 +624,3 @@ class Session:
             self._tool_pass.on_event(event)
         if isinstance(event, Notice):
             self._context.coordinator.count("warnings", event.code)
-
-
-def _without_turn_settings(options: CallOptions) -> CallOptions:
-    """Without the settings that the server applies itself. Raises `BadInputError`."""
-    others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
-    return replace(options, settings=others, language=TurnSettings.parse(options.settings).language)

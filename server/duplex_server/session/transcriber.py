@@ -20,6 +20,9 @@ class Transcriber:
         self._coordinator, self._language = coordinator, language
         self._utterances: asyncio.Queue[tuple[Utterance, str]] = asyncio.Queue(_WAITING_UTTERANCES)
         self._lost_words = False
+        self._turn_so_far = ""  # the latest piece of a long turn that is still open
+        self._recognising = asyncio.Lock()
+        self._latest: dict[tuple[float, float], str] = {}  # one text, by where its speech began and ended
 
     async def add(self, utterance: Utterance, item: str) -> None:
         """If the recogniser is far behind, this waits rather than lose an awaited transcript."""
@@ -31,14 +34,18 @@ class Transcriber:
     async def catch_up(self) -> None:
         await self._utterances.join()
 
+    async def words_so_far(self, speech: Utterance | None) -> str:
+        """In a pause. If the turn ends there, its transcript costs no second run."""
+        await self.catch_up()
+        text = await self._recognise(speech, awaited=False) if speech else ""
+        return f"{self._turn_so_far} {text or ''}"
+
     async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:
         turns, unfinished = 0, False
         while True:
             utterance, item = await self._utterances.get()
-            text: str | None = ""
-            if utterance.frames:
-                samples = np.concatenate(utterance.frames)
-                text = await self._coordinator.transcribe(samples, self._language, self.awaited)
+            text = await self._recognise(utterance, awaited=self.awaited) if utterance.frames else ""
+            self._turn_so_far = "" if utterance.last else text or ""
             if text or (utterance.last and unfinished):  # the end of a long turn is sent even if it has no words
                 turns, unfinished = turns + 1, not utterance.last
                 await send(Transcript(text or "", turns, utterance.ended_s, utterance.last, item, utterance.began_s))
@@ -46,6 +53,14 @@ class Transcriber:
                 self._lost_words = False
                 await send(_LOST)
             self._utterances.task_done()
+
+    async def _recognise(self, speech: Utterance, *, awaited: bool) -> str | None:
+        async with self._recognising:
+            if (span := (speech.began_s, speech.ended_s)) in self._latest:
+                return self._latest.pop(span)
+            text = await self._coordinator.transcribe(np.concatenate(speech.frames), self._language, awaited)
+            self._latest = {} if text is None or speech.last else {span: text}
+            return text
 
 
 class NoConversation:

@@ -60,6 +60,7 @@ class Status:
     load_ratios: Mapping[str, float] = field(default_factory=dict)
     vitals: Mapping[str, float] = field(default_factory=dict)
     recognisers: int = 0  # that are running
+    turn_models: int = 0  # likewise
 
 
 @dataclass

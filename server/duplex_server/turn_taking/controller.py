@@ -6,15 +6,19 @@ action before it asks for the next.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from pydantic import Field
 
 from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
     Audio,
     Backchannel,
+    CallOptions,
+    Eagerness,
+    EndOfSpeech,
     EndOfTurn,
     EngineInfo,
     Hold,
@@ -29,6 +33,7 @@ from duplex_model.engine import (
 )
 from duplex_model.settings import Settings
 from duplex_model.speech.activity import FRAME_SAMPLES
+from duplex_model.speech.end_of_turn import WAITS, CandidateEnd, ModelledEnd
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.turns import SilenceTimeout
 from duplex_server.events import Answer, Cancel, Duck, Flush, Played, Speech, Start
@@ -41,12 +46,22 @@ from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Ut
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
 _RECORDING_LEAD_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
 _QUESTION_TAIL_S = 0.35  # a player that stops this near a question's end has played its words
+_AHEAD_S = 0.15  # by which live audio may seem to be early, since it comes in pieces
+_BACKSTOP_MS = 500  # after the longest wait, an engine ends the turn by itself
 _SPEAKING_TAIL_S = 2.0  # in which the caller's words may still be on their way through the recogniser
 
 _LOST = Notice("transcript_lost", "A few words over the reply could not be recognised, and got no answer.")
 
-Action = Input | Duck | Flush | Speech | Notice | Utterance | PartialRequest
-"""An `Input` is for the engine, the next four are for the client, and the last two are for the recogniser."""
+
+@dataclass(frozen=True)
+class AwaitVerdict:
+    """The audio is this far ahead of real time, so it can wait that long for the latest pause to be judged."""
+
+    seconds: float
+
+
+Action = Input | Duck | Flush | Speech | Notice | Utterance | PartialRequest | CandidateEnd | AwaitVerdict
+"""An `Input` is for the engine and the next four for the client. Two each are for the recogniser and the turn model."""
 
 
 class TurnSettings(Settings):
@@ -54,8 +69,16 @@ class TurnSettings(Settings):
 
     barge_in: bool = True
     barge_in_sensitivity: Sensitivity = "normal"
+    eagerness: Eagerness = "medium"
+    end_of_turn_ms: int | None = Field(default=None, ge=200, le=5000)
     echo_cancellation: bool | None = None
     language: str | None = None
+
+
+def without_turn_settings(options: CallOptions) -> CallOptions:
+    """For the engine. Raises `BadInputError`."""
+    others = {name: value for name, value in options.settings.items() if name not in TurnSettings.model_fields}
+    return replace(options, settings=others, language=TurnSettings.parse(options.settings).language)
 
 
 class TurnController:
@@ -68,20 +91,30 @@ class TurnController:
         clock: Callable[[], float],
         *,
         has_recogniser: bool,
+        has_turn_model: bool = False,
     ) -> None:
         self._start, self._barge_in, self._has_detector = start, settings.barge_in, models.new_detector is not None
         wants_canceller = settings.barge_in if settings.echo_cancellation is None else settings.echo_cancellation
         self._cancels_echo = wants_canceller and models.cancels_echo
-        # In half duplex the engine is sent the probabilities, so that its one event loop runs no detector.
-        self._detects_for_engine = self._has_detector and start.options.half_duplex
+        self._turn_based = engine.turn_based or start.options.half_duplex
+        self._has_turn_model = has_turn_model and self._has_detector
+        # The engine is sent the probabilities, so that its one event loop runs no detector and finds the same pauses.
+        self._detects_for_engine = self._has_detector and (
+            start.options.half_duplex or (self._turn_based and self._has_turn_model)
+        )
         self.playback = Playback(engine.playback_buffer_ms, clock, keep_audio=self._cancels_echo)
         self.tracker = TurnTracker(
             SilenceTimeout(), WordsOrLength(settings.barge_in_sensitivity), has_recogniser=has_recogniser
         )
         self.tracker.emits_speech_events = start.speech_events and self._has_detector
         self._input = AudioInput(models, self.playback, skips_quiet=not self._detects_for_engine)
-        self._turn_based = engine.turn_based or start.options.half_duplex
+        self._may_wait = self._turn_based or not engine.whole_units  # a unit of full duplex has a deadline
         self._rules = TurnRules()
+        self._waits, self._own_timer_ms = WAITS[settings.eagerness], settings.end_of_turn_ms
+        self._timer_ms, self._engine_timer_ms = self._own_timer_ms, SilenceTimeout.end_ms
+        self._modelled: ModelledEnd | None = None  # while it is the tracker's policy
+        self._in_turn = False  # at the latest frame
+        self._asked_at = 0.0, 0  # about the latest pause: by the clock, and in samples
         self._engine_waits = False  # it ends no turn, until the tracker has judged an overlap
         self._samples = 0
         self._live = True
@@ -92,7 +125,8 @@ class TurnController:
 
     @property
     def is_quiet(self) -> bool:
-        return not self.playback.under_way and self._clock() - self._spoke_at > _SPEAKING_TAIL_S
+        is_busy = self.playback.under_way or (self._modelled is not None and self._modelled.candidate is not None)
+        return not is_busy and self._clock() - self._spoke_at > _SPEAKING_TAIL_S
 
     def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback
@@ -114,10 +148,12 @@ class TurnController:
                     yield from self._cut(played_s, flushed=True)
                 else:
                     yield Interrupt(reply, min(played_s, playback.sent_s))
-            case TurnRules(detects=detects, end_ms=end_ms):
+            case TurnRules(detects=detects, end_ms=end_ms, eagerness=eagerness):
                 self._rules, self.tracker.ends_turns, self._engine_waits = request, detects, False
-                if end_ms:
-                    self.tracker.detector.end_of_turn = SilenceTimeout(end_ms)
+                if eagerness:
+                    self._waits, self._timer_ms = WAITS[eagerness], self._own_timer_ms
+                self._timer_ms = end_ms or self._timer_ms
+                self._engine_timer_ms = end_ms or self._engine_timer_ms
                 yield request
             case EndOfTurn() | Backchannel():
                 yield from self._act(
@@ -166,6 +202,7 @@ class TurnController:
         """Stands in for a microphone that has stopped, so that a turn or an overlap can end."""
         for _ in range(frames):
             yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0, 0)
+        yield from self._judge_pause()
         yield from self._request_partial()
 
     @property
@@ -184,6 +221,7 @@ class TurnController:
 
     def _on_audio(self, audio: Audio) -> Iterator[Action]:
         samples, tracker = audio.samples, self.tracker
+        yield from self._choose_end_of_turn()
         while len(samples):
             interruptible = self._interruptible
             tracked = tracker.emits_utterances or (tracker.emits_speech_events and self._rules.detects)
@@ -206,13 +244,45 @@ class TurnController:
                 yield Backchannel()  # the engine may have taken a blip for a turn
             self._samples += len(piece)
             yield Audio(piece, audio.input_id, tuple(speech) if self._detects_for_engine else None)
+            yield from self._judge_pause()
+
+    def _choose_end_of_turn(self) -> Iterator[Action]:
+        tracker, waits = self.tracker, self._waits
+        matters = self._turn_based or tracker.emits_utterances or tracker.emits_speech_events
+        if self._has_turn_model and matters and self._rules.detects and not self._timer_ms:
+            self._modelled = tracker.detector.end_of_turn = self._modelled or ModelledEnd(waits)
+            self._modelled.waits, end_ms = waits, waits.unfinished_ms + _BACKSTOP_MS
+        else:
+            end_ms = self._timer_ms or waits.timer_ms
+            self._modelled, tracker.detector.end_of_turn = None, SilenceTimeout(end_ms)
+        if self._turn_based and end_ms != self._engine_timer_ms:
+            self._engine_timer_ms = end_ms
+            yield replace(self._rules, detects=self._rules.detects and not self._engine_waits, end_ms=end_ms)
+
+    def _judge_pause(self) -> Iterator[Action]:
+        """Speech over a reply may be no turn at all, and the recogniser needs the cores to find that out."""
+        if not self._modelled or self.tracker.in_overlap:
+            return
+        if candidate := self._modelled.new_candidate(self.tracker.detector):
+            self._asked_at = self._clock(), self._samples
+            yield candidate
+        elif self._modelled.candidate and self._may_wait:
+            at_s, samples = self._asked_at
+            if (ahead_s := (self._samples - samples) / INPUT_RATE - (self._clock() - at_s)) > _AHEAD_S:
+                yield AwaitVerdict(ahead_s)
 
     def _on_frame(self, frame: Samples, probability: float, lag_s: float) -> Iterator[Action]:
         over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
         now_s, played_s = self._samples / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
         if self.tracker.detector.speaking:
             self._spoke_at = self._clock()
-        return self._act(self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s))
+        decisions = self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s)
+        if self._modelled:
+            self._modelled.add(frame, self.tracker.detector)
+        yield from self._act(decisions)
+        was_in_turn, self._in_turn = self._in_turn, self.tracker.detector.in_turn
+        if self._modelled and self._turn_based and was_in_turn and not self._in_turn:
+            yield EndOfSpeech()
 
     def _request_partial(self) -> Iterator[Action]:
         if request := self.tracker.partial_request():

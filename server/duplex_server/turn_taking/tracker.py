@@ -102,6 +102,12 @@ class TurnTracker:
         """Whether something has begun that only more audio can end."""
         return self.in_overlap or self._start_emitted or self._has_speech or self._continues
 
+    @property
+    def open_utterance(self) -> Utterance | None:
+        """The speech that has yet to be yielded."""
+        frames = list(self._utterance_frames)
+        return Utterance(frames, self._spoken_from_s, self._spoken_until_s, False) if self._has_speech else None
+
     def on_frame(
         self, frame: Samples, probability: float, now_s: float, *, over_reply: bool, played_s: float = 0
     ) -> list[Decision]:

@@ -12,7 +12,6 @@ from duplex_model.cascade.tts.synthesis import Synthesiser
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.fairness import CALLER, Caller
-from duplex_server.coordinator import recognisers
 from duplex_server.coordinator.recognisers import RecogniserPool, open_pool
 from duplex_server.ipc import worker as workers
 from duplex_server.ipc.worker import Worker
@@ -45,7 +44,7 @@ async def test_a_worker_that_fails_dies_or_is_stuck_costs_no_call_and_comes_back
             assert await pool.transcribe(SILENCE, None, True) == ""
             worker._process._process.send_signal(fault)
             with monkeypatch.context() as patch:
-                patch.setattr(recognisers, "_STUCK_S", 0.1)
+                patch.setattr("duplex_server.coordinator.workers._STUCK_S", 0.1)
                 assert [await pool.transcribe(SILENCE, None, True) for _ in range(2)] == [None, None]
             await worker.ready.wait()
         assert await pool.transcribe(SILENCE, None, True) == ""

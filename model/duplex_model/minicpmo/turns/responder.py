@@ -91,6 +91,9 @@ class HalfDuplexResponder:
             self._unfinished = [rest] if len(rest) else []
             self._queue(second)
 
+    async def open_words(self) -> str:
+        return ""
+
     def close_turn(self, item: str, began_s: float) -> None:
         for piece in (*self._done, *self._waiting):
             piece.kept = True

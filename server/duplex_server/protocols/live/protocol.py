@@ -41,7 +41,6 @@ _OWN_PARAMETERS = ("model", "agent", "graceful_close")  # any other URL paramete
 _MODELS = {
     kind: model for model in messages.CLIENT_MESSAGES for kind in get_args(model.model_fields["type"].annotation)
 }
-_END_OF_TURN_MS = {"low": 1200, "high": 400}  # by `speech_eagerness`
 _CLOSE_CHARACTERS = 1024
 _USAGE_EVERY_S = 5
 _NO_LIMIT_S = 365 * 24 * 3600
@@ -211,8 +210,8 @@ class LiveProtocol:
         requests: list[Request] = [start, *unknown_fields(ignored), *[instruct] * instruct.must_call]
         if is_client and not has_tools and "delegation" in session.model_fields_set:
             requests.append(_NO_DELEGATION)
-        if end_ms := _END_OF_TURN_MS.get(session.speech_eagerness):
-            requests.append(TurnRules(end_ms=end_ms))
+        if session.speech_eagerness != "medium":
+            requests.append(TurnRules(eagerness=session.speech_eagerness))
         return [*requests, *notes_of(session.input)]
 
     def _update(

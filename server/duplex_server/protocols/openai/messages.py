@@ -46,10 +46,13 @@ class Transcription(WireModel):
 
 
 class TurnDetection(WireModel):
-    type: Literal["server_vad", "semantic_vad"] = Field(default="server_vad", description="Both use one detector.")
+    type: Literal["server_vad", "semantic_vad"] = Field(default="server_vad", description="Both use the turn model.")
+    eagerness: OrDefault[Literal["auto", "low", "medium", "high"]] = "auto"
     create_response: OrDefault[bool] = True
     interrupt_response: OrDefault[bool] = True
-    silence_duration_ms: Annotated[int, between(0, 10_000)] | None = Field(default=None, description="Up to 10000.")
+    silence_duration_ms: Annotated[int, between(0, 10_000)] | None = Field(
+        default=None, description="Up to 10000. A timer then decides."
+    )
     idle_timeout_ms: Annotated[int, between(1000, 600_000)] | None = None
 
 

@@ -25,7 +25,7 @@ _LOCKED = {  # each field's name on the wire
     "max_tokens": "max_output_tokens",
     "only_transcribes": "type",
 }
-_DETECTION_DEFAULTS = {"threshold": (0.5,), "prefix_padding_ms": (300,), "eagerness": ("auto", "medium")}  # OpenAI's
+_DETECTION_DEFAULTS = {"threshold": (0.5,), "prefix_padding_ms": (300,)}  # OpenAI's
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,13 @@ class SessionConfig:
             changes["transcription"] = audio_in.transcription
         if vad := audio_in.turn_detection:
             changes["detector"] = vad.type if "type" in vad.model_fields_set else self.detector
+            eagerness = "medium" if vad.eagerness == "auto" else vad.eagerness
+            is_set = changes["detector"] == "semantic_vad" or bool({eagerness, self.rules.eagerness} & {"low", "high"})
             changes["rules"] = TurnRules(
-                answers=vad.create_response, interrupts=vad.interrupt_response, end_ms=vad.silence_duration_ms
+                answers=vad.create_response,
+                interrupts=vad.interrupt_response,
+                end_ms=vad.silence_duration_ms,
+                eagerness=eagerness if is_set else None,
             )
             changes["idle_ms"] = vad.idle_timeout_ms
         elif "turn_detection" in audio_in.model_fields_set:
@@ -156,6 +161,8 @@ class SessionConfig:
                 "create_response": self.rules.answers,
                 "interrupt_response": self.rules.interrupts,
             }
+            if self.detector == "semantic_vad":
+                detection["eagerness"] = self.rules.eagerness
             if self.detector == "server_vad" and self.rules.end_ms is not None:
                 detection["silence_duration_ms"] = self.rules.end_ms
             if self.detector == "server_vad" and self.idle_ms:

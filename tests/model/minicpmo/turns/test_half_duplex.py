@@ -23,6 +23,7 @@ from duplex_model.engine import (
     Respond,
     Text,
     ToolCall,
+    TurnRules,
 )
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
@@ -95,7 +96,8 @@ class Caller:
 async def test_a_speculation_that_is_rolled_back_leaves_no_trace(model):
     results = []
     for speculate in (True, False):
-        caller = await Caller(model).dial(speculate=speculate, generate_audio=True, end_of_turn_ms=5000)
+        caller = await Caller(model).dial(speculate=speculate, generate_audio=True)
+        await caller.conversation.send(TurnRules(end_ms=5000))
         await caller.send(say(1.5), silence(0.2))
         if speculate:
             await caller.dialogue.generating  # a whole answer has been spoken, and is held back

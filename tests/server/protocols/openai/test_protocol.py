@@ -160,7 +160,7 @@ def test_a_strict_client_gets_our_own_events_inside_one_that_openais_types_have(
         (audio_input(transcription={"model": "gpt-live-transcribe", "prompt": "", "keywords": []}), []),
         (audio_input(turn_detection={"threshold": 0.5, "prefix_padding_ms": 300, "eagerness": "medium"}), []),
         (audio_input(transcription={"prompt": "Pizza.", "keywords": ["calzone"]}), ["prompt", "keywords"]),
-        (audio_input(turn_detection={"threshold": 0.9, "eagerness": "low"}), ["threshold", "eagerness"]),
+        (audio_input(turn_detection={"threshold": 0.9, "eagerness": "low"}), ["threshold"]),
     ],
 )
 def test_a_field_that_would_change_the_call_is_warned_of_and_a_default_is_not(session, named):
@@ -411,6 +411,13 @@ def test_an_oversized_message_or_url_setting_ends_the_call():
         Peer().send_raw(" " * (2**24 + 1))
     with pytest.raises(EndOfCallError, match="limit"):
         Peer(seed="1" * 2000)
+
+
+def test_an_item_with_audio_ends_an_open_turn_and_says_so_at_once():
+    peer = Peer(audio_input(turn_detection=DETECTION))
+    peer.emit(Speech(True, 0))
+    peer.send("conversation.item.create", item=message("") | {"content": SOUND[:1]})
+    assert len(peer.of("input_audio_buffer.speech_stopped")) == 1
 
 
 JUNK = st.recursive(
