@@ -26,11 +26,15 @@ from duplex_bench.suites import churn as churn_suite
 from duplex_bench.suites.agent import suite as agent_suite
 from duplex_bench.suites.agent.lossy_link import lossy_link
 from duplex_bench.suites.table import ROWS, SHORT_NAMES, Table
+from duplex_bench.suites.turns import ends, real_barge_in
 from duplex_bench.suites.turns import result as turns_result
 from duplex_bench.suites.turns import suite as turns_suite
-from duplex_bench.suites.turns.clips import ClipLibrary
+from duplex_bench.suites.turns.clips import ClipLibrary, with_recordings
 from duplex_bench.suites.turns.phrases import MOST_CLIPS, Kind
+from duplex_bench.suites.turns.recordings import Part, find
+from duplex_bench.suites.turns.result import Measure
 from duplex_model.errors import BadInputError, StartupError
+from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL
 from duplex_server.recording import export as exporting
 from duplex_server.recording.reader import Recording
 
@@ -39,7 +43,7 @@ NO_RUN = 2
 
 _EPILOG = (
     "Flags after -- go to the server that it starts: duplex-bench --calls 8 -- --no-speech\n\n"
-    "Other commands: table measures the performance table, turns tests interruptions, churn and soak look for leaks, "
+    "Other commands: table measures the performance table, turns tests turn-taking, churn and soak look for leaks, "
     "agent tests tools, Live and WebRTC, isolation sets costly input beside a call, "
     "compare finds regressions, report draws a result, "
     "and replay and export take a recording of a call."
@@ -178,20 +182,42 @@ def table(
 @app.command(epilog="Flags after -- go to the server that it starts: duplex-bench turns -- --engine cascade")
 def turns(
     context: Context,
-    kinds: Annotated[list[Kind] | None, Argument(help="Of trial. Default: all.")] = None,
+    kinds: Annotated[list[Kind] | None, Argument(help="Of trial. Default: all, or none with --recordings.")] = None,
     url: _Url = None,
     key: _Key = None,
     clips: Annotated[int, Option(min=1, max=MOST_CLIPS, help="Of each kind.")] = MOST_CLIPS,
     config: _Config = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Picks the clips' order and moments.")] = 0,
+    recordings: Annotated[Path | None, Option(metavar="FOLDER", help="Real speech and noises to measure on.")] = None,
+    part: Annotated[Part, Option(help="Of the recordings, which are split by source.")] = Part.ALL,
+    measure: Annotated[list[Measure] | None, Option(help="On the recordings. Default: both, without a KIND.")] = None,
+    pause_ms: Annotated[int, Option(min=0, max=5000, help="Put such a pause into each recorded turn.")] = 900,
+    live_turns: Annotated[int, Option(min=0, help="Recorded turns to speak in live calls.")] = 40,
+    turn_model: Annotated[
+        str | None, Option(envvar="DUPLEX_TURN_MODEL", help="For the curve, and for the server that it starts.")
+    ] = None,
     json: _Json = None,
+    html: Annotated[Path | None, Option(metavar="FILE", callback=check_writable, help="Also write a report.")] = None,
 ) -> None:
-    """Test that a server stops for interruptions, and not for backchannels, coughs, noises or its own echo."""
-
-    serving, settings = server_at(url, context.obj, key), _settings("--config", config)
-    calls = turns_suite.schedule(kinds or list(Kind), clips, seed, ClipLibrary(_progress).clip)
+    """Test that a server waits for the end of a turn, and stops for interruptions but not for noises or its echo."""
+    if measure and not recordings:
+        raise BenchError("--measure needs --recordings.")
+    flags = [*(("--turn-model", turn_model) if turn_model and not url else ()), *context.obj]
+    serving, settings = server_at(url, flags, key), _settings("--config", config)
+    found = find(recordings, part) if recordings else []
+    measure = measure or (list(Measure) if found and not kinds else [])
+    clip = with_recordings(found, ClipLibrary(_progress).clip)
+    calls = turns_suite.schedule(kinds or ([] if found else list(Kind)), clips, seed, clip)
+    spoken = ends.turns_of(found, pause_ms, _progress) if Measure.ENDS in measure else []
+    ended = ends.measure(spoken, pause_ms, turn_model or DEFAULT_TURN_MODEL, _progress) if spoken else None
+    barge_in = real_barge_in.measure(found, _progress) if Measure.BARGE_IN in measure else None
     with serving as (address, launch):
         result = turns_suite.measure(address, launch, calls, settings, seed, _progress)
+        if ended:
+            ended.live = list(ends.call(address, spoken[:live_turns], settings, _progress))
+    result = turns_result.with_recorded(result, ended, barge_in)
+    if html:
+        write(html, turns_result.render(result).encode())
     _conclude(result, turns_result.show, json, met=all(target.met for target in result.targets))
 
 

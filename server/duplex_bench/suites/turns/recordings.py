@@ -75,7 +75,7 @@ def _inside(folder: Path, top: Path) -> Iterator[Recording]:
     content = next((each for each in (Content.WORDS, Content.NOISES) if each in names), Content.TURNS)
     for path in folder.iterdir():
         entry = entries.get(path.name, _Entry(file=path.name))
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and len(entry.speakers) < 2:
+        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not entry.speakers:
             name, label = path.relative_to(top).as_posix(), entry.label if isinstance(entry.label, str) else ""
             yield Recording(path, name, content, entry.speaker or entry.group or path.name, label, entry.speech_end)
 

@@ -3,15 +3,19 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 
 from duplex_bench.client.address import ServerStatus
 from duplex_bench.load.gauges import Check
+from duplex_bench.render import charts
 from duplex_bench.render.summary import Facts, listed, pairs, server_conditions
 from duplex_bench.render.terminal import facts, numbers_table, show_notes, show_suite
 from duplex_bench.results.report import Launch
+from duplex_bench.suites.turns import ends, real_barge_in
+from duplex_bench.suites.turns.clips import RECORDED
 from duplex_bench.suites.turns.phrases import Kind
 from duplex_bench.suites.turns.trial import Trial
 
@@ -21,6 +25,18 @@ SILENT_MS = 600
 PASS_PERCENT = 90
 SYNTHETIC_NOTE = "The speech is Piper's. Hums, coughs and noises are made by formula. None is a recording of a person."
 _LATE_SEND_MS = 100
+_HEADINGS = "Kind", "trials", "passed", "ducked", "stopped", "replied", "ducked,\nms", "silent,\nms"
+_CURVES = (
+    "Lower and further left is better. A model's curve is the best of many thresholds and waits on these same "
+    "recordings, and the table has the defaults. The waits leave out the models' own time."
+)
+
+
+class Measure(StrEnum):
+    """On recordings."""
+
+    ENDS = "ends"
+    BARGE_IN = "barge-in"
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,13 @@ class Result:
     targets: list[Check]
     kinds: dict[str, Summary]
     trials: list[Trial]
+    turn_ends: ends.Ends | None = None
+    barge_in: real_barge_in.BargeIn | None = None
+
+
+def with_recorded(result: Result, turn_ends: ends.Ends | None, barge_in: real_barge_in.BargeIn | None) -> Result:
+    checks = [*(ends.checks(turn_ends) if turn_ends else ()), *(real_barge_in.checks(barge_in) if barge_in else ())]
+    return replace(result, turn_ends=turn_ends, barge_in=barge_in, targets=result.targets + checks)
 
 
 def summaries(trials: Sequence[Trial]) -> dict[str, Summary]:
@@ -101,23 +124,56 @@ def _median(values_ms: Iterable[float | None]) -> float | None:
 
 
 def show(result: Result, console: Console) -> None:
-    table = numbers_table("Kind", "trials", "passed", "ducked", "stopped", "replied", "ducked,\nms", "silent,\nms")
-    for kind, summary in result.kinds.items():
-        counts = summary.trials, summary.passed, summary.ducked, summary.stopped, summary.replied
-        medians = ("-" if median is None else f"{median:.0f}" for median in (summary.ducked_ms, summary.silent_ms))
-        table.add_row(kind, *map(str, counts), *medians)
-    failed = sorted((trial for trial in result.trials if trial.fault), key=lambda trial: trial.kind)
-    faults = facts((trial.kind, _describe(trial)) for trial in failed)
-    show_suite(_conditions(result), Group(table, faults), result.targets, console)
-    notes = [SYNTHETIC_NOTE]
+    parts: list[RenderableType] = []
+    for _, _, headings, rows in _tables(result):
+        parts.append(table := numbers_table(*headings))
+        for row in rows:
+            table.add_row(*row)
+    show_suite(_conditions(result), Group(*parts, facts(_faults(result))), result.targets, console)
+    notes = [note for _, note, _, _ in _tables(result) if note]
     if result.longest_send_delay_ms > _LATE_SEND_MS:
         notes.append(f"Sound was sent up to {result.longest_send_delay_ms:.0f} ms late: this machine was too busy.")
     show_notes(notes, console)
 
 
+def render(result: Result) -> str:
+    """As an HTML page."""
+    checks = [(each.name, each.measured, "met" if each.met else "NOT MET") for each in result.targets]
+    body = [charts.section("Targets", "", charts.table(("Target", "Measured", ""), checks))] if checks else []
+    if result.turn_ends:
+        body.append(charts.section("Cut-offs against wait", _CURVES, charts.cut_off_curves(result.turn_ends.curves)))
+    body += [charts.section(title, note, charts.table(head, rows)) for title, note, head, rows in _tables(result)]
+    body += [charts.facts(_faults(result)), "<h2>Conditions</h2>", charts.facts(_conditions(result))]
+    return charts.document("Turn-taking", body)
+
+
+def _tables(result: Result) -> Iterator[tuple[str, str, Sequence[str], Iterable[Sequence[str]]]]:
+    """Each with its title and a note."""
+    if result.turn_ends:
+        yield "The end of a turn", ends.describe(result.turn_ends), ends.HEADINGS, ends.rows(result.turn_ends)
+    if result.barge_in:
+        yield "Recordings over a reply", real_barge_in.NOTE, real_barge_in.HEADINGS, real_barge_in.rows(result.barge_in)
+    if result.trials:
+        is_synthetic = all(trial.voice != RECORDED for trial in result.trials)
+        yield "Live trials", SYNTHETIC_NOTE * is_synthetic, _HEADINGS, _rows(result)
+
+
+def _rows(result: Result) -> Iterator[Sequence[str]]:
+    for kind, summary in result.kinds.items():
+        counts = summary.trials, summary.passed, summary.ducked, summary.stopped, summary.replied
+        medians = ("-" if median is None else f"{median:.0f}" for median in (summary.ducked_ms, summary.silent_ms))
+        yield kind, *map(str, counts), *medians
+
+
+def _faults(result: Result) -> Facts:
+    failed = sorted((trial for trial in result.trials if trial.fault), key=lambda trial: trial.kind)
+    return ((trial.kind, _describe(trial)) for trial in failed)
+
+
 def _conditions(result: Result) -> Facts:
     yield from server_conditions(result.server, result.launch)
-    yield "Suite", f"{len(result.trials)} trials in {result.seconds:.0f} s, seed {result.seed}"
+    if result.trials:
+        yield "Suite", f"{len(result.trials)} trials in {result.seconds:.0f} s, seed {result.seed}"
     yield from pairs("Config", result.config)
     yield from listed("Warning", result.warnings)
 
