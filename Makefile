@@ -40,7 +40,7 @@ $(BIN)/python:
 # The reference Token2Wav is the tests' oracle. They use its networks alone, which need none of its 77 dependencies.
 # Pipecat would hold three of our packages at older versions, so the dev extra lists what its example imports.
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable '.[dev,cluster]'
+	$(PIP) --editable '.[dev,cluster,train]'
 	$(PIP) --no-deps stepaudio2-minicpmo pipecat-ai
 	touch $@ .venv/.installed
 

@@ -90,7 +90,9 @@ class Aligner:
 
     def _recognise(self, samples: Samples) -> str:
         if not find_spec("transformers"):
-            raise BenchError("Inserting pauses needs the package transformers. Install it, or add --pause-ms 0.")
+            raise BenchError(
+                "Inserting pauses needs transformers. Run pip install '.[train]' in the checkout, or add --pause-ms 0."
+            )
         import torch
         from transformers import AutoTokenizer, Wav2Vec2ForCTC
 

@@ -1,0 +1,3 @@
+from duplex_train.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The `duplex-train` program. Each command imports its libraries only when it runs."""
+
+import sys
+
+from typer import Typer
+
+from duplex_model.errors import BadInputError, StartupError
+
+app = Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def train() -> None:
+    """Train a turn predictor from your calls, or a cheaper Token2Wav from your checkpoint."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="duplex-train")
+    except (BadInputError, StartupError) as error:
+        print(f"duplex-train: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Trains a turn predictor on recorded calls."""
