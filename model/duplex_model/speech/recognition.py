@@ -42,7 +42,7 @@ _PARTIAL_HINT = [
 _TAG = r"\s*[^\W\d]+(?:[ -][^\W\d]+)?\s*"  # a word or two; more is an aside of the caller's, and digits are a sum
 _SOUND_TAG = re.compile(rf"\[{_TAG}(?:\]|$)|\({_TAG}(?:\)|$)|\*(?!\s){_TAG}\*|[♪♫]+|^\s*[(\[][^)\]\d]*[)\]]\s*$")
 _LOOP = re.compile(r"(.{3,}?)\1{2,}", re.IGNORECASE)
-_REPEATS = re.compile(r"(\d)(?:\W{0,2}\1){3}")
+_REPEATS = re.compile(r"(\d)(?:\W{0,2}\1){3}|^\W*(\w.{0,40}?)(?:\W+\2)+\W*$", re.IGNORECASE)  # a digit, or all of it
 
 
 class Recogniser:

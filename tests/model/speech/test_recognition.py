@@ -77,6 +77,12 @@ def test_a_text_that_does_not_end_is_decoded_again(recogniser, say, monkeypatch)
     assert "capital of France" in recogniser.transcribe(say(QUESTION))
 
 
+@pytest.mark.parametrize(("first", "kept"), [("9 9", "9"), ("Bird. bird.", "9"), ("99", "99"), ("No, not now.", None)])
+def test_a_text_that_is_all_one_repeat_is_checked_in_a_whole_window(recogniser, say, monkeypatch, first, kept):
+    monkeypatch.setattr(recogniser, "_decode", Mock(side_effect=[(first, True), ("9", True)]))
+    assert recogniser.transcribe(say("Nine.")) == (kept or first)
+
+
 @pytest.mark.parametrize(
     ("text", "ended", "expected"),
     [
