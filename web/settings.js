@@ -17,6 +17,8 @@ const DEFAULTS = {
   half_duplex: false,
   barge_in: true,
   barge_in_sensitivity: "normal",
+  /** The call's `eagerness`, or "timer" for `end_of_turn_ms`. */
+  turn_end: "medium",
   end_of_turn_ms: 600,
   listen_prob_scale: 1,
   microphone: "",
@@ -42,6 +44,7 @@ const CHECKS = {
   half_duplex: (value) => typeof value === "boolean",
   barge_in: (value) => typeof value === "boolean",
   barge_in_sensitivity: (value) => ["low", "normal", "high"].includes(value),
+  turn_end: (value) => ["low", "medium", "high", "timer"].includes(value),
   end_of_turn_ms: (value) => Number.isInteger(value) && within(200, 5000)(value),
   listen_prob_scale: within(0.1, 10),
   microphone: isText,
@@ -72,8 +75,11 @@ export class Settings {
   get values() {
     const stored = recall("settings");
     const valid = Object.entries(CHECKS).filter(([name, check]) => check(stored[name]));
+    const choseSilence =
+      CHECKS.end_of_turn_ms(stored.end_of_turn_ms) && stored.end_of_turn_ms !== DEFAULTS.end_of_turn_ms;
     return {
       ...DEFAULTS,
+      ...(choseSilence && { turn_end: "timer" }),
       ...Object.fromEntries(valid.map(([name]) => [name, stored[name]])),
       ...this.#unsaved,
     };
@@ -135,12 +141,14 @@ export class Settings {
   optionsFor(engine) {
     /** @type {Record<string, unknown>} */
     const settings = {};
-    for (const name of /** @type {const} */ ([
-      "barge_in",
-      "barge_in_sensitivity",
-      this.turnSetting(engine),
-    ])) {
-      if (name && this.values[name] !== DEFAULTS[name]) settings[name] = this.values[name];
+    const { values } = this;
+    const turn = this.turnSetting(engine);
+    for (const name of /** @type {const} */ (["barge_in", "barge_in_sensitivity", turn])) {
+      if (name && name !== "end_of_turn_ms" && values[name] !== DEFAULTS[name]) settings[name] = values[name];
+    }
+    if (turn === "end_of_turn_ms" && values.turn_end !== DEFAULTS.turn_end) {
+      if (values.turn_end === "timer") settings.end_of_turn_ms = values.end_of_turn_ms;
+      else settings.eagerness = values.turn_end;
     }
     const halfDuplex = this.halfDuplex(engine) || undefined;
     const transport = this.values.webrtc && { transport: /** @type {const} */ ("webrtc") };

@@ -58,6 +58,8 @@ def test_choices_are_remembered_sent_and_reset(page, stand_in):
 
 def test_the_cpu_engine_is_offered_only_what_it_has(page, stand_in):
     open_settings(stand_in, CASCADE)
+    expect(page.get_by_label("Silence that ends my turn")).to_be_hidden()
+    page.get_by_label("It answers").select_option("timer")
     page.get_by_label("Silence that ends my turn").fill("1200")
     page.get_by_label("Stop when I speak over it").uncheck()
     expect(page.get_by_label("Preset")).to_contain_text("English")
@@ -72,8 +74,8 @@ def test_half_duplex_is_a_choice_with_its_own_setting(page, stand_in):
     page.get_by_label("Tendency to listen").fill("1.5")
     page.get_by_label("Answer only once").check()
     expect(page.get_by_label("Tendency to listen")).to_be_hidden()
-    page.get_by_label("Silence that ends my turn").fill("900")
-    assert payload_after_a_reload(stand_in)["config"] == {"end_of_turn_ms": 900}
+    page.get_by_label("It answers").select_option("low")
+    assert payload_after_a_reload(stand_in)["config"] == {"eagerness": "low"}
     assert stand_in.socket.url.endswith("mode=half_duplex")
 
 

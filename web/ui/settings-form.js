@@ -59,6 +59,7 @@ export class SettingsForm {
     this.#bind("barge_in", ({ checked }) => ({ barge_in: checked }));
     this.#bind("webrtc", ({ checked }) => ({ webrtc: checked }));
     this.#bind("barge_in_sensitivity", ({ value }) => ({ barge_in_sensitivity: value }));
+    this.#bind("turn_end", ({ value }) => ({ turn_end: value }));
     for (const [name] of SLIDERS) this.#bind(name, ({ valueAsNumber }) => ({ [name]: valueAsNumber }));
     for (const [device] of DEVICES) {
       this.#bind(`${device}-device`, ({ value }) => {
@@ -122,8 +123,12 @@ export class SettingsForm {
     control("barge_in").checked = values.barge_in;
     control("barge_in_sensitivity").value = values.barge_in_sensitivity;
     control("barge_in_sensitivity").disabled = !values.barge_in;
+    const turn = this.#settings.turnSetting(this.#engine);
+    element("turn_end-field").hidden = turn !== "end_of_turn_ms";
+    control("turn_end").value = values.turn_end;
     for (const [name, describe] of SLIDERS) {
-      element(`${name}-field`).hidden = name !== this.#settings.turnSetting(this.#engine);
+      element(`${name}-field`).hidden =
+        name !== turn || (name === "end_of_turn_ms" && values.turn_end !== "timer");
       control(name).valueAsNumber = values[name];
       control(name).ariaValueText = describe(values[name]);
       setText(`${name}-value`, describe(values[name]));
