@@ -71,6 +71,9 @@ class CascadeResponder:
     def add_audio(self, frame: Samples) -> None:
         self._utterance.add(frame)
 
+    def speech_fades(self, fades: bool) -> None:
+        self._utterance.speech_fades(fades)
+
     async def open_words(self) -> str:
         return await self._utterance.words()
 

@@ -51,9 +51,13 @@ class Utterance:
         """The caller speaks again. A short piece is recognised again with what follows, which is more accurate."""
         if len(self._frames) >= LONG_FRAMES:
             self._end_piece(self._tentative or self._recognise())
-        elif self._tentative:
+        self.speech_fades(False)
+
+    def speech_fades(self, fades: bool) -> None:
+        """Recognition is most of a reply's wait, and the silence that confirms a pause adds nothing to the words."""
+        if self._tentative:
             self._tentative.cancel()
-        self._tentative = None
+        self._tentative = self._recognise() if fades and 0 < len(self._frames) < LONG_FRAMES else None
 
     async def words(self) -> str:
         """Recognition goes on if this is cancelled."""

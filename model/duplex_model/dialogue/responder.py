@@ -33,6 +33,9 @@ class Responder(Protocol):
     def add_audio(self, frame: Samples) -> None:
         """Receives only speech, with a short margin of silence around it."""
 
+    def speech_fades(self, fades: bool) -> None:
+        """True at the first silent frame, which may begin a pause. False if speech follows before it is one."""
+
     async def open_words(self) -> str:
         """Those of the audio since the latest `close_turn`, or "" if the model recognises none. Only in a pause."""
 

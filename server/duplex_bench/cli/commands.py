@@ -202,6 +202,8 @@ def turns(
     """Test that a server waits for the end of a turn, and stops for interruptions but not for noises or its echo."""
     if measure and not recordings:
         raise BenchError("--measure needs --recordings.")
+    if any(flag.startswith("--turn-model") for flag in context.obj):
+        raise BenchError("Give --turn-model before the --, since the bench needs it too.")
     flags = [*(("--turn-model", turn_model) if turn_model and not url else ()), *context.obj]
     serving, settings = server_at(url, flags, key), _settings("--config", config)
     found = find(recordings, part) if recordings else []

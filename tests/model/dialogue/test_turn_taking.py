@@ -204,3 +204,9 @@ def test_cues_come_in_the_order_of_a_turn(probabilities, end_ms):
     allowed = {None: {Cue.SPEECH}, Cue.SPEECH: {Cue.PAUSE}, Cue.PAUSE: {Cue.SPEECH, Cue.END}, Cue.END: {Cue.SPEECH}}
     assert all(after in allowed[before] for before, after in zip([None, *cues], cues, strict=False))
     assert not detector.in_turn
+
+
+def test_recognition_begins_at_the_first_silent_frame_and_a_dip_in_mid_speech_loses_no_word():
+    done = call(say("one", 0.96), silence(0.064), say("two", 0.96), silence(3))
+    assert done.of(Transcript) == [Transcript("one two", 1)]
+    assert done.recognised[-1] == pytest.approx(0.96 + 0.064 + 0.96 + 0.032)

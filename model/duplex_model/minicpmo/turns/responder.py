@@ -91,6 +91,9 @@ class HalfDuplexResponder:
             self._unfinished = [rest] if len(rest) else []
             self._queue(second)
 
+    def speech_fades(self, fades: bool) -> None:
+        pass
+
     async def open_words(self) -> str:
         return ""
 
