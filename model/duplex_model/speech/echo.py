@@ -3,16 +3,18 @@
 AEC3 is made to run on the client. It handles half a second of delay at most, and leaks echo for a second or two when
 the delay changes. Over a network the delay is longer, and differs with each reply. So this module estimates the delay,
 gives AEC3 an aligned reference signal, and mutes audio that is no louder than the expected echo.
-AEC3 also mutes a caller who talks during its first seconds, so its output is used only if an echo is suspected.
+AEC3 also mutes a caller who talks during its first seconds, so its output is used only if an echo is suspected, and
+no caller is. While a caller talks, the prediction of an `EchoFilter` is subtracted instead.
 AEC3 and the search for the delay are most of a call's CPU time, so each runs only while it can change the result.
 """
 
 from collections import deque
-from statistics import median
 
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.speech.echo_filter import BLOCK, EchoFilter
+from duplex_model.speech.echo_gate import ABOVE_ECHO, AUDIBLE_POWER, QUIET_POWER, EchoGate
 from duplex_model.speech.offset import HARMLESS_OFFSET, ac_power
 
 _MS = INPUT_RATE // 1000
@@ -22,13 +24,10 @@ _LONGEST_DELAY = 1200 * _MS
 BEFORE_SAMPLES = _LONGEST_DELAY + _LONG_WINDOW
 AFTER_SAMPLES = 300 * _MS  # a player may be ahead of its estimated position
 
-_BLOCK = 10 * _MS  # the canceller's
-_LAG = 8 * _MS  # of its output
+_LAG = 8 * _MS  # of AEC3's output
 _HEADROOM = 12 * _MS  # it needs the reference signal ahead of its echo
 _STEP = 32 * _MS  # the minimum between two updates of the delay and the levels
 _LEVEL = 40 * _MS
-_QUIET_POWER = 10 ** (-60 / 10)
-_AUDIBLE_POWER = 10 ** (-45 / 10)
 _INAUDIBLE_ECHO = 10 ** (-25 / 10)
 _LOUDEST_NOISE = 10 ** (-35 / 10)
 _ABOVE_NOISE = 10 ** (1.5 / 10)
@@ -47,10 +46,9 @@ _LOCKED = 0.8  # such a match at the known delay needs no search
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
 _MEMORY = 200 * _MS  # of the evidence for each delay
 
-_ABOVE_ECHO = 10 ** (7 / 10)
-_REVERBERATION = 80 * _MS  # in which a room's power falls to 1/e
-_HANGOVER = 240 * _MS
-_GAINS, _EARLY_GAINS = 64, 40  # in steps; the echo may not have arrived during the early ones
+_MOST_MISMATCH = 0.35  # between the predicted echo's amplitude and the real one's
+_HARMFUL = 2  # a residual over this share comes from a wrong prediction
+_LEARNT = 320 * _MS  # by a new filter at once. It is then kept as long again, which bounds that cost
 
 
 class EchoCanceller:
@@ -61,15 +59,18 @@ class EchoCanceller:
         import pywebrtc_audio
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
-        self._delay, self._detector, self._gate = _DelayEstimator(), _EchoDetector(), _Gate()
+        self._delay, self._detector, self._gate = _DelayEstimator(), _EchoDetector(), EchoGate()
         self._recent: Samples = np.zeros(_LONG_WINDOW, np.float32)
         self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
-        self._since_update = self._since_played = 0
+        self._filter: EchoFilter | None = None
+        self._filtered: Samples = np.zeros((2, _WINDOW), np.float32)  # the latest audio, and its predicted echo
+        self._filter_delay = self._filter_age = self._since_update = self._since_played = 0
         self._noise = _LOUDEST_NOISE
+        self._found_gain = 0.0  # in power, of the first match
         self._offset = offset
         self._lagging: Samples = np.full(_LAG, offset, np.float32)
         self._unblocked: Samples = np.zeros((2, 0), np.float32)  # microphone and loudspeaker
-        self._ready: Samples = np.full(_BLOCK, offset, np.float32)
+        self._ready: Samples = np.full(BLOCK, offset, np.float32)
 
     @property
     def ruled_out(self) -> bool:
@@ -91,42 +92,84 @@ class EchoCanceller:
         offset = self._offset if abs(self._offset) > HARMLESS_OFFSET else 0.0
         self._recent = np.concatenate([self._recent, microphone - offset])[-_LONG_WINDOW:]
         self._since_update += count
-        if self._since_update >= _STEP:
-            self._update(loudspeaker[count:])
-        start = BEFORE_SAMPLES - max(self._delay.samples - _HEADROOM, -AFTER_SAMPLES)
+        is_due, matches = self._since_update >= _STEP, False
+        if is_due:
+            matches = self._update_delay(loudspeaker[count:])
+        start = BEFORE_SAMPLES - _reference_delay(self._delay.samples)
         both = np.concatenate([self._unblocked, [microphone, loudspeaker[start : start + count]]], axis=1)
-        whole = both.shape[1] - both.shape[1] % _BLOCK
+        whole = both.shape[1] - both.shape[1] % BLOCK
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
-        raw, self._lagging = np.split(np.concatenate([self._lagging, near]), [whole])
         self._since_played = 0 if far.any() else self._since_played + whole
-        if whole and not self._detector.ruled_out and self._since_played < _ECHO_TAIL:
+        cancels = not self._detector.ruled_out and self._since_played < _ECHO_TAIL
+        echo = np.zeros_like(near)
+        if cancels and self._detector.suspected:
+            echo = self._predict(near - offset, loudspeaker)
+        self._filtered = np.concatenate([self._filtered, [near - offset, echo]], axis=1)[:, -_WINDOW:]
+        if echo.any() and _power(near - offset - echo) > _HARMFUL * _power(near - offset):
+            echo[:] = 0
+        if is_due:
+            self._update_gate(loudspeaker[count:], matches=matches)
+        output, self._lagging = np.split(np.concatenate([self._lagging, near - echo]), [whole])
+        if whole and cancels:
             clean = np.asarray(self._canceller.process(near, far), np.float32)  # it filters the offset out
-            if self._detector.suspected and not self._gate.only_caller:
-                raw = (clean * np.float32(self._gate.open) + offset).clip(-1, 1)
-        self._ready = np.concatenate([self._ready, raw])
+            if self._detector.suspected:
+                output = output if self._gate.has_caller else clean * np.float32(self._gate.open) + offset
+                output = output.clip(-1, 1)
+        self._ready = np.concatenate([self._ready, output])
         done, self._ready = self._ready[:count], self._ready[count:]
         return done
 
-    def _update(self, loudspeaker: Samples) -> None:
-        elapsed, self._since_update, before = self._since_update, 0, self._delay.samples
+    def _predict(self, near: Samples, loudspeaker: Samples) -> Samples:
+        """A new filter first learns from what came just before `near`."""
+        if not len(near):
+            return near
+        waiting, learnt = self._unblocked.shape[1], near[:0]
+        if self._filter is None:
+            self._filter, self._filter_delay, self._filter_age = EchoFilter(), self._delay.samples, 0
+            learnt = self._recent[: -len(near) - waiting][-_LEARNT:]
+            learnt = learnt[len(learnt) % BLOCK :]
+        self._filter_age += len(near)
+        far = loudspeaker[: len(loudspeaker) - AFTER_SAMPLES - _reference_delay(self._filter_delay) - waiting]
+        return self._filter.predict(np.concatenate([learnt, near]), far[-len(learnt) - len(near) :])[len(learnt) :]
+
+    def _update_delay(self, loudspeaker: Samples) -> bool:
+        """Returns whether the latest audio is mostly echo."""
+        elapsed, before = self._since_update, self._delay.samples
         length = min(max(elapsed, _LEVEL), _WINDOW)
         captured = ac_power(self._recent[-length:])
         risen = self._noise * 2 ** (elapsed / _NOISE_DOUBLING)
-        self._noise = max(min(captured, risen, _LOUDEST_NOISE), _QUIET_POWER / _ABOVE_NOISE)
+        self._noise = max(min(captured, risen, _LOUDEST_NOISE), QUIET_POWER / _ABOVE_NOISE)
         floor = _ABOVE_NOISE * self._noise  # what is below this has no echo in it that anyone would hear
         matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed, floor)
         played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
         if matches and (self._detector.ruled_out or not self._detector.found):
-            matches = _has_lasted(self._recent, played)
-        elif self._detector.is_tentative and not matches and _has_holes(self._recent, played):
+            self._found_gain = _energies(self._recent[-_WINDOW:]).sum() / (_energies(played[-_WINDOW:]).sum() + 1e-12)
+            matches = _has_lasted(self._recent, played, self._found_gain, certain=self._delay.certain)
+        elif self._detector.is_tentative and not matches and _has_holes(self._recent, played, self._found_gain):
             self._detector.retract()
-            self._gate = _Gate()
+            self._gate = EchoGate()
         if self._delay.samples != before:
             self._gate.reset_if_early()
-        end = BEFORE_SAMPLES - self._delay.samples
-        power = _power(loudspeaker[end - length : end + _HEADROOM])
-        self._gate.step(captured, power, elapsed, is_echo=matches)
+        power = _power(self._played_lately(loudspeaker, length))
         self._detector.step(captured, power, floor, elapsed, matches=matches, certain=matches and self._delay.certain)
+        return matches
+
+    def _update_gate(self, loudspeaker: Samples, *, matches: bool) -> None:
+        elapsed, self._since_update = self._since_update, 0
+        length = min(max(elapsed, _LEVEL), _WINDOW)
+        near, echo = self._filtered
+        residual, end = near - echo, BEFORE_SAMPLES - self._delay.samples - self._unblocked.shape[1]
+        holds = abs(residual @ echo) < _MOST_MISMATCH * (echo @ echo)  # with or without a caller on top of it
+        if self._filter_delay != self._delay.samples and matches and not holds and self._filter_age >= _LEARNT:
+            self._filter = None  # one that holds has followed a drift by itself
+            self._gate.forget_residual()
+        is_left = matches and (not holds or _similarity(residual, loudspeaker[end - _WINDOW : end]) >= _MATCH)
+        captured, played = self._recent[-length:], self._played_lately(loudspeaker, length)
+        self._gate.step(captured, residual[-length:] if holds else None, played, elapsed, is_left=is_left)
+
+    def _played_lately(self, loudspeaker: Samples, length: int) -> Samples:
+        end = BEFORE_SAMPLES - self._delay.samples
+        return loudspeaker[end - length : end + _HEADROOM]
 
 
 class _EchoDetector:
@@ -171,7 +214,7 @@ class _EchoDetector:
         if certain:
             self._certain_steps += 1
             self._inaudible.clear()
-        elif played > _AUDIBLE_POWER:
+        elif played > AUDIBLE_POWER:
             self._inaudible.append(captured < _INAUDIBLE_ECHO * played)
             self._only_noise.append(captured < floor)
 
@@ -208,33 +251,8 @@ class _DelayEstimator:
         return True
 
 
-class _Gate:
-    """Open while the microphone is clearly louder than the echo should be."""
-
-    def __init__(self) -> None:
-        self.open = True
-        self.only_caller = False  # so loud that the canceller could only do harm
-        self._gains: deque[float] = deque(maxlen=_GAINS)  # in power, from the loudspeaker to the microphone
-        self._steps = 0
-        self._reverb = 0.0
-        self._hangover = 0
-
-    def reset_if_early(self) -> None:
-        """Later in the call, a chance correlation must not erase the finding that there is no echo."""
-        if self._steps < _EARLY_GAINS:
-            self._gains.clear()
-            self._hangover = 0
-
-    def step(self, captured: float, played: float, elapsed: int, *, is_echo: bool) -> None:
-        self._reverb = max(played, self._reverb * np.exp(-elapsed / _REVERBERATION))
-        if played > _AUDIBLE_POWER and (is_echo or captured < _QUIET_POWER or not self.open):
-            self._gains.append(captured / self._reverb)
-            self._steps += 1
-        expected = median(self._gains) * self._reverb if self._gains else 0
-        louder = captured > max(_ABOVE_ECHO * expected, _QUIET_POWER)
-        self._hangover = _HANGOVER if louder else self._hangover - elapsed
-        self.only_caller = louder and not is_echo and expected > _QUIET_POWER
-        self.open = self._hangover > 0 or expected < _QUIET_POWER
+def _reference_delay(echo_delay: int) -> int:
+    return max(echo_delay - _HEADROOM, -AFTER_SAMPLES)
 
 
 def _power(samples: Samples) -> float:
@@ -246,18 +264,32 @@ def _matches(first: Samples, second: Samples) -> bool:
     return bool((first @ second) ** 2 > _LOCKED**2 * (first @ first) * (second @ second))
 
 
-def _has_lasted(captured: Samples, played: Samples) -> bool:
-    """A caller's first syllable can match, more so in a similar voice. But what was played before it left no echo."""
-    correlation = _correlation(_downsample(captured), _downsample(played))[0]
-    return correlation >= _LONG_MATCH and not _has_holes(captured, played)
+def _similarity(captured: Samples, played: Samples) -> float:
+    """Their best correlation within a quarter of a millisecond, since a loudspeaker shifts the phase."""
+    return float(_correlation(_downsample(captured)[1:-1], _downsample(played)).max())
 
 
-def _has_holes(captured: Samples, played: Samples) -> bool:
-    """Whether the microphone was quiet at moments at which an echo would have been loud."""
-    captured, played = _downsample(captured), _downsample(played)
-    starts = range(0, len(played), _LEVEL // _DOWNSAMPLING)
-    got, gave = np.add.reduceat(captured**2, starts), np.add.reduceat(played**2, starts)
-    return bool(gave[got * gave.sum() < _MISSING * gave * got.sum()].sum() > _MOST_MISSING * gave.sum())
+def _has_lasted(captured: Samples, played: Samples, gain: float, *, certain: bool) -> bool:
+    """A caller's first syllable can match, more so in a similar voice. But what was played before it left no echo.
+
+    At a `certain` delay, what is too loud for an echo is turned down, or a noise that has just ended would hide one.
+    """
+    louder = _energies(captured) / (ABOVE_ECHO * gain * _energies(played) + 1e-12)
+    levelled = captured / np.sqrt(louder.clip(1)).repeat(_LEVEL) if certain else captured
+    return _similarity(levelled, played) >= _LONG_MATCH and not _has_holes(captured, played, gain)
+
+
+def _has_holes(captured: Samples, played: Samples, gain: float) -> bool:
+    """Whether the microphone was quiet at moments at which an echo with this gain would have been loud."""
+    got, gave = _energies(captured), _energies(played)
+    gain = min(gain, got.sum() / (gave.sum() + 1e-12))  # a noise raises either, and must not make the rest seem quiet
+    return bool(gave[got < _MISSING * gain * gave].sum() > _MOST_MISSING * gave.sum())
+
+
+def _energies(samples: Samples) -> Samples:
+    """Of each `_LEVEL`, as the search hears it."""
+    samples = _downsample(samples)
+    return np.add.reduceat(samples**2, range(0, len(samples), _LEVEL // _DOWNSAMPLING))
 
 
 def _downsample(samples: Samples) -> Samples:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from duplex_bench.suites.turns.sounds import in_a_room, through_a_small_speaker
 from duplex_model.resources import ASSETS
 from duplex_model.speech.echo import AFTER_SAMPLES, EchoCanceller
 from duplex_model.speech.media import read_audio
@@ -9,8 +10,8 @@ VOICE = np.tile(read_audio(ASSETS / "default_voice.wav") / 2, 2)
 NOISE = np.random.default_rng(0).normal(0, 10 ** (-45 / 20), len(VOICE)).astype(np.float32)
 
 
-def cancel(microphone):
-    canceller, played = EchoCanceller(float(microphone[:640].mean())), np.pad(VOICE, (0, AFTER_SAMPLES + 640))
+def cancel(microphone, played=VOICE):
+    canceller, played = EchoCanceller(float(microphone[:640].mean())), np.pad(played, (0, AFTER_SAMPLES + 640))
     starts = range(0, len(VOICE) - 640, 640)
     pieces = [canceller.process(microphone[at:][:640], played[at:][: 640 + AFTER_SAMPLES]) for at in starts]
     return canceller, np.concatenate(pieces)
@@ -40,3 +41,51 @@ def test_a_caller_whose_first_syllable_sounds_like_one_of_the_replys_keeps_the_r
     microphone = np.concatenate([np.zeros(first + 8000, np.float32), VOICE[first:][:3200], words])
     _, output = cancel(np.pad(microphone, (0, len(VOICE) - len(microphone))))
     assert output[len(microphone) - 16_000 : len(microphone)].std() > 0.9 * words[-16_000:].std()
+
+
+WORDS = read_audio(ASSETS / "check_question.wav")
+LOUDSPEAKERS = {
+    "flat": lambda voice: voice,
+    "small": lambda voice: through_a_small_speaker(np.random.default_rng(0), voice, 16_000)[: len(voice)],
+    "tiny": lambda voice: 3 * np.diff(in_a_room(np.random.default_rng(0), voice), prepend=0)[: len(voice)],
+}
+
+
+def echo_of(loudspeaker, delay=2400):
+    return np.pad(0.3 * LOUDSPEAKERS[loudspeaker](VOICE), (delay, 0))[: len(VOICE)].astype(np.float32)
+
+
+def decibels(samples, against):
+    return 20 * np.log10(samples.std() / against.std() + 1e-9)
+
+
+@pytest.mark.parametrize("loudspeaker", LOUDSPEAKERS)
+def test_an_echo_is_removed_whatever_the_loudspeaker_does_to_its_bass(loudspeaker):
+    echo = echo_of(loudspeaker)
+    assert decibels(cancel(echo + NOISE / 6)[1][16_000:], echo) < -25
+
+
+@pytest.mark.parametrize("loudspeaker", LOUDSPEAKERS)
+def test_a_caller_as_loud_as_the_echo_is_kept_and_the_echo_under_them_is_not(loudspeaker):
+    echo, during = echo_of(loudspeaker), slice(32_000, 32_000 + len(WORDS))
+    words = WORDS * echo.std() / WORDS.std()
+    microphone = echo + NOISE / 6
+    microphone[during] += words
+    assert decibels(cancel(microphone)[1][288:][during] - words, words) < -10
+
+
+@pytest.mark.parametrize("jump", [37, -900, 2000])
+def test_an_echo_stays_removed_when_its_delay_changes_in_a_pause(jump):
+    played = np.concatenate([VOICE[:32_000], np.zeros(24_000, np.float32), VOICE[32_000:]])[: len(VOICE)]
+    echo = np.pad(0.3 * played, (2400, 4000))
+    echo = np.concatenate([echo[:48_000], echo[48_000 + jump :]])[: len(VOICE)]
+    assert decibels(cancel(echo + NOISE / 6, played)[1][48_000:], echo) < -25
+
+
+def test_a_loud_noise_does_not_undo_the_finding_of_an_echo():
+    echo = echo_of("flat")
+    first = np.flatnonzero(np.abs(echo) > 0.02)[0] + 4800
+    microphone = echo + NOISE / 6
+    microphone[first : first + 3200] += 0.7 * np.sin(np.arange(3200, dtype=np.float32) / 3)
+    after = slice(first + 4000, first + 16_000)
+    assert decibels(cancel(microphone)[1][after], echo[after]) < -12
