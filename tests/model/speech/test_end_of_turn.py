@@ -22,7 +22,8 @@ UNFINISHED = """
 FINISHED = """
     Yes| no| Turn it on.| I think so.| I don't want to.| What is it for?| Who am I speaking with?| Go with plan A.
     | My number is 415-268-9372| Call me on +1 415 268 9372.| What is 12 times 125?| It happened in 1969.| Seven.| 42.
-    | A table for 2.| My card is 4111 1111 1111 1111.| I'll take that one.| Is it a banana?| Seat 9a.| It's a drive-in| 今天天气怎么样|
+    | A table for 2.| My card is 4111 1111 1111 1111.| I'll take that one.| Is it a banana?| Seat 9a.
+    | It's a drive-in| 今天天气怎么样|
 """
 
 
