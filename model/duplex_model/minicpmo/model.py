@@ -64,7 +64,7 @@ class MiniCPMO:
     def _start(
         cls, loader: Loader, options: ModelOptions, folder: Path, vocabulary: Vocabulary, device: torch.device
     ) -> "MiniCPMO":
-        default_voice = _default_voice(folder)
+        default_voice = read_default_voice(folder)
         try:
             runtime = loader.load(vocabulary)
         except torch.OutOfMemoryError:
@@ -90,6 +90,9 @@ class MiniCPMO:
         if voices:
             details["token2wav_precision"] = str(loader.token2wav_dtype).removeprefix("torch.")
             details["flow_steps"] = options.flow_steps
+        if loader.predictor:
+            details["flow_predictor"] = loader.predictor.header.method
+            details["flow_evaluations"] = loader.predictor.header.evaluations
         return cls(options, loader.config, vocabulary, runtime, default_voice, voices, loader.plan.calls, details)
 
     def choose_voices(
@@ -127,7 +130,7 @@ class MiniCPMO:
         return frames
 
 
-def _default_voice(folder: Path) -> Samples:
+def read_default_voice(folder: Path) -> Samples:
     path = folder / OWN_VOICE if (folder / OWN_VOICE).is_file() else ASSETS / "default_voice.wav"
     try:
         return checked_voice(read_audio(path))

@@ -23,6 +23,9 @@ class ModelOptions(EngineOptions):
         bool, Option("Use random weights and scripted turns, to measure speed. Full size, unless --model is a folder.")
     ] = False
     flow_steps: Annotated[int, Option("Token2Wav's solver steps for each second of speech.", min=1)] = 5
+    flow_predictor: Annotated[
+        str | None, Option("A folder or file from `duplex-train flow`, which replaces Token2Wav's later steps.")
+    ] = None
     precision: Annotated[Precision, Option("auto is bf16 on a GPU and fp32 on a CPU.")] = "auto"
     token2wav_precision: Annotated[Precision, Option("auto is fp16 on a GPU and fp32 on a CPU.")] = "auto"
     kv_cache: Annotated[

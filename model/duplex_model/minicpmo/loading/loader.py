@@ -19,6 +19,7 @@ from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, req
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
+from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
 from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.nn.token2wav.config import SILENCE_CODE, Token2WavConfig
@@ -85,14 +86,14 @@ def _check_triton(device: torch.device) -> None:
 
 
 @dataclass(frozen=True)
-class _Token2WavFiles:
+class Token2WavFiles:
     config: Token2WavConfig
     flow: Tensors
     hift: Tensors
     frontend: Frontend
 
     @classmethod
-    def open(cls, folder: Path, random: RandomTensors | None) -> "_Token2WavFiles":
+    def open(cls, folder: Path, random: RandomTensors | None) -> "Token2WavFiles":
         if random:
             own = folder / "flow.yaml"
             config = Token2WavConfig.read(own if own.is_file() else FULL_SIZE / "flow.yaml")
@@ -100,6 +101,14 @@ class _Token2WavFiles:
         flow, hift = TorchFile(folder / "flow.pt"), TorchFile(folder / "hift.pt")
         config = Token2WavConfig.read(require(folder / "flow.yaml"), hift.shapes)
         return cls(config, flow, hift, VoiceFrontend(folder, config.speaker_size))
+
+    def check(self) -> int:
+        """Checks the tensors' names and shapes, and returns the number of parameters."""
+        flow, hift = Manifest(), Manifest()
+        Token2Wav(Weights(flow, _META, torch.float32), Weights(hift, _META, torch.float32), self.config, steps=1)
+        self.flow.check(flow)
+        self.hift.check(hift)
+        return flow.parameters + hift.parameters
 
 
 class Loader:
@@ -129,15 +138,17 @@ class Loader:
         self._parameters = manifest.parameters
         weight_bytes = manifest.parameters * self.dtype.itemsize - (networks.host_bytes if gpu else 0)
 
-        self._files = _Token2WavFiles.open(folder / TOKEN2WAV, random) if options.speech else None
+        self._files = Token2WavFiles.open(folder / TOKEN2WAV, random) if options.speech else None
+        self.predictor: FlowPredictor | None = None
         if self._files:
-            flow, hift = Manifest(), Manifest()
-            self._token2wav(self._files, flow, hift, _META, torch.float32)
-            self._files.flow.check(flow)
-            self._files.hift.check(hift)
+            parameters = self._files.check()
+            if options.flow_predictor:
+                self.predictor = FlowPredictor.read(Path(options.flow_predictor).expanduser(), options.flow_steps)
+                if weights or options.random_weights:  # otherwise the weights have yet to be downloaded
+                    self.predictor.check(self._files.config, self._files.flow)
             for dtype in {self.token2wav_dtype, torch.float32}:
-                self._parameters += flow.parameters + hift.parameters
-                weight_bytes += (flow.parameters + hift.parameters) * dtype.itemsize
+                self._parameters += parameters
+                weight_bytes += (parameters + (self.predictor.parameters if self.predictor else 0)) * dtype.itemsize
         self.planner = self._planner(weight_bytes)
         self.plan = self._plan()
         if gpu:
@@ -211,11 +222,10 @@ class Loader:
                 raise StartupError(f"{use} {token}, but {table} is {rows}.", RESTORE_FILES)
 
     def _token2wav(
-        self, files: _Token2WavFiles, flow: Source, hift: Source, device: torch.device, dtype: torch.dtype
+        self, files: Token2WavFiles, flow: Source, hift: Source, device: torch.device, dtype: torch.dtype
     ) -> Token2Wav:
-        return Token2Wav(
-            Weights(flow, device, dtype), Weights(hift, device, dtype), files.config, self._options.flow_steps
-        )
+        parts = Weights(flow, device, dtype), Weights(hift, device, dtype), files.config
+        return self.predictor.token2wav(*parts) if self.predictor else Token2Wav(*parts, self._options.flow_steps)
 
     def _planner(self, weight_bytes: int) -> Planner:
         options, device, files = self._options, self._device, self._files
@@ -224,7 +234,7 @@ class Loader:
             assert files
             return token2wav_pool_bytes(
                 files.config,
-                options.flow_steps,
+                self.predictor.header.evaluations if self.predictor else options.flow_steps,
                 self.token2wav_dtype,
                 speakers=pools.speakers,
                 voices=pools.voices,

@@ -19,6 +19,7 @@ from duplex_model.minicpmo.nn.token2wav.config import (
     OVERLAP_FRAMES,
 )
 from duplex_model.minicpmo.nn.token2wav.encoder import Context
+from duplex_model.minicpmo.nn.token2wav.estimator import Step
 from duplex_model.minicpmo.nn.token2wav.model import NOISE_STARTS, Chunk, Output, Token2Wav
 from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
 from duplex_model.minicpmo.runtime.graphs import Graphs, StageThread, lay_out, padding_layout
@@ -46,6 +47,8 @@ class Trace:
     mu: NDArray[np.float32]  # [frames, mel bins]
     mel: NDArray[np.float32]  # [frames, mel bins]
     f0: NDArray[np.float32]  # of the overlap with the last call, if any, and then of the new frames
+    steps: list[Step]  # of this row alone, without the batch axis
+    slots: Ids  # of the keys that the estimator attended to, the new ones last. The next batch may reuse them
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,7 @@ class Token2WavGraphs:
             (lower, upper),
             self._data["estimator"],
             Layout(inputs["slots"], inputs["tiles"], inputs["writes"], splits=splits),
+            self._trace,
         )
 
     def _collect(self, output: Output, rows: Sequence[Row]) -> list[Speech]:
@@ -183,6 +187,8 @@ class Token2WavGraphs:
             trace = None
             if self._trace:
                 parts = output.mu[index, : row.frames], output.mel[index, : row.frames], output.f0[index, :rendered]
-                trace = Trace(*(part.float().cpu().numpy() for part in parts))
+                mu, mel, f0 = (part.float().cpu().numpy() for part in parts)
+                steps = [Step(*(part[index, : row.frames].cpu() for part in vars(s).values())) for s in output.steps]
+                trace = Trace(mu, mel, f0, steps, row.slots["estimator"])
             results.append(Speech(released.copy() if finite[index] else np.zeros_like(released), trace, finite[index]))
         return results

@@ -80,6 +80,11 @@ class Chat:
         """Whether silence has replaced speech that was not finite."""
         return self._generator is not None and self._generator.job.speech_failed
 
+    @property
+    def speech_codes(self) -> Sequence[int]:
+        """What the speech decoder has drawn so far."""
+        return self._generator.speech.codes if self._generator and self._generator.speech else ()
+
     def offer(self, tools: Sequence[Tool], *, must_call: bool, has_slot: bool = True) -> None:
         """The answer's text may then have calls, for a `ToolCallParser`. With `must_call` it begins inside one."""
         self._tools, self._must_call, self._has_slot = tools, must_call, has_slot

@@ -19,9 +19,7 @@ async def read_aloud(model: MiniCPMO, request: ChatRequest) -> AsyncGenerator[Ch
     voice = voice_message(model.default_voice if request.voice is None else request.voice, "read_aloud")
     usage, failed = Usage(), False
     for passage in filter(None, map(str.strip, passages(request.read_aloud))):
-        tokens = [*model.vocabulary.encode(passage), model.vocabulary.tts_eos]
-        settings = ChatSettings(generate_audio=True, max_turn_tokens=len(tokens), seed=0)
-        chat = Chat(model, [voice, Message("user", f"Read this aloud: {passage}")], settings, steer=_dictated(tokens))
+        chat = dictation(model, voice, passage, seed=0)
         async with aclosing(chat.stream()) as pieces:
             async for piece in pieces:
                 yield piece
@@ -29,6 +27,12 @@ async def read_aloud(model: MiniCPMO, request: ChatRequest) -> AsyncGenerator[Ch
     if failed:
         yield SPEECH_FAILED
     yield Finished(usage, whole=True)
+
+
+def dictation(model: MiniCPMO, voice: Message, passage: str, seed: int) -> Chat:
+    tokens = [*model.vocabulary.encode(passage), model.vocabulary.tts_eos]
+    settings = ChatSettings(generate_audio=True, max_turn_tokens=len(tokens), seed=seed)
+    return Chat(model, [voice, Message("user", f"Read this aloud: {passage}")], settings, steer=_dictated(tokens))
 
 
 def passages(text: str) -> Iterator[str]:

@@ -18,10 +18,21 @@ from duplex_model.minicpmo.kernels.token2wav import token2wav_kernels_for
 from duplex_model.minicpmo.kernels.token2wav.plain import History, Norm
 from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.layers import BRANCHES, Carry, load_norm, load_window_product
+from duplex_model.minicpmo.nn.token2wav.predictor import Predictor
 from duplex_model.minicpmo.nn.weights import Linear, Weights
 
 _TIME_FEATURES = 256
 _EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Step:
+    """One evaluation of the estimator."""
+
+    sample: Tensor  # [batch, frames, mel bins], fp32
+    conditions: Tensor  # [batch, frames, 3 * mel bins]
+    hidden: Tensor  # [batch, frames, branch, width]: the input of the final linear layer
+    velocities: Tensor  # [batch, frames, branch, mel bins]
 
 
 @dataclass(frozen=True)
@@ -68,11 +79,17 @@ class _Block:
 
 
 class Estimator:
-    def __init__(self, weights: Weights, config: Token2WavConfig, steps: int) -> None:
+    """Evaluates the first `evaluations` of `steps`. The last one goes on to the end, and `predictor` corrects that."""
+
+    def __init__(
+        self, weights: Weights, config: Token2WavConfig, steps: int, evaluations: int, predictor: Predictor | None
+    ) -> None:
         width, self._heads = config.estimator_width, config.estimator_heads
         times = [1 - math.cos(math.pi * step / (2 * steps)) for step in range(steps + 1)]
         embedded = _embed_times(weights["t_embedder"].to(torch.float32), times[:-1], width)
-        self._intervals = [end - start for start, end in itertools.pairwise(times)]
+        self.times = [*times[:evaluations], times[-1]]
+        self._intervals = [end - start for start, end in itertools.pairwise(self.times)]
+        self._predictor = predictor
         self._guidance = config.guidance
         self._attend = kernels_for(weights.device).attend
         self._kernels = token2wav_kernels_for(weights.device)
@@ -94,22 +111,36 @@ class Estimator:
         layout: Layout,
         old: Carry,
         new: Carry,
-    ) -> Tensor:
-        """Integrates the fp32 `noise` [batch, time, mel bins] to a mel, in place.
+        trace: bool,
+    ) -> tuple[Tensor, list[Step]]:
+        """Integrates the fp32 `noise` [batch, time, mel bins] to a mel, in place. With `trace`, returns each step too.
 
         `conditions` holds mu, the speaker and the known mel side by side. `cache` is
-        [steps * blocks, slots, 2, branches * heads, head size].
+        [evaluations * blocks, slots, 2, branches * heads, head size].
         """
         x, bins = noise, noise.shape[2]
         inputs = conditions.new_zeros(*x.shape[:2], BRANCHES, 4 * bins)
         inputs[:, :, 0, bins:] = conditions
+        steps = []
         for step, interval in enumerate(self._intervals):
             inputs[..., :bins] = x[:, :, None]
-            guided, free = self._velocity(inputs, step, frames, cache, layout, old, new).unbind(2)
+            hidden = self._hidden(inputs, step, frames, cache, layout, old, new)
+            velocities = self._out(hidden)
+            if trace or self._predictor:
+                steps.append(Step(x.clone(), conditions, hidden, velocities))
+            del hidden  # so that the next step can reuse its memory
+            guided, free = velocities.unbind(2)
             x.add_(guided, alpha=interval * (1 + self._guidance)).sub_(free, alpha=interval * self._guidance)
-        return x
+        if self._predictor:
+            last = cache[-len(self._blocks) :]
 
-    def _velocity(
+            def attend(block: int, queries: Tensor) -> Tensor:
+                return self._attend(queries.flatten(0, 1), last[block], layout).view_as(queries)
+
+            x += self._predictor([*(step.sample for step in steps), x], conditions, steps[-1].hidden, frames, attend)
+        return x, steps if trace else []
+
+    def _hidden(
         self, inputs: Tensor, step: int, frames: Tensor, cache: Tensor, layout: Layout, old: Carry, new: Carry
     ) -> Tensor:
         kernels = self._kernels
@@ -129,4 +160,4 @@ class Estimator:
 
             x = block.up(kernels.add_norm(stream, update, conv.gate, mlp.norm))
             update, gate = block.down(functional.gelu(x, approximate="tanh")), mlp.gate
-        return self._out(kernels.add_norm(stream, update, gate, self._final_norms[step]))
+        return kernels.add_norm(stream, update, gate, self._final_norms[step])

@@ -21,8 +21,9 @@ from duplex_model.minicpmo.nn.token2wav.config import (
     Token2WavConfig,
 )
 from duplex_model.minicpmo.nn.token2wav.encoder import Context, Encoder
-from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
+from duplex_model.minicpmo.nn.token2wav.estimator import Estimator, Step
 from duplex_model.minicpmo.nn.token2wav.layers import Carry, carry_size, finite_rows, spans
+from duplex_model.minicpmo.nn.token2wav.predictor import Predictor
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.nn.weights import Linear, Weights
 
@@ -43,6 +44,7 @@ class Chunk:
     contexts: tuple[Context, Context]  # of the encoder's two stacks
     cache: Tensor  # the estimator's
     layout: Layout
+    trace: bool  # whether to keep the solver's steps
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Output:
     mel: Tensor  # [batch, frames, mel bins]
     f0: Tensor  # [batch, overlap + frames]
     samples: Tensor  # [batch, samples]: the overlap, then the new frames, with none withheld
+    steps: list[Step]  # empty unless the chunk is traced
 
 
 class Token2Wav:
     """Computes in `flow.dtype`, but for the residual streams, the solver's state, the pitch and the STFTs.
 
-    `noise` [mel bins, frames] is the table that the solver starts from.
+    `noise` [mel bins, frames] is the table that the solver starts from. With `evaluations`, the solver runs only
+    that many of its `steps` and jumps to the end. `self.steps` counts those that run, since only they have caches.
     """
 
     def __init__(
@@ -71,11 +75,14 @@ class Token2Wav:
         steps: int,
         noise: Tensor | None = None,
         vocoder_noise: bool = True,
+        *,
+        evaluations: int | None = None,
+        predictor: Predictor | None = None,
     ) -> None:
-        self.config, self.steps = config, steps
+        self.config, self.steps = config, evaluations or steps
         self.device, self.dtype = flow.device, flow.dtype
         self.encoder = Encoder(flow, config)
-        self.estimator = Estimator(flow["decoder.estimator"], config, steps)
+        self.estimator = Estimator(flow["decoder.estimator"], config, steps, self.steps, predictor)
         self.vocoder = Vocoder(hift.to(flow.dtype), config)
         exact = flow.to(torch.float32)
         self._speaker = Linear.load(exact["spk_embed_affine_layer"], config.speaker_size, config.mel_bins)
@@ -85,7 +92,7 @@ class Token2Wav:
         self._vocoder_noise = (gaussian if vocoder_noise else gaussian.zero_()).to(self.device)
         if noise is None:
             noise = torch.randn(config.mel_bins, MAX_CACHED_FRAMES + _MAX_CALL_FRAMES, generator=random)
-        self._noise = noise.T.contiguous().to(self.device, torch.float32)
+        self.noise = noise.T.contiguous().to(self.device, torch.float32)
         self._fades = torch.hamming_window(2 * OVERLAP_SAMPLES, periodic=False).view(2, -1).to(self.device)
 
     def prime(self, chunk: Chunk, mel: Tensor, speaker: Tensor) -> Output:
@@ -93,15 +100,15 @@ class Token2Wav:
         before = mel.new_zeros(len(mel), carry_size(self.config, self.steps))
         self._view(before).speaker.copy_(self._speaker(functional.normalize(speaker)))
         after = before.clone()
-        mu, mel, finite = self._flow(chunk, mel, self._view(before), self._view(after))
+        mu, mel, finite, steps = self._flow(chunk, mel, self._view(before), self._view(after))
         nothing = mel.new_empty(len(mel), 0)
-        return Output(after, finite, mu, mel, nothing, nothing)
+        return Output(after, finite, mu, mel, nothing, nothing, steps)
 
     def speak(self, chunk: Chunk, carry: Tensor, continues: Tensor, noise_starts: Tensor) -> Output:
         """`continues` [batch] is false for the first call of a turn, which has no overlap to render."""
         after = carry.clone()
         old, new = self._view(carry), self._view(after)
-        mu, mel, flow_finite = self._flow(chunk, None, old, new)
+        mu, mel, flow_finite, steps = self._flow(chunk, None, old, new)
 
         overlap = continues * OVERLAP_FRAMES
         frames = chunk.frames + overlap
@@ -118,16 +125,20 @@ class Token2Wav:
         new.mel.copy_(spans(joined, kept, OVERLAP_FRAMES))
         new.source.copy_(spans(source, kept * FRAME_SAMPLES, OVERLAP_SAMPLES))
         new.samples.copy_(spans(samples, kept * FRAME_SAMPLES, OVERLAP_SAMPLES))
-        return Output(after, flow_finite & finite, mu, mel, f0, samples)
+        return Output(after, flow_finite & finite, mu, mel, f0, samples, steps)
 
-    def _flow(self, chunk: Chunk, known: Tensor | None, old: Carry, new: Carry) -> tuple[Tensor, Tensor, Tensor]:
+    def _flow(
+        self, chunk: Chunk, known: Tensor | None, old: Carry, new: Carry
+    ) -> tuple[Tensor, Tensor, Tensor, list[Step]]:
         mu, keys_finite = self.encoder(chunk.codes, chunk.given, chunk.frames, chunk.contexts, old, new)
         known = torch.zeros_like(mu) if known is None else known.to(mu.dtype)
         conditions = torch.cat([mu, old.speaker.to(mu.dtype)[:, None].expand_as(mu), known], dim=2)
-        noise = _read_table(self._noise, chunk.cached_frames, mu.shape[1])
-        mel = self.estimator.solve(noise, conditions, chunk.frames, chunk.cache, chunk.layout, old, new)
+        noise = _read_table(self.noise, chunk.cached_frames, mu.shape[1])
+        mel, steps = self.estimator.solve(
+            noise, conditions, chunk.frames, chunk.cache, chunk.layout, old, new, chunk.trace
+        )
         # Everything else that the flow model stores also feeds this call's mel, so checking the mel covers it.
-        return mu, mel, keys_finite & finite_rows(mel, chunk.frames)
+        return mu, mel, keys_finite & finite_rows(mel, chunk.frames), steps
 
     def _view(self, carry: Tensor) -> Carry:
         return Carry.view(carry, self.config, self.steps)
