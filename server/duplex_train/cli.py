@@ -5,6 +5,7 @@ import sys
 from typer import Typer
 
 from duplex_model.errors import BadInputError, StartupError
+from duplex_train.flow.command import flow
 
 app = Typer(
     add_completion=False,
@@ -18,6 +19,9 @@ app = Typer(
 @app.callback()
 def train() -> None:
     """Train a turn predictor from your calls, or a cheaper Token2Wav from your checkpoint."""
+
+
+app.command()(flow)
 
 
 def main() -> None:
