@@ -112,6 +112,17 @@ def test_texts_read_the_same_however_they_were_saved(tmp_path, encoding):
     assert corpus.read_texts(path) == ["Café?", "你好。"]
 
 
+def test_texts_that_give_no_speech_are_refused_again_from_their_stored_codes(open_checkpoint, tmp_path, monkeypatch):
+    async def silent(*_):
+        return np.array((), np.int64)
+
+    monkeypatch.setattr(corpus, "MiniCPMO", SimpleNamespace(load=lambda _: "a model"))
+    for read_aloud in (silent, None):
+        monkeypatch.setattr(corpus, "_read_aloud", read_aloud)
+        with pytest.raises(BadInputError, match="gave no speech"):
+            corpus.build_corpus(open_checkpoint(), ["a", "b"], [open_checkpoint().default_voice], 1, tmp_path)
+
+
 def test_the_built_in_texts_are_the_default():
     assert len(corpus.read_sources(SimpleNamespace(texts=None, audio=(), takes=4))) == 80
 

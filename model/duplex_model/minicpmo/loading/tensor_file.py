@@ -26,7 +26,9 @@ H = TypeVar("H", bound=Header)
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
-    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+    if not tensor.numel():
+        return memoryview(b"")  # it may have a stride of zero, which cannot be viewed as bytes
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def write_tensor_file(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
