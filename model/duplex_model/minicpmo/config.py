@@ -13,6 +13,8 @@ from duplex_model.minicpmo.files import read_json
 POSITIONS_PER_UNIT = 50
 """The audio encoder's positions for one second."""
 
+QUANTISED_FIX = "Use the ordinary checkpoint with --quantize int4, or one in AWQ's GEMM layout with 4 bits."
+_AWQ = 4, "gemm"
 _FIX = "Correct it, or use a MiniCPM-o 4.5 checkpoint."
 _SPEECH_FIX = "Correct it, or pass --no-speech to answer in text alone."
 
@@ -83,14 +85,14 @@ class ModelConfig:
     vision: VisionConfig
     tts: SpeechConfig
     random_weights: bool  # `write_random_checkpoint` made it
+    awq: bool = False  # its LLM has 4-bit weights
 
     @classmethod
     def read(cls, folder: Path, *, speech: bool = True) -> "ModelConfig":
         """Without `speech`, the speech decoder may be of a kind that we cannot run."""
         path = folder / "config.json"
         saved = read_json(path)
-        if saved.get("quantization_config"):
-            raise StartupError(f"{path} describes a quantised checkpoint, which is not supported.", _FIX)
+        awq = _is_awq(saved.get("quantization_config"), path)
         model = _Model.read(saved, path)
         if POSITIONS_PER_UNIT % model.audio_pool_step:
             raise StartupError(f"audio_pool_step in {path} must divide {POSITIONS_PER_UNIT}.", _FIX)
@@ -101,9 +103,17 @@ class ModelConfig:
                 if not 0 <= (token := getattr(tts, key)) < (rows := tts.num_text_tokens):
                     cause = f"tts_config.{key} in {path} is {token}, but num_text_tokens is {rows}."
                     raise StartupError(cause, _SPEECH_FIX)
-        return cls(
-            model.vocab_size, _llm(model, path), _audio(model), _vision(model, folder), _tts(tts), model.random_weights
-        )
+        parts = _llm(model, path), _audio(model), _vision(model, folder), _tts(tts)
+        return cls(model.vocab_size, *parts, model.random_weights, awq)
+
+
+def _is_awq(quantisation: object, path: Path) -> bool:
+    match quantisation:
+        case _ if not quantisation:
+            return False
+        case {"quant_method": "awq", **rest} if (rest.get("bits", 4), str(rest.get("version", "gemm")).lower()) == _AWQ:
+            return True
+    raise StartupError(f"{path} describes a quantised checkpoint of a kind that is not supported.", QUANTISED_FIX)
 
 
 class _Section(BaseModel):

@@ -39,3 +39,10 @@ def fetch(model: str, *, weights: bool, speech: bool) -> Path:
         patterns += ["model*.safetensors", "model.safetensors.index.json", OWN_VOICE]
         patterns += [f"{TOKEN2WAV}/*"] if speech else []
     return download(model, patterns, RELEASED_REVISION if model == RELEASED_MODEL else None)
+
+
+def token2wav_folder(checkpoint: Path) -> Path:
+    """The AWQ checkpoint has been published without one, and then takes the released model's."""
+    if (checkpoint / TOKEN2WAV).is_dir() or not read_json(checkpoint / "config.json").get("quantization_config"):
+        return checkpoint / TOKEN2WAV
+    return download(RELEASED_MODEL, [f"{TOKEN2WAV}/*"], RELEASED_REVISION) / TOKEN2WAV

@@ -85,6 +85,8 @@ class MiniCPMO:
             "kv_cache": str(loader.cache_dtype).removeprefix("torch."),
             "window_tokens": options.window_tokens,
         }
+        if loader.quantisation != "none":
+            details["quantize"] = loader.quantisation
         if device.type == "cuda":
             details |= {"cuda": str(torch.version.cuda), "triton": version("triton")}
         if voices:

@@ -28,6 +28,9 @@ class ModelOptions(EngineOptions):
     ] = None
     precision: Annotated[Precision, Option("auto is bf16 on a GPU and fp32 on a CPU.")] = "auto"
     token2wav_precision: Annotated[Precision, Option("auto is fp16 on a GPU and fp32 on a CPU.")] = "auto"
+    quantize: Annotated[
+        Literal["none", "fp8", "int4"], Option("Round the LLM's weights while loading, to fit a smaller GPU.")
+    ] = "none"
     kv_cache: Annotated[
         Literal["auto", "fp8"], Option("auto follows --precision. fp8 halves a context's memory, and rounds it.")
     ] = "auto"

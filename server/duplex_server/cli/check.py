@@ -31,7 +31,7 @@ from duplex_model.engine import (
 )
 from duplex_model.errors import BadInputError, EngineFaultError, StartupError
 from duplex_model.hub import local_folder
-from duplex_model.minicpmo.files import FULL_SIZE, TOKEN2WAV, fetch, read_json
+from duplex_model.minicpmo.files import FULL_SIZE, fetch, read_json, token2wav_folder
 from duplex_model.minicpmo.options import RELEASED_MODEL, RELEASED_REVISION, ModelOptions
 from duplex_model.resources import ASSETS, usable_cores
 from duplex_model.speech.media import read_audio
@@ -226,7 +226,7 @@ async def _compare_token2wav(options: ModelOptions, report: Report, *, loaded: b
     device = open_device(options.device)
     dtype = token2wav_dtype(options, device)
     differences = await reference.compare(
-        fetch(options.model, weights=True, speech=True) / TOKEN2WAV,
+        token2wav_folder(fetch(options.model, weights=True, speech=True)),
         read_audio(ASSETS / "default_voice.wav"),
         read_audio(_QUESTION),
         device=device,

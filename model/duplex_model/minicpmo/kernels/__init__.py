@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from duplex_model.minicpmo.kernels.layout import Layout
+from duplex_model.minicpmo.kernels.matrix import Matrix
 
 
 class Kernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    def normed_product(self, x: Tensor, norm: Tensor, eps: float, weight: Tensor, *, gated: bool) -> Tensor: ...
+    def normed_product(self, x: Tensor, norm: Tensor, eps: float, weight: Matrix, *, gated: bool) -> Tensor: ...
 
-    def add_product(self, total: Tensor, x: Tensor, weight: Tensor) -> None: ...
+    def add_product(self, total: Tensor, x: Tensor, weight: Matrix) -> None: ...
 
     def rotate_and_store(
         self, qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, writes: Tensor

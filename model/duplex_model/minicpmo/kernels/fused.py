@@ -1,7 +1,7 @@
 """The kernels in Triton. `plain` documents each operation.
 
-No kernel takes a batch's size or lengths as an argument. They come from the grid and from device memory, so one
-compiled kernel serves every batch, and a captured graph stays right when lengths change.
+No kernel is compiled for a batch's size, and lengths come from device memory. So one compiled kernel serves many
+batches, and a captured graph stays right when lengths change.
 """
 
 # Triton's decorator and parameters have no static types.
@@ -19,6 +19,7 @@ from torch.nn import functional
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
+from duplex_model.minicpmo.kernels.matrix import GROUP, Matrix, Quantised
 
 _FEW_ROWS = 2  # up to here `_row_product` beats cuBLAS
 
@@ -105,21 +106,74 @@ def _multiply_rows(x: Tensor, norm: Tensor | None, eps: float, weight: Tensor, o
     )
 
 
-def normed_product(x: Tensor, norm: Tensor, eps: float, weight: Tensor, *, gated: bool) -> Tensor:
-    rows, outputs = len(x), len(weight) // (2 if gated else 1)
-    if rows > _FEW_ROWS and not gated:
-        return functional.linear(rms_norm(x, norm, eps), weight)
-    out = x.new_empty(rows, outputs)
-    if rows > _FEW_ROWS:
-        gate_up = functional.linear(rms_norm(x, norm, eps), weight)
-        _silu_gate[(rows, triton.cdiv(outputs, 1024))](gate_up, out, outputs, 1024, **_launch(x.device))
+@triton.jit(do_not_specialize=["rows"])
+def _quantised_product(
+    x, codes, scales, zeros, out, rows,
+    width: tl.constexpr, outputs: tl.constexpr, group: tl.constexpr, adds: tl.constexpr,
+    block_rows: tl.constexpr, block_outputs: tl.constexpr, early: tl.constexpr,
+):  # fmt: skip
+    """A tile of the product. Every code is exact in the activations' type, so the scales are applied to the sums."""
+    _await_inputs(early)
+    row = tl.program_id(0) * block_rows + tl.arange(0, block_rows)[:, None]
+    output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)[None, :]
+    given, own = x + tl.minimum(row, rows - 1) * width, tl.minimum(output, outputs - 1)  # so no load needs a mask
+    total = tl.zeros([block_rows, block_outputs], tl.float32)
+    if zeros is None:
+        column = tl.arange(0, group)
+        for start in range(0, width, group):
+            part = tl.load(given + start + column[None, :])
+            bits = tl.load(codes + own * width + start + column[:, None]).to(tl.uint16)
+            # As fp16 these bits are the E4M3 value / 256. Ampere has no instruction for that type.
+            weight = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+            total += tl.dot(part, weight.to(part.dtype), input_precision="ieee")
+        total *= 256 * tl.load(scales + own)
     else:
-        _multiply_rows(x, norm, eps, weight, out, gated)
+        pair = tl.arange(0, group // 2)
+        for index in range(width // group):
+            first = tl.load(given + index * group + pair[None, :])
+            second = tl.load(given + index * group + group // 2 + pair[None, :])
+            both = tl.load(codes + own * (width // 2) + index * (group // 2) + pair[:, None]).to(tl.int32)
+            zero = tl.load(zeros + own * (width // group) + index).to(tl.int32)
+            sums = tl.dot(first, ((both & 15) - zero).to(first.dtype), input_precision="ieee")
+            sums += tl.dot(second, ((both >> 4) - zero).to(first.dtype), input_precision="ieee")
+            total += sums * tl.load(scales + own * (width // group) + index).to(tl.float32)
+    inside = (row < rows) & (output < outputs)
+    if adds:
+        total += tl.load(out + row * outputs + output, inside, 0.0).to(tl.float32)
+    tl.store(out + row * outputs + output, total, inside)
+
+
+def _multiply_quantised(x: Tensor, weight: Quantised, out: Tensor, *, adds: bool) -> Tensor:
+    (rows, width), outputs = x.shape, len(weight)
+    group = math.gcd(width, GROUP) if weight.zeros is None else width // weight.scales.shape[1]
+    block_rows, block_outputs = (16, 32) if rows <= 32 or x.element_size() > 2 else (64, 64)
+    _quantised_product[(triton.cdiv(rows, block_rows), triton.cdiv(outputs, block_outputs))](
+        x, weight.codes, weight.scales, weight.zeros, out, rows,
+        width, outputs, group, adds, block_rows, block_outputs, **_launch(x.device),
+    )  # fmt: skip
     return out
 
 
-def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
-    if len(x) > _FEW_ROWS:
+def normed_product(x: Tensor, norm: Tensor, eps: float, weight: Matrix, *, gated: bool) -> Tensor:
+    rows, outputs = len(x), len(weight) // (2 if gated else 1)
+    if isinstance(weight, Quantised):
+        product = _multiply_quantised(rms_norm(x, norm, eps), weight, x.new_empty(rows, len(weight)), adds=False)
+    elif rows > _FEW_ROWS:
+        product = functional.linear(rms_norm(x, norm, eps), weight)
+    else:
+        _multiply_rows(x, norm, eps, weight, out := x.new_empty(rows, outputs), gated)
+        return out
+    if not gated:
+        return product
+    out = x.new_empty(rows, outputs)
+    _silu_gate[(rows, triton.cdiv(outputs, 1024))](product, out, outputs, 1024, **_launch(x.device))
+    return out
+
+
+def add_product(total: Tensor, x: Tensor, weight: Matrix) -> None:
+    if isinstance(weight, Quantised):
+        _multiply_quantised(x, weight, total, adds=True)
+    elif len(x) > _FEW_ROWS:
         total.addmm_(x, weight.T)
     else:
         _multiply_rows(x, None, 0.0, weight, total, gated=False)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from duplex_model.minicpmo.kernels.layout import Layout
+from duplex_model.minicpmo.kernels.matrix import Matrix, dense
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -16,17 +17,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _rms_norm(x, weight, eps).to(x.dtype)
 
 
-def normed_product(x: Tensor, norm: Tensor, eps: float, weight: Tensor, *, gated: bool) -> Tensor:
+def normed_product(x: Tensor, norm: Tensor, eps: float, weight: Matrix, *, gated: bool) -> Tensor:
     """`x` [rows, width], normalised, times `weight` [outputs, width]. If gated, the first half gates the second."""
-    product = functional.linear(rms_norm(x, norm, eps), weight)
+    product = functional.linear(rms_norm(x, norm, eps), dense(weight, x.dtype))
     if not gated:
         return product
     gate, up = product.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 
-def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
-    total.addmm_(x, weight.T)
+def add_product(total: Tensor, x: Tensor, weight: Matrix) -> None:
+    total.addmm_(x, dense(weight, x.dtype).T)
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import ModelConfig
-from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require
+from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require, token2wav_folder
 from duplex_model.minicpmo.kernels import kernels_for
+from duplex_model.minicpmo.loading import quantisation
 from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
@@ -129,16 +130,22 @@ class Loader:
         self.config = ModelConfig.read(folder, speech=options.speech)
 
         random = None if weights else RandomTensors(device)
-        self._tensors: Tensors = random or Shards(folder)
+        shards = None if random else Shards(folder)
+        self._tensors: Tensors = shards or RandomTensors(device)
+        self.quantisation, load = quantisation.choose(options.quantize, shards.shapes if shards else {}, self.config)
+        self._networks = partial(Networks, config=self.config, speech=options.speech, load=load)
         if options.weights:
             self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
         manifest = Manifest()
-        networks = Networks(Weights(manifest, _META, self.dtype), self.config, speech=options.speech)
+        networks = self._networks(Weights(manifest, _META, self.dtype))
         self._tensors.check(manifest, networks.unused)
         self._parameters = manifest.parameters
-        weight_bytes = manifest.parameters * self.dtype.itemsize - (networks.host_bytes if gpu else 0)
+        weight_bytes = (manifest.parameters - quantisation.projection_values(manifest)) * self.dtype.itemsize
+        weight_bytes += networks.llm.decoder.projection_bytes - (networks.host_bytes if gpu else 0)
 
-        self._files = Token2WavFiles.open(folder / TOKEN2WAV, random) if options.speech else None
+        self._files = None
+        if options.speech:
+            self._files = Token2WavFiles.open(folder / TOKEN2WAV if random else token2wav_folder(folder), random)
         self.predictor: FlowPredictor | None = None
         if self._files:
             parameters = self._files.check()
@@ -171,7 +178,7 @@ class Loader:
             task = progress.add_task(title, total=self._parameters)
             counted = partial(_counted, partial(progress.advance, task))
             weights = Weights(counted(self._tensors), device, self.dtype)
-            networks = Networks(weights, self.config, speech=options.speech)
+            networks = self._networks(weights)
             vocoders = []
             if files := self._files:
                 for dtype in dict.fromkeys([self.token2wav_dtype, torch.float32]):

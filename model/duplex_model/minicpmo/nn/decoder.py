@@ -1,5 +1,7 @@
 """The transformer decoder, and the two models built on it: the LLM (SPEC 2) and the speech decoder (SPEC 7.1)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,35 +9,45 @@ from torch.nn import functional
 from duplex_model.minicpmo.config import DecoderConfig, SpeechConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
+from duplex_model.minicpmo.kernels.matrix import Matrix, stack
 from duplex_model.minicpmo.nn.weights import HostTable, Linear, Weights
+
+LoadMatrix = Callable[[Weights, int, int], Matrix]
+"""Takes a projection's weights, its outputs and its inputs."""
+
+
+def load_plain(weights: Weights, outputs: int, inputs: int) -> Matrix:
+    return weights.take("weight", outputs, inputs)
 
 
 class _Layer:
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, load: LoadMatrix) -> None:
         width, size = config.width, config.head_size
         attention, mlp = weights["self_attn"], weights["mlp"]
         heads = {"q_proj": config.heads, "k_proj": config.key_heads, "v_proj": config.key_heads}
         self.attention_norm = weights["input_layernorm"].take("weight", width)
-        self.qkv = torch.cat([attention[name].take("weight", count * size, width) for name, count in heads.items()])
+        self.qkv = stack([load(attention[name], count * size, width) for name, count in heads.items()])
         self.head_norms = None
         if config.norm_heads:
             self.head_norms = torch.stack([attention[name].take("weight", size) for name in ("q_norm", "k_norm")])
-        self.out = attention["o_proj"].take("weight", width, config.heads * size)
+        self.out = load(attention["o_proj"], width, config.heads * size)
         self.mlp_norm = weights["post_attention_layernorm"].take("weight", width)
-        self.gate_up = torch.cat(
-            [mlp[name].take("weight", config.mlp_width, width) for name in ("gate_proj", "up_proj")]
-        )
-        self.down = mlp["down_proj"].take("weight", width, config.mlp_width)
+        self.gate_up = stack([load(mlp[name], config.mlp_width, width) for name in ("gate_proj", "up_proj")])
+        self.down = load(mlp["down_proj"], width, config.mlp_width)
 
 
 class Decoder:
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, load: LoadMatrix = load_plain) -> None:
         self.config = config
         self._kernels = kernels_for(weights.device)
-        self._layers = [_Layer(weights[f"layers.{i}"], config) for i in range(config.layers)]
+        self._layers = [_Layer(weights[f"layers.{i}"], config, load) for i in range(config.layers)]
         self._norm = weights["norm"].take("weight", config.width)
         pairs = torch.arange(0, config.head_size, 2, dtype=torch.float64, device=weights.device)
         self._frequencies = config.rope_theta ** (-pairs / config.head_size)
+
+    @property
+    def projection_bytes(self) -> int:
+        return sum(each.nbytes for layer in self._layers for each in (layer.qkv, layer.out, layer.gate_up, layer.down))
 
     def rope(self, positions: Tensor) -> Tensor:
         """RoPE's cosines and sines, [..., head size]. The angles are fp64, as a call's positions never stop growing."""
@@ -57,9 +69,9 @@ class Decoder:
 
 
 class LanguageModel:
-    def __init__(self, weights: Weights, config: DecoderConfig, vocab_size: int) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, vocab_size: int, load: LoadMatrix = load_plain) -> None:
         self.embeddings = HostTable(weights["model.embed_tokens"], vocab_size, config.width)
-        self.decoder = Decoder(weights["model"], config)
+        self.decoder = Decoder(weights["model"], config, load)
         self.head = Linear.load(weights["lm_head"], config.width, vocab_size, bias=False)
 
 

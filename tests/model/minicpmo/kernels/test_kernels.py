@@ -1,11 +1,18 @@
 """The Triton kernels agree with plain torch: on a GPU, and in Triton's interpreter on a CPU."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from duplex_model.minicpmo.kernels import plain
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
+from duplex_model.minicpmo.kernels.matrix import Quantised, dense, quantise
 from duplex_model.minicpmo.runtime.graphs import lay_out
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -87,6 +94,31 @@ def test_a_product_added_to_the_residual(case, rows):
     agree(total, exact)
 
 
+@pytest.mark.parametrize("rows", [1, 35])
+@pytest.mark.parametrize("form", ["fp8", "int4"])
+def test_products_with_quantised_weights(case, form, rows):
+    fused, (heads, _, size), random, agree = case
+    width = 32 * -(-heads * size // 32) * (1 if heads > 6 else 2)
+    x, norm, total = random(rows, width), random(width), random(rows, 70)
+    weight = quantise(random(70, width) / width**0.5, form)
+    exact = dense(weight, torch.float32)
+    for gated in (False, True):
+        wanted = plain.normed_product(x.float(), norm.float(), 1e-6, exact, gated=gated)
+        agree(fused.normed_product(x, norm, 1e-6, weight, gated=gated), wanted)
+    wanted = total.float() + x.float() @ exact.T
+    fused.add_product(total, x, weight)
+    agree(total, wanted)
+
+
+def test_every_fp8_code_is_decoded_exactly(case):
+    fused, _, random, _ = case
+    like = random(1)
+    codes = torch.arange(256, device=like.device).to(torch.uint8).view(8, 32)
+    weight = Quantised(codes.where(codes & 0x7F != 0x7F, 0), torch.ones(8, 1, device=like.device))  # without NaN
+    fused.add_product(total := like.new_zeros(32, 8), torch.eye(32).to(like), weight)
+    assert torch.equal(total.T, dense(weight, like.dtype))
+
+
 @pytest.mark.gpu
 def test_an_fp8_cache_is_written_and_read_as_plain_torch_does():
     from duplex_model.minicpmo.kernels import fused
@@ -105,3 +137,11 @@ def test_an_fp8_cache_is_written_and_read_as_plain_torch_does():
     assert ours[300, 1, -1, :2].float().tolist() == [448, -448]
     seen, wanted = fused.attend(queries, ours, layout)[:, :-4], plain.attend(queries.float(), exact, layout)[:, :-4]
     assert (seen - wanted).abs().max() <= TOLERANCES[torch.bfloat16] * wanted.abs().max()
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 120])
+def test_every_kernel_compiles_within_a_consumer_cards_shared_memory(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    program = [sys.executable, Path(__file__).with_name("compile_for.py"), str(architecture)]
+    shared = json.loads(subprocess.run(program, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    assert 0 < max(shared.values()) <= 99 * 1024
