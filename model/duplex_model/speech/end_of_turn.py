@@ -84,7 +84,9 @@ class ModelledEnd:
         self._frames: deque[Samples] = deque(maxlen=HEARD_SAMPLES // FRAME_SAMPLES + waits.unsure_ms // FRAME_MS)
 
     def is_over(self, silence_ms: int) -> bool:
-        if (candidate := self.candidate) is None or candidate.words is None:
+        if (candidate := self.candidate) is None:
+            return silence_ms >= self.waits.timer_ms
+        if candidate.words is None:
             return silence_ms >= self.waits.unsure_ms
         return silence_ms >= self.waits.choose(candidate.probability, is_unfinished(candidate.words))
 

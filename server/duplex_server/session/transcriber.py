@@ -36,8 +36,10 @@ class Transcriber:
 
     async def words_so_far(self, speech: Utterance | None) -> str:
         """In a pause. If the turn ends there, its transcript costs no second run."""
-        await self.catch_up()
-        text = await self._recognise(speech, awaited=False) if speech else ""
+        if speech is None:  # the pause has just ended a piece of a long turn
+            await self.catch_up()
+        is_behind = self._recognising.locked() or not self._utterances.empty()
+        text = await self._recognise(speech, awaited=False) if speech and not is_behind else ""
         return f"{self._turn_so_far} {text or ''}"
 
     async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:

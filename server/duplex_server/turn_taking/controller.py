@@ -125,8 +125,8 @@ class TurnController:
 
     @property
     def is_quiet(self) -> bool:
-        is_busy = self.playback.under_way or (self._modelled is not None and self._modelled.candidate is not None)
-        return not is_busy and self._clock() - self._spoke_at > _SPEAKING_TAIL_S
+        may_go_on_s = self._waits.unfinished_ms / 1000 if self._modelled and self._modelled.candidate else 0
+        return not self.playback.under_way and self._clock() - self._spoke_at > _SPEAKING_TAIL_S + may_go_on_s
 
     def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback

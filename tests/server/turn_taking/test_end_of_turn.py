@@ -159,3 +159,14 @@ async def test_openais_turn_detection_maps_onto_the_model_and_a_silence_keeps_it
     caller.wire.reset()
     await serving
     assert (caller.errors, caller.warnings) == ([], [])
+
+
+@simulated
+async def test_a_caller_is_not_quiet_in_a_long_wait_but_is_once_their_audio_has_stopped_there():
+    caller = await dial(Scripted(0.1), engine_that_hears(""), eagerness="low")
+    (session,) = caller.sessions._sessions.values()
+    await caller.stay(SPEECH_S + 2.6, SPEECH)
+    assert not session.is_quiet
+    await caller.wait(6)
+    assert session.is_quiet
+    await caller.hang_up()
