@@ -6,6 +6,7 @@ from typer import Typer
 
 from duplex_model.errors import BadInputError, StartupError
 from duplex_train.flow.command import flow
+from duplex_train.turns import commands as turns
 
 app = Typer(
     add_completion=False,
@@ -22,6 +23,9 @@ def train() -> None:
 
 
 app.command()(flow)
+app.command("turns")(turns.turns)
+app.command("turns-predict")(turns.predict)
+app.command("turns-speed")(turns.speed)
 
 
 def main() -> None:

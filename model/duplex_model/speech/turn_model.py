@@ -1,8 +1,8 @@
-"""A model that hears whether a speaker has finished their turn: Smart Turn v3, or another with its input and output."""
+"""A model that hears whether a speaker has finished their turn: Smart Turn v3, or one from `duplex-train turns`."""
 
 import shutil
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel
 from duplex_model.speech.offset import without_offset
+from duplex_model.speech.turn_predictor import FORMAT_KEY, SERVED_FILE, WEIGHTS_FILE, TurnPredictor
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 DEFAULT_TURN_MODEL = "pipecat-ai/smart-turn-v3"
 NO_TURN_MODEL = "none"
@@ -18,7 +22,10 @@ HEARD_SAMPLES = 8 * INPUT_RATE
 
 _DEFAULT_FILE = "smart-turn-v3.2-cpu.onnx"
 _BINS = 80
-_FIX = f"Give --turn-model a Smart Turn v3 model's hub name, folder or .onnx file, or {NO_TURN_MODEL}."
+_FIX = (
+    "Give --turn-model a Smart Turn v3 model's hub name, folder or .onnx file, "
+    f"the folder of a finished `duplex-train turns`, or {NO_TURN_MODEL}."
+)
 
 
 class TurnModel(Protocol):
@@ -30,13 +37,8 @@ class TurnModel(Protocol):
 
 
 class SmartTurn:
-    def __init__(self, path: Path) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self.name = path.stem
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    def __init__(self, name: str, session: "InferenceSession") -> None:
+        self.name, self._session = name, session
 
     def probability(self, samples: Samples) -> float:
         (output,) = self._session.run(None, {"input_features": features(samples)})
@@ -55,7 +57,7 @@ def load_turn_model(model: str) -> TurnModel:
     """`model` is a hub name, a folder or a file. Raises `StartupError`."""
     path = _locate(model)
     try:
-        loaded = SmartTurn(path)
+        loaded = _open(path)
         probability = loaded.probability(np.zeros(INPUT_RATE, np.float32))
     except Exception as error:  # ONNX Runtime's errors have no common base
         reason = " ".join(str(error).split()).rstrip(".")
@@ -63,6 +65,16 @@ def load_turn_model(model: str) -> TurnModel:
     if not 0 <= probability <= 1:
         raise StartupError(f"{path} gives {probability:g}, which is no probability.", _FIX)
     return loaded
+
+
+def _open(path: Path) -> TurnModel:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    kind = TurnPredictor if FORMAT_KEY in session.get_modelmeta().custom_metadata_map else SmartTurn
+    return kind(path.stem, session)
 
 
 def _locate(model: str) -> Path:
@@ -79,6 +91,10 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _file_in(folder: Path) -> Path:
+    if (folder / SERVED_FILE).is_file():
+        return folder / SERVED_FILE
+    if (folder / WEIGHTS_FILE).is_file():
+        raise StartupError(f"{folder} has no {SERVED_FILE}. Only a predictor trained on Whisper can be served.", _FIX)
     files = sorted(folder.glob(_DEFAULT_FILE)) or sorted(folder.glob("*.onnx"))
     if len(files) != 1:
         raise StartupError(f"{folder} has {len(files)} .onnx files, where a turn model has one.", _FIX)
