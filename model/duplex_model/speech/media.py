@@ -41,20 +41,20 @@ def read_audio(
     """
     if (plain := _read_plain_wav(source, rate, max_seconds)) is not None:
         return plain
-    with _opened(source) as container:
+    with open_container(source) as container:
         if not container.streams.audio:
             raise BadInputError(f"{_name(source)} has no sound track.")
-        pieces = list(_resampled(_first(max_seconds + _OVERRUN_S, _mono_blocks(container)), rate))
+        pieces = list(resample_blocks(first_seconds(max_seconds + _OVERRUN_S, _mono_blocks(container)), rate))
     length, most = sum(map(len, pieces)), int(max_seconds * rate)
     if not length:
         raise BadInputError(f"{_name(source)} has an empty sound track.")
     if length > most and not cut:
-        raise _too_long(source, max_seconds)
+        raise too_long_error(source, max_seconds)
     return np.concatenate(pieces)[:most].clip(-1, 1)
 
 
 def has_sound(source: Source) -> bool:
-    with _opened(source) as container:
+    with open_container(source) as container:
         return bool(container.streams.audio)
 
 
@@ -64,7 +64,7 @@ def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: i
         return []
     from av.stream import Disposition
 
-    with _opened(source) as container:
+    with open_container(source) as container:
         videos = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
         if not videos:
             return []
@@ -76,7 +76,7 @@ def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: i
         videos[0].thread_type, codec.thread_count = "AUTO", 2  # each holds frames of its own
         images: list[bytes] = []
         showing: VideoFrame | None = None
-        origin_s, seconds = _audio_start_s(container), 0.0
+        origin_s, seconds = audio_start_s(container), 0.0
         for frame in container.decode(videos[0]):
             if frame.pts is None:  # a bare stream has no clock but its frame rate
                 time_s = seconds + 1 / float(videos[0].guessed_rate or 25) if showing else 0.0
@@ -85,11 +85,11 @@ def read_frames(source: Source, *, max_seconds: float = MAX_SECONDS, max_side: i
                 time_s = frame.time - origin_s
             seconds = time_s
             if seconds > max_seconds:
-                raise _too_long(source, max_seconds)
-            _fill(images, showing or frame, max_side, until_s=seconds - 1e-3)
+                raise too_long_error(source, max_seconds)
+            repeat_frame(images, showing or frame, max_side, until_s=seconds - 1e-3)
             showing = frame
         if showing is not None:
-            _fill(images, showing, max_side, until_s=max(seconds, 0) + 1e-3)
+            repeat_frame(images, showing, max_side, until_s=max(seconds, 0) + 1e-3)
         return images
 
 
@@ -113,7 +113,7 @@ def _read_plain_wav(source: Source, rate: int, max_seconds: float) -> Samples | 
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator["InputContainer"]:
+def open_container(source: Source) -> Iterator["InputContainer"]:
     import av
 
     try:
@@ -146,7 +146,7 @@ def _mono_blocks(container: "InputContainer") -> Iterator[tuple[Samples, int]]:
             yield finite.mean(axis=1, dtype=np.float32), block.sample_rate
 
 
-def _first(seconds: float, blocks: Iterator[tuple[Samples, int]]) -> Iterator[tuple[Samples, int]]:
+def first_seconds(seconds: float, blocks: Iterator[tuple[Samples, int]]) -> Iterator[tuple[Samples, int]]:
     """Limits the length before resampling, which would turn one block that claims 1 Hz into hours of audio."""
     for samples, rate in blocks:
         yield samples[: math.ceil(seconds * rate)], rate
@@ -154,7 +154,7 @@ def _first(seconds: float, blocks: Iterator[tuple[Samples, int]]) -> Iterator[tu
             return
 
 
-def _resampled(blocks: Iterator[tuple[Samples, int]], rate: int) -> Iterator[Samples]:
+def resample_blocks(blocks: Iterator[tuple[Samples, int]], rate: int) -> Iterator[Samples]:
     import soxr
 
     for block_rate, run in groupby(blocks, key=lambda block: block[1]):
@@ -166,14 +166,14 @@ def _resampled(blocks: Iterator[tuple[Samples, int]], rate: int) -> Iterator[Sam
         yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _audio_start_s(container: "InputContainer") -> float | None:
+def audio_start_s(container: "InputContainer") -> float | None:
     for stream in container.streams.audio[:1]:
         if stream.start_time is not None and stream.time_base is not None:
             return float(stream.start_time * stream.time_base)
     return None
 
 
-def _fill(images: list[bytes], frame: "VideoFrame", max_side: int | None, until_s: float) -> None:
+def repeat_frame(images: list[bytes], frame: "VideoFrame", max_side: int | None, until_s: float) -> None:
     """Gives `frame` to every second that begins before `until_s` and has no image yet."""
     if len(images) >= until_s:
         return
@@ -189,6 +189,6 @@ def _name(source: Source) -> str:
     return "The clip" if isinstance(source, bytes) else repr(os.fspath(source))
 
 
-def _too_long(source: Source, seconds: float) -> BadInputError:
+def too_long_error(source: Source, seconds: float) -> BadInputError:
     limit = f"{seconds / 3600:g} hours" if seconds > 3600 else f"{seconds:g} s"
     return BadInputError(f"{_name(source)} is longer than the limit of {limit}.")

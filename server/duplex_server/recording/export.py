@@ -85,7 +85,7 @@ class Timeline:
 
         placed = zip(self._caller, self._ends_s, self._delays_s, strict=True)
         heard = [(round((end + late) * INPUT_RATE) - len(each.samples), each.samples) for each, end, late in placed]
-        sides = soxr.resample(_track(heard), INPUT_RATE, OUTPUT_RATE), _track(self._speech)
+        sides = soxr.resample(mixed_track(heard), INPUT_RATE, OUTPUT_RATE), mixed_track(self._speech)
         stereo = np.zeros((max(map(len, sides)), 2), "<i2")
         for channel, side in enumerate(sides):
             stereo[: len(side), channel] = np.frombuffer(encode_pcm16(side), "<i2")
@@ -203,7 +203,7 @@ def _open_private(path: Path) -> BinaryIO:
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb")
 
 
-def _track(placed: list[tuple[int, Samples]]) -> Samples:
+def mixed_track(placed: list[tuple[int, Samples]]) -> Samples:
     track = np.zeros(max((at + len(samples) for at, samples in placed), default=0), np.float32)
     for at, samples in placed:
         track[at : at + len(samples)] = samples

@@ -146,8 +146,10 @@ class _Timeline(export.Timeline):
     def sides(self) -> list[Samples]:
         """As `stereo`, but the caller's samples are the very ones that the server heard."""
         placed = zip(self._caller, self._ends_s + self._delays_s, strict=True)
-        caller = export._track([(round(end * INPUT_RATE) - len(each.samples), each.samples) for each, end in placed])
-        return [caller, soxr.resample(export._track(self._speech), OUTPUT_RATE, INPUT_RATE)]
+        caller = export.mixed_track(
+            [(round(end * INPUT_RATE) - len(each.samples), each.samples) for each, end in placed]
+        )
+        return [caller, soxr.resample(export.mixed_track(self._speech), OUTPUT_RATE, INPUT_RATE)]
 
 
 def _read_recording(path: Path, video: bool) -> tuple[list[Samples], Frames, Sequence[str]]:
@@ -155,7 +157,7 @@ def _read_recording(path: Path, video: bool) -> tuple[list[Samples], Frames, Seq
     if not recording.of("audio"):
         raise BadInputError(f"'{path}' has no audio from the caller.")
     if (seconds := max(entry["t"] for entry in recording.entries)) > media.MAX_SECONDS:
-        raise media._too_long(path, media.MAX_SECONDS)
+        raise media.too_long_error(path, media.MAX_SECONDS)
     frames: list[bytes | None] = [None] * (int(seconds / STEP_S) + _FRAME_STEPS)
     for entry in recording.of("frames") if video else ():
         first = int(entry["t"] / STEP_S)
@@ -165,11 +167,14 @@ def _read_recording(path: Path, video: bool) -> tuple[list[Samples], Frames, Seq
 
 
 def _read_file(path: Path, video: bool) -> tuple[list[Samples], Frames, Sequence[str]]:
-    sides = [list(media._resampled(media._first(media.MAX_SECONDS + 2, _channel(path, i)), INPUT_RATE)) for i in (0, 1)]
+    sides = [
+        list(media.resample_blocks(media.first_seconds(media.MAX_SECONDS + 2, _channel(path, i)), INPUT_RATE))
+        for i in (0, 1)
+    ]
     if not (length := sum(map(len, sides[0]))):
         raise BadInputError(f"'{path}' has an empty sound track.")
     if length > media.MAX_SECONDS * INPUT_RATE:
-        raise media._too_long(path, media.MAX_SECONDS)
+        raise media.too_long_error(path, media.MAX_SECONDS)
     frames = _video(path, -(-length // STEP_SAMPLES)) if video else ()
     return [np.concatenate(side).clip(-1, 1) for side in sides], frames, ()
 
@@ -177,7 +182,7 @@ def _read_file(path: Path, video: bool) -> tuple[list[Samples], Frames, Sequence
 def _channel(path: Path, index: int) -> Iterator[tuple[Samples, int]]:
     import av
 
-    with media._opened(path) as container:
+    with media.open_container(path) as container:
         if not container.streams.audio:
             raise BadInputError(f"'{path}' has no sound track.")
         shape = None
@@ -201,17 +206,17 @@ def _video(path: Path, steps: int) -> Frames:
     def fill(until: int) -> None:
         image: list[bytes] = []
         if showing is not None and until > len(frames):
-            media._fill(image, showing, _FRAME_SIDE, until_s=1)
+            media.repeat_frame(image, showing, _FRAME_SIDE, until_s=1)
         frames.extend([image[0] if image else None] * (until - len(frames)))
 
-    with media._opened(path) as container:
+    with media.open_container(path) as container:
         videos = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
         if not videos:
             return ()
         if (codec := videos[0].codec_context) is None:
             raise BadInputError(f"'{path}' has video of an unknown kind.")
         codec.options["max_pixels"] = str(media.MAX_PIXELS)
-        origin_s = media._audio_start_s(container) or 0.0
+        origin_s = media.audio_start_s(container) or 0.0
         for frame in container.decode(videos[0]):
             if frame.pts is None:
                 raise BadInputError(f"'{path}' has video frames without times.")

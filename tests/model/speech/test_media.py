@@ -85,7 +85,7 @@ def test_cover_art_is_not_video(tmp_path):
     frame = b"APIC" + struct.pack(">IH", len(art), 0) + art
     tag = b"ID3\3\0\0" + bytes(len(frame) >> shift & 0x7F for shift in (21, 14, 7, 0)) + frame
     song = write_clip(tmp_path / "a", "mp3", codec="libmp3lame", samples=tone(1, 48_000)).read_bytes()
-    with media._opened(tag + song) as container:
+    with media.open_container(tag + song) as container:
         assert container.streams.video
     assert read_frames(tag + song) == []
 
