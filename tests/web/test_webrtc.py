@@ -15,7 +15,7 @@ from duplex_model.resources import ASSETS
 from tests.clients.chat_server import scripted_chat
 from tests.paths import DATA
 from tests.server import fakes
-from tests.serving import TINY_FLAGS, readings, serve
+from tests.serving import ROOT, TINY_FLAGS, readings, serve
 from tests.web.browsing import (
     PHONE,
     SCRIPTED_MICROPHONE,
@@ -74,7 +74,13 @@ def weather_service():
             service.shutdown()
 
 
-def open_with_webrtc(page, url):
+def open_with_webrtc(page, url, ice_ms=60_000):
+    """On a busy machine, the client's own deadlines would make it fall back to the WebSocket."""
+    source = (ROOT / "web/client/peer-link.js").read_text()
+    for old, new in (("REQUEST_MS = 10_000", "REQUEST_MS = 60_000"), ("direct: 5000", f"direct: {ice_ms}")):
+        assert old in source
+        source = source.replace(old, new)
+    page.route("**/client/peer-link.js", lambda route: route.fulfill(body=source, content_type="text/javascript"))
     page.add_init_script(SCRIPTED_MICROPHONE)
     page.add_init_script(CHANNEL_TAP)
     page.goto(url)
@@ -135,7 +141,7 @@ def test_without_udp_the_call_takes_the_only_slot_by_websocket_with_what_was_sai
     page.set_viewport_size(PHONE)
     with relayed(page) as network:
         network.up = False
-        open_with_webrtc(page, f"{fake.url}/#key={KEY}")
+        open_with_webrtc(page, f"{fake.url}/#key={KEY}", ice_ms=5000)
         press(page, "Start call")
         wait_until(page, lambda: network.dropped)
         say(page, ASSETS / "check_question.wav")

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import json
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import numpy as np
 import psutil
@@ -150,12 +150,14 @@ async def test_a_call_starts_from_a_large_init_and_has_sound_both_ways_and_a_cam
 async def test_only_a_caller_who_joins_takes_a_slot_and_the_queue_and_refusals_are_events(server):
     async with caller_with(Events()) as abandoned:
         assert (await post_offer(server, await abandoned.offer(), query="mode=audio")).status_code == 201
-    async with connected(server) as first, connected(server) as second, connected(server) as third:
+    async with connected(server) as first, AsyncExitStack() as others:
         assert readings(server)["duplex_calls"] == 0
         first.send("session.join")
         await first.until("session.queue_done")
+        second = await others.enter_async_context(connected(server))
         second.send("session.init", payload={"config": {"refuse": True}})
         assert (await second.until("session.queued"))["position"] == 1
+        third = await others.enter_async_context(connected(server))
         third.send("session.join")
         assert (await third.until("error"))["error"]["code"] == "queue_full"
         first.send("session.close")
