@@ -16,7 +16,7 @@ ASK_MS = 192  # of silence, after which the turn model is asked
 FINISHED = 0.5  # the probability from which the caller sounds finished
 
 # English. No sentence ends with the first, and only a question about their object with the second.
-_NEVER_LAST = re.compile(r"(?<!\S)(?:a|an|the|and|or|but|because|if|than|my|your|our|their|u+m+|u+h+|erm?)\W*$")
+_NEVER_LAST = re.compile(r"(?<!\S)(?:a|an|(?i:the|and|or|but|because|if|than|my|your|our|their|u+m+|u+h+|erm))\W*$")
 _PREPOSITION_LAST = re.compile(r"(?<!\S)(?:of|with|for|from|at|into)\W*$")
 _ASKS_FOR_OBJECT = re.compile(r"\b(?:what|who|whom|where|which|how)\b[^.?!]*[.?!]?$", re.IGNORECASE)
 _SELDOM_LAST = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from duplex_model.engine import AskWords, Samples, Words
-from duplex_model.speech.end_of_turn import FINISHED, CandidateEnd
+from duplex_model.speech.end_of_turn import CandidateEnd
 
 Score = Callable[[Samples], Awaitable[float | None]]
 """None if the model has failed or has no time."""
@@ -47,10 +47,9 @@ class Verdicts:
             self._waiting.clear()
             candidate, recognise, number = self._latest, self._recognise, self._asked
             assert candidate
-            probability = candidate.probability = await self._score(candidate.samples)
-            if recognise:  # it is spared where the wait is long anyway
-                may_end = number == self._asked and (probability is None or probability >= FINISHED)
-                candidate.words = await recognise() if may_end else ""
+            candidate.probability = await self._score(candidate.samples)
+            if recognise and number == self._asked:
+                candidate.words = await recognise()
             self._scored = number
             self._check()
 

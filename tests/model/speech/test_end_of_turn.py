@@ -16,8 +16,8 @@ from tests.paths import SMART_TURN
 
 UNFINISHED = """
     I'd like a table with a.| Send it to the| Book it for Friday and.| I was thinking, um.| I live at.| It comes with?
-    | Well...| First the milk,| I want to| My number is 415.| My number is 415-268.| Call me on (415) 268-9.| 415 268
-    | My number is four one five, two six eight.| Four one five.| My card is 4111 1111 1111.| 我想要，
+    | Um.| Well...| First the milk,| I want to| My number is 415.| My number is 415-268.| Call me on (415) 268-9.
+    | 415 268| My number is four one five, two six eight.| Four one five.| My card is 4111 1111 1111.| 我想要，
 """  # noqa: RUF001
 FINISHED = """
     Yes| no| Turn it on.| I think so.| I don't want to.| What is it for?| Who am I speaking with?| Go with plan A.

@@ -119,11 +119,12 @@ async def test_a_model_that_is_stuck_delays_no_audio_and_leaves_it_to_the_timer(
     await caller.hang_up()
 
 
+@pytest.mark.parametrize("probability", [0.1, 0.9])
 @simulated
-async def test_a_full_duplex_calls_transcript_waits_for_a_whole_number_and_is_recognised_once_at_its_end():
+async def test_a_full_duplex_transcript_waits_for_a_whole_number_and_is_recognised_once_at_its_end(probability):
     recogniser = Scripted("My number is 415.", "My number is 415-268-9372.")
-    caller = await dial(Scripted(0.9), unit_engine(), recogniser, barge_in=False)
-    await caller.stay(6, TWO_PARTS)
+    caller = await dial(Scripted(probability), unit_engine(), recogniser, barge_in=False)
+    await caller.stay(7, np.concatenate([SPEECH, np.zeros(24_000, np.float32), SPEECH]))
     assert ([text for _, text in transcripts(caller)], recogniser.runs) == (["My number is 415-268-9372."], 2)
     await caller.hang_up()
 
