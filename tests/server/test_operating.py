@@ -43,7 +43,7 @@ async def test_keys_guard_every_route_part_owners_and_stay_out_of_the_log(tmp_pa
         async with httpx.AsyncClient(base_url=server.url, trust_env=False, timeout=60) as http:
             for path in ("/metrics", "/v1/models", "/v1/voices", "/v1/realtime/client_secrets", "/v1/other"):
                 assert (await http.get(path, headers=bearer(ANN[:-1]))).status_code == 401
-            assert (await http.get("/readyz")).json().keys() == {"ready", "needs_key", "engine"}
+            assert (await http.get("/readyz")).json().keys() == {"ready", "needs_key", "end_of_turn", "engine"}
             asking = {"Origin": "https://app.test", "Access-Control-Request-Method": "POST"}
             assert (await http.options("/v1/voices", headers=asking)).status_code == 200
 

@@ -58,6 +58,7 @@ async def test_readyz_and_session_created_describe_the_engine(server):
         ready = get(f"{server.url}/readyz").json()
     del ready["vitals"]
     assert ready.pop("recognisers") == 0
+    assert ready.pop("end_of_turn") == "timer"
     assert ready == {"ready": True, "needs_key": False, "engine": caller.created["engine"], "calls": 1, "queue": 0}
     assert set(ready["engine"]) == {
         "name",

@@ -83,7 +83,8 @@ class Dialogue:
         (self._responder.add_audio if self._talking else self._margin.append)(frame)
         was_fading, cue = self._detector.silence_ms > 0, self._detector.step(probability)
         if self._talking and cue is None and (fades := self._detector.silence_ms > 0) != was_fading:
-            self._responder.speech_fades(fades and self._settings.speculate and self._rules.detects)
+            drafts = self._settings.speculate and self._rules.detects and not self.speaking
+            self._responder.speech_fades(fades and drafts)
         if cue is Cue.SPEECH:
             self._turn_began_s = self._turn_began_s if self._turn_spoken else self.heard_s
             self._talking = self._turn_spoken = True

@@ -9,6 +9,7 @@ import numpy as np
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
+from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_model.speech import mel
 from duplex_model.speech.offset import without_offset
 from duplex_model.speech.turn_predictor import FORMAT_KEY, SERVED_FILE, WEIGHTS_FILE, TurnPredictor
@@ -16,8 +17,6 @@ from duplex_model.speech.turn_predictor import FORMAT_KEY, SERVED_FILE, WEIGHTS_
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-DEFAULT_TURN_MODEL = "pipecat-ai/smart-turn-v3"
-NO_TURN_MODEL = "none"
 HEARD_SAMPLES = 8 * INPUT_RATE
 
 _DEFAULT_FILE = "smart-turn-v3.2-cpu.onnx"

@@ -34,7 +34,7 @@ from duplex_bench.suites.turns.phrases import MOST_CLIPS, Kind
 from duplex_bench.suites.turns.recordings import Part, find
 from duplex_bench.suites.turns.result import Measure
 from duplex_model.errors import BadInputError, StartupError
-from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL
+from duplex_model.options import DEFAULT_TURN_MODEL
 from duplex_server.recording import export as exporting
 from duplex_server.recording.reader import Recording
 

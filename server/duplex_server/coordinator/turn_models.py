@@ -8,8 +8,9 @@ from functools import partial
 
 from duplex_model.engine import Samples
 from duplex_model.errors import StartupError
+from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_model.resources import usable_cores
-from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL, NO_TURN_MODEL, load_turn_model
+from duplex_model.speech.turn_model import load_turn_model
 from duplex_server.coordinator.workers import ModelWorkers, running
 from duplex_server.ipc.worker import Worker, vitals_of, yield_cpu
 

@@ -8,8 +8,7 @@ import typer
 
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.minicpmo.options import ModelOptions
-from duplex_model.options import Declaration, Option, declarations
-from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL, NO_TURN_MODEL
+from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL, Declaration, Option, declarations
 from duplex_server.engine.selection import TITLES, EngineChoice, EngineName
 from duplex_server.options.flags import Command, flag_name, with_flags
 

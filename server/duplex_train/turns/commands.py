@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option, echo
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import RELEASED_MODEL
-from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL, NO_TURN_MODEL
+from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 
 _MODELS = {"whisper": "openai/whisper-base", "minicpmo": RELEASED_MODEL}
 

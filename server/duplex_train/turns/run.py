@@ -19,8 +19,9 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.minicpmo.loading.loader import open_device
+from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_model.speech.activity import VoiceActivity
-from duplex_model.speech.turn_model import DEFAULT_TURN_MODEL, NO_TURN_MODEL, TurnModel, load_turn_model
+from duplex_model.speech.turn_model import TurnModel, load_turn_model
 from duplex_model.speech.turn_predictor import FORMAT, FORMAT_KEY, SERVED_FILE, WEIGHTS_FILE, WINDOW_BLOCKS
 from duplex_train.turns import cache, calls, report
 from duplex_train.turns.backbone import WHOLE, Backbone

@@ -56,7 +56,7 @@ async def test_every_format_reaches_the_engine_as_the_clean_file_does(api, tmp_p
         (in_chat,) = await parts_for(api, audio_part(path.read_bytes()))
         assert (await api.add_voice(path.stem, path.read_bytes())).status_code == 201
         await api.create(**spoken(voice=path.stem))
-        await talk.talk(None, path, CallOptions(), voice=path, out=str(tmp_path), tail_s=0)
+        await talk.talk(None, path, CallOptions(), voice=path, out=str(tmp_path), tail_s=0, turn_model=None)
         call = api.engine.conversations[-1]
         in_call = np.concatenate([item.samples for item in call.received[:-1]])
         for samples in (in_chat, api.engine.chats[-1].voice, call.options.voice, in_call):

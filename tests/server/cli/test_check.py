@@ -58,7 +58,12 @@ def test_a_failed_start_does_not_hide_the_comparison(checkpoint):
 @pytest.mark.parametrize(("part", "method"), [(Estimator, "solve"), (Vocoder, "pitch"), (Vocoder, "excite")])
 async def test_a_real_difference_from_the_reference_fails(checkpoint, monkeypatch, capsys, part, method):
     right = getattr(part, method)
-    monkeypatch.setattr(part, method, lambda *arguments: 0.9 * right(*arguments))
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        return (0.9 * result[0], *result[1:]) if isinstance(result, tuple) else 0.9 * result
+
+    monkeypatch.setattr(part, method, wrong)
     report = Report()
     await _compare_token2wav(ModelOptions(str(checkpoint), "cpu", flow_steps=1), report, loaded=True)
     assert report.failures == ["Token2Wav"]

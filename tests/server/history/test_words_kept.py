@@ -102,7 +102,7 @@ async def test_an_earlier_reply_can_be_truncated():
         assert (await client.ask())[1].text == (await client.texts())[1] == "reply1a reply1b"
 
 
-@pytest.mark.parametrize("delay_s", [0.5, 3])
+@pytest.mark.parametrize("delay_s", [0.6, 3])
 @simulated
 async def test_each_word_of_a_turn_in_parts_belongs_to_one_item(delay_s):
     async with openai_call() as client:
