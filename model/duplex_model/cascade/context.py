@@ -34,7 +34,7 @@ class ChatContext:
 
     def count_with(self, count: Callable[[Message], int], min_room_tokens: int = 0) -> None:
         self._count = count
-        opening = self.prompt.with_time(self.prompt.opening)
+        opening = [*self.prompt.opening, *self.prompt.time]
         self.opening_tokens = sum(map(count, opening)) + self._declared_tokens(self.instruct.tools)
         self.room_tokens = max(self._limit_tokens - self.opening_tokens, min_room_tokens)
         self._filler_tokens = max(count(Message("user", NO_SPEECH)), count(Message("assistant", NO_REPLY)))

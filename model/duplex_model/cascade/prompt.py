@@ -1,5 +1,6 @@
 """The CPU engine's system prompt. The default one also tells the model the date and time."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,6 +23,12 @@ _EXAMPLES = (
     ("Which metal is liquid?", "The liquid metal is mercury."),
     ("Do you remember my favorite fruit?", "Yes, your favorite fruit is mango."),
     ("Who wrote Dracula?", "Dracula was written by Bram Stoker."),
+)
+_ABOUT_TIME = re.compile(
+    r"\b(?:time|date|clock|now|today|tonight|tomorrow|yesterday|ago|until|late|early|morning|afternoon|evening"
+    r"|(?:what|which|this|next|last|current|the) (?:hour|day|weekday|week|weekend|month|season|year)"
+    r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day)\b",
+    re.IGNORECASE,
 )
 
 
@@ -50,15 +57,21 @@ class Prompt:
         """Instructions for speaking first. Without them, the embedded model says that it cannot speak."""
         return _GREETING if self.embedded else ""
 
-    def with_time(self, request: list[Message]) -> list[Message]:
-        """The embedded model gets the time just before the latest turn, so that a new minute leaves its KV cache valid.
+    @property
+    def time(self) -> list[Message]:
+        """What `with_time` may add."""
+        return [Message("tool", _in_words(self.clock()))] if self.clock and self.embedded else []
 
-        It is a tool's output, since that model takes a second system message for the start of a new conversation.
+    def with_time(self, request: list[Message]) -> list[Message]:
+        """The embedded model gets the time just before a latest turn that speaks of time.
+
+        Before any other, it makes that model forget what it was told, such as the caller's name. It is a tool's output,
+        since the model takes a second system message for the start of a new conversation.
         """
-        if not (self.clock and self.embedded):
+        turn = max((place for place, message in enumerate(request) if message.role == "user"), default=None)
+        if turn is None or not _ABOUT_TIME.search(request[turn].text):
             return request
-        turn = max(place for place, message in enumerate(request) if message.role == "user")
-        return [*request[:turn], Message("tool", _in_words(self.clock())), *request[turn:]]
+        return [*request[:turn], *self.time, *request[turn:]]
 
 
 def prompt_for(system_prompt: str | None, *, embedded: bool, tools: bool = False, clock: Clock = local_time) -> Prompt:

@@ -54,6 +54,12 @@ async def test_the_model_tells_the_date_and_the_time_as_it_passes(model):
     assert "10:00" in later
 
 
+async def test_the_time_does_not_make_the_model_forget_a_name(model):
+    said = "Hello, my name is Margaret.", "What color is grass?", "What is my name?"
+    assert not any(TOLD in message.text for text in said for message in request(PROMPT, text))
+    assert "Margaret" in (await answers(model, *said))[-1]
+
+
 async def test_the_model_greets_when_it_is_asked_to_speak_first(model):
     pieces = model.open().reply(request(PROMPT), ReplyOptions(160, CascadeSettings().temperature, seed=0))
     assert re.match(r"(Hello|Hi)\b.*help", "".join([piece async for piece in pieces]))
@@ -67,7 +73,7 @@ async def test_the_model_answers_other_questions_about_time(model):
 def test_a_new_minute_changes_only_the_end_of_a_request(model):
     def tokens(now):
         prompt = prompt_for(None, embedded=True, clock=lambda: now)
-        return model.template.request(request(prompt, "Hello.", "Hello there, what can I do for you?", "Why?"))
+        return model.template.request(request(prompt, "Hello.", "Hello there, what can I do for you?", "Why now?"))
 
     before, after = tokens(NOW), tokens(NOW + MINUTE)
     assert 0 < len(after) - common_length(before, after) < 24
@@ -80,8 +86,8 @@ def test_a_template_without_tool_messages_gets_the_time_in_its_prompt(model, oth
     settings = {"template": source.replace("OTHER", other_role) + "{% endfor %}", "named": {}, "stops": []}
     (tmp_path / "template.json").write_text(json.dumps(settings))
     template = ChatTemplate(tmp_path)
-    tokens = template.request(PROMPT.with_time([Message("system", "Be brief."), Message("user", "Hi.")]))
-    assert template.text(tokens) == f"system: Be brief. {TOLD}|user: Hi.|"
+    tokens = template.request(PROMPT.with_time([Message("system", "Be brief."), Message("user", "Time?")]))
+    assert template.text(tokens) == f"system: Be brief. {TOLD}|user: Time?|"
 
 
 @pytest.mark.parametrize(
