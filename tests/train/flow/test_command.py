@@ -77,7 +77,7 @@ def test_a_run_from_texts_reports_resumes_and_is_served(command, folder, tmp_pat
 
 async def first_second(model):
     steer = Scripted().units(model.vocabulary, 0, NONSTOP_PROMPT)
-    with DuplexCapability(model, DuplexSettings(force_listen_count=0), steer=steer) as call:
+    with DuplexCapability(model, DuplexSettings(force_listen_count=0, seed=0), steer=steer) as call:
         await call.prepare("")
         await call.prefill(model.default_voice[:16000])
         return (await call.generate()).audio
