@@ -54,7 +54,7 @@ class Utterance:
         self.speech_fades(False)
 
     def speech_fades(self, fades: bool) -> None:
-        """Recognition is most of a reply's wait, and the silence that confirms a pause adds nothing to the words."""
+        """A reply waits for recognition, and the silence that confirms a pause adds nothing to the words."""
         if self._tentative:
             self._tentative.cancel()
         self._tentative = self._recognise() if fades and 0 < len(self._frames) < LONG_FRAMES else None
