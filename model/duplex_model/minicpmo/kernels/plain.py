@@ -17,12 +17,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _rms_norm(x, weight, eps).to(x.dtype)
 
 
+def product(x: Tensor, weight: Matrix) -> Tensor:
+    return functional.linear(x, dense(weight, x.dtype))
+
+
 def normed_product(x: Tensor, norm: Tensor, eps: float, weight: Matrix, *, gated: bool) -> Tensor:
     """`x` [rows, width], normalised, times `weight` [outputs, width]. If gated, the first half gates the second."""
-    product = functional.linear(rms_norm(x, norm, eps), dense(weight, x.dtype))
+    both = product(rms_norm(x, norm, eps), weight)
     if not gated:
-        return product
-    gate, up = product.chunk(2, dim=-1)
+        return both
+    gate, up = both.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 

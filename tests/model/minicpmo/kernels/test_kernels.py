@@ -94,17 +94,18 @@ def test_a_product_added_to_the_residual(case, rows):
     agree(total, exact)
 
 
-@pytest.mark.parametrize("rows", [1, 35])
+@pytest.mark.parametrize("rows", [1, 3, 35])
 @pytest.mark.parametrize("form", ["fp8", "int4"])
 def test_products_with_quantised_weights(case, form, rows):
     fused, (heads, _, size), random, agree = case
-    width = 32 * -(-heads * size // 32) * (1 if heads > 6 else 2)
+    width = 32 * -(-heads * size // 32) * (1 if heads > 6 else heads + 2)
     x, norm, total = random(rows, width), random(width), random(rows, 70)
     weight = quantise(random(70, width) / width**0.5, form)
     exact = dense(weight, torch.float32)
     for gated in (False, True):
         wanted = plain.normed_product(x.float(), norm.float(), 1e-6, exact, gated=gated)
         agree(fused.normed_product(x, norm, 1e-6, weight, gated=gated), wanted)
+    agree(fused.product(x, weight), x.float() @ exact.T)
     wanted = total.float() + x.float() @ exact.T
     fused.add_product(total, x, weight)
     agree(total, wanted)
@@ -115,8 +116,9 @@ def test_every_fp8_code_is_decoded_exactly(case):
     like = random(1)
     codes = torch.arange(256, device=like.device).to(torch.uint8).view(8, 32)
     weight = Quantised(codes.where(codes & 0x7F != 0x7F, 0), torch.ones(8, 1, device=like.device))  # without NaN
-    fused.add_product(total := like.new_zeros(32, 8), torch.eye(32).to(like), weight)
-    assert torch.equal(total.T, dense(weight, like.dtype))
+    for rows in (2, 32):
+        products = [fused.product(some, weight) for some in torch.eye(32).to(like).split(rows)]
+        assert torch.equal(torch.cat(products).T, dense(weight, like.dtype))
 
 
 @pytest.mark.gpu
