@@ -32,7 +32,8 @@ class ModelOptions(EngineOptions):
         Literal["none", "fp8", "int4"], Option("Round the LLM's weights while loading, to fit a smaller GPU.")
     ] = "none"
     kv_cache: Annotated[
-        Literal["auto", "fp8"], Option("auto follows --precision. fp8 halves a context's memory, and rounds it.")
+        Literal["auto", "fp8"],
+        Option("auto follows --precision. fp8 rounds the LLM's and the audio caches to half their size."),
     ] = "auto"
     gpu_memory: Annotated[
         float | None,

@@ -41,6 +41,7 @@ _MOST_CALLS = {"cuda": 512, "cpu": 16}
 _CONTEXT_BYTES = 600 << 20  # what CUDA has taken before anything is loaded
 _UNCOUNTED_BYTES = 1280 << 20  # that, and the kernels and graphs that torch's allocator does not see
 _TOKEN2WAV_BATCH = 32
+_SOME_CALLS = 16  # up to here, the largest batches of the LLM and of speech are not captured
 
 
 def _working_bytes(device: torch.device, calls: int) -> int:
@@ -50,7 +51,9 @@ def _working_bytes(device: torch.device, calls: int) -> int:
     """
     if device.type == "cpu":
         return GIB // 2
-    return (2400 if calls <= FEW_CALLS else 4200 if calls <= MANY_CALLS else 6200) << 20
+    return (
+        2400 if calls <= FEW_CALLS else 3700 if calls <= _SOME_CALLS else 4200 if calls <= MANY_CALLS else 6200
+    ) << 20
 
 
 def open_device(name: str) -> torch.device:
@@ -132,16 +135,18 @@ class Loader:
         random = None if weights else RandomTensors(device)
         shards = None if random else Shards(folder)
         self._tensors: Tensors = shards or RandomTensors(device)
-        self.quantisation, load = quantisation.choose(options.quantize, shards.shapes if shards else {}, self.config)
-        self._networks = partial(Networks, config=self.config, speech=options.speech, load=load)
+        self.quantisation, rounding = quantisation.choose(
+            options.quantize, shards.shapes if shards else {}, self.config, fp8_cache=options.kv_cache == "fp8"
+        )
+        self._networks = partial(Networks, config=self.config, speech=options.speech, rounding=rounding)
         if options.weights:
             self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
         manifest = Manifest()
         networks = self._networks(Weights(manifest, _META, self.dtype))
         self._tensors.check(manifest, networks.unused)
         self._parameters = manifest.parameters
-        weight_bytes = (manifest.parameters - quantisation.projection_values(manifest)) * self.dtype.itemsize
-        weight_bytes += networks.llm.decoder.projection_bytes - (networks.host_bytes if gpu else 0)
+        weight_bytes = (manifest.parameters - quantisation.matrix_values(manifest)) * self.dtype.itemsize
+        weight_bytes += networks.llm.matrix_bytes - (networks.host_bytes if gpu else 0)
 
         self._files = None
         if options.speech:

@@ -1,4 +1,4 @@
-"""Chooses how the LLM's projections are loaded: as they are, quantised while loading, or from AWQ's packed tensors."""
+"""Chooses how the LLM's matrices are loaded: as they are, quantised while loading, or from AWQ's packed tensors."""
 
 import math
 import re
@@ -11,16 +11,22 @@ from torch import Tensor
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import QUANTISED_FIX, ModelConfig
 from duplex_model.minicpmo.kernels.matrix import LEAST_GROUP, Matrix, Quantised, quantise
-from duplex_model.minicpmo.nn.decoder import LoadMatrix, load_plain
+from duplex_model.minicpmo.nn.decoder import Rounding, load_plain
 from duplex_model.minicpmo.nn.weights import Shape, Weights
 
-_PROJECTION = re.compile(r"llm\.model\.layers\.\d+\.\w+\.\w+_proj\.")
+_MATRIX = re.compile(r"llm\.(model\.layers\.\d+\.\w+\.\w+_proj|lm_head)\.")
 _FIRST = "llm.model.layers.0.self_attn.q_proj"
 _AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # of the eight outputs in an int32
 
 
-def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig) -> tuple[str, LoadMatrix]:
-    """The form's name, and its loader. `shapes` are the checkpoint's, and empty for random weights."""
+def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig, *, fp8_cache: bool) -> tuple[str, Rounding]:
+    """The form's name, and its loaders. `shapes` are the checkpoint's, and empty for random weights.
+
+    The head's errors reach the logits directly, so it gets 8 bits also beside 4-bit projections.
+    """
+    rounding = partial(
+        Rounding, head=load_plain if asked == "none" else partial(_load_quantising, "fp8"), fp8_cache=fp8_cache
+    )
     config, asked = model.llm, "int4" if model.awq and not shapes else asked
     inputs = math.gcd(config.width, config.mlp_width, config.heads * config.head_size)
     if f"{_FIRST}.g_idx" in shapes:
@@ -31,16 +37,16 @@ def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig) -> tuple
         group = config.width // max(1, shapes.get(f"{_FIRST}.scales", (1,))[0])
         if group < LEAST_GROUP or group & (group - 1) or inputs % group:
             raise StartupError(f"This checkpoint's weights are quantised in groups of {group}.", QUANTISED_FIX)
-        return "awq", partial(_load_awq, group)
+        return "awq", rounding(partial(_load_awq, group))
     if asked == "none":
-        return asked, load_plain
+        return asked, rounding(load_plain)
     if inputs % LEAST_GROUP:
         raise StartupError(f"This LLM's widths are not multiples of {LEAST_GROUP}.", "Leave out --quantize.")
-    return asked, partial(_load_quantising, asked)
+    return asked, rounding(partial(_load_quantising, asked))
 
 
-def projection_values(shapes: Mapping[str, Shape]) -> int:
-    return sum(math.prod(shape) for name, shape in shapes.items() if _PROJECTION.match(name))
+def matrix_values(shapes: Mapping[str, Shape]) -> int:
+    return sum(math.prod(shape) for name, shape in shapes.items() if _MATRIX.match(name))
 
 
 def _load_quantising(form: str, weights: Weights, outputs: int, inputs: int) -> Matrix:

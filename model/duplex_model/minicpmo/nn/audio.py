@@ -9,6 +9,7 @@ from torch.nn import functional
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT, AudioConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
+from duplex_model.minicpmo.nn.cache_scales import scale_encoder_layer
 from duplex_model.minicpmo.nn.weights import EncoderLayer, LayerNorm, Linear, Weights, load_attention
 
 BLOCK_POSITIONS = POSITIONS_PER_UNIT + 2
@@ -38,14 +39,15 @@ def _layer(weights: Weights, config: AudioConfig) -> EncoderLayer:
 
 
 class AudioEncoder:
-    def __init__(self, weights: Weights, config: AudioConfig, llm_width: int) -> None:
+    def __init__(self, weights: Weights, config: AudioConfig, llm_width: int, *, fp8_cache: bool = False) -> None:
         encoder, projection = weights["apm"], weights["audio_projection_layer"]
         self.config = config
         self._kernels = kernels_for(weights.device)
         self._conv1 = _Convolution(encoder["conv1"], config.mel_bins, config.width, stride=1)
         self._conv2 = _Convolution(encoder["conv2"], config.width, config.width, stride=2)
         self._positions = encoder["embed_positions"].take("weight", config.positions, config.width)
-        self._layers = [_layer(encoder[f"layers.{i}"], config) for i in range(config.layers)]
+        layers = (_layer(encoder[f"layers.{i}"], config) for i in range(config.layers))
+        self._layers = [scale_encoder_layer(layer) if fp8_cache else layer for layer in layers]
         self._norm = LayerNorm(encoder["layer_norm"], config.width)
         self._project_in = Linear.load(projection["linear1"], config.width, llm_width)
         self._project_out = Linear.load(projection["linear2"], llm_width, llm_width)
@@ -74,5 +76,5 @@ class AudioEncoder:
 
     def _attend(self, cache: Tensor, layout: Layout, qkv: Tensor) -> Tensor:
         qkv = qkv.view(len(qkv), 3, self.config.heads, -1)
-        cache[layout.writes] = qkv[:, 1:]
+        cache[layout.writes] = qkv[:, 1:].to(cache.dtype)
         return self._kernels.attend(qkv[:, 0], cache, layout).flatten(1)

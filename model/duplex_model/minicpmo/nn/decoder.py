@@ -1,6 +1,7 @@
 """The transformer decoder, and the two models built on it: the LLM (SPEC 2) and the speech decoder (SPEC 7.1)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from duplex_model.minicpmo.config import DecoderConfig, SpeechConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.kernels.matrix import Matrix, stack
+from duplex_model.minicpmo.nn.cache_scales import scale_keys, scale_values
 from duplex_model.minicpmo.nn.weights import HostTable, Linear, Weights
 
 LoadMatrix = Callable[[Weights, int, int], Matrix]
@@ -20,27 +22,49 @@ def load_plain(weights: Weights, outputs: int, inputs: int) -> Matrix:
     return weights.take("weight", outputs, inputs)
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How the LLM's matrices are loaded, and whether its cache and the audio encoder's will have 8 bits."""
+
+    projections: LoadMatrix = load_plain
+    head: LoadMatrix = load_plain
+    fp8_cache: bool = False
+
+
+UNROUNDED = Rounding()
+
+
 class _Layer:
-    def __init__(self, weights: Weights, config: DecoderConfig, load: LoadMatrix) -> None:
-        width, size = config.width, config.head_size
+    def __init__(self, weights: Weights, config: DecoderConfig, rounding: Rounding) -> None:
+        width, size, load = config.width, config.head_size, rounding.projections
         attention, mlp = weights["self_attn"], weights["mlp"]
         heads = {"q_proj": config.heads, "k_proj": config.key_heads, "v_proj": config.key_heads}
         self.attention_norm = weights["input_layernorm"].take("weight", width)
-        self.qkv = stack([load(attention[name], count * size, width) for name, count in heads.items()])
+        queries, keys, values = (load(attention[name], count * size, width) for name, count in heads.items())
         self.head_norms = None
         if config.norm_heads:
             self.head_norms = torch.stack([attention[name].take("weight", size) for name in ("q_norm", "k_norm")])
         self.out = load(attention["o_proj"], width, config.heads * size)
+        if rounding.fp8_cache:
+            assert self.head_norms is not None
+            self.head_norms = scale_keys(self.head_norms)
+            values, self.out = scale_values(self.attention_norm, values, self.out)
+        self.qkv = stack([queries, keys, values])
         self.mlp_norm = weights["post_attention_layernorm"].take("weight", width)
         self.gate_up = stack([load(mlp[name], config.mlp_width, width) for name in ("gate_proj", "up_proj")])
         self.down = load(mlp["down_proj"], width, config.mlp_width)
 
 
 class Decoder:
-    def __init__(self, weights: Weights, config: DecoderConfig, load: LoadMatrix = load_plain) -> None:
+    """A `streamed` decoder serves one pass. It loads each layer when the pass reaches it, and does not keep it."""
+
+    def __init__(
+        self, weights: Weights, config: DecoderConfig, rounding: Rounding = UNROUNDED, *, streamed: bool = False
+    ) -> None:
         self.config = config
         self._kernels = kernels_for(weights.device)
-        self._layers = [_Layer(weights[f"layers.{i}"], config, load) for i in range(config.layers)]
+        layers = (_Layer(weights[f"layers.{i}"], config, rounding) for i in range(config.layers))
+        self._layers: Iterable[_Layer] = layers if streamed else list(layers)
         self._norm = weights["norm"].take("weight", config.width)
         pairs = torch.arange(0, config.head_size, 2, dtype=torch.float64, device=weights.device)
         self._frequencies = config.rope_theta ** (-pairs / config.head_size)
@@ -69,10 +93,28 @@ class Decoder:
 
 
 class LanguageModel:
-    def __init__(self, weights: Weights, config: DecoderConfig, vocab_size: int, load: LoadMatrix = load_plain) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        config: DecoderConfig,
+        vocab_size: int,
+        rounding: Rounding = UNROUNDED,
+        *,
+        streamed: bool = False,
+    ) -> None:
+        self._kernels = kernels_for(weights.device)
+        # These two need the most temporary memory. They come first, so that the layers fill the blocks that it leaves.
         self.embeddings = HostTable(weights["model.embed_tokens"], vocab_size, config.width)
-        self.decoder = Decoder(weights["model"], config, load)
-        self.head = Linear.load(weights["lm_head"], config.width, vocab_size, bias=False)
+        self._head = rounding.head(weights["lm_head"], vocab_size, config.width)
+        self.decoder = Decoder(weights["model"], config, rounding, streamed=streamed)
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.decoder.projection_bytes + self._head.nbytes
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits of `hidden` [rows, width]."""
+        return self._kernels.product(hidden, self._head)
 
 
 class SpeechModel:

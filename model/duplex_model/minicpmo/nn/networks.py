@@ -2,17 +2,17 @@
 
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.nn.audio import AudioEncoder
-from duplex_model.minicpmo.nn.decoder import LanguageModel, LoadMatrix, SpeechModel, load_plain
+from duplex_model.minicpmo.nn.decoder import UNROUNDED, LanguageModel, Rounding, SpeechModel
 from duplex_model.minicpmo.nn.vision import VisionEncoder
 from duplex_model.minicpmo.nn.weights import Weights
 
 
 class Networks:
-    def __init__(self, weights: Weights, config: ModelConfig, *, speech: bool, load: LoadMatrix = load_plain) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, *, speech: bool, rounding: Rounding = UNROUNDED) -> None:
         width = config.llm.width
         self.dtype, self.device = weights.dtype, weights.device
-        self.llm = LanguageModel(weights["llm"], config.llm, config.vocab_size, load)
-        self.audio = AudioEncoder(weights, config.audio, width)
+        self.llm = LanguageModel(weights["llm"], config.llm, config.vocab_size, rounding)
+        self.audio = AudioEncoder(weights, config.audio, width, fp8_cache=rounding.fp8_cache)
         self.vision = VisionEncoder(weights, config.vision, width)
         self.tts = SpeechModel(weights["tts"], config.tts, width) if speech else None
 

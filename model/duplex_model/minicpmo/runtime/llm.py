@@ -89,7 +89,8 @@ class LanguageStage:
         row_sizes = sizes_up_to(max_calls, _ROW_SIZES) + [128] * (max_calls > MANY_CALLS)
         self._rows = row_sizes[-1]
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
-        self._last = model.head.weight.new_zeros(self._rows, config.width)  # passes from one graph to the next
+        # Passes from one graph to the next.
+        self._last = torch.zeros(self._rows, config.width, dtype=model.embeddings.dtype, device=device)
         self._forward = Graphs(self.thread, self._run_decoder, self._feed_padding, _TOKEN_SIZES)
         self._shift = Graphs(self.thread, self._run_shift, _shift_padding, sizes_up_to(2 * max_calls, _SHIFT_SIZES))
         # Sorting the whole vocabulary is slow, so only batches with a call that needs it do so.

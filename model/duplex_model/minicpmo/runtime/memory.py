@@ -62,7 +62,7 @@ class Planner:
     config: ModelConfig
     window_tokens: int
     value_bytes: int
-    llm_value_bytes: int
+    llm_value_bytes: int  # also of the audio encoder's cache
     weight_bytes: int
     working_bytes: Callable[[int], int]  # by the number of calls
     token2wav_bytes: Callable[[Pools], int] | None  # None without speech
@@ -137,7 +137,7 @@ class Planner:
             "graphs, workspace": self.working_bytes(calls),
             "LLM pool": (pools.llm_pages - tool_pages) * self._llm_page_bytes,
             "tool passes": tool_pages * self._llm_page_bytes,
-            "audio pool": pools.audio_pages * _page_values(config.audio) * self.value_bytes,
+            "audio pool": pools.audio_pages * _page_values(config.audio) * self.llm_value_bytes,
             "TTS pool": pools.tts_pages * _page_values(config.tts.decoder) * self.value_bytes,
             "Token2Wav pools": self.token2wav_bytes(pools) if self.token2wav_bytes else 0,
         }

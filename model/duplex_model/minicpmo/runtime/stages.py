@@ -58,7 +58,7 @@ class Runtime:
         cache_dtype: torch.dtype,
         trace: bool,
     ) -> None:
-        """`cache_dtype` is for the language model's keys and values."""
+        """`cache_dtype` is for the keys and values of the language model and the audio encoder."""
 
         def pool(pages: int, layers: int, page_shape: Sequence[int], dtype: torch.dtype = networks.dtype) -> PagePool:
             return PagePool(pages, layers, page_shape, dtype, networks.device)
@@ -78,7 +78,7 @@ class Runtime:
             trace=trace,
         )
         self.audio = AudioStage(
-            networks.audio, pool(plan.pools.audio_pages, audio.layers, audio.page_shape), plan.calls
+            networks.audio, pool(plan.pools.audio_pages, audio.layers, audio.page_shape, cache_dtype), plan.calls
         )
         self.vision = VisionStage(networks.vision, networks.device, plan.calls)
         self.pools = self.llm.pools | self.audio.pools

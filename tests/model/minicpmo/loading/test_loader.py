@@ -173,7 +173,7 @@ def test_fine_tuned_tensors_replace_their_namesakes_and_no_other_name_is_taken(t
         return MiniCPMO.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=1, weights=str(tmp_path / "tuned")))
 
     head = torch.randn(1008, 256)
-    assert torch.equal(load({"llm.lm_head.weight": head}).runtime.llm._model.head.weight, head)
+    assert torch.equal(load({"llm.lm_head.weight": head}).runtime.llm._model._head, head)
     for tensors, cause in [({"llm.lm_head.weight": head[:3]}, "has the shape"), ({"lora_A": head}, "is unexpected")]:
         with pytest.raises(StartupError, match=f"{cause}.*--weights"):
             load(tensors)

@@ -30,16 +30,17 @@ H100, H200 = int(79.1 * GIB), int(139.8 * GIB)
 
 
 @cache
-def gpu_planner():
+def gpu_loader(free=H100, capability=(9, 0), **options):
     """What a `Loader` makes of the released model on a GPU."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "mem_get_info", lambda device: (H100, H100))
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         patch.setattr(loader, "_check_triton", lambda device: None)
-        return loader.Loader(ModelOptions(), FULL_SIZE, torch.device("cuda", 0), weights=False).planner
+        return loader.Loader(ModelOptions(**options), FULL_SIZE, torch.device("cuda", 0), weights=False)
 
 
 def planner(window=4000, kv_bytes=2):
-    return replace(gpu_planner(), window_tokens=window, llm_value_bytes=kv_bytes)
+    return replace(gpu_loader().planner, window_tokens=window, llm_value_bytes=kv_bytes)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,19 @@ def planner(window=4000, kv_bytes=2):
 )
 def test_the_benchmarks_calls_are_admitted(room, window, kv_bytes, calls):
     assert planner(window, kv_bytes).plan(room, None, 512).calls >= calls
+
+
+CAPS = [
+    ({"gpu_memory": 11, "quantize": "int4", "window_tokens": 2000}, 2),
+    ({"gpu_memory": 22, "quantize": "fp8", "kv_cache": "fp8"}, 16),
+]
+
+
+@pytest.mark.parametrize(("options", "calls"), CAPS)
+def test_rounded_weights_fit_under_the_benchmarks_caps(options, calls):
+    print(plan := gpu_loader(**options).plan)
+    assert plan.calls >= calls
+    assert plan.total_bytes <= options["gpu_memory"] * GIB
 
 
 def test_pools_do_not_grow_into_the_last_of_a_large_gpu():
@@ -205,6 +219,20 @@ class TestOnAGpu:
 
     def test_it_starts_under_a_cap(self):
         assert start_on_gpu(window_tokens=2000, gpu_memory=22) == (4, 0)
+
+    @pytest.mark.parametrize(("options", "calls"), CAPS)
+    def test_rounded_weights_never_pass_their_cap(self, options, calls):
+        nvml = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        before = int(subprocess.check_output(nvml))
+        with subprocess.Popen([*nvml, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as watcher:
+            try:
+                opened, retries = start_on_gpu(**options)
+            finally:
+                watcher.terminate()
+            peak_gib = (max(map(int, watcher.stdout.read().split())) - before) / 1024
+        print(f"at most {peak_gib:.2f} GiB")
+        assert (opened >= calls, retries) == (True, 0)
+        assert options["gpu_memory"] / 2 < peak_gib <= options["gpu_memory"]
 
     def test_it_starts_when_the_graphs_outgrow_the_plan(self):
         assert start_on_gpu("loader._working_bytes = lambda device, calls: 2 << 30")[1] > 0

@@ -110,7 +110,8 @@ def test_the_plan_counts_the_rounded_weights_at_full_size():
             return loader.Loader(options, FULL_SIZE, torch.device("cpu"), weights=False).planner.weight_bytes
 
     values, outputs = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 36 * (3 * 4096 + 2 * 1024 + 2 * 12288)
-    others = weight_bytes("none") - 4 * values
+    head_rows = 151_748
+    others = weight_bytes("none") - 4 * (values + head_rows * 4096) + head_rows * (4096 + 4)
     assert weight_bytes("fp8") - others == values + 4 * outputs
     assert weight_bytes("int4") - others == values // 2 + 3 * values // 128
 
