@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from duplex_model.messages import ChatOutput, ChatRequest
+    from duplex_model.speech.whisper import Decoded, WhisperRequest
 
 INPUT_RATE = 16_000
 OUTPUT_RATE = 24_000
@@ -334,6 +335,12 @@ class CallOptions:
 
 
 @dataclass(frozen=True)
+class WhisperInfo:
+    name: str
+    languages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     name: str
     max_calls: int
@@ -351,6 +358,7 @@ class EngineInfo:
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)  # what a benchmark should state
     turn_based: bool = False  # every call goes turn by turn, on a context that can be edited
     initial_calls: int | None = None  # calls to admit before the server has measured any load; None: all
+    whisper: WhisperInfo | None = None  # the server's recogniser, if this is a `WhisperEngine`
 
 
 class Conversation(Protocol):
@@ -387,3 +395,9 @@ class Engine(Protocol):
         """One answer. Raises `BadInputError` before its first output, or `EngineFaultError`. Closing stops the work."""
 
     async def close(self) -> None: ...
+
+
+class WhisperEngine(Protocol):
+    """An engine that also runs the server's recogniser, on its own device."""
+
+    async def run_whisper(self, request: "WhisperRequest") -> "Decoded": ...

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
+DEFAULT_RECOGNISER = "openai/whisper-base"
 DEFAULT_TURN_MODEL = "pipecat-ai/smart-turn-v3"
 NO_TURN_MODEL = "none"
 

@@ -219,7 +219,7 @@ def queue_fields(queued: Queued) -> dict[str, object]:
 
 
 def public_facts(engine: EngineInfo) -> dict[str, object]:
-    private = ("whole_units", "calls_tools_itself", "turn_based", "initial_calls")
+    private = ("whole_units", "calls_tools_itself", "turn_based", "initial_calls", "whisper")
     return {name: value for name, value in asdict(engine).items() if name not in private}
 
 

@@ -73,7 +73,7 @@ class Server:
         self.front_ends = FrontEndPool(config, self.coordinator)
         self.engine: EngineProcess | None = None
         self._options, self._choice, self._factory_of = config.options, choice, factory_of
-        self._agents, self._parts = config.agents, AsyncExitStack()
+        self._agents, self._parts, self._recognisers = config.agents, AsyncExitStack(), AsyncExitStack()
         if config.agents.key:
             self.coordinator.calls.webhooks = webhooks = Webhooks(SignedClient(config.agents.key))
             self._parts.push_async_callback(webhooks.close)  # last, when every call has ended
@@ -84,20 +84,21 @@ class Server:
         parts.push_async_callback(coordinator.media.close)
         parts.push_async_callback(self._close_engine)
         pools = await parts.enter_async_context(AsyncExitStack())
+        await pools.enter_async_context(self._recognisers)
         parts.push_async_callback(front_ends.close)
         await front_ends.local.start()
         parts.callback(asyncio.create_task(accept_forever(listener, front_ends.on_connection)).cancel)
-        began = time.monotonic()
+        began, models = time.monotonic(), front_ends.local.context.audio_models
+        recognises = models.new_detector is not None and not self._options.no_recogniser
+        self._choice = self._choice.recognising(recognises)
         engine = await self._load()
         self._reload_s = max(_RELOAD_S, 2 * (time.monotonic() - began))
         if engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
             self._choice = replace(self._choice, name=EngineName(engine.info.name), reason="It ran before.")
-        models = front_ends.local.context.audio_models
         for warning in models.warnings():
             log.warning("%s", warning)
-        if models.new_detector and not self._options.no_recogniser:
-            pool = recognisers.open_pool(self._choice.asr_model, self._choice.asr_language, engine.info)
-            coordinator.recognisers = await pools.enter_async_context(pool)
+        if recognises:
+            await self._open_recognisers(engine)
         if models.new_detector:
             ends = turn_models.open_pool(self._choice.turn_model, engine.info.max_calls)
             coordinator.turn_models = await pools.enter_async_context(ends)
@@ -115,7 +116,10 @@ class Server:
             await self._until_lost()
             if clock() - ready_at > _STEADY_S:
                 delays = iter(_RESTART_DELAYS_S)
-            await self._open(await self._restart(delays))
+            engine = await self._restart(delays)
+            if self._choice.minicpmo.recognises and not engine.info.whisper:  # the GPU has no room for it any more
+                await self._open_recognisers(engine)
+            await self._open(engine)
             log.info("The engine is ready again.")
 
     async def drain(self) -> None:
@@ -143,6 +147,12 @@ class Server:
     async def _load(self) -> EngineProcess:
         self.engine = await EngineProcess.start(self._factory_of(self._choice), self._on_engine_vitals)
         return self.engine
+
+    async def _open_recognisers(self, engine: EngineProcess) -> None:
+        await self._recognisers.aclose()
+        self._choice = choice = self._choice.recognising(engine.info.whisper is not None)
+        pool = recognisers.open_pool(choice.asr_model, choice.asr_language, engine.info, lambda: self.engine)
+        self.coordinator.recognisers = await self._recognisers.enter_async_context(pool)
 
     async def _open(self, engine: EngineProcess) -> None:
         await self.front_ends.connect_engine(engine)

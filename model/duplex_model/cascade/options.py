@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from duplex_model.errors import StartupError
-from duplex_model.options import EngineOptions, Option
+from duplex_model.options import DEFAULT_RECOGNISER, EngineOptions, Option
 
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOOLS_LLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -17,7 +17,7 @@ _OWN_FIELDS = ("model", "messages", "stream", "tools", "tool_choice")
 @dataclass(frozen=True)
 class CascadeOptions(EngineOptions):
     asr_model: Annotated[str, Option("The recogniser: a Whisper model's folder or hub name.", any_engine=True)] = (
-        "openai/whisper-base"
+        DEFAULT_RECOGNISER
     )
     asr_language: Annotated[
         str, Option("The code of the callers' language.", "auto, or en with the CPU engine", any_engine=True)

@@ -25,6 +25,7 @@ from duplex_model.minicpmo.turns.responder import HalfDuplexResponder
 from duplex_model.settings import CallSettings
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.clips import VOICE_CUT, is_cut
+from duplex_model.speech.whisper import Decoded, WhisperRequest
 
 _INITIAL_CALLS = 64
 
@@ -60,6 +61,7 @@ class MiniCPMOEngine:
             scripted=script is not None,
             details=model.details,
             initial_calls=_INITIAL_CALLS,
+            whisper=model.whisper,
         )
 
     @classmethod
@@ -100,6 +102,11 @@ class MiniCPMOEngine:
         if request.read_aloud:
             return read_aloud(self._model, request)
         return answer_chat(self._model, request, self._steer_answer())
+
+    async def run_whisper(self, request: WhisperRequest) -> Decoded:
+        runtime = self._model.runtime
+        assert runtime.whisper
+        return await runtime.whisper.run(runtime.scheduler, request)
 
     async def close(self) -> None:
         for conversation in list(self._conversations):

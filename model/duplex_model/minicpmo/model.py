@@ -1,6 +1,6 @@
 """The loaded model, which all calls share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from duplex_model.engine import Frames, Samples
+from duplex_model.engine import Frames, Samples, WhisperInfo
 from duplex_model.errors import BadInputError, StartupError
 from duplex_model.hub import local_folder, naming_download
 from duplex_model.isolation import isolated
@@ -39,6 +39,7 @@ class MiniCPMO:
     voices: VoiceCache | None
     max_calls: int
     details: dict[str, str | int | float | bool]
+    whisper: WhisperInfo | None
 
     @classmethod
     def load(cls, options: ModelOptions | None = None) -> "MiniCPMO":
@@ -55,7 +56,8 @@ class MiniCPMO:
                 loader = Loader(options, FULL_SIZE, device, weights=False)
                 return cls._start(loader, options, FULL_SIZE, Vocabulary(*stand_in_files().values()), device)
             # The small files show a model that is unsupported or does not fit, before a download of many gigabytes.
-            Loader(options, fetch(options.model, weights=False, speech=options.speech), device, weights=False)
+            small_files = fetch(options.model, weights=False, speech=options.speech)
+            Loader(replace(options, recognises=False), small_files, device, weights=False)
         folder = fetch(options.model, weights=not options.random_weights, speech=options.speech)
         loader = Loader(options, folder, device, weights=not options.random_weights)
         return cls._start(loader, options, folder, Vocabulary.read(folder), device)
@@ -95,7 +97,10 @@ class MiniCPMO:
         if loader.predictor:
             details["flow_predictor"] = loader.predictor.header.method
             details["flow_evaluations"] = loader.predictor.header.evaluations
-        return cls(options, loader.config, vocabulary, runtime, default_voice, voices, loader.plan.calls, details)
+        if whisper := loader.whisper.info if loader.whisper else None:
+            details["recogniser_device"] = device.type
+        calls = loader.plan.calls
+        return cls(options, loader.config, vocabulary, runtime, default_voice, voices, calls, details, whisper)
 
     def choose_voices(
         self, voice: Samples | Literal["default"] | None, speech_voice: Samples | None

@@ -44,4 +44,6 @@ class ModelOptions(EngineOptions):
             expected="a number of GiB above 0, such as 22",
         ),
     ] = None
+    recognises: bool = False  # with many calls, also run the server's recogniser
+    recogniser: str | None = None  # its Whisper; None: the default, or a stand-in beside random weights
     trace: bool = False  # keep every unit's intermediate tensors, for debugging

@@ -1,12 +1,10 @@
-"""Speech recognition, by Whisper on CTranslate2."""
+"""Speech recognition: what to ask Whisper, and which of its words to believe. The rules are the same on any device."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
 from duplex_model.speech.offset import without_offset
 from duplex_model.speech.partial_transcript import PartialTranscript, words_of
+from duplex_model.speech.whisper import CpuWhisper, Whisper, WhisperRequest
 
 MAX_SECONDS = 30
 
@@ -31,13 +30,12 @@ _GAP_SAMPLES = INPUT_RATE // 10
 _STOCK_PHRASE_WORDS = 6  # "Thank you very much for watching"
 
 _PARTIAL_TOKENS_PER_S = 5
-_PARTIAL_OPENINGS = 30
 # Shown as what was said before, so that Whisper expects such short words, and does not write "why" for "wow".
 # Its tokens mark a space with U+0120.
-_PARTIAL_HINT = [
+_PARTIAL_HINT = (
     "<|startofprev|>",
     *re.findall(r"\u0120?[A-Za-z]+|[-.]", " Mm-hmm. Stop. Yeah. Wait. Uh-huh. Wow. Okay.".replace(" ", "\u0120")),
-]
+)
 
 _TAG = r"\s*[^\W\d]+(?:[ -][^\W\d]+)?\s*"  # a word or two; more is an aside of the caller's, and digits are a sum
 _SOUND_TAG = re.compile(rf"\[{_TAG}(?:\]|$)|\({_TAG}(?:\)|$)|\*(?!\s){_TAG}\*|[♪♫]+|^\s*[(\[][^)\]\d]*[)\]]\s*$")
@@ -46,42 +44,27 @@ _REPEATS = re.compile(r"(\d)(?:\W{0,2}\1){3}|^\W*(\w.{0,40}?)(?:\W+\2)+\W*$", re
 
 
 class Recogniser:
-    """Holds no state between utterances, so all calls share one. Threads that call it share its workers."""
+    """Holds no state between utterances, so all calls and threads share one."""
 
-    def __init__(self, folder: Path, language: str, name: str, threads: int, workers: int) -> None:
-        """`folder` is in CTranslate2's format."""
-        from ctranslate2.models import Whisper
+    def __init__(self, whisper: Whisper, name: str, language: str) -> None:
+        """`language` is one of Whisper's codes, or "auto" to detect it in each utterance. Raises `StartupError`."""
         from tokenizers.decoders import ByteLevel
 
-        self.name, self._language, self._decoder = name, language, ByteLevel()
-        self._whisper = Whisper(
-            str(folder), device="cpu", compute_type="auto", intra_threads=threads, inter_threads=workers
-        )
-        self._vocabulary: list[str] = json.loads((folder / "vocabulary.json").read_bytes())
-        self.languages = ["en"]
-        if self._whisper.is_multilingual:
-            ids = json.loads((folder / "config.json").read_bytes())["lang_ids"]
-            self.languages = sorted(self._vocabulary[i][2:-2] for i in ids)
+        self.name, self.languages = name, whisper.languages
+        self._whisper, self._language, self._decoder = whisper, language, ByteLevel()
+        if language not in ("auto", *self.languages):
+            known = ", ".join(self.languages)
+            raise StartupError(f"{name} has no language {language!r}.", f"Choose from: auto, {known}.")
 
     @classmethod
     def load(cls, model: str, language: str, threads: int, workers: int = 1) -> "Recogniser":
-        """`language` is one of Whisper's codes, or "auto" to detect it in each utterance."""
+        """On the CPU."""
+        folder = whisper_files.converted(model)
         try:
-            folder = hub.converted(model, whisper_files.PATTERNS, whisper_files.RECIPE, whisper_files.convert)
-        except ValueError as error:
-            raise StartupError(
-                f"{model} cannot be used to recognise speech: {error}.",
-                "Choose a Whisper in Hugging Face format with safetensors weights, such as openai/whisper-base."
-                + hub.if_damaged(model),
-            ) from None
-        try:
-            recogniser = cls(folder, language, Path(model).name, threads, workers)
+            whisper = CpuWhisper(folder, threads, workers)
         except Exception as error:  # a damaged file can raise any kind
             raise hub.damaged(model, folder, error) from None
-        if language not in ("auto", *recogniser.languages):
-            known = ", ".join(recogniser.languages)
-            raise StartupError(f"{model} has no language {language!r}.", f"Choose from: auto, {known}.")
-        return recogniser
+        return cls(whisper, Path(model).name, language)
 
     def warm_up(self) -> None:
         """The first run allocates memory and selects kernels. No caller should wait for that."""
@@ -112,49 +95,30 @@ class Recogniser:
         """Four times as fast as `transcribe`, by using a short window, in which Whisper may repeat itself. Blocks."""
         language, seconds = language or self._language, len(samples) / INPUT_RATE
         english = language in ("en", "auto")  # a word or two cannot show their language
-        result = self._generate(
+        request = WhisperRequest(
             without_offset(samples),
             max(2, math.ceil(seconds + 0.5)),
             max(4, int(_PARTIAL_TOKENS_PER_S * seconds)),
             "en" if english else language,
-            _PARTIAL_HINT if english else [],
-            return_logits_vocab=True,
+            _PARTIAL_HINT if english else (),
+            openings=True,
         )
-        tokens, ids = result.sequences[0], result.sequences_ids[0]
-        if not tokens or result.no_speech_prob > 0.6:
+        result = self._whisper.run(request)
+        if not result.tokens or result.no_speech_prob > 0.6:
             return PartialTranscript()
-        probs = [_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
-        texts = ((self._text(tokens[: step + 1]), float(probs[step][token])) for step, token in enumerate(ids))
-        likeliest = np.argpartition(probs[0], -_PARTIAL_OPENINGS)[-_PARTIAL_OPENINGS:]
-        openings = (words_of([(self._text([self._vocabulary[i]]), float(probs[0][i]))])[:1] for i in likeliest)
+        texts = ((self._text(result.tokens[: step + 1]), math.exp(p)) for step, p in enumerate(result.log_probs))
+        openings = (words_of([(self._text([token]), math.exp(p))])[:1] for token, p in result.openings)
         return PartialTranscript(words_of(texts), sum(openings, ()))
 
     def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
         """The text, and whether Whisper finished before the token limit."""
-        result = self._generate(samples, window_s, max_tokens, language, [], return_scores=True)
-        text, ended = self._text(result.sequences[0]), len(result.sequences[0]) < max_tokens
+        result = self._whisper.run(WhisperRequest(samples, window_s, max_tokens, language))
+        text, ended = self._text(result.tokens), len(result.tokens) < max_tokens
         # For noise Whisper invents words that it doubts, a stock phrase or a loop. A rumble's `no_speech_prob` can be
         # as low as 0.5, and that of unclear speech far higher, so a likely sentence is kept whatever it is.
         is_sentence = ended and len(set(words_of([(text, 1)]))) > _STOCK_PHRASE_WORDS
-        most_doubt = 0.4 if result.scores[0] < -1 else 1 if is_sentence else 0.6
+        most_doubt = 0.4 if result.score < -1 else 1 if is_sentence else 0.6
         return ("", True) if result.no_speech_prob > most_doubt else (text, ended)
-
-    def _generate(
-        self, samples: Samples, window_s: int, max_tokens: int, language: str, hint: list[str], **wanted: bool
-    ) -> Any:
-        from ctranslate2 import StorageView
-
-        features = _features(samples, window_s, self._whisper.n_mels)
-        encoded = self._whisper.encode(StorageView.from_array(features))
-        prompt = [*hint, "<|startoftranscript|>", "<|notimestamps|>"]
-        if self._whisper.is_multilingual:
-            token = self._whisper.detect_language(encoded)[0][0][0] if language == "auto" else f"<|{language}|>"
-            prompt[-1:-1] = [token, "<|transcribe|>"]
-        length = max(2 * max_tokens, len(prompt) - 1 + max_tokens)  # CTranslate2 keeps half of it for a prompt
-        (result,) = self._whisper.generate(
-            encoded, [prompt], beam_size=1, max_length=length, return_no_speech_prob=True, **wanted
-        )
-        return result
 
     def _text(self, tokens: Sequence[str]) -> str:
         text: str = self._decoder.decode([token for token in tokens if not token.startswith("<|")])
@@ -167,12 +131,6 @@ _load_once = cache(Recogniser.load)
 def load_and_transcribe(model: str, default_language: str, samples: Samples, language: str | None = None) -> str:
     """For a worker process, which keeps the recogniser for its next job."""
     return _load_once(model, default_language, 1).transcribe(samples, language)
-
-
-def _softmax(logits: Samples) -> Samples:
-    weights = np.exp(logits - logits.max())
-    probs: Samples = weights / weights.sum()
-    return probs
 
 
 def window_seconds(speech_s: float) -> int:
@@ -195,12 +153,3 @@ def _halves(samples: Samples) -> list[Samples]:
     third = len(samples) // 3 // _GAP_SAMPLES * _GAP_SAMPLES
     quietest = int(samples[third : 2 * third].reshape(-1, _GAP_SAMPLES).var(axis=1).argmin())
     return np.split(samples, [third + quietest * _GAP_SAMPLES + _GAP_SAMPLES // 2])
-
-
-def _features(samples: Samples, window_s: int, bins: int) -> mel.Spectrogram:
-    """The log-mel of `samples` followed by silence, [1, bins, frames]."""
-    frames = window_s * INPUT_RATE // mel.HOP_SAMPLES
-    padded = np.pad(np.pad(samples, (0, mel.WINDOW_SAMPLES)), mel.WINDOW_SAMPLES // 2, mode="reflect")
-    logs = mel.log_energies(padded, bins)[:frames]
-    logs = np.pad(logs, ((0, frames - len(logs)), (0, 0)), constant_values=-10)
-    return np.ascontiguousarray(mel.normalise(logs, logs.max()).T[None])

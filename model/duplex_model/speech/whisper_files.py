@@ -1,10 +1,11 @@
 """Converts a Whisper in Hugging Face format to CTranslate2's, with 8-bit weights.
 
 CTranslate2's converter and its model specifications import torch, so its file is written here. The library reads
-every earlier version of that file.
+every earlier version of that file. The GPU's Whisper reads the same folder.
 """
 
 import json
+import math
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,6 +15,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from duplex_model import hub
+from duplex_model.errors import StartupError
+
 PATTERNS = ("*.json", "model.safetensors", "model-*.safetensors")
 RECIPE = "ct2-int8-1"
 
@@ -21,10 +25,43 @@ _FILE_VERSION = 6
 _SPEC_REVISION = 3
 _TYPES = ("float32", "int8", "int16")  # in the order of their codes
 _GELU = 3
+_MULTILINGUAL_TOKENS = 51_865  # the models for English alone have one fewer
 
 Array = NDArray[Any]
 Variables = Iterator[tuple[str, Array]]
 Reader = Callable[[str], Array]
+
+
+class WhisperVocabulary:
+    """The tokens of a converted folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.tokens: list[str] = json.loads((folder / "vocabulary.json").read_bytes())
+        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        self.end, self.no_speech = self.ids["<|endoftext|>"], self.ids["<|notimestamps|>"] - 1  # which has two names
+        settings = json.loads((folder / "config.json").read_bytes())
+        self.suppressed: list[int] = settings["suppress_ids"]
+        self.suppressed_first: list[int] = settings["suppress_ids_begin"]
+        self.language_ids: list[int] = settings["lang_ids"]
+        self.multilingual = len(self.tokens) >= _MULTILINGUAL_TOKENS
+        codes = sorted(self.tokens[i][2:-2] for i in self.language_ids)
+        self.languages = tuple(codes) if self.multilingual else ("en",)
+
+    def prompt(self, language: str) -> list[str]:
+        task = [f"<|{language}|>", "<|transcribe|>"] if self.multilingual else []
+        return ["<|startoftranscript|>", *task, "<|notimestamps|>"]
+
+
+def converted(model: str) -> Path:
+    """The converted folder of a hub name or a folder. Raises `StartupError`."""
+    try:
+        return hub.converted(model, PATTERNS, RECIPE, convert)
+    except ValueError as error:
+        raise StartupError(
+            f"{model} cannot be used to recognise speech: {error}.",
+            "Choose a Whisper in Hugging Face format with safetensors weights, such as openai/whisper-base."
+            + hub.if_damaged(model),
+        ) from None
 
 
 def convert(source: Path, target: Path) -> None:
@@ -154,3 +191,23 @@ def write_model(folder: Path, config: dict[str, Any], read: Reader, *, tied: boo
             _write_string(file, f"decoder/embeddings/{alias}")
         file.seek(count_offset)
         file.write(struct.pack("I", count))
+
+
+def read_model(folder: Path) -> dict[str, Array]:
+    """What `write_model` wrote, without the aliases. Raises `ValueError` or `IndexError` if the file is damaged."""
+    with (folder / "model.bin").open("rb") as file:
+
+        def read(dtype: str, *shape: int) -> Array:
+            return np.frombuffer(file.read(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+
+        def read_string() -> str:
+            return file.read(int(read("H")))[:-1].decode()
+
+        read("I"), read_string(), read("I")  # the versions
+        variables = {}
+        for _ in range(read("I")):
+            name, shape, code = read_string(), read("I", int(read("B"))).tolist(), int(read("B"))
+            if read("I") != math.prod(shape) * np.dtype(_TYPES[code]).itemsize:
+                raise ValueError(f"{file.name} is damaged.")
+            variables[name] = read(_TYPES[code], *shape)
+        return variables

@@ -11,6 +11,9 @@ from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.speech import whisper_files
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser, window_seconds
+from duplex_model.speech.whisper import CpuWhisper
+
+NAME = "random weights of whisper-base's size"
 
 _WIDTH, _LAYERS, _HEADS, _TEXT_TOKENS, _TOKENS = 512, 6, 8, 50_257, 51_865
 _SPECIAL = (
@@ -39,29 +42,35 @@ _SHAPES = {
 _SPOKEN_TOKENS_PER_S = 4
 
 
+def write_random(folder: Path) -> Path:
+    """Fills `folder` as `whisper_files.convert` would. The model never ends a text by itself."""
+    noise = np.random.default_rng(0).standard_normal(_WIDTH * 1021, np.float32) / 50
+
+    def read(name: str) -> Samples:
+        return np.resize(noise, next(shape for ending, shape in _SHAPES.items() if name.endswith(ending)))
+
+    sides = ("encoder", "decoder")
+    config = {f"{side}_{key}": n for side in sides for key, n in (("layers", _LAYERS), ("attention_heads", _HEADS))}
+    names = [*map(str, range(_TEXT_TOKENS)), *(f"<|{name}|>" for name in _SPECIAL)]
+    settings = {
+        "suppress_ids": [names.index("<|endoftext|>")],
+        "suppress_ids_begin": [],
+        "lang_ids": [names.index("<|en|>"), names.index("<|zh|>")],
+    }
+    whisper_files.write_model(folder, config, read, tied=True)
+    (folder / "vocabulary.json").write_text(json.dumps([*names, *map(str, range(len(names), _TOKENS))]))
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
 class RandomRecogniser(Recogniser):
     """It does the work of the real one, and finds no words."""
 
     @classmethod
     def make(cls, workers: int) -> "RandomRecogniser":
-        noise = np.random.default_rng(0).standard_normal(_WIDTH * 1021, np.float32) / 50
-
-        def read(name: str) -> Samples:
-            return np.resize(noise, next(shape for ending, shape in _SHAPES.items() if name.endswith(ending)))
-
-        sides = ("encoder", "decoder")
-        config = {f"{side}_{key}": n for side in sides for key, n in (("layers", _LAYERS), ("attention_heads", _HEADS))}
-        names = [*map(str, range(_TEXT_TOKENS)), *(f"<|{name}|>" for name in _SPECIAL)]
-        settings = {
-            "suppress_ids": [],
-            "suppress_ids_begin": [],
-            "lang_ids": [names.index("<|en|>"), names.index("<|zh|>")],
-        }
+        """On the CPU."""
         with TemporaryDirectory() as folder:
-            whisper_files.write_model(Path(folder), config, read, tied=True)
-            (Path(folder) / "vocabulary.json").write_text(json.dumps([*names, *map(str, range(len(names), _TOKENS))]))
-            (Path(folder) / "config.json").write_text(json.dumps(settings))
-            return cls(Path(folder), "auto", "random weights of whisper-base's size", 1, workers)
+            return cls(CpuWhisper(write_random(Path(folder)), 1, workers), NAME, "auto")
 
     def transcribe(self, samples: Samples, language: str | None = None) -> str:
         seconds = len(samples) / INPUT_RATE

@@ -1,31 +1,35 @@
-"""The pool of speech recognisers that all calls share. Each runs in a worker process."""
+"""The pool of speech recognisers that all calls share. Each runs in a worker process, or one on the engine's GPU."""
 
 import asyncio
+import contextvars
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 from duplex_model.cascade.options import CascadeOptions
-from duplex_model.engine import EngineInfo, Samples
-from duplex_model.errors import StartupError
+from duplex_model.engine import EngineInfo, Samples, WhisperEngine, WhisperInfo
+from duplex_model.errors import EngineFaultError, EngineLostError, StartupError
 from duplex_model.fairness import FairQueue
 from duplex_model.resources import usable_cores
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser, load_and_transcribe
-from duplex_server.coordinator.workers import ModelWorkers, running
-from duplex_server.ipc.worker import Worker, vitals_of, yield_cpu
+from duplex_model.speech.whisper import Decoded, WhisperRequest
+from duplex_server.coordinator.workers import STUCK_S, ModelWorkers, running
+from duplex_server.ipc.worker import ModelWorker, Worker, vitals_of, yield_cpu
 
 log = logging.getLogger(__name__)
 
 _CALLS_PER_WORKER = 16
 _MOST_WORKERS = 8
-_PARTIALS_PER_WORKER = 2  # a later one would come too late to judge an interruption
-_WAITING_PER_WORKER = 4  # transcripts, beyond which those that nobody waits for are dropped
+_GPU_PLACES = 16  # for transcripts that run at once. A worker process has one
+_PARTIALS_PER_PLACE = 2  # a later one would come too late to judge an interruption
+_WAITING_PER_PLACE = 4  # transcripts, beyond which those that nobody waits for are dropped
 _LOSS = "interruptions are judged by their length alone, and the server makes no transcripts"
 
 
@@ -38,11 +42,14 @@ class RecogniserInfo:
 class RecogniserPool(ModelWorkers):
     """Both methods give None if the workers have failed, or if the job was dropped under load."""
 
-    def __init__(self, workers: Sequence[Worker] = (), info: RecogniserInfo | None = None) -> None:
+    def __init__(
+        self, workers: Sequence[ModelWorker] = (), info: RecogniserInfo | None = None, places: int = 1
+    ) -> None:
+        """Each worker runs `places` transcripts at once."""
         super().__init__(workers)
-        self.info = info
+        self.info, self._places = info, places
         self.apart: Callable[[Samples, str | None], str] | None = None  # the same model, for any other process
-        self._transcribing = FairQueue(len(workers))
+        self._transcribing = FairQueue(len(workers) * places)
         self._waiting_since: list[float] = []
 
     @property
@@ -55,13 +62,14 @@ class RecogniserPool(ModelWorkers):
 
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         partial: PartialTranscript | None = await self._run_soon(
-            "transcribe_partial", _PARTIALS_PER_WORKER, samples, language
+            "transcribe_partial", _PARTIALS_PER_PLACE * self._places, samples, language
         )
         return partial
 
     async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
         """One that is `awaited`, by a client or by tools, is never dropped. A call asks for one at a time."""
-        if not self.ready or (not awaited and len(self._waiting_since) >= _WAITING_PER_WORKER * self.ready):
+        most_waiting = _WAITING_PER_PLACE * self._places * self.ready
+        if not self.ready or (not awaited and len(self._waiting_since) >= most_waiting):
             return None
         self._waiting_since.append(since := asyncio.get_running_loop().time())
         try:
@@ -75,7 +83,7 @@ class RecogniserPool(ModelWorkers):
     async def _transcribe(self, samples: Samples, language: str | None) -> str | None:
         """If a worker fails, one other is tried."""
         text: str | None = None
-        tried: list[Worker] = []
+        tried: list[ModelWorker] = []
         while text is None and len(tried) < 2 and (worker := self._least_busy("transcribe", tried)):
             tried.append(worker)
             text = await self._start("transcribe", worker, samples, language)
@@ -83,8 +91,23 @@ class RecogniserPool(ModelWorkers):
 
 
 @asynccontextmanager
-async def open_pool(model: str | None, language: str | None, engine: EngineInfo) -> AsyncIterator[RecogniserPool]:
+async def open_pool(
+    model: str | None,
+    language: str | None,
+    engine: EngineInfo,
+    running_engine: Callable[[], WhisperEngine | None] = lambda: None,
+) -> AsyncIterator[RecogniserPool]:
     """Raises `StartupError` if the operator named a model or a language. Otherwise it does without a recogniser."""
+    if engine.whisper:
+        chosen = _chosen(model, language, engine)
+        with closing(_EngineRecogniser(engine.whisper, chosen and chosen[1], running_engine)) as worker:
+            pool = RecogniserPool(
+                [worker], RecogniserInfo(engine.whisper.name, frozenset(worker.languages)), _GPU_PLACES
+            )
+            if chosen and find_spec("ctranslate2"):
+                pool.apart = partial(load_and_transcribe, *chosen)
+            yield pool
+        return
     if not find_spec("ctranslate2"):
         log.warning("The package ctranslate2 is not installed, so %s.", _LOSS)
         yield RecogniserPool()
@@ -141,3 +164,45 @@ class _RecogniserWorker:
 
     async def transcribe(self, samples: Samples, language: str | None) -> str:
         return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.transcribe, samples, language))
+
+
+class _EngineRecogniser:
+    """Applies the recogniser's rules in this process, on a thread for each job. Whichever engine is up runs Whisper."""
+
+    def __init__(self, whisper: WhisperInfo, language: str | None, engine: Callable[[], WhisperEngine | None]) -> None:
+        """Without `language`, the weights are random."""
+        self.languages, self.ready = whisper.languages, asyncio.Event()
+        self.ready.set()
+        self._engine, self._loop = engine, asyncio.get_running_loop()
+        if language:
+            self._recogniser = Recogniser(self, whisper.name, language)
+        else:
+            from duplex_model.synthetic.recogniser import RandomRecogniser
+
+            self._recogniser = RandomRecogniser(self, whisper.name, "auto")
+        self._threads = ThreadPoolExecutor(_GPU_PLACES * (1 + _PARTIALS_PER_PLACE), "recogniser")
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        job = partial(contextvars.copy_context().run, getattr(self._recogniser, method), *arguments)
+        try:
+            return await self._loop.run_in_executor(self._threads, job)
+        except EngineFaultError:
+            raise
+        except Exception as error:
+            log.exception("The recogniser failed")
+            raise EngineFaultError.caused_by(error) from None
+
+    def run(self, request: WhisperRequest) -> Decoded:
+        if not (engine := self._engine()):
+            raise EngineLostError("The engine is not running.")
+        return asyncio.run_coroutine_threadsafe(engine.run_whisper(request), self._loop).result(STUCK_S)
+
+    async def kill(self) -> None:
+        """The server watches the engine itself."""
+
+    def usage(self) -> tuple[float, int]:
+        return 0, 0  # it is part of the engine's and of this process's
+
+    def close(self) -> None:
+        self.ready.clear()
+        self._threads.shutdown(wait=False)

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from duplex_model.errors import EngineFaultError
-from duplex_server.ipc.worker import Worker
+from duplex_server.ipc.worker import ModelWorker, Worker
 
-_STUCK_S = 120.0
+STUCK_S = 120.0
 _MOST_FAILURES = 3
 _FIRST_LOAD_S = 1800.0  # with a download
 
@@ -17,10 +17,10 @@ _FIRST_LOAD_S = 1800.0  # with a download
 class ModelWorkers:
     """A job gives None if its worker fails."""
 
-    def __init__(self, workers: Sequence[Worker] = ()) -> None:
+    def __init__(self, workers: Sequence[ModelWorker] = ()) -> None:
         self._workers = workers
-        self._jobs: Counter[tuple[str, Worker]] = Counter()
-        self._failures: Counter[Worker] = Counter()  # in a row
+        self._jobs: Counter[tuple[str, ModelWorker]] = Counter()
+        self._failures: Counter[ModelWorker] = Counter()  # in a row
 
     @property
     def ready(self) -> int:
@@ -33,16 +33,16 @@ class ModelWorkers:
             return None
         return await asyncio.shield(self._start(method, worker, *arguments))
 
-    def _least_busy(self, method: str, but: Sequence[Worker] = ()) -> Worker | None:
+    def _least_busy(self, method: str, but: Sequence[ModelWorker] = ()) -> ModelWorker | None:
         able = (worker for worker in self._workers if worker.ready.is_set() and worker not in but)
         return min(able, key=lambda worker: self._jobs[method, worker], default=None)
 
-    def _start(self, method: str, worker: Worker, *arguments: object) -> asyncio.Task[Any]:
+    def _start(self, method: str, worker: ModelWorker, *arguments: object) -> asyncio.Task[Any]:
         """The worker is busy until the job is done, even if its call has ended."""
 
         async def run() -> Any:
             try:
-                async with asyncio.timeout(_STUCK_S):
+                async with asyncio.timeout(STUCK_S):
                     result = await worker.call(method, *arguments)
             except (TimeoutError, EngineFaultError) as error:
                 self._failures[worker] += 1

@@ -13,6 +13,7 @@ from duplex_model.engine import INPUT_RATE, Audio, CallOptions, Engine, EngineIn
 from duplex_model.errors import EngineLostError, StartupError
 from duplex_model.fairness import CALLER
 from duplex_model.messages import ChatOutput, ChatRequest
+from duplex_model.speech.whisper import Decoded, WhisperRequest
 from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel
 from duplex_server.ipc.process import ChildProcess
@@ -43,7 +44,7 @@ class EngineClient:
     async def open(self, options: CallOptions) -> "_RemoteConversation":
         conversation = self._begin(options, self.info.whole_units and not options.half_duplex)
         try:
-            await conversation.wait_until_open()
+            conversation.prompt_usage = await conversation.wait_until_open()
         except BaseException:
             await conversation.close()
             raise
@@ -58,11 +59,11 @@ class EngineClient:
             await remote.close()
 
     async def check(self, options: CallOptions) -> None:
-        remote = self._begin(OptionsCheck(options), whole_units=False)
-        try:
-            await remote.wait_until_open()
-        finally:
-            await remote.close()
+        await self._ask(OptionsCheck(options))
+
+    async def run_whisper(self, request: WhisperRequest) -> Decoded:
+        decoded: Decoded = await self._ask(request)
+        return decoded
 
     def fail(self, cause: str) -> None:
         """Ends every conversation with `EngineLostError`, and refuses new ones."""
@@ -71,6 +72,10 @@ class EngineClient:
             conversation.on_message(Kind.END, EngineLostError(cause))
             conversation.on_message(Kind.CLOSED, None)
         self._conversations.clear()
+
+    async def _ask(self, request: OptionsCheck | WhisperRequest) -> Any:
+        """The engine answers these once, and closes them itself."""
+        return await self._begin(request, whole_units=False).wait_until_open()
 
     def _begin(self, request: OpenRequest, whole_units: bool) -> "_RemoteConversation":
         if self._loss:
@@ -164,13 +169,14 @@ class _RemoteConversation:
         self._flow: Flow[Input, Output] = Flow(channel, number)
         self._error: Exception | None = None
         self._answered = asyncio.Event()
-        self._opened = False
+        self._answer: Any = None
         self._closed = asyncio.Event()
 
-    async def wait_until_open(self) -> None:
+    async def wait_until_open(self) -> Any:
         await self._answered.wait()
-        if not self._opened:
+        if self._answer is None:
             self._raise_error()
+        return self._answer
 
     async def send(self, item: Input) -> None:
         """After a failure, input is dropped. `outputs` reports the failure after the answers that came before it."""
@@ -194,7 +200,7 @@ class _RemoteConversation:
             case Kind.CREDIT:
                 self._flow.grant(payload)
             case Kind.OPENED:
-                self.prompt_usage, self._opened = payload, True
+                self._answer = payload
                 self._answered.set()
             case Kind.END:
                 self._error = self._error or payload

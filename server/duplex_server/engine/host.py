@@ -8,13 +8,14 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
-from duplex_model.engine import Audio, Conversation, Engine, Input, Output, Usage
+from duplex_model.engine import Audio, Conversation, Engine, Input, Output, Usage, WhisperEngine
 from duplex_model.errors import BadInputError, EngineFaultError, EngineFullError, StartupError
 from duplex_model.fairness import CALLER, Caller
 from duplex_model.isolation import RUNNER
 from duplex_model.messages import ChatOutput, ChatRequest
+from duplex_model.speech.whisper import WhisperRequest
 from duplex_server.engine.client import EngineFactory
 from duplex_server.engine.messages import Flow, Kind, OpenRequest, OptionsCheck
 from duplex_server.ipc.channel import Channel, SocketChannel
@@ -84,6 +85,8 @@ class _Client:
             elif isinstance(request, OptionsCheck):
                 await self.engine.check(request.options)
                 self.channel.send(Kind.OPENED, number, Usage())
+            elif isinstance(request, WhisperRequest):
+                self.channel.send(Kind.OPENED, number, await cast(WhisperEngine, self.engine).run_whisper(request))
             else:
                 if self._closing:
                     await asyncio.wait(self._closing, timeout=_CLOSING_S)

@@ -23,6 +23,7 @@ from duplex_model.engine import (
     UnitResult,
 )
 from duplex_model.messages import ChatOutput, ChatRequest, Piece
+from duplex_model.speech.whisper import WhisperRequest
 from duplex_server.ipc.channel import Channel
 
 WINDOW_BYTES = 512 * 1024  # in flight for one call in one direction, plus the item that crosses this mark
@@ -34,7 +35,7 @@ class OptionsCheck:
     options: CallOptions
 
 
-OpenRequest = CallOptions | ChatRequest | OptionsCheck
+OpenRequest = CallOptions | ChatRequest | OptionsCheck | WhisperRequest
 
 
 class Kind(IntEnum):
@@ -42,7 +43,7 @@ class Kind(IntEnum):
     LOADED = auto()  # from it: EngineInfo or StartupError
     VITALS = auto()  # from it, once a second: its vitals, and its batches
     OPEN = auto()  # to the engine: the call's id for the log, its Caller, and an OpenRequest
-    OPENED = auto()  # from it: the prompt's Usage
+    OPENED = auto()  # from it: the prompt's Usage, or what Whisper has Decoded
     ITEM = auto()  # either way: an Input or an Output
     CREDIT = auto()  # either way: bytes of items that were read
     END = auto()  # from the engine: the error that stopped the outputs, or None

@@ -47,6 +47,10 @@ class EngineChoice:
             return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {problem}")
         return replace(self, name=EngineName.MINICPMO, reason="It fits the GPU.")
 
+    def recognising(self, wanted: bool) -> "EngineChoice":
+        """Says whether MiniCPM-o may run the server's recogniser on its GPU."""
+        return replace(self, minicpmo=replace(self.minicpmo, recognises=wanted, recogniser=self.asr_model))
+
 
 def engine_factory(choice: EngineChoice) -> "EngineFactory":
     return partial(_load, choice)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_server.ipc.channel import SocketChannel
@@ -20,6 +20,18 @@ log = logging.getLogger(__name__)
 _RESTART_S = 1.0
 _LOAD_S = 120.0
 _IDLE_NICENESS = 19
+
+
+class ModelWorker(Protocol):
+    """What a pool needs of a `Worker`."""
+
+    ready: asyncio.Event
+
+    async def call(self, method: str, *arguments: object) -> Any: ...
+
+    async def kill(self) -> None: ...
+
+    def usage(self) -> tuple[float, int]: ...
 
 
 class Worker:
@@ -77,7 +89,7 @@ class Worker:
         self._peer.disconnect(ending)
 
 
-def vitals_of(name: str, workers: Iterable[Worker]) -> dict[str, float]:
+def vitals_of(name: str, workers: Iterable[ModelWorker]) -> dict[str, float]:
     uses = [worker.usage() for worker in workers]
     return {
         f"{name}_cpu_cores": round(sum(cores for cores, _ in uses), 3),

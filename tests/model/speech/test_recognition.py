@@ -16,6 +16,7 @@ from duplex_model.errors import StartupError
 from duplex_model.speech import mel, recognition, whisper_files
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser, tidy
+from duplex_model.speech.whisper import Decoded, features
 from tests.paths import DATA
 
 MODEL = "openai/whisper-base"
@@ -106,7 +107,7 @@ def test_tags_and_loops_are_dropped(text, ended, expected):
 def test_features_equal_those_of_the_padded_audio(length):
     samples = np.random.default_rng(0).normal(0, 0.1, length).astype(np.float32)
     whole = mel.log_mel(np.pad(samples, (0, 8 * INPUT_RATE - length)), 80)
-    np.testing.assert_allclose(recognition._features(samples, 8, 80)[0].T, whole, atol=1e-5)
+    np.testing.assert_allclose(features(samples, 8, 80)[0].T, whole, atol=1e-5)
 
 
 def test_the_language_is_detected_or_forced(say):
@@ -131,8 +132,7 @@ def test_words_beyond_the_token_limit_are_kept(recogniser, say, monkeypatch):
 def test_a_likely_sentence_is_kept_even_if_whisper_takes_it_for_noise(recogniser, monkeypatch):
     def heard(text, score):
         tokens = [f"\u0120{word}" for word in text.split()]
-        result = Mock(sequences=[tokens], scores=[score], no_speech_prob=0.7)
-        monkeypatch.setattr(recogniser, "_generate", lambda *_, **__: result)
+        monkeypatch.setattr(recogniser._whisper, "run", lambda _: Decoded(tokens, score, 0.7, [], []))
         return recogniser.transcribe(np.sin(np.arange(INPUT_RATE, dtype=np.float32)))
 
     sentence = "I would like a table for four people"
@@ -179,8 +179,9 @@ def test_a_model_for_english_only(original, folder, say):
         (folder / name).unlink()
     edit(folder / "config.json", vocab_size=51864, begin_suppress_tokens=[220, empty], suppress_tokens=[])
     recogniser = Recogniser.load(str(folder), "auto", threads=1)
-    whisper = recogniser._whisper
-    recogniser._whisper = Mock(wraps=whisper, is_multilingual=whisper.is_multilingual, n_mels=whisper.n_mels)
+    whisper = recogniser._whisper._model
+    assert not whisper.is_multilingual
+    recogniser._whisper._model = Mock(wraps=whisper, n_mels=whisper.n_mels)
 
     def generate(encoded, prompts, **options):
         """These weights are still multilingual, and need the two tokens that an .en model must not be given."""
@@ -188,7 +189,7 @@ def test_a_model_for_english_only(original, folder, say):
         prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
         return whisper.generate(encoded, [prompt], **options)
 
-    recogniser._whisper.generate = generate
+    recogniser._whisper._model.generate = generate
     assert "capital of France" in recogniser.transcribe(say(QUESTION))
     with pytest.raises(StartupError, match=r"Choose from: auto, en\."):
         Recogniser.load(str(folder), "de", threads=1)

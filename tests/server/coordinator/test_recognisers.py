@@ -9,9 +9,10 @@ import pytest
 import soxr
 
 from duplex_model.cascade.tts.synthesis import Synthesiser
-from duplex_model.engine import EngineInfo
+from duplex_model.engine import EngineInfo, WhisperInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.fairness import CALLER, Caller
+from duplex_model.speech.whisper import Decoded
 from duplex_server.coordinator.recognisers import RecogniserPool, open_pool
 from duplex_server.ipc import worker as workers
 from duplex_server.ipc.worker import Worker
@@ -20,6 +21,7 @@ from duplex_server.turn_taking.interruption import WordsOrLength
 from tests.clock import simulated
 from tests.server.coordinator.hanging import hang_the_second_time
 from tests.server.in_process import ScriptedRecogniser, SpeechModels
+from tests.serving import until
 
 ENGINE = EngineInfo("any", 1, vision=False, speech=True, voice_cloning=False)
 SILENCE = np.zeros(8000, np.float32)
@@ -44,7 +46,7 @@ async def test_a_worker_that_fails_dies_or_is_stuck_costs_no_call_and_comes_back
             assert await pool.transcribe(SILENCE, None, True) == ""
             worker._process._process.send_signal(fault)
             with monkeypatch.context() as patch:
-                patch.setattr("duplex_server.coordinator.workers._STUCK_S", 0.1)
+                patch.setattr("duplex_server.coordinator.workers.STUCK_S", 0.1)
                 assert [await pool.transcribe(SILENCE, None, True) for _ in range(2)] == [None, None]
             await worker.ready.wait()
         assert await pool.transcribe(SILENCE, None, True) == ""
@@ -133,3 +135,38 @@ async def test_without_the_recognisers_library_there_is_no_pool(monkeypatch, cap
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
     async with open_pool(None, None, ENGINE) as pool:
         assert (pool.info, "ctranslate2" in caplog.text) == (None, True)
+
+
+class WhisperEngine:
+    """Says its word to every request, once it is released."""
+
+    def __init__(self, word):
+        self.word, self.callers, self.released = word, [], asyncio.Event()
+
+    async def run_whisper(self, request):
+        self.callers.append(CALLER.get())
+        await self.released.wait()
+        return Decoded([self.word], -0.1, 0.0, [-0.1], [(self.word, -0.1)])
+
+
+async def test_the_engines_whisper_gets_a_bounded_number_of_jobs_and_is_followed_through_a_restart():
+    info, engines = replace(ENGINE, whisper=WhisperInfo("small", ("en",))), [first := WhisperEngine("one")]
+    tone = np.sin(np.arange(8000, dtype=np.float32))
+    CALLER.set(Caller("key", "call"))
+    async with open_pool(None, None, info, lambda: engines[-1]) as pool:
+        partials = asyncio.gather(*(pool.transcribe_partial(tone, None) for _ in range(40)))
+        recorded = asyncio.gather(*(pool.transcribe(tone, None, False) for _ in range(100)))
+        await until(lambda: len(first.callers) == 32 + 16)
+        first.released.set()
+        assert [each and each.words[0][0] for each in await partials] == ["one"] * 32 + [None] * 8
+        assert await recorded == ["one"] * 80 + [None] * 20
+        assert set(first.callers) == {Caller("key", "call")}
+
+        engines.append(None)
+        assert [await pool.transcribe(tone, None, True) for _ in range(4)] == [None] * 4
+        engines.append(WhisperEngine("two"))
+        engines[-1].released.set()
+        assert [await pool.transcribe(tone, language, True) for language in ("xx", "en")] == [None, "two"]
+    with pytest.raises(StartupError, match="small has no language 'de'"):
+        async with open_pool(None, "de", info):
+            pass

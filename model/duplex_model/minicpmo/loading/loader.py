@@ -1,8 +1,10 @@
 """Loads a checkpoint into a runtime. Everything that can be checked is checked before the first tensor is loaded."""
 
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,6 +24,7 @@ from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
 from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
+from duplex_model.minicpmo.loading.whisper import WhisperFiles
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.nn.token2wav.config import SILENCE_CODE, Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
@@ -33,11 +36,13 @@ from duplex_model.minicpmo.runtime.llm import MANY_CALLS
 from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, MemoryPlan, Planner, Pools
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
+from duplex_model.options import DEFAULT_RECOGNISER
 
 logger = logging.getLogger(__name__)
 
 _META = torch.device("meta")
 _MOST_CALLS = {"cuda": 512, "cpu": 16}
+_WHISPER_ABOVE_CALLS = {"cuda": 16, "cpu": math.inf}  # up to here one CPU recogniser is enough
 _CONTEXT_BYTES = 600 << 20  # what CUDA has taken before anything is loaded
 _UNCOUNTED_BYTES = 1280 << 20  # that, and the kernels and graphs that torch's allocator does not see
 _TOKEN2WAV_BATCH = 32
@@ -162,7 +167,10 @@ class Loader:
                 self._parameters += parameters
                 weight_bytes += (parameters + (self.predictor.parameters if self.predictor else 0)) * dtype.itemsize
         self.planner = self._planner(weight_bytes)
-        self.plan = self._plan()
+        self.plan = self._plan(self.planner)
+        self.whisper: WhisperFiles | None = None
+        if options.recognises and self.plan.calls > _WHISPER_ABOVE_CALLS[device.type]:
+            self._plan_whisper()
         if gpu:
             _check_triton(device)
 
@@ -215,6 +223,7 @@ class Loader:
             options.window_tokens,
             cache_dtype=self.cache_dtype,
             trace=options.trace,
+            whisper=self.whisper.load() if self.whisper else None,
         )
 
     def _check_tokens(self, vocabulary: Vocabulary) -> None:
@@ -262,12 +271,23 @@ class Loader:
             token2wav_bytes if files else None,
         )
 
-    def _plan(self) -> MemoryPlan:
+    def _plan(self, planner: Planner) -> MemoryPlan:
         options, device = self._options, self._device
         gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] + _CONTEXT_BYTES if gpu else psutil.virtual_memory().available
         room = min(free, int(options.gpu_memory * GIB)) if options.gpu_memory else free
-        return self.planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
+        return planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
+
+    def _plan_whisper(self) -> None:
+        """Adds the server's recogniser, unless it would leave too little for --max-calls, or only a few calls."""
+        random = self._options.random_weights or self.config.random_weights
+        if files := WhisperFiles.open(
+            self._options.recogniser or (None if random else DEFAULT_RECOGNISER), self._device
+        ):
+            planner = replace(self.planner, whisper_bytes=files.size_bytes)
+            with suppress(StartupError):
+                if (plan := self._plan(planner)).calls > _WHISPER_ABOVE_CALLS[self._device.type]:
+                    self.planner, self.plan, self.whisper = planner, plan, files
 
 
 def _counted(advance: Callable[[int], None], source: Source) -> Source:

@@ -66,6 +66,7 @@ class Planner:
     weight_bytes: int
     working_bytes: Callable[[int], int]  # by the number of calls
     token2wav_bytes: Callable[[Pools], int] | None  # None without speech
+    whisper_bytes: int = 0
 
     def plan(self, free_bytes: int, wanted: int | None, most: int, *, capped: bool = False) -> MemoryPlan:
         """Admits `wanted` calls, or as many as fit up to `most`.
@@ -140,6 +141,7 @@ class Planner:
             "audio pool": pools.audio_pages * _page_values(config.audio) * self.llm_value_bytes,
             "TTS pool": pools.tts_pages * _page_values(config.tts.decoder) * self.value_bytes,
             "Token2Wav pools": self.token2wav_bytes(pools) if self.token2wav_bytes else 0,
+            "recogniser": self.whisper_bytes,
         }
         return MemoryPlan(calls, pools, sizes)
 

@@ -31,6 +31,7 @@ from duplex_model.minicpmo.runtime.scheduler import Request, Result, Scheduler, 
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage
 from duplex_model.minicpmo.runtime.tts import SpeechStage
 from duplex_model.minicpmo.runtime.vision import VisionStage
+from duplex_model.minicpmo.runtime.whisper import WhisperStage
 
 UNIT_SECONDS = 1.0
 PROMPT_SECONDS = 2.0  # a later deadline than any unit's, so that live calls go before new ones
@@ -57,6 +58,7 @@ class Runtime:
         *,
         cache_dtype: torch.dtype,
         trace: bool,
+        whisper: WhisperStage | None = None,
     ) -> None:
         """`cache_dtype` is for the keys and values of the language model and the audio encoder."""
 
@@ -81,6 +83,7 @@ class Runtime:
             networks.audio, pool(plan.pools.audio_pages, audio.layers, audio.page_shape, cache_dtype), plan.calls
         )
         self.vision = VisionStage(networks.vision, networks.device, plan.calls)
+        self.whisper = whisper
         self.pools = self.llm.pools | self.audio.pools
         self.speech = None
         if networks.tts and token2wav:
