@@ -1,4 +1,8 @@
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
+import onnxruntime
 import pytest
 
 from duplex_model.errors import StartupError
@@ -22,6 +26,19 @@ def test_speech_is_found_where_it_is(model, say):
     assert not heard[:30].any()
     assert heard[34 : 30 + len(speech) - 15].mean() > 0.9
     assert not heard[-25:].any()
+
+
+def test_it_gives_what_the_packages_own_onnx_model_does(model, say, noise):
+    session = onnxruntime.InferenceSession(Path(find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx")
+    audio = frames(np.concatenate([np.zeros(2000, np.float32), say("What is the capital of France?"), noise[:16_000]]))
+    state, context, expected = np.zeros((2, 1, 128), np.float32), np.zeros(64, np.float32), []
+    for frame in audio:
+        window, context, at = np.concatenate([context, frame]), frame[-64:], np.arange(576)
+        level = (window - np.polyval(np.polyfit(at, window, 1), at)).astype(np.float32)
+        probability, state = session.run(None, {"input": level[None], "state": state, "sr": np.array(16_000)})
+        expected.append(probability.item())
+    assert min(expected) < 0.1 < 0.9 < max(expected)
+    np.testing.assert_allclose(list(map(model.stream(), audio)), expected, atol=1e-4)
 
 
 def test_noise_is_not_speech(model, noise):
