@@ -8,6 +8,7 @@ no caller is. While a caller talks, the prediction of an `EchoFilter` is subtrac
 AEC3 and the search for the delay are most of a call's CPU time, so each runs only while it can change the result.
 """
 
+import math
 from collections import deque
 
 import numpy as np
@@ -38,6 +39,8 @@ _OFFSET_MEMORY = 200 * _MS
 _SYLLABLE_STEPS, _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 13, 128  # in steps
 
 _DOWNSAMPLING = 4  # the search runs at a quarter of the rate
+_ONES = np.ones(_DOWNSAMPLING, np.float32)
+_SEARCH_FFT = 6912  # a quick size that holds the window and all the delays
 _MATCH = 0.5  # of a correlation
 _LONG_MATCH = 0.4
 _MISSING = 10 ** (-15 / 10)  # of the power that an echo would have
@@ -60,8 +63,8 @@ class EchoCanceller:
 
         self._canceller = pywebrtc_audio.EchoCanceller(INPUT_RATE)
         self._delay, self._detector, self._gate = _DelayEstimator(), _EchoDetector(), EchoGate()
+        self._captured, self._played = _SlidingWindow(_LONG_WINDOW), _SlidingWindow(BEFORE_SAMPLES)
         self._recent: Samples = np.zeros(_LONG_WINDOW, np.float32)
-        self._played: Samples = np.zeros(BEFORE_SAMPLES, np.float32)
         self._filter: EchoFilter | None = None
         self._filtered: Samples = np.zeros((2, _WINDOW), np.float32)  # the latest audio, and its predicted echo
         self._filter_delay = self._filter_age = self._since_update = self._since_played = 0
@@ -86,11 +89,12 @@ class EchoCanceller:
         It starts where the last `microphone` ended, or `BEFORE_SAMPLES` before this one.
         """
         count = len(microphone)
-        loudspeaker = np.concatenate([self._played, played])[-(BEFORE_SAMPLES + count + AFTER_SAMPLES) :]
-        self._played = loudspeaker[count:-AFTER_SAMPLES]
-        self._offset += (float(microphone.sum()) - count * self._offset) / max(count, _OFFSET_MEMORY)
+        loudspeaker = self._played.extend(played, provisional=AFTER_SAMPLES)[
+            -(BEFORE_SAMPLES + count + AFTER_SAMPLES) :
+        ]
+        self._offset += (float(np.add.reduce(microphone)) - count * self._offset) / max(count, _OFFSET_MEMORY)
         offset = self._offset if abs(self._offset) > HARMLESS_OFFSET else 0.0
-        self._recent = np.concatenate([self._recent, microphone - offset])[-_LONG_WINDOW:]
+        self._recent = self._captured.extend(microphone - offset)[-_LONG_WINDOW:]
         self._since_update += count
         is_due, matches = self._since_update >= _STEP, False
         if is_due:
@@ -101,15 +105,15 @@ class EchoCanceller:
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
         self._since_played = 0 if far.any() else self._since_played + whole
         cancels = not self._detector.ruled_out and self._since_played < _ECHO_TAIL
-        echo = np.zeros_like(near)
-        if cancels and self._detector.suspected:
-            echo = self._predict(near - offset, loudspeaker)
-        self._filtered = np.concatenate([self._filtered, [near - offset, echo]], axis=1)[:, -_WINDOW:]
-        if echo.any() and _power(near - offset - echo) > _HARMFUL * _power(near - offset):
+        centred, predicts = near - offset, whole and cancels and self._detector.suspected
+        echo = self._predict(centred, loudspeaker) if predicts else np.zeros(whole, np.float32)
+        self._filtered = np.concatenate([self._filtered, [centred, echo]], axis=1)[:, -_WINDOW:]
+        if predicts and _power(centred - echo) > _HARMFUL * _power(centred):
             echo[:] = 0
         if is_due:
             self._update_gate(loudspeaker[count:], matches=matches)
-        output, self._lagging = np.split(np.concatenate([self._lagging, near - echo]), [whole])
+        output = np.concatenate([self._lagging, near - echo])
+        output, self._lagging = output[:whole], output[whole:]
         if whole and cancels:
             clean = np.asarray(self._canceller.process(near, far), np.float32)  # it filters the offset out
             if self._detector.suspected:
@@ -121,8 +125,6 @@ class EchoCanceller:
 
     def _predict(self, near: Samples, loudspeaker: Samples) -> Samples:
         """A new filter first learns from what came just before `near`."""
-        if not len(near):
-            return near
         waiting, learnt = self._unblocked.shape[1], near[:0]
         if self._filter is None:
             self._filter, self._filter_delay, self._filter_age = EchoFilter(), self._delay.samples, 0
@@ -170,6 +172,23 @@ class EchoCanceller:
     def _played_lately(self, loudspeaker: Samples, length: int) -> Samples:
         end = BEFORE_SAMPLES - self._delay.samples
         return loudspeaker[end - length : end + _HEADROOM]
+
+
+class _SlidingWindow:
+    """The latest samples of a stream. They are moved only about once a second."""
+
+    def __init__(self, length: int) -> None:
+        self._length = self._end = length
+        self._buffer: Samples = np.zeros(length, np.float32)
+
+    def extend(self, samples: Samples, provisional: int = 0) -> Samples:
+        """Returns a view of at least `length` samples and then these. The next replace the last `provisional` ones."""
+        if self._end + len(samples) > len(self._buffer):
+            room = np.zeros(len(samples) + INPUT_RATE, np.float32)
+            self._buffer, self._end = np.concatenate([self._buffer[: self._end][-self._length :], room]), self._length
+        end = self._end + len(samples)
+        self._buffer[self._end : end], self._end = samples, end - provisional
+        return self._buffer[:end]
 
 
 class _EchoDetector:
@@ -224,23 +243,26 @@ class _DelayEstimator:
 
     def __init__(self) -> None:
         self.samples = 0
+        self.certain = False
         self._evidence: Samples = np.zeros((_LONGEST_DELAY + AFTER_SAMPLES) // _DOWNSAMPLING + 1, np.float32)
-
-    @property
-    def certain(self) -> bool:
-        return bool(self._evidence.max() > _CERTAIN)
 
     def update(self, recent: Samples, loudspeaker: Samples, elapsed: int, floor: float) -> bool:
         """Returns whether `recent` is mostly echo. A vowel matches others of its pitch, so evidence accumulates."""
-        audible = ac_power(recent) >= floor and loudspeaker.any()
+        audible = ac_power(recent) >= floor
         if audible and self.certain and _matches(recent, loudspeaker[_LONGEST_DELAY - self.samples :][:_WINDOW]):
             return True
-        self._evidence *= np.exp(-elapsed / _MEMORY)
-        if not audible:
-            return False
-        correlation = _correlation(_downsample(recent), _downsample(loudspeaker))
-        self._evidence += correlation**2
+        self._evidence *= math.exp(-elapsed / _MEMORY)
+        correlation = (
+            _correlation(_downsample(recent), _downsample(loudspeaker))
+            if audible and loudspeaker.dot(loudspeaker)
+            else None
+        )
+        if correlation is not None:
+            self._evidence += correlation**2
         place, best = (_LONGEST_DELAY - self.samples) // _DOWNSAMPLING, int(self._evidence.argmax())
+        self.certain = bool(self._evidence[best] > _CERTAIN)
+        if correlation is None:
+            return False
         near = slice(max(0, place - 1), place + 3)
         if correlation[best] < _MATCH or self._evidence[best] < 1.3 * self._evidence[near].max():
             return bool(correlation[near].max() >= _MATCH)
@@ -256,17 +278,20 @@ def _reference_delay(echo_delay: int) -> int:
 
 
 def _power(samples: Samples) -> float:
-    return float(samples @ samples) / len(samples)
+    return float(samples.dot(samples)) / len(samples)
 
 
 def _matches(first: Samples, second: Samples) -> bool:
     first, second = _downsample(first), _downsample(second)
-    return bool((first @ second) ** 2 > _LOCKED**2 * (first @ first) * (second @ second))
+    return float(first.dot(second)) ** 2 > _LOCKED**2 * float(first.dot(first)) * float(second.dot(second))
 
 
 def _similarity(captured: Samples, played: Samples) -> float:
     """Their best correlation within a quarter of a millisecond, since a loudspeaker shifts the phase."""
-    return float(_correlation(_downsample(captured)[1:-1], _downsample(played)).max())
+    part, whole = _downsample(captured)[1:-1], _downsample(played)
+    stretches = whole[:-2], whole[1:-1], whole[2:]
+    best = max(abs(float(part.dot(each))) / math.sqrt(float(each.dot(each)) + 1e-12) for each in stretches)
+    return best / math.sqrt(float(part.dot(part)) + 1e-12)
 
 
 def _has_lasted(captured: Samples, played: Samples, gain: float, *, certain: bool) -> bool:
@@ -293,18 +318,19 @@ def _energies(samples: Samples) -> Samples:
 
 
 def _downsample(samples: Samples) -> Samples:
-    return np.diff(
-        samples[: len(samples) // _DOWNSAMPLING * _DOWNSAMPLING].reshape(-1, _DOWNSAMPLING)
-        @ np.ones(_DOWNSAMPLING, np.float32)
-    )
+    sums: Samples = samples[: len(samples) // _DOWNSAMPLING * _DOWNSAMPLING].reshape(-1, _DOWNSAMPLING).dot(_ONES)
+    return sums[1:] - sums[:-1]
 
 
 def _correlation(part: Samples, whole: Samples) -> Samples:
     """The correlation of `part` with each stretch of `whole`, without its sign."""
-    size, places = 1 << (len(whole) - 1).bit_length(), len(whole) - len(part) + 1
-    products = np.fft.irfft(np.fft.rfft(whole, size) * np.fft.rfft(part, size).conj(), size)[:places]
-    running = np.concatenate([[0], np.cumsum(whole * whole, dtype=np.float64)])
-    energies = running[len(part) :] - running[:places]
-    scale = np.sqrt((energies + 1e-4 * energies.max() + 1e-12) * (part @ part + 1e-12))
-    correlation: Samples = (np.abs(products) / scale).astype(np.float32)
+    places, both = len(whole) - len(part) + 1, np.zeros((2, _SEARCH_FFT), np.float32)
+    both[0, : len(whole)], both[1, : len(part)] = whole, part
+    spectra = np.fft.rfft(both, norm="ortho")  # without a norm, numpy would compute it in float64
+    products = np.fft.irfft(spectra[0] * spectra[1].conj())[:places]
+    running = np.zeros(len(whole) + 1)
+    np.add.accumulate(np.square(whole, dtype=np.float64), out=running[1:])
+    energies = (running[len(part) :] - running[:places]).astype(np.float32)
+    scale = np.sqrt(energies + (1e-4 * float(energies.max()) + 1e-12))
+    correlation: Samples = np.abs(products) * (_SEARCH_FFT / math.sqrt(float(part.dot(part)) + 1e-12)) / scale
     return correlation

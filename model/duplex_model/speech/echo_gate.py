@@ -1,12 +1,13 @@
 """Tells a caller from the echo of a reply, by how loud the microphone is against what that echo usually gives."""
 
+import math
 from collections import deque
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
-from duplex_model.speech.offset import ac_power
 
 QUIET_POWER = 10 ** (-60 / 10)
 AUDIBLE_POWER = 10 ** (-45 / 10)
@@ -22,6 +23,11 @@ _EXPLAINED = 10 ** (-6 / 10)  # a residual under this share of the microphone's 
 _FEWEST_GAINS, _GAINS, _EARLY_GAINS = 6, 64, 40  # in steps; the echo may not have arrived during the early ones
 
 
+class _Powers(NamedTuple):
+    whole: float
+    vowels: float  # in the band in which a voice's vowels are
+
+
 class EchoGate:
     """Open while the microphone is clearly louder than the echo should be, or its residual is.
 
@@ -32,7 +38,7 @@ class EchoGate:
     def __init__(self) -> None:
         self.open = True
         self._captured, self._residual = _EchoLevels(), _EchoLevels()
-        self._reverb: Samples = np.zeros(2, np.float32)
+        self._reverb = _Powers(0, 0)
         self._steps = 0
         self._hangover = self._caller_hangover = 0
 
@@ -57,48 +63,61 @@ class EchoGate:
 
         `is_left` says that the residual, or without one the captured audio, is mostly echo.
         """
-        captured, played = _band_powers(captured), _band_powers(played)
-        residual = None if residual is None else _band_powers(residual)
-        self._reverb = np.maximum(played, self._reverb * np.exp(-elapsed / _REVERBERATION))
-        is_explained = residual is not None and residual[0] < _EXPLAINED * captured[0]
-        if played[0] > AUDIBLE_POWER and (is_left or is_explained or captured[0] < QUIET_POWER or not self.open):
+        heard, gave, *left = _band_powers([captured, played] if residual is None else [captured, played, residual])
+        decay = math.exp(-elapsed / _REVERBERATION)
+        reverb = self._reverb = _Powers(*map(max, gave, (self._reverb.whole * decay, self._reverb.vowels * decay)))
+        is_explained = bool(left) and left[0].whole < _EXPLAINED * heard.whole
+        if gave.whole > AUDIBLE_POWER and (is_left or is_explained or heard.whole < QUIET_POWER or not self.open):
             self._steps += 1
-            self._captured.add(captured, self._reverb)
-            if residual is not None:
-                self._residual.add(residual, self._reverb)
-        expected = self._captured.expected(self._reverb)
-        louder = captured > np.maximum(ABOVE_ECHO * expected, QUIET_POWER)
-        if residual is not None:
-            usual = self._residual.expected(self._reverb)
-            louder |= self._residual.is_known & (residual > np.maximum(ABOVE_ECHO * usual, QUIET_POWER))
-            louder &= residual > _EXPLAINED * captured
-        self._hangover = _HANGOVER if louder.any() else self._hangover - elapsed
-        is_caller = louder[1] and not is_left and expected[0] > QUIET_POWER
+            self._captured.add(heard, reverb)
+            if left:
+                self._residual.add(left[0], reverb)
+        expected = self._captured.expected(reverb)
+        louder = list(map(_is_above, heard, expected))
+        if left:
+            usual, is_known = self._residual.expected(reverb), self._residual.is_known
+            for band, power in enumerate(left[0]):
+                louder[band] |= is_known and _is_above(power, usual[band])
+                louder[band] &= power > _EXPLAINED * heard[band]
+        self._hangover = _HANGOVER if any(louder) else self._hangover - elapsed
+        is_caller = louder[1] and not is_left and expected.whole > QUIET_POWER
         self._caller_hangover = _CALLER_HANGOVER if is_caller else self._caller_hangover - elapsed
-        self.open = self._hangover > 0 or expected[0] < QUIET_POWER
+        self.open = self._hangover > 0 or expected.whole < QUIET_POWER
 
 
 class _EchoLevels:
-    """The latest gains in power from the loudspeaker, for each of `_band_powers`."""
+    """The latest gains in power from the loudspeaker, for each of the `_Powers`."""
 
     def __init__(self) -> None:
-        self._gains: deque[list[float]] = deque(maxlen=_GAINS)
+        self._whole: deque[float] = deque(maxlen=_GAINS)
+        self._vowels: deque[float] = deque(maxlen=_GAINS)
+        self._usual = _Powers(0, 0)
 
     @property
     def is_known(self) -> bool:
-        return len(self._gains) >= _FEWEST_GAINS
+        return len(self._whole) >= _FEWEST_GAINS
 
-    def add(self, powers: Samples, played: Samples) -> None:
-        self._gains.append((powers / np.maximum(played, QUIET_POWER)).tolist())
+    def add(self, powers: _Powers, played: _Powers) -> None:
+        self._whole.append(powers.whole / max(played.whole, QUIET_POWER))
+        self._vowels.append(powers.vowels / max(played.vowels, QUIET_POWER))
+        self._usual = _Powers(median(self._whole), median(self._vowels))
 
-    def expected(self, played: Samples) -> Samples:
-        gains = [median(band) for band in zip(*self._gains, strict=True)] or [0, 0]
-        return played * np.array(gains, np.float32)
+    def expected(self, played: _Powers) -> _Powers:
+        return _Powers(played.whole * self._usual.whole, played.vowels * self._usual.vowels)
 
 
-def _band_powers(samples: Samples) -> Samples:
-    """All of its power, and that of the band in which a voice's vowels are."""
-    size = max(len(samples), _SHORTEST_FFT)
-    low, high = (hertz * size // INPUT_RATE for hertz in _VOWELS_HZ)
-    vowels = np.fft.rfft(samples - samples.mean(), size)[low:high]
-    return np.array([ac_power(samples), 2 * np.vdot(vowels, vowels).real / size / len(samples)], np.float32)
+def _is_above(power: float, echo: float) -> bool:
+    return power > max(ABOVE_ECHO * echo, QUIET_POWER)
+
+
+def _band_powers(signals: list[Samples]) -> list[_Powers]:
+    """One FFT serves them all."""
+    size = max(_SHORTEST_FFT, *map(len, signals))
+    centred = np.zeros((len(signals), size), np.float32)
+    for row, samples in zip(centred, signals, strict=True):
+        np.subtract(samples, float(np.add.reduce(samples)) / len(samples), out=row[: len(samples)])
+    vowels = np.fft.rfft(centred, norm="forward")[
+        :, _VOWELS_HZ[0] * size // INPUT_RATE : _VOWELS_HZ[1] * size // INPUT_RATE
+    ]
+    sums = zip(np.vecdot(centred, centred).tolist(), np.vecdot(vowels, vowels).real.tolist(), signals, strict=True)
+    return [_Powers(whole / len(samples), 2 * size * band / len(samples)) for whole, band, samples in sums]

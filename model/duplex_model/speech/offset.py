@@ -12,8 +12,8 @@ HARMLESS_OFFSET = 0.005  # loud speech alone can average 0.003 over half a secon
 
 def ac_power(samples: Samples) -> float:
     """The mean power, without that of the offset."""
-    centred = samples - float(samples.sum()) / len(samples)
-    return float(centred @ centred) / len(samples)
+    centred = samples - float(np.add.reduce(samples)) / len(samples)
+    return float(centred.dot(centred)) / len(samples)
 
 
 def without_offset(samples: Samples) -> Samples:
