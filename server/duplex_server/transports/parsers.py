@@ -7,6 +7,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame
+from websockets.protocol import State
 
 from duplex_server import limits
 from duplex_server.transports.connections import STATE_NAME, Connection, Stage
@@ -17,6 +18,7 @@ _SLICE_BYTES = 4096
 _FRAMES_AT_ONCE = 500  # a few milliseconds of parsing
 _LINES_AT_ONCE = 8192  # more than JSON within its limits has
 _LAST_BYTES = 2**18  # that may be on their way when a socket is closed
+_JOINED_BYTES = 2**14
 _DENSE_SLICE_BYTES = 1024  # of HTTP with many lines, each of which takes time
 
 
@@ -152,7 +154,7 @@ class Http(_Bounded, H11Protocol):
 class WebSocket(_Bounded, WebSocketsSansIOProtocol):
     """Pings, fragments and whatever follows a refusal never reach the application, and so neither its limits."""
 
-    _control_frames = _parsed = _late_bytes = _fragment_bytes = _large_s = 0
+    _control_frames = _parsed = _late_bytes = _fragment_bytes = _large_s = _joined_bytes = 0
     _has_delivered = False
     _later: asyncio.TimerHandle | None = None
 
@@ -184,6 +186,12 @@ class WebSocket(_Bounded, WebSocketsSansIOProtocol):
         return message
 
     async def send(self, message: Any) -> None:
+        if (data := message.get("bytes")) and self._may_join(len(data)):
+            if not self._joined_bytes:
+                self.loop.call_soon(self._write_joined)
+            self._joined_bytes += len(data)
+            self.conn.send_binary(data)  # any other write takes it along, in order
+            return
         await super().send(message)
         if message["type"] == "websocket.close":
             while self.queue.qsize() > 1:  # nothing will read these, and the last says that it has closed
@@ -240,6 +248,16 @@ class WebSocket(_Bounded, WebSocketsSansIOProtocol):
             return self._unfinished_bytes > limits.EARLY_BYTES and not entry.table.may_read_large(entry)
         most_bytes = limits.RESUME_BYTES if self._is_anonymous else limits.EARLY_BYTES
         return self.read_paused or self._unfinished_bytes > most_bytes
+
+    def _may_join(self, size: int) -> bool:
+        """Whether a binary frame may wait for the end of this pass. A second of Opus is then one write, and not 25."""
+        is_open = self.handshake_complete and self.conn.state is State.OPEN and not self.transport.is_closing()
+        return is_open and self.writable.is_set() and self._joined_bytes + size <= _JOINED_BYTES
+
+    def _write_joined(self) -> None:
+        self._joined_bytes = 0
+        if (data := b"".join(self.conn.data_to_send())) and not self.transport.is_closing():
+            self.transport.write(data)
 
     def _parse_some(self) -> None:
         """One read can hold tens of thousands of frames, so other calls get their turn in between."""

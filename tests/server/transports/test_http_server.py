@@ -1,5 +1,6 @@
 """What a connection can hold or cost below the application."""
 
+import asyncio
 import json
 import struct
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -74,6 +75,22 @@ async def test_many_small_frames_are_parsed_in_turns_and_none_is_lost(sockets, m
         for unit in range(4):
             await reader.readuntil(b'"chunk_index":%d' % unit)
     assert (sum(turns), max(turns) < 600) == (2001, True)
+
+
+async def test_small_binary_frames_share_a_write_and_keep_their_order(sockets):
+    async with server() as open_server, dial(open_server) as client:
+        await client.start()
+        writes, transport = [], sockets[0].transport
+        sockets[0].transport = SimpleNamespace(
+            write=lambda data: (writes.append(data), transport.write(data)), is_closing=transport.is_closing
+        )
+        sent = [*(bytes([n]) * 160 for n in range(25)), "between", bytes(2**15), b"last"]
+        for each in sent:
+            await sockets[0].send({"type": "websocket.send", "text" if isinstance(each, str) else "bytes": each})
+        await asyncio.sleep(0)
+        sockets[0].transport = transport
+        assert [await client.socket.recv() for _ in sent] == sent
+        assert len(writes) == 3
 
 
 async def test_a_body_in_tiny_chunks_is_cut_and_a_bad_one_after_its_answer_logs_nothing(caplog):
