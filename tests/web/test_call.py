@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from scipy.signal import butter, correlate, sosfiltfilt
 
 from duplex_model.resources import ASSETS
-from duplex_server.media.audio_codecs import OpusDecoder
+from duplex_server.media.opus import OpusDecoder
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.serving import serve
 from tests.web.browsing import (

@@ -19,7 +19,8 @@ from duplex_bench.client.history import CallHistory
 from duplex_bench.client.opus import MicrophoneEncoder
 from duplex_bench.errors import BenchError, CallFailedError
 from duplex_model.engine import INPUT_RATE
-from duplex_server.media.audio_codecs import encode_pcm16, has_opus
+from duplex_server.media.audio_codecs import encode_pcm16
+from duplex_server.media.opus import has_opus
 
 
 @asynccontextmanager

@@ -17,7 +17,7 @@ from duplex_bench.results.report import Chats, Run, Sweep, build_run
 from duplex_bench.simulation.clips import EncodedClip, Span, camera_frame, read_clip
 from duplex_bench.simulation.conversation import Speech, read_speech
 from duplex_bench.simulation.plan import Plan
-from duplex_server.media.audio_codecs import has_opus
+from duplex_server.media.opus import has_opus
 
 MAIN_RUN = "main"
 _STEPS = 4

@@ -1,6 +1,5 @@
-"""Encodes reply audio and decodes caller audio: PCM16, G.711, Opus, whole files, and resampling."""
+"""Encodes reply audio and decodes caller audio: PCM16, G.711, whole files, and resampling."""
 
-import importlib.util
 import io
 import math
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.errors import MalformedError
 
 if TYPE_CHECKING:
@@ -32,12 +31,6 @@ _CONTAINERS_AND_CODECS = {
 _FULL_SCALE = 2**15
 _STEP = np.float32(1 / _FULL_SCALE)
 _SAMPLE_TIME = Fraction(1, OUTPUT_RATE)
-_OPUS_BIT_RATE = 32_000
-_OPUS_DELAY_BYTES = 2 * OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
-
-
-def has_opus() -> bool:
-    return importlib.util.find_spec("av") is not None
 
 
 def decode_pcm16(data: bytes) -> Samples:
@@ -133,60 +126,6 @@ def _block_filter(up: int, down: int, width: int, kaiser_beta: float) -> list[Sa
     lags = np.arange(block * up // down) * down - np.arange(-block, block)[:, None] * up
     matrix = np.where((lags >= 0) & (lags < taps), low_pass[lags % taps] * up / low_pass.sum(), 0)
     return np.split(matrix.astype(np.float32), 2)
-
-
-class OpusDecoder:
-    """Decodes packets of any rate, length and number of channels to mono at `rate`."""
-
-    def __init__(self, rate: int = INPUT_RATE) -> None:
-        import av
-
-        self._codec = av.AudioCodecContext.create("libopus", "r")
-        self._codec.layout = "mono"
-        self._resampler = Resampler(48_000, rate, width=16, kaiser_beta=6)  # FFmpeg always decodes to 48 kHz
-
-    def decode(self, packet: bytes) -> Samples:
-        import av
-
-        if not packet:  # FFmpeg would read it as the stream's end
-            raise MalformedError("bad_audio", "An empty Opus packet was ignored.")
-        try:
-            frames = self._codec.decode(av.Packet(packet))
-        except av.FFmpegError:
-            raise MalformedError("bad_audio", "A frame that is not one raw Opus packet was ignored.") from None
-        return self._resampler.feed(decode_pcm16(b"".join(bytes(f.planes[0])[: 2 * f.samples] for f in frames)))
-
-
-class OpusEncoder:
-    def __init__(self, frame_ms: int) -> None:
-        import av
-
-        self._codec = av.AudioCodecContext.create("libopus", "w")
-        self._codec.sample_rate, self._codec.layout, self._codec.format = OUTPUT_RATE, "mono", "s16"
-        self._codec.bit_rate = _OPUS_BIT_RATE
-        # This runs on the event loop, so it gives up a little quality for speed.
-        self._codec.options = {"frame_duration": str(frame_ms), "vbr": "constrained", "compression_level": "3"}
-        self._frame_bytes = 2 * OUTPUT_RATE * frame_ms // 1000
-        self._buffer = b""
-        self._in_reply = False
-
-    def encode(self, samples: Samples, *, last: bool) -> list[bytes]:
-        """Buffers less than one packet of audio, until more comes or the reply's `last` chunk does."""
-        import av
-
-        pcm, size = self._buffer + encode_pcm16(samples), self._frame_bytes
-        self._in_reply |= len(samples) > 0
-        if last and self._in_reply:
-            pcm, self._in_reply = pcm + bytes(_OPUS_DELAY_BYTES + -(len(pcm) + _OPUS_DELAY_BYTES) % size), False
-        whole = len(pcm) - len(pcm) % size
-        self._buffer = pcm[whole:]
-        packets: list[bytes] = []
-        for start in range(0, whole, size):
-            frame = av.AudioFrame("s16", "mono", size // 2)
-            frame.planes[0].update(pcm[start : start + size])
-            frame.sample_rate = OUTPUT_RATE
-            packets += map(bytes, self._codec.encode(frame))
-        return packets
 
 
 class FileEncoder:

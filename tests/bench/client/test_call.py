@@ -30,7 +30,7 @@ from duplex_bench.client import (
 )
 from duplex_bench.client.address import Address, ask_status
 from duplex_bench.errors import BenchError
-from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder
+from duplex_server.media.opus import OpusDecoder, OpusEncoder
 from tests.bench.peer import ENGINE, accept, frame, peer, samples_of, send
 
 DELTA = "response.output.delta"

@@ -13,7 +13,7 @@ from duplex_bench.results.replies import turn_taking
 from duplex_bench.simulation.call_log import CallLog, Unit
 from duplex_bench.simulation.conversation import Conversation, Utterance, read_speech
 from duplex_bench.simulation.plan import Plan
-from duplex_server.media.audio_codecs import OpusDecoder
+from duplex_server.media.opus import OpusDecoder
 from tests.server.clips import tone
 
 PLAN = Plan(128, 60, 3, 40, start="full", extensions=True, conversation=True)

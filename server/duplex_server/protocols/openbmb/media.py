@@ -11,7 +11,8 @@ from duplex_model.engine import OUTPUT_RATE, Audio, Frames, Input, Interrupt, No
 from duplex_server import limits
 from duplex_server.errors import MalformedError, quoted
 from duplex_server.events import Answer, Message, Request
-from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder, decode_pcm16, encode_pcm16
+from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
+from duplex_server.media.opus import OpusDecoder, OpusEncoder
 from duplex_server.protocols.openbmb.messages import PARSER, REPLY_NUMBERS, AudioFormats, MediaInput, VideoFrames
 from duplex_server.protocols.wire_json import Json, base64_bytes, base64_text, check_size, usage_object
 

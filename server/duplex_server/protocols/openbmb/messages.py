@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetPydanticSchema, 
 from duplex_model.messages import Preset
 from duplex_server import limits
 from duplex_server.errors import MalformedError
-from duplex_server.media.audio_codecs import has_opus
+from duplex_server.media.opus import has_opus
 from duplex_server.protocols.settings import Switch, Tools, translate_settings
 from duplex_server.protocols.validation import List, Name, OrDefault, Parser, Prompt, WireModel
 

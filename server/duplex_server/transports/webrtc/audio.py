@@ -13,7 +13,7 @@ from aiortc import MediaStreamTrack
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.errors import MalformedError
-from duplex_server.media.audio_codecs import OpusDecoder, OpusEncoder
+from duplex_server.media.opus import OpusDecoder, OpusEncoder
 
 _RTP_RATE = 48_000
 _FRAME_MS = 20

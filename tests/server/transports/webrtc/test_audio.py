@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex_server.media.audio_codecs import OpusEncoder, encode_pcm16
+from duplex_server.media.audio_codecs import encode_pcm16
+from duplex_server.media.opus import OpusEncoder
 from duplex_server.transports.webrtc.audio import PacketDecoder, Player
 from duplex_server.transports.webrtc.bridges import Bridge, RealtimeBridge
 from tests.server.clips import tone
