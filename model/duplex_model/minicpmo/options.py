@@ -44,6 +44,14 @@ class ModelOptions(EngineOptions):
             expected="a number of GiB above 0, such as 22",
         ),
     ] = None
+    host_memory: Annotated[
+        float | None,
+        Option(
+            "The most host memory to pin, in GiB, for contexts that do not fit the GPU. 0 admits only those that do.",
+            "half of what is free, divided between the GPUs",
+            expected="a number of GiB, such as 32 or 0",
+        ),
+    ] = None
     recognises: bool = False  # with many calls, also run the server's recogniser
     recogniser: str | None = None  # its Whisper; None: the default, or a stand-in beside random weights
     trace: bool = False  # keep every unit's intermediate tensors, for debugging

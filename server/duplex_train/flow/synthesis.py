@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
 from duplex_model.minicpmo.nn.weights import Weights
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions
 from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
+from duplex_model.minicpmo.runtime.scheduler import after_moves
 from duplex_model.minicpmo.runtime.token2wav import Prime, Token2WavStage, Vocode
 from duplex_model.minicpmo.runtime.token2wav_graphs import Speech
 
@@ -87,9 +89,7 @@ class Synthesiser:
         stage, results = self.stage, []
         for start in range(0, len(requests), rows := stage.limits[0]):
             work = stage.plan(requests[start : start + rows])
-            for move in [move for pool in stage.pools.values() for move in pool.take_moves()]:
-                stage.thread.call(move)
-            results += stage.thread.call(work)
+            results += stage.thread.call(partial(after_moves, stage, work))
         return results
 
     def speak(self, turn: Turn) -> Iterator[Speech]:

@@ -2,10 +2,13 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
+import torch
 
 from duplex_model.minicpmo import MiniCPMO, ModelOptions
+from duplex_model.minicpmo.cache.pages import Pages
 from duplex_model.minicpmo.runtime.memory import MemoryPlan, Planner, Pools
 from tests.model.minicpmo.duplex import scenarios
 from tests.model.minicpmo.duplex.scenarios import BF16_TOLERANCE, FP32_TOLERANCE
@@ -67,17 +70,51 @@ async def test_scenarios_match_when_the_pools_run_dry(small_folder, device, monk
     monkeypatch.setattr(Planner, "plan", lambda *_, **__: MemoryPlan(4, pools, {}))
     options = ModelOptions(str(small_folder), device, precision="fp32", token2wav_precision="fp32", trace=True)
     model = MiniCPMO.load(options)
-    offloaded = set()
+    parked = set()
 
     def note_parking():
-        offloaded.update(name for name, pool in model.runtime.pools.items() if pool.pages_offloaded)
+        parked.update(name for name, pool in model.runtime.pools.items() if pool.pages_parked)
 
     names = ["duplex_window_basic", "duplex_window_context", "duplex_audio", "duplex_text"]
     await run_staggered(model, names, after_unit=note_parking)
-    assert {"llm", "audio", "tts"} <= offloaded
-    assert [model.runtime.pools[name].pages_offloaded for name in ("llm", "audio", "tts")] == [0, 0, 0]
+    assert {"llm", "audio", "tts"} <= parked
+    assert [model.runtime.pools[name].pages_parked for name in ("llm", "audio", "tts")] == [0, 0, 0]
 
 
 @pytest.mark.gpu
 async def test_scenarios_match_in_the_serving_precision(load_small):
     await run_staggered(load_small("cuda", "auto"), NAMES, BF16_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "tolerance"),
+    [("cpu", "fp32", FP32_TOLERANCE), pytest.param("cuda", "auto", BF16_TOLERANCE, marks=pytest.mark.gpu)],
+)
+async def test_scenarios_match_with_every_context_parked_after_every_unit(
+    small_folder, device, precision, tolerance, monkeypatch
+):
+    def plan(*arguments, inner=Planner.plan, **options):
+        planned = inner(*arguments, **options)
+        return replace(planned, pools=replace(planned.pools, parked_pages=8000))
+
+    def park(pages):
+        pool = pages.pool
+        slots = pool._slots[pages.ids]
+        while len(ids := pool._give_up(pages, {pool.new(), *pool._batch})):
+            pool._park(ids)
+        parked.append(pool.is_parked(pages))
+        if move := pool._move_for(slots):
+            move.result()
+        pool.data[:, slots[pool._slots[pages.ids] < 0]] = torch.nan
+        if device == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    parked = []
+    monkeypatch.setattr(Planner, "plan", plan)
+    monkeypatch.setattr(Pages, "rest", park)
+    options = ModelOptions(str(small_folder), device, max_calls=13, precision=precision, trace=True)
+    model = MiniCPMO.load(options)
+    await run_staggered(model, scenarios.NAMES if device == "cuda" else scenarios.NAMES[2:], tolerance)
+    assert len(parked) > 50
+    assert all(parked)
+    assert (model.runtime.llm.pool.pages_in_use, model.runtime.llm.pool.pages_parked) == (0, 0)

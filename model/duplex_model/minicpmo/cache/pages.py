@@ -1,36 +1,31 @@
 """Paged KV caches.
 
 A page holds one position of a cache, in all layers. Pages this small waste no memory, and make a window, a snapshot
-or a shared voice prompt a plain list of page ids. Keys are written once, and never moved or changed.
+or a shared voice prompt a plain list of page ids. Keys are written once, and never changed.
 
 Page ids are virtual. Allocating never fails and touches no device memory. A page gets a *slot* on the device when a
-batch is about to use it. If no slot is free, pages outside that batch are offloaded to host memory.
+batch is about to use it. If no slot is free, other lists are *parked* in host memory. A page's copy there stays right
+after the page is fetched, so parking a list again copies only the pages that it has gained.
 """
 
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, pairwise
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import takewhile
+from operator import attrgetter
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+
+from duplex_model.minicpmo.cache.host import NOWHERE, SCRATCH_SLOT, HostPages, Ids
 
 logger = logging.getLogger(__name__)
 
-Ids = NDArray[np.int32]
-
-SCRATCH_SLOT = 0
-"""Belongs to no page. The padding rows of a batch write here, so it may hold anything, even NaN."""
-
-_UNPLACED = -1
+_ACTIVE_SECONDS = 0.5  # after its last use, for a list whose owner does not say when it rests
 _COLD_SECONDS = 3
-_TRANSFER_BYTES = 32 << 20
+_EXTRA_BLOCKS = 16
 _NO_IDS: Ids = np.empty(0, np.int32)
 
 
@@ -51,13 +46,12 @@ class _Stack:
         return self._items[self.size : self.size + count][::-1].copy()
 
 
-@dataclass
-class _Offloaded:
-    contents: Tensor | None = None  # once its move has run
-
-
 class PagePool:
-    """`data` is [layers, slots, *page_shape]. One stage owns it and calls `place` only between its batches."""
+    """`data` is [layers, slots, *page_shape]. One stage owns it, and has one batch in flight at a time.
+
+    Moves run beside that batch. So no slot that it uses is given out before `end_batch`, and each slot remembers the
+    last move that touches it, for which the next batch to use it waits.
+    """
 
     def __init__(
         self,
@@ -66,97 +60,183 @@ class PagePool:
         page_shape: Sequence[int],
         dtype: torch.dtype,
         device: torch.device,
+        *,
+        pinned_pages: int = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.capacity = capacity
+        self.capacity, self.pinned_pages = capacity, pinned_pages
         self.page_bytes = layers * math.prod(page_shape) * dtype.itemsize
         self.data = torch.empty((layers, capacity + 1, *page_shape), dtype=dtype, device=device)
         self.data[:, SCRATCH_SLOT] = 0
+        self.pages_parked = 0
         self.pages_moved = 0  # to or from the host, since the start
-        self._clock = clock
+        self._clock, self._host = clock, HostPages(self.data, pinned_pages)
         self._free_slots = _Stack(np.arange(1, capacity + 1, dtype=np.int32))
         self._free_ids = _Stack(_NO_IDS)
-        self._refcounts = _NO_IDS  # by page: its reference count
-        self._slots = _NO_IDS  # by page
-        self._used_at = np.empty(0)  # by page
-        self._offloaded: dict[int, _Offloaded] = {}
-        self._moves: list[Callable[[], None]] = []
+        self._refcounts = self._slots = self._places = _NO_IDS  # by page; a place is that of its copy on the host
+        self._lists: dict[Pages, None] = {}  # all that have pages
+        self._resting: dict[Pages, None] = {}  # in the order in which they began to
+        self._batch: Sequence[Pages] = ()
+        self._freed_in_batch: list[Ids] = []
+        self._moves: dict[int, Future[None]] = {}  # by number; those that may not have ended
+        self._move_count = 0
+        self._last_move = np.zeros(capacity + 1, np.int64)  # by slot
+        self._batch_move: Future[None] | None = None
 
     @property
     def pages_in_use(self) -> int:
         return len(self._refcounts) - self._free_ids.size
 
     @property
-    def pages_offloaded(self) -> int:
-        return len(self._offloaded)
+    def share_in_use(self) -> float:
+        return self.pages_in_use / (self.capacity + self.pinned_pages)
 
     def new(self, count: int = 0) -> "Pages":
         return Pages(self, self._allocate(count))
 
     def place(self, batch: Sequence["Pages"]) -> list[Ids]:
-        """The slots of each list's pages. Together they may name at most `capacity` different pages.
+        """Begins a batch, and returns the slots of each list's pages. They may name `capacity` different pages.
 
-        The slots hold those pages once `take_moves` has been carried out.
+        The slots hold those pages once `wait` has returned.
         """
-        ids = np.concatenate([pages.ids for pages in batch], dtype=np.intp)
-        slots = self._slots[ids]
-        self._used_at[ids] = self._clock()
-        absent = np.flatnonzero(slots == _UNPLACED)
-        wanted = np.unique(ids[absent])
-        if len(wanted) > self._free_slots.size:
-            self._offload(len(wanted) - self._free_slots.size, keep=ids)
-        self._slots[wanted] = self._free_slots.pop(len(wanted))
-        if self._offloaded and (back := [page for page in wanted.tolist() if page in self._offloaded]):
-            self._move(self._copy_in, [self._offloaded.pop(page) for page in back], self._slots[back])
-        slots[absent] = self._slots[ids[absent]]
-        return [slots[start:end] for start, end in pairwise(accumulate(map(len, batch), initial=0))]
-
-    def take_moves(self) -> list[Callable[[], None]]:
-        """The copies between device and host that `place` has called for. Run them in order, before the batch."""
-        moves, self._moves = self._moves, []
-        return moves
-
-    def _offload(self, count: int, keep: NDArray[np.intp]) -> None:
-        movable = self._slots != _UNPLACED
-        movable[keep] = False
-        pages = np.flatnonzero(movable)
-        if len(pages) < count:
+        self.end_batch()
+        absent = self._absent(np.concatenate([pages.unplaced for pages in batch]))
+        if not self._make_room(len(absent), batch, spare_active=False):
             raise MemoryError(f"one batch needs more than the pool's {self.capacity} pages")
-        # Cold pages go first. Live calls take turns, so of their pages the one used longest ago is needed next;
-        # always giving up the highest ids instead leaves all the others in place.
-        cold = self._used_at[pages] < self._clock() - _COLD_SECONDS
-        victims = np.concatenate([pages[~cold], pages[cold]])[-count:]
-        offloaded = [_Offloaded() for _ in victims]
-        self._offloaded.update(zip(victims.tolist(), offloaded, strict=True))
-        self._move(self._copy_out, offloaded, self._slots[victims])
-        self._free_slots.push(self._slots[victims])
-        self._slots[victims] = _UNPLACED
+        self._bring(absent)
+        now, found = self._clock(), [self._slots[pages.unplaced] for pages in batch]
+        for pages, slots in zip(batch, found, strict=True):
+            pages.slots = np.concatenate([pages.slots, slots])
+            pages.use(now)
+        self._batch, self._batch_move = batch, self._move_for(np.concatenate(found))
+        return [pages.slots for pages in batch]
 
-    def _move(self, copy: Callable[[list[_Offloaded], Tensor], None], offloaded: list[_Offloaded], slots: Ids) -> None:
-        if not self.pages_moved:
-            logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
-        self.pages_moved += len(offloaded)
-        step = max(1, _TRANSFER_BYTES // self.page_bytes)  # little enough to gather on a device that is full
-        for start in range(0, len(offloaded), step):
-            self._moves.append(
-                partial(copy, offloaded[start : start + step], torch.from_numpy(slots[start : start + step]))
-            )
+    def wait(self) -> None:
+        """Blocks until the batch's pages have arrived. Any thread may call it."""
+        if move := self._batch_move:
+            move.result()
+        self.check()
 
-    def _copy_out(self, offloaded: list[_Offloaded], slots: Tensor) -> None:
-        contents = self.data[:, slots].transpose(0, 1).contiguous().cpu()
-        for page, content in zip(offloaded, contents, strict=True):
-            page.contents = content.clone()  # so that one page does not keep its neighbours' memory alive
+    def check(self) -> None:
+        if self._host.failure:
+            raise RuntimeError(f"Pages were lost on their way to or from host memory: {self._host.failure}")
 
-    def _copy_in(self, offloaded: list[_Offloaded], slots: Tensor) -> None:
-        contents = torch.stack([cast(Tensor, page.contents) for page in offloaded])
-        self.data[:, slots] = contents.to(self.data.device).transpose(0, 1)
+    def end_batch(self) -> None:
+        self._batch = ()
+        while self._freed_in_batch:
+            self._free_slots.push(self._freed_in_batch.pop())
+
+    def is_parked(self, pages: "Pages") -> bool:
+        return self.pages_parked > 0 and len(self._absent(pages.unplaced)) > 0
+
+    def fetch(self, pages: "Pages") -> bool:
+        """Says that a list will soon be used, and starts to bring it back. False if only active lists have the room."""
+        pages.use(self._clock())
+        if self.pages_parked and len(absent := self._absent(pages.unplaced)):
+            if not self._make_room(len(absent), [pages, *self._batch], spare_active=True):
+                return False
+            self._bring(absent)
+        return True
+
+    def arrival(self, pages: "Pages") -> Future[None] | None:
+        """The move that is bringing a list back, if any."""
+        if not (self._moves and len(pages.unplaced)):
+            return None
+        return self._move_for(self._slots[pages.unplaced].clip(min=SCRATCH_SLOT))
+
+    def _absent(self, ids: Ids) -> Ids:
+        absent: Ids = ids[self._slots[ids] == NOWHERE]
+        return np.unique(absent) if (self._refcounts[absent] > 1).any() else absent
+
+    def _bring(self, absent: Ids) -> None:
+        self._slots[absent] = self._free_slots.pop(len(absent))
+        if self.pages_parked and len(parked := absent[self._places[absent] != NOWHERE]):
+            self.pages_parked -= len(parked)
+            self._start(self._host.read, parked)
+
+    def _make_room(self, count: int, kept: Sequence["Pages"], *, spare_active: bool) -> bool:
+        if count > self._free_slots.size:
+            staying = set(kept)
+            for pages in self._victims(spare_active):
+                if pages not in staying:
+                    self._park(self._give_up(pages, staying))
+                if count <= self._free_slots.size:
+                    break
+        return count <= self._free_slots.size
+
+    def _victims(self, spare_active: bool) -> Iterator["Pages"]:
+        """Calls take turns, so the list used last is needed last. Parking the same ones spares the host's memory."""
+        now = self._clock()
+
+        def is_cold(pages: Pages) -> bool:
+            return now - pages.used_at > _COLD_SECONDS
+
+        yield from list(takewhile(is_cold, self._resting))
+        yield from [pages for pages in reversed(self._resting) if pages.was_parked]
+        yield from list(reversed(self._resting))
+        idle = filter(self._is_worth_parking, [each for each in self._lists if now - each.used_at > _ACTIVE_SECONDS])
+        yield from sorted(idle, key=lambda pages: (not is_cold(pages), not pages.was_parked, -pages.used_at))
+        if not spare_active:  # twice, since a list gives up its own pages before those that it shares
+            yield from 2 * sorted(self._lists, key=attrgetter("used_at"))
+
+    def _is_worth_parking(self, pages: "Pages") -> bool:
+        return not pages.is_parked and len(pages.ids) >= self._host.block_pages
+
+    def _give_up(self, pages: "Pages", kept: set["Pages"]) -> Ids:
+        """The pages on the device that parking a list takes."""
+        ids = pages.ids[self._slots[pages.ids] != NOWHERE]
+        pages.slots, pages.is_parked, pages.was_parked = _NO_IDS, True, True
+        self._resting.pop(pages, None)
+        if len(own := ids[self._refcounts[ids] == 1]) or not len(ids):
+            return own
+        for other in self._lists.keys() - kept:
+            other.slots = _NO_IDS
+        return ids[~np.isin(ids, np.concatenate([each.ids for each in kept]), kind="table")]
+
+    def _park(self, ids: Ids) -> None:
+        places = self._places[ids]
+        copied, new = ids[places != NOWHERE], ids[places == NOWHERE]
+        self._vacate(copied)
+        if len(new):
+            if not (self.pages_moved or self.pinned_pages):
+                logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
+            self._drop_spare_copies(self._host.blocks_lacking(len(new)))
+            self._places[new] = self._host.allocate(len(new), int(self._places[copied[-1]]) if len(copied) else NOWHERE)
+            self._start(self._host.write, new)
+            self._vacate(new)  # last, so that these slots go to the fetch that follows the move, and not to a batch
+
+    def _vacate(self, ids: Ids) -> None:
+        self._free_slots.push(self._slots[ids])
+        self._slots[ids] = NOWHERE
+        self.pages_parked += len(ids)
+
+    def _drop_spare_copies(self, blocks: int) -> None:
+        """Empties blocks on the host whose pages are all on the device too. The search is slow, so it takes extra."""
+        if blocks:
+            ids = np.flatnonzero(self._places != NOWHERE)
+            of_page = self._places[ids] // self._host.block_pages
+            spare = np.setdiff1d(of_page, of_page[self._slots[ids] == NOWHERE])[: blocks + _EXTRA_BLOCKS]
+            dropped = ids[np.isin(of_page, spare)]
+            self._host.free(self._places[dropped])
+            self._places[dropped] = NOWHERE
+
+    def _start(self, move: Callable[[Ids, Ids], Future[None]], ids: Ids) -> None:
+        self._move_count += 1
+        self._moves[self._move_count] = move(self._places[ids], self._slots[ids])
+        self._last_move[self._slots[ids]] = self._move_count
+        self.pages_moved += len(ids)
+
+    def _move_for(self, slots: Ids) -> Future[None] | None:
+        """Moves end in the order in which they started, so the last one stands for all."""
+        self._moves = {number: move for number, move in self._moves.items() if not move.done()}
+        return self._moves.get(int(self._last_move[slots].max(initial=0))) if self._moves else None
 
     def _allocate(self, count: int) -> Ids:
         if count > self._free_ids.size:
             known, more = len(self._refcounts), max(count, self.capacity)
             self._refcounts = np.concatenate([self._refcounts, np.zeros(more, np.int32)])
-            self._slots = np.concatenate([self._slots, np.full(more, _UNPLACED, np.int32)])
-            self._used_at = np.concatenate([self._used_at, np.zeros(more)])
+            self._slots = np.concatenate([self._slots, np.full(more, NOWHERE, np.int32)])
+            self._places = np.concatenate([self._places, np.full(more, NOWHERE, np.int32)])
             self._free_ids.push(np.arange(known, known + more, dtype=np.int32))
         ids = self._free_ids.pop(count)
         self._refcounts[ids] = 1
@@ -171,13 +251,13 @@ class PagePool:
             return
         self._refcounts[ids] -= 1
         unused = ids[self._refcounts[ids] == 0]
-        slots = self._slots[unused]
-        self._free_slots.push(slots[slots != _UNPLACED])
-        self._slots[unused] = _UNPLACED
+        slots, places = self._slots[unused], self._places[unused]
+        (self._freed_in_batch.append if self._batch else self._free_slots.push)(slots[slots != NOWHERE])
+        if (copied := places != NOWHERE).any():
+            self.pages_parked -= int((copied & (slots == NOWHERE)).sum())
+            self._host.free(places[copied])
+        self._slots[unused] = self._places[unused] = NOWHERE
         self._free_ids.push(unused)
-        if self._offloaded:
-            for page in unused.tolist():
-                self._offloaded.pop(page, None)
 
 
 class Pages:
@@ -185,29 +265,57 @@ class Pages:
 
     def __init__(self, pool: PagePool, ids: Ids) -> None:
         self.pool = pool
-        self.ids = ids  # replaced and never written to, so forks may share the array
+        self._set(ids)
+        # The pool's notes. `slots` are those of the first pages, so a step looks up only the pages that it adds.
+        self.slots, self.used_at = _NO_IDS, -math.inf
+        self.is_parked = self.was_parked = False
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def unplaced(self) -> Ids:
+        return self.ids[len(self.slots) :]
+
+    def use(self, now: float) -> None:
+        self.used_at, self.is_parked = now, False
+        self.pool._resting.pop(self, None)
+
+    def rest(self) -> None:
+        """Says that the list will not be used for a while, so it may be parked."""
+        if self.pool._is_worth_parking(self):
+            self.pool._resting[self] = None
+
     def grow(self, count: int) -> None:
         """Appends new pages, whose contents are undefined until a stage writes them."""
-        self.ids = np.concatenate([self.ids, self.pool._allocate(count)])
+        self._set(np.concatenate([self.ids, self.pool._allocate(count)]))
 
     def fork(self, start: int = 0, stop: int | None = None) -> "Pages":
         """A second list of the same pages. Nothing is copied."""
-        return Pages(self.pool, self.pool._hold(self.ids[start:stop]))
+        fork = Pages(self.pool, self.pool._hold(self.ids[start:stop]))
+        fork.used_at = self.used_at
+        return fork
 
     def splice(self, start: int, stop: int, replacement: "Pages | None" = None) -> None:
         """Drops positions [start, stop) and moves in the pages of `replacement`, which is left empty."""
         moved = _NO_IDS
         if replacement is not None:
-            moved, replacement.ids = replacement.ids, _NO_IDS
+            moved, replacement.slots = replacement.ids, _NO_IDS
+            replacement._set(_NO_IDS)
         self.pool._drop(self.ids[start:stop])
-        self.ids = np.concatenate([self.ids[:start], moved, self.ids[stop:]])
+        self._set(np.concatenate([self.ids[:start], moved, self.ids[stop:]]))
+        self.slots = self.slots[:start]
 
     def truncate(self, length: int) -> None:
         self.splice(length, len(self))
 
     def clear(self) -> None:
         self.truncate(0)
+
+    def _set(self, ids: Ids) -> None:
+        self.ids = ids  # replaced and never written to, so forks may share the array
+        if len(ids):
+            self.pool._lists[self] = None
+        else:
+            self.pool._lists.pop(self, None)
+            self.pool._resting.pop(self, None)

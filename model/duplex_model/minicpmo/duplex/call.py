@@ -5,10 +5,10 @@ Each method submits work to the scheduler and awaits it, so concurrent calls sha
 
 import codecs
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +23,7 @@ from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.processing.prompt import frame_tokens, input_usage, labelled, text_tokens
 from duplex_model.minicpmo.processing.tokenizer import AUDIO
 from duplex_model.minicpmo.runtime.audio_stream import AudioStream, encode_clips
-from duplex_model.minicpmo.runtime.llm import FeedResult, Sampling
+from duplex_model.minicpmo.runtime.llm import FeedResult, Guess, Sampling
 from duplex_model.minicpmo.runtime.memory import PROMPT_COPY_TOKENS
 from duplex_model.minicpmo.runtime.stages import PROMPT_SECONDS, UNIT_SECONDS, Job
 from duplex_model.minicpmo.settings import DuplexSettings
@@ -41,12 +41,21 @@ Steer = Callable[[int, int, int], int]
 _Phase = Literal["new", "between units", "prefilled", "busy", "failed", "closed"]
 
 
+class _FedGuess(NamedTuple):
+    """`<|speak|>` was fed with the unit's input, since it nearly always comes first within a turn."""
+
+    result: FeedResult
+    history: tuple[int, ...]  # that its sampling assumed
+    rng_before: Mapping[str, Any]
+
+
 @dataclass
 class _OpenUnit:
     job: Job
     rng: np.random.Generator
     input_tokens: list[int] = field(default_factory=list)
     last: FeedResult | None = None
+    guess: _FedGuess | None = None  # until it is taken or dropped
     generated: list[int] = field(default_factory=list)
     spoken: list[int] = field(default_factory=list)
     hidden: list[Tensor] = field(default_factory=list)  # one for each spoken token
@@ -88,7 +97,7 @@ class DuplexCapability:
 
     @property
     def context_tokens(self) -> int:
-        return len(self._state.context)
+        return len(self._state.context) - (self._phase == "prefilled" and self._unit.guess is not None)
 
     async def prepare(
         self,
@@ -155,6 +164,8 @@ class DuplexCapability:
                 early = state.units < self._settings.force_listen_count and not (force_speak or state.turn_open)
                 forced = force_listen or early
                 terminator, stop = (vocabulary.listen, "forced_listen") if forced else await self._decode(force_speak)
+            self._drop_guess()
+            state.context.pages.rest()
 
             # A turn's last words are spoken even if `listen` follows them.
             listening = terminator == vocabulary.listen and not unit.end_of_turn
@@ -287,6 +298,7 @@ class DuplexCapability:
             context.prompt.truncate(len(self._state.prefix))
             await job.feed(context.prompt, 0, [*marker, *eviction.previous, *self._suffix])
         await job.evict(context, eviction)
+        context.pages.rest()
         self.has_evicted = True
         self._runtime.trims[f"{self._settings.sliding_window_mode}_window"] += 1
 
@@ -296,37 +308,57 @@ class DuplexCapability:
         ahead = min(max(0, ahead), _AHEAD_SECONDS)
         rng = np.random.default_rng([self._settings.seed, self._state.units])
         self._unit = _OpenUnit(Job(self._runtime, UNIT_SECONDS + ahead), rng)
+        self._runtime.scheduler.prefetch(self._state.context.pages)
 
     async def _feed_input(self, tokens: list[int], embeddings: list[Tensor]) -> None:
         """Feeds the previous unit's closing tokens and this unit's input in one pass, and samples the first token."""
         unit, context = self._unit, self._state.context
         unit.input_tokens = [self._vocabulary.unit_start, *tokens]
+        sampling, guess, rng_before = self._sampling(self._state.history), None, unit.rng.bit_generator.state
+        if self._state.turn_open and self._settings.max_new_speak_tokens_per_chunk > 2:
+            guess = Guess(self._vocabulary.speak, self._sampling(self._history_with(self._vocabulary.speak)))
         with unit.job.timed("prefill"):
             tokens = [*context.pending, *unit.input_tokens]
-            unit.last = await unit.job.feed(context.pages, context.offset, tokens, embeddings, self._sampling())
+            unit.last = await unit.job.feed(context.pages, context.offset, tokens, embeddings, sampling, guess)
+        if guess and unit.last.guessed:
+            unit.guess = _FedGuess(unit.last.guessed, tuple(guess.sampling.history), rng_before)
         context.pending = ()
         unit.job.record(prefill_logits=unit.last.logits)
 
     async def _feed_generated(self, token: int, *, sample: bool) -> Tensor:
-        unit, context = self._unit, self._state.context
-        unit.last = await unit.job.feed(
-            context.pages, context.offset, [token], sampling=self._sampling() if sample else None
-        )
+        unit, context, history = self._unit, self._state.context, self._state.history
+        if unit.guess and (token, history) == (self._vocabulary.speak, unit.guess.history):
+            unit.last, unit.guess = unit.guess.result, None
+        else:
+            self._drop_guess()
+            sampling = self._sampling(history) if sample else None
+            unit.last = await unit.job.feed(context.pages, context.offset, [token], sampling=sampling)
         unit.generated.append(token)
         unit.job.record(hidden=unit.last.hidden)
         return unit.last.hidden
 
-    def _sampling(self) -> Sampling:
-        return Sampling(self._params, self._state.history, (1 - self._unit.rng.random(2)).tolist())
+    def _drop_guess(self) -> None:
+        """Leaves the context and the random draws as they would be without it."""
+        unit, pages = self._unit, self._state.context.pages
+        if unit.guess:
+            pages.truncate(len(pages) - 1)
+            unit.rng.bit_generator.state, unit.guess = unit.guess.rng_before, None
+
+    def _sampling(self, history: Sequence[int]) -> Sampling:
+        return Sampling(self._params, history, (1 - self._unit.rng.random(2)).tolist())
+
+    def _history_with(self, token: int) -> tuple[int, ...]:
+        size = self._settings.text_repetition_window_size
+        return (*self._state.history, token)[-size:] if size else ()
 
     def _next_token(self, slot: int) -> int:
         state, last = self._state, self._unit.last
         assert last is not None
         assert last.pick is not None
-        token, size = last.pick.token, self._settings.text_repetition_window_size
-        if last.pick.in_history and size:
-            state.history = (*state.history, token)[-size:]
-        return self._steer(state.units, slot, token) if self._steer else token
+        token = self._steer(state.units, slot, last.pick.token) if self._steer else last.pick.token
+        if last.pick.in_history:
+            state.history = self._history_with(token)
+        return token
 
     def _text(self) -> str:
         data = self._state.unfinished + self._vocabulary.to_bytes(self._unit.spoken)

@@ -23,6 +23,7 @@ from duplex_model.minicpmo.loading import quantisation
 from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
+from duplex_model.minicpmo.loading.host import measure_host
 from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
 from duplex_model.minicpmo.loading.whisper import WhisperFiles
 from duplex_model.minicpmo.nn.networks import Networks
@@ -33,7 +34,7 @@ from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.processing.voice_prompt import Frontend, VoiceFrontend
 from duplex_model.minicpmo.runtime.llm import MANY_CALLS
-from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, MemoryPlan, Planner, Pools
+from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, Host, MemoryPlan, Planner, Pools
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
 from duplex_model.options import DEFAULT_RECOGNISER
@@ -269,6 +270,7 @@ class Loader:
             weight_bytes,
             partial(_working_bytes, device),
             token2wav_bytes if files else None,
+            measure_host(device, options.host_memory) if device.type == "cuda" else Host(),
         )
 
     def _plan(self, planner: Planner) -> MemoryPlan:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT
+from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, Ids
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT, Ids
 
 T = TypeVar("T")
 Padding = Mapping[str, NDArray[Any] | Tensor]
@@ -56,12 +56,13 @@ class _Bucket(Generic[T]):
 
     def __init__(self, thread: StageThread, function: Callable[..., T], padding: Padding) -> None:
         self._function = function
-        self._padding = {name: pad for name, pad in padding.items() if isinstance(pad, np.ndarray)}
+        on_host = {name: pad for name, pad in padding.items() if isinstance(pad, np.ndarray)}
+        self._padding = dict(sorted(on_host.items(), key=lambda item: item[1].nbytes))
         self._inputs = {name: pad for name, pad in padding.items() if isinstance(pad, Tensor)}
         self._filled = dict.fromkeys(self._padding, 0)
         self._replay: tuple[torch.cuda.CUDAGraph, T] | None = None
 
-        # All host inputs share one buffer, so that a batch costs one transfer.
+        # All host inputs share one buffer, so that a batch costs one transfer. That ends within the largest of them.
         sizes = [-(-pad.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for pad in self._padding.values()]
         self._host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=thread.stream is not None)
         self._device = self._host.to(thread.device)
@@ -73,7 +74,9 @@ class _Bucket(Generic[T]):
             self._staged[name][...] = pad
             dtype = torch.from_numpy(self._staged[name]).dtype
             self._inputs[name] = self._device[span].view(dtype).view(pad.shape)
+            self._largest, self._largest_start = name, start
             start += size
+        self._device.copy_(self._host)
 
         if thread.stream is not None:
             self.run({})  # compiles kernels and picks algorithms, neither of which a capture allows
@@ -90,6 +93,7 @@ class _Bucket(Generic[T]):
             self._replay = graph, outputs
 
     def run(self, inputs: Mapping[str, Any]) -> T:
+        changed_rows = max(self._filled[self._largest], len(inputs.get(self._largest, ())))
         for name, value in inputs.items():
             if name in self._staged:
                 staged, rows = self._staged[name], len(value)
@@ -100,7 +104,8 @@ class _Bucket(Generic[T]):
                 self._filled[name] = rows
             elif value:
                 torch.cat(list(value), out=self._inputs[name][: sum(map(len, value))])
-        self._device.copy_(self._host, non_blocking=True)
+        end = self._largest_start + self._staged[self._largest][:changed_rows].nbytes
+        self._device[:end].copy_(self._host[:end], non_blocking=True)
         if self._replay is None:
             return self._function(**self._inputs)
         graph, outputs = self._replay

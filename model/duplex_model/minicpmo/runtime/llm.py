@@ -1,8 +1,9 @@
 """The language-model stage. Prefills and decode steps of different calls share one pass over the weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, Ids, PagePool, Pages
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT, Ids
+from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.kernels.plain import narrow, rotate
 from duplex_model.minicpmo.nn.decoder import LanguageModel
@@ -22,7 +24,7 @@ MAX_FEED_TOKENS = 512
 CHAT_TOKENS = 8192
 MAX_HISTORY_TOKENS = 1024
 _TOKEN_SIZES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
-_ROW_SIZES = (1, 4, 16, 64)
+_ROW_SIZES = (1, 2, 4, 16, 64)
 MANY_CALLS = 160  # beyond this, 64 rows a batch cannot keep up with their steps
 _CANDIDATES = 128
 _NARROW_TOP_K = 100  # leaves room among the candidates for ties
@@ -43,6 +45,13 @@ class Pick(NamedTuple):
     in_history: bool  # it counts for the repetition penalty
 
 
+class Guess(NamedTuple):
+    """A token that is fed too, in case it is the one sampled. If it is not, the caller drops its page."""
+
+    token: int
+    sampling: Sampling  # of the token after it
+
+
 @dataclass(frozen=True)
 class Feed:
     pages: Pages
@@ -50,6 +59,11 @@ class Feed:
     tokens: Sequence[int]
     embeddings: Sequence[Tensor] = ()  # together, one row for each AUDIO or IMAGE
     sampling: Sampling | None = None
+    guess: Guess | None = None  # with a `sampling`
+
+    @property
+    def all_tokens(self) -> Sequence[int]:
+        return [*self.tokens, self.guess.token] if self.guess else self.tokens
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class FeedResult:
     hidden: Tensor  # [1, width], of the last token
     pick: Pick | None = None
     logits: Tensor | None = None  # only when tracing
+    guessed: "FeedResult | None" = None  # what feeding the guess gave
 
 
 class LanguageStage:
@@ -86,7 +101,7 @@ class LanguageStage:
         self._model, self.longest, self._trace = model, longest, trace
         self._tile_rows = TILE_ROWS * config.key_heads // config.heads
         self._sampler = TextSampler(vocabulary, device)
-        row_sizes = sizes_up_to(max_calls, _ROW_SIZES) + [128] * (max_calls > MANY_CALLS)
+        row_sizes = sizes_up_to(2 * max_calls, _ROW_SIZES) + [128] * (max_calls > MANY_CALLS)
         self._rows = row_sizes[-1]
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
         # Passes from one graph to the next.
@@ -102,7 +117,8 @@ class LanguageStage:
     def cost(self, request: Feed | RopeShift) -> tuple[int, int, int]:
         if isinstance(request, RopeShift):
             return 1, 0, 2 * len(request.source)
-        return 1, len(request.tokens), len(request.pages) + len(request.tokens)
+        tokens = len(request.all_tokens)
+        return 2 if request.guess else 1, tokens, len(request.pages) + tokens
 
     def plan(self, batch: Sequence[Feed | RopeShift]) -> Callable[[], list[FeedResult | None]]:
         order = [i for i, request in enumerate(batch) if isinstance(request, Feed) and request.sampling]
@@ -110,7 +126,7 @@ class LanguageStage:
         feeds = [request for i in order if isinstance(request := batch[i], Feed)]
         shifts = [request for request in batch if isinstance(request, RopeShift)]
         for feed in feeds:
-            feed.pages.grow(len(feed.tokens))
+            feed.pages.grow(len(feed.all_tokens))
         for shift in shifts:
             shift.target.grow(len(shift.source))
         slots = self.pool.place([feed.pages for feed in feeds] + [p for s in shifts for p in (s.source, s.target)])
@@ -128,9 +144,14 @@ class LanguageStage:
 
     def _feed(self, feeds: Sequence[Feed], slots: Sequence[Ids]) -> list[FeedResult]:
         """The feeds that sample a token must come first."""
-        counts = [len(feed.tokens) for feed in feeds]
+        fed = [feed.all_tokens for feed in feeds]
+        counts = list(map(len, fed))
         ends = [feed.offset + len(mine) for feed, mine in zip(feeds, slots, strict=True)]
-        tokens = np.array([token for feed in feeds for token in feed.tokens])
+        tokens = np.array([token for some in fed for token in some])
+        last_rows, samplings = [], []
+        for feed, stop in zip(feeds, accumulate(counts), strict=True):
+            last_rows += [stop - 2, stop - 1] if feed.guess else [stop - 1]
+            samplings += filter(None, [feed.sampling, feed.guess and feed.guess.sampling])
         self._forward.run(
             len(tokens),
             words=self._model.embeddings.rows(tokens.clip(min=0)),
@@ -139,20 +160,23 @@ class LanguageStage:
                 position for end, count in zip(ends, counts, strict=True) for position in range(end - count, end)
             ],
             embeddings=[part for feed in feeds for part in feed.embeddings],
-            last_rows=np.cumsum(counts) - 1,
+            last_rows=last_rows,
             **lay_out(slots, counts, self._tile_rows, causal=True),
         )
-        hidden = self._last[: len(feeds)].clone().split(1)
-        samplings = [feed.sampling for feed in feeds if feed.sampling]
-        if not samplings:
-            return [FeedResult(state) for state in hidden]
-        few = all(each.params.temperature == 0 or 0 < each.params.top_k <= _NARROW_TOP_K for each in samplings)
-        graphs = self._pick_narrow if few else self._pick_wide
-        picks, logits = graphs.run(len(samplings), **self._pack_samplings(samplings))
-        answered = [
-            FeedResult(hidden[i], Pick(token, bool(in_history)), logits[i].clone() if self._trace else None)
-            for i, (token, in_history) in enumerate(picks.tolist()[: len(samplings)])
-        ]
+        results = iter(self._sample(self._last[: len(last_rows)].clone().split(1), samplings))
+        return [replace(next(results), guessed=next(results)) if feed.guess else next(results) for feed in feeds]
+
+    def _sample(self, hidden: Sequence[Tensor], samplings: Sequence[Sampling]) -> list[FeedResult]:
+        """A result for each of `hidden`. The first of them have `samplings`."""
+        answered = []
+        if samplings:
+            few = all(each.params.temperature == 0 or 0 < each.params.top_k <= _NARROW_TOP_K for each in samplings)
+            graphs = self._pick_narrow if few else self._pick_wide
+            picks, logits = graphs.run(len(samplings), **self._pack_samplings(samplings))
+            answered = [
+                FeedResult(hidden[i], Pick(token, bool(in_history)), logits[i].clone() if self._trace else None)
+                for i, (token, in_history) in enumerate(picks.tolist()[: len(samplings)])
+            ]
         return answered + [FeedResult(state) for state in hidden[len(samplings) :]]
 
     def _pack_samplings(self, samplings: Sequence[Sampling]) -> dict[str, NDArray[Any]]:

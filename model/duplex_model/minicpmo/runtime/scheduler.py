@@ -10,11 +10,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 from duplex_model.fairness import CALLER, Caller
-from duplex_model.minicpmo.cache.pages import PagePool
+from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.runtime.graphs import StageThread
 
 _HUNG_S = {"cuda": 15, "cpu": 300}
@@ -64,6 +65,7 @@ class Scheduler:
         self._running: dict[StageThread, int] = {}  # the seconds for which each batch has been in flight
         self._live_requests, self._latest_live = 0, (Caller(), -math.inf)
         self._next_slice_at: dict[Caller, float] = {}
+        self._fetching = asyncio.Lock()
 
     def take_batches(self) -> dict[str, Counter[int]]:
         batches, self._batches = self._batches, defaultdict(Counter)
@@ -100,6 +102,21 @@ class Scheduler:
         self._next_slice_at = {other: at for other, at in self._next_slice_at.items() if at > clock()}
         self._next_slice_at[caller] = clock() + _REST * (clock() - began)
         return result
+
+    def prefetch(self, pages: Pages) -> None:
+        """Starts to bring a parked list back, unless others are waiting for room."""
+        if not (self._fetching.locked() and pages.pool.is_parked(pages)):
+            pages.pool.fetch(pages)
+
+    async def fetch(self, pages: Pages, deadline: float) -> None:
+        """Waits for a parked list, so that no batch has to. Until the deadline, calls in mid-unit keep their room."""
+        pool = pages.pool
+        if pool.is_parked(pages):
+            async with self._fetching:
+                while not pool.fetch(pages) and time.monotonic() < deadline:  # noqa: ASYNC110
+                    await asyncio.sleep(_STEP_GAP_S)
+        if move := pool.arrival(pages):
+            await asyncio.shield(asyncio.wrap_future(move))
 
     def _others_are_working(self, caller: Caller, now: float) -> bool:
         latest, at = self._latest_live
@@ -154,9 +171,7 @@ class Scheduler:
         self._running[stage.thread] = 0
         try:
             work = stage.plan([queued.request for queued in batch])
-            for move in [move for pool in stage.pools.values() for move in pool.take_moves()]:
-                await stage.thread.run(move)
-            results = await stage.thread.run(work)
+            results = await stage.thread.run(partial(after_moves, stage, work))
         except Exception as error:  # only the calls of this batch fail, and the stage goes on
             _fail(batch, error)
         else:
@@ -165,6 +180,14 @@ class Scheduler:
                     queued.result.set_result(result)
         finally:
             del self._running[stage.thread]
+            for pool in stage.pools.values():
+                pool.end_batch()
+
+
+def after_moves(stage: Stage[Request, Result], work: Callable[[], Sequence[Result]]) -> Sequence[Result]:
+    for pool in stage.pools.values():
+        pool.wait()
+    return work()
 
 
 def _fail(batch: list[_Queued[Request, Result]], error: Exception) -> None:

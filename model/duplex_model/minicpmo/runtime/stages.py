@@ -22,6 +22,7 @@ from duplex_model.minicpmo.runtime.llm import (
     MAX_FEED_TOKENS,
     Feed,
     FeedResult,
+    Guess,
     LanguageStage,
     RopeShift,
     Sampling,
@@ -74,7 +75,14 @@ class Runtime:
         self.llm = LanguageStage(
             networks.llm,
             vocabulary,
-            pool(plan.pools.llm_pages, llm.layers, llm.page_shape, cache_dtype),
+            PagePool(
+                plan.pools.llm_pages,
+                llm.layers,
+                llm.page_shape,
+                cache_dtype,
+                networks.device,
+                pinned_pages=plan.pools.pinned_pages,
+            ),
             plan.calls,
             longest=min(max(window_tokens, CHAT_TOKENS) + MAX_UNIT_TOKENS, plan.pools.llm_pages),
             trace=trace,
@@ -97,8 +105,12 @@ class Runtime:
     def vitals(self) -> dict[str, float]:
         """Raises after a CUDA fault or a hang, from which a process cannot recover."""
         self.scheduler.check_progress()
-        vitals = {f"{name}_pool_share": pool.pages_in_use / pool.capacity for name, pool in self.pools.items()}
-        vitals["pages_moved"] = sum(pool.pages_moved for pool in self.pools.values())
+        for pool in self.pools.values():
+            pool.check()
+        vitals = {f"{name}_pool_share": pool.share_in_use for name, pool in self.pools.items()}
+        vitals["pages_moved"] = sum(pool.pages_moved for pool in self.pools.values() if not pool.pinned_pages)
+        if self.llm.pool.pinned_pages:
+            vitals["parking_bytes_moved"] = self.llm.pool.pages_moved * self.llm.pool.page_bytes
         vitals |= {f"{name}_trims": count for name, count in self.trims.items()}
         if self.speech:
             vitals["token2wav_trims"] = self.speech.token2wav.trims
@@ -142,6 +154,7 @@ class Job:
         tokens: Sequence[int],
         embeddings: Sequence[Tensor] = (),
         sampling: Sampling | None = None,
+        guess: Guess | None = None,
     ) -> FeedResult:
         """Feeds the language model. A long input goes in slices, so that other calls' steps run in between."""
         waiting, stage, scheduler = list(embeddings), self.runtime.llm, self.runtime.scheduler
@@ -152,7 +165,9 @@ class Job:
             some = tokens[start : start + size]
             last = start + size >= len(tokens)
             given = waiting if last else take_rows(waiting, sum(token < 0 for token in some))
-            fed = await submit(stage, Feed(pages, offset, some, given, sampling if last else None), self.deadline)
+            await scheduler.fetch(pages, self.deadline)
+            request = Feed(pages, offset, some, given, sampling, guess) if last else Feed(pages, offset, some, given)
+            fed = await submit(stage, request, self.deadline)
         assert fed is not None
         return fed
 
@@ -176,6 +191,7 @@ class Job:
             context.pending = ()
         shifted = context.prompt.pool.new()
         try:
+            await self.runtime.scheduler.fetch(context.prompt, self.deadline)
             await self.run(self.runtime.llm, RopeShift(context.prompt, shifted, context.prompt_position(eviction)))
             context.evict(eviction, shifted)
         finally:

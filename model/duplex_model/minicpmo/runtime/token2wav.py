@@ -111,7 +111,7 @@ def token2wav_pool_bytes(config: Token2WavConfig, steps: int, dtype: torch.dtype
 
 
 class Token2WavStage:
-    """The pools hold `speakers` turns and `voices` primed states of six-second voices. Others are offloaded.
+    """The pools hold `speakers` turns and `voices` primed states of six-second voices. Others are parked.
 
     A row that overflows in `model` is run again, alone, by `fallback`: the same weights in fp32.
     """

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, Ids, PagePool
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT, Ids
+from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.nn.token2wav.config import (
     CODE_FRAMES,

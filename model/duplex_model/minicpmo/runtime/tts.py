@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool, Pages
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT
+from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.decoder import SpeechModel
 from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeParams, CodeSampler, draw

@@ -1,12 +1,17 @@
+from collections import deque
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from duplex_model.minicpmo.cache import host
 from duplex_model.minicpmo.cache.context import Context, KeptUnit, Window
-from duplex_model.minicpmo.cache.pages import SCRATCH_SLOT, PagePool
+from duplex_model.minicpmo.cache.host import SCRATCH_SLOT
+from duplex_model.minicpmo.cache.pages import PagePool
 
 CAPACITY = 12
 
@@ -17,32 +22,92 @@ def small_pool(**options):
 
 def place(pages):
     (slots,) = pages.pool.place([pages])
-    for move in pages.pool.take_moves():
-        move()
+    pages.pool.wait()
+    pages.pool.end_batch()
     return slots
 
 
-class PagesAgainstLists(RuleBasedStateMachine):
-    """Each page is stamped when it is made, and must read back the same through forks, cuts and offloading."""
+class LateMover:
+    """Carries out a move, and those before it, only when it is told to or waited for."""
 
     def __init__(self):
-        super().__init__()
-        self.pool, self.stamp = small_pool(), 0
-        self.lists = [(self.pool.new(), [])]
+        self.waiting = deque()
+
+    def submit(self, run):
+        future = Future()
+        future.result = lambda: [self.step() for _ in iter(future.done, True)]
+        self.waiting.append((run, future))
+        return future
+
+    def step(self):
+        run, future = self.waiting.popleft()
+        future.set_result(run())
+
+
+class PagesAgainstLists(RuleBasedStateMachine):
+    """Each page is stamped when it is made, and must read back the same through forks, cuts and parking.
+
+    A batch reads and writes only when it ends, and moves happen at any time after they start.
+    """
+
+    @initialize(pinned_pages=st.sampled_from([0, 9, 60]))
+    def start(self, pinned_pages):
+        self.mover, self.patch, self.now = LateMover(), pytest.MonkeyPatch(), 0
+        self.patch.setattr(host, "_mover", lambda device: (self.mover, []))
+        self.patch.setattr(host, "_LEAST_BLOCKS", 4)
+        self.pool, self.stamp = small_pool(pinned_pages=pinned_pages, clock=lambda: self.now), 0
+        self.lists, self.batch = [(self.pool.new(), []) for _ in range(3)], None
 
     def one(self, data):
-        return self.lists[data.draw(st.integers(0, len(self.lists) - 1))]
+        """Not the batch's list, whose owner is waiting."""
+        return data.draw(st.sampled_from([each for each in self.lists if not self.batch or each is not self.batch[0]]))
 
     @rule(data=st.data())
-    def grow(self, data):
-        pages, stamps = self.one(data)
+    def begin_batch(self, data):
+        self.end_batch()
+        pages, stamps = each = self.one(data)
         count = data.draw(st.integers(0, CAPACITY - len(pages)))
         pages.grow(count)
-        new = list(range(self.stamp, self.stamp + count))
-        slots = place(pages)
-        self.pool.data[:, slots[len(stamps) :], 0] = torch.tensor(new, dtype=torch.float32)
+        (slots,) = self.pool.place([pages])
+        assert SCRATCH_SLOT not in slots
+        self.batch = each, slots, list(stamps), list(range(self.stamp, self.stamp + count))
+        stamps += self.batch[-1]
         self.stamp += count
-        stamps += new
+
+    @rule()
+    def end_batch(self):
+        if self.batch:
+            (_, slots, old, new), self.batch = self.batch, None
+            self.pool.wait()
+            self.pool.data[:, slots[len(old) :], 0] = torch.tensor(new, dtype=torch.float32)
+            assert self.pool.data[:, slots, 0].tolist() == [old + new] * 2
+            self.pool.end_batch()
+
+    @precondition(lambda self: self.batch)
+    @rule()
+    def hang_up_in_mid_batch(self):
+        (pages, stamps), slots, old, new = self.batch
+        pages.clear()
+        stamps.clear()
+        self.batch = self.batch[0], slots[len(old) :], [], new  # what it reads no longer matters
+
+    @rule(data=st.data())
+    def fetch(self, data):
+        pages, stamps = self.one(data)
+        if self.pool.fetch(pages) and data.draw(st.booleans()):
+            if move := self.pool.arrival(pages):
+                move.result()
+            assert self.pool.data[0, self.pool._slots[pages.ids], 0].tolist() == stamps
+
+    @rule(data=st.data(), seconds=st.sampled_from([0, 1, 5]))
+    def rest(self, data, seconds):
+        self.one(data)[0].rest()
+        self.now += seconds
+
+    @precondition(lambda self: self.mover.waiting)
+    @rule()
+    def move(self):
+        self.mover.step()
 
     @precondition(lambda self: len(self.lists) < 6)
     @rule(data=st.data(), start=st.integers(0, CAPACITY))
@@ -56,24 +121,24 @@ class PagesAgainstLists(RuleBasedStateMachine):
         pages.splice(start, start + count)
         del stamps[start : start + count]
 
-    @rule(data=st.data())
-    def read(self, data):
-        pages, stamps = self.one(data)
-        slots = place(pages)
-        assert SCRATCH_SLOT not in slots
-        assert self.pool.data[:, slots, 0].tolist() == [stamps, stamps]
-
     @invariant()
     def only_named_pages_are_in_use(self):
         named = len({stamp for _, stamps in self.lists for stamp in stamps})
         assert self.pool.pages_in_use == named
-        assert self.pool.pages_offloaded >= named - CAPACITY
+        assert self.pool.pages_parked >= named - CAPACITY
 
     def teardown(self):
-        for pages, _ in self.lists:
-            pages.clear()
-        assert (self.pool.pages_in_use, self.pool.pages_offloaded) == (0, 0)
-        assert len(set(self.pool.place([self.pool.new(CAPACITY)])[0])) == CAPACITY
+        try:
+            self.end_batch()
+            for pages, stamps in self.lists:
+                slots = place(pages)
+                assert self.pool.data[0, slots, 0].tolist() == stamps
+                pages.clear()
+            assert (self.pool.pages_in_use, self.pool.pages_parked) == (0, 0)
+            assert len(self.pool._host._empty) == len(self.pool._host._blocks)
+            assert len(set(place(self.pool.new(CAPACITY)))) == CAPACITY
+        finally:
+            self.patch.undo()
 
 
 TestPagesAgainstLists = PagesAgainstLists.TestCase
@@ -87,7 +152,48 @@ def test_an_idle_calls_pages_make_way_for_those_of_live_calls():
     for now[0] in range(10, 20):
         for pages in live:
             place(pages)
-    assert pool.pages_moved == pool.pages_offloaded == 5
+    assert pool.pages_moved == pool.pages_parked == 7
+
+
+def test_calls_that_take_turns_move_little_more_than_they_must(monkeypatch):
+    """Of 40 sliding windows the device holds 25, and two are in use at a time. So at least 15.8 travel a second."""
+    now = [0.0]
+    monkeypatch.setattr(host, "_BLOCK_BYTES", 25)
+    pool = PagePool(25 * 380, 1, (1,), torch.uint8, torch.device("cpu"), pinned_pages=9000, clock=lambda: now[0])
+    calls = [pool.new(360 + index) for index in range(40)]
+    for second in range(30):
+        if second == 10:
+            pool.pages_moved = 0
+        for index, pages in enumerate(calls):
+            now[0] = second + index / 40
+            assert pool.fetch(pages)
+            pages.grow(2)
+            place(pages)
+            pages.splice(0, 40 * (len(pages) > 400))
+            calls[index - 1].rest()
+    assert 15 <= pool.pages_moved / 20 / 380 <= 1.25 * 15.8
+    assert len(pool._host._blocks) == 9000 / 25
+
+
+def test_a_fetch_takes_no_room_from_a_call_in_mid_unit():
+    pool = small_pool(clock=lambda: 0)
+    parked, busy = pool.new(8), pool.new(8)
+    for pages in (parked, busy):
+        place(pages)
+    assert not pool.fetch(parked)
+    busy.rest()
+    assert pool.fetch(parked)
+    assert (pool.is_parked(parked), pool.is_parked(busy)) == (False, True)
+
+
+def test_after_a_failed_move_no_batch_reads_the_pool():
+    pool = small_pool()
+    place(pool.new(8))
+    pool._host._new_block = lambda pinned: torch.empty(1, 5, 5)
+    with pytest.raises(RuntimeError, match="Pages were lost"):
+        place(pool.new(8))
+    with pytest.raises(RuntimeError, match="Pages were lost"):
+        place(pool.new(1))
 
 
 def test_a_batch_larger_than_the_pool_is_refused_and_harms_no_page():

@@ -23,7 +23,7 @@ from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.minicpmo.files import FULL_SIZE
 from duplex_model.minicpmo.loading import loader
 from duplex_model.minicpmo.runtime import stages
-from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, PROMPT_COPY_TOKENS, TOOL_PASS_TOKENS, Planner
+from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, PROMPT_COPY_TOKENS, TOOL_PASS_TOKENS, Host, Planner
 from tests.paths import TINY
 
 H100, H200 = int(79.1 * GIB), int(139.8 * GIB)
@@ -36,6 +36,7 @@ def gpu_loader(free=H100, capability=(9, 0), **options):
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
         patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         patch.setattr(loader, "_check_triton", lambda device: None)
+        patch.setattr(loader, "measure_host", lambda device, allowed_gib: Host())
         return loader.Loader(ModelOptions(**options), FULL_SIZE, torch.device("cuda", 0), weights=False)
 
 
@@ -61,6 +62,29 @@ def test_rounded_weights_fit_under_the_benchmarks_caps(options, calls):
     print(plan := gpu_loader(**options).plan)
     assert plan.calls >= calls
     assert plan.total_bytes <= options["gpu_memory"] * GIB
+
+
+def test_parking_adds_calls_as_far_as_the_link_and_the_hosts_memory_allow():
+    def calls(host_gib, link_gb_per_s, window=4000):
+        return replace(planner(window), host=Host(host_gib * GIB, link_gb_per_s * 1e9)).plan(H100, None, 512).calls
+
+    assert calls(0, 50) == calls(60, 0) < calls(8, 50) < calls(60, 25) < 112 <= calls(60, 50)
+    assert calls(60, 50, window=500) == calls(0, 0, window=500)
+
+
+@given(st.integers(23 * GIB, 100 * GIB), st.integers(0, 200 * GIB), st.floats(0, 1e11), st.floats(0, 1))
+def test_every_window_has_room_on_the_gpu_or_the_host_and_none_is_parked_needlessly(room, host_bytes, link, share):
+    alone, planning = planner(), replace(planner(), host=Host(host_bytes, link))
+    calls = max(1, round(share * planning.plan(room, None, 512).calls))
+    first = planning.plan(room, calls, 512)
+    for plan in (first, *planning.fallbacks(first)):
+        pools = plan.pools
+        assert plan.total_bytes <= room
+        assert pools.llm_pages - pools.tool_pages + pools.parked_pages >= calls * (4000 + PROMPT_COPY_TOKENS)
+        assert pools.parked_pages <= min(pools.llm_pages, pools.pinned_pages, link / 147_456)
+        assert plan.pinned_bytes <= host_bytes + 147_456
+    if calls <= alone.plan(room, None, 512).calls:
+        assert first == alone.plan(room, calls, 512)
 
 
 def test_pools_do_not_grow_into_the_last_of_a_large_gpu():
@@ -134,7 +158,11 @@ class TestGraphsThatOutgrowThePlan:
             monkeypatch.setattr(stages, "SpeechStage", capture)
             return MiniCPMO.load(ModelOptions(str(small_folder), "cpu", max_calls=6))
 
-        monkeypatch.setattr(PagePool, "__init__", lambda pool, *given: make_pool(pool, *given) or pools.add(pool))
+        def watched(pool, *given, **named):
+            make_pool(pool, *given, **named)
+            pools.add(pool)
+
+        monkeypatch.setattr(PagePool, "__init__", watched)
         gc.disable()
         yield load
         gc.enable()
@@ -162,7 +190,7 @@ class TestGraphsThatOutgrowThePlan:
 
 
 async def test_tool_passes_take_no_page_from_calls_whose_windows_are_full(monkeypatch):
-    monkeypatch.setattr(Planner, "plan", lambda self, room, calls, *_, **__: self._for(calls, 0, 1000))
+    monkeypatch.setattr(Planner, "plan", lambda self, room, calls, *_, **__: self._for(calls, 0, 1000, 0))
     model = MiniCPMO.load(ModelOptions(str(TINY), "cpu", speech=False, max_calls=5, window_tokens=500))
     pool, engine = model.runtime.llm.pool, MiniCPMOEngine(model)
     request = ChatRequest((Message("user", "x " * 100),), {"max_turn_tokens": 4}, tools=(Tool("a"),), has_slot=False)
@@ -218,7 +246,7 @@ class TestOnAGpu:
         assert (calls >= 256, retries) == (True, 0)
 
     def test_it_starts_under_a_cap(self):
-        assert start_on_gpu(window_tokens=2000, gpu_memory=22) == (4, 0)
+        assert start_on_gpu(window_tokens=2000, gpu_memory=22, host_memory=0) == (4, 0)
 
     @pytest.mark.parametrize(("options", "calls"), CAPS)
     def test_rounded_weights_never_pass_their_cap(self, options, calls):

@@ -66,7 +66,7 @@ async def test_neither_neighbours_nor_a_pool_too_small_for_them_change_a_turn(sm
     alone = [await roomy.turn(voice, CALLS) for voice in voices]
     cramped = drive(small, device, speakers=1)
     states = [await cramped.prime(voice) for voice in voices]
-    assert all(pool.pages_offloaded for pool in cramped.stage.pools.values())
+    assert all(pool.pages_parked for pool in cramped.stage.pools.values())
 
     together = await asyncio.gather(*(roomy.turn(voice, CALLS) for voice in voices))
     offloaded = await asyncio.gather(*(cramped.speak(state, CALLS) for state in states))
