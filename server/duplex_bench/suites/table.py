@@ -31,7 +31,8 @@ _CHAT_TOKENS = 8000
 _LONG = "--max-calls", "72"
 _SHORT = "--max-calls", "96", "--window-tokens", "2000"
 _MANY = "--max-calls", "256", "--window-tokens", "500", "--kv-cache", "fp8"
-_FEW_MISSES, _QUICK_SPEAK = "misses ≤ 1%", "SPEAK p50 ≤ 74 ms"
+_EIGHT_BITS = "--quantize", "fp8", "--kv-cache", "fp8"
+_FEW_MISSES, _FEW_GAPS = "misses ≤ 1%", "gaps in at most 1% of replies"
 SHORT_NAMES = {"all": "64", "half": "half-plain-no-barge-in", "voices": "voices-plain-no-barge-in"}
 
 
@@ -75,6 +76,8 @@ def _figures(report: Report) -> str:
     p99 = f"{run.all.lag_ms.p99:.0f} ms" if run.all.lag_ms else "unknown"
     figures = [f"p99 {p99}", f"{run.misses.total} of {run.misses.due} missed", f"SPEAK {_lags(run.speak.lag_ms)}"]
     figures += [f"{run.speaking_share or 0:.1%} speaking", summary.gap_figures(run.playback)]
+    if onset := run.playback.onset_ms:
+        figures.append(f"onset {_lags(onset)}")
     if turns := run.turn_taking:
         figures += [summary.cut_figures(turns), *[summary.transcript_figures(turns)] * run.plan.extensions]
     if busiest := _busiest_front_end(run):
@@ -101,18 +104,32 @@ def _shortfalls(run: Run) -> list[str]:
     return found
 
 
-def _one_call(report: Report) -> Verdict:
-    run, lag = report.runs[0], report.runs[0].speak.lag_ms
-    return lag is not None and round(lag.p50) <= 74 and not run.misses.total, _figures(report)
+def _one_call(speak_ms: int, onset_ms: int | None = None) -> Callable[[Report], Verdict]:
+    def judge(report: Report) -> Verdict:
+        run = report.runs[0]
+        lag, onset = run.speak.lag_ms, run.playback.onset_ms
+        met = lag is not None and round(lag.p50) <= speak_ms and not (run.misses.total or run.playback.replies_with_gap)
+        return met and (onset_ms is None or (onset is not None and round(onset.p50) <= onset_ms)), _figures(report)
+
+    return judge
 
 
 def _within(limit_ms: int) -> Callable[[Report], Verdict]:
     return lambda report: (holds(report.runs[0], limit_ms) and not _shortfalls(report.runs[0]), _figures(report))
 
 
+def _has_few_gaps(run: Run) -> bool:
+    return 100 * (run.playback.replies_with_gap or 0) <= run.playback.replies
+
+
 def _full_gpu(report: Report) -> Verdict:
     (met, figures), run = _within(600)(report), report.runs[0]
-    return met and not run.misses.total and 100 * (run.playback.replies_with_gap or 0) <= run.playback.replies, figures
+    return met and not run.misses.total and _has_few_gaps(run), figures
+
+
+def _smooth(report: Report) -> Verdict:
+    met, figures = _few_misses(report)
+    return met and _has_few_gaps(report.runs[0]), figures
 
 
 def _spare_front_ends(report: Report) -> Verdict:
@@ -126,11 +143,15 @@ def _sheds_excess(report: Report) -> Verdict:
     return not overload.faults, "; ".join([summary.overload_figures(overload), _figures(report), *overload.faults])
 
 
-def _under_cap(report: Report) -> Verdict:
-    peak = report.launch.peak_gpu_bytes if report.launch else None
-    if peak is None:
-        return False, "NVML gave no figure"
-    return peak <= 22 * _GIB and holds(report.runs[0], 1000), f"peak {peak / _GIB:.2f} GiB; {_figures(report)}"
+def _under_cap(gib: int) -> Callable[[Report], Verdict]:
+    def judge(report: Report) -> Verdict:
+        peak, run = report.launch.peak_gpu_bytes if report.launch else None, report.runs[0]
+        if peak is None:
+            return False, "NVML gave no figure"
+        met = peak <= gib * _GIB and holds(run, 1000) and _has_few_gaps(run)
+        return met, f"peak {peak / _GIB:.2f} GiB; {_figures(report)}"
+
+    return judge
 
 
 def _quick_start(report: Report) -> Verdict:
@@ -177,7 +198,7 @@ _p99_500, _few_misses = _within(500), _within(1000)
 ROWS: dict[str, Row] = {
     "128": Row(
         "128 calls, full 4000-token windows, `--kv-cache fp8`",
-        "no miss, p99 ≤ 600 ms, gaps in at most 1% of replies",
+        f"no miss, p99 ≤ 600 ms, {_FEW_GAPS}",
         ("--max-calls", "128", "--kv-cache", "fp8"),
         _load(128),
         _full_gpu,
@@ -204,14 +225,35 @@ ROWS: dict[str, Row] = {
         _quick_start,
         from_disk=True,
     ),
-    "one": Row("1 call", _QUICK_SPEAK, _LONG, _load(1, start="midcall"), _one_call),
+    "one": Row(
+        "1 call, no flags, a fresh context",
+        "SPEAK p50 ≤ 66 ms, onset p50 ≤ 300 ms, no gap",
+        (),
+        _load(1, start="fresh"),
+        _one_call(66, 300),
+    ),
     "one-plain-no-barge-in": Row(
-        "1 plain call, barge-in off", _QUICK_SPEAK, _LONG, _load(1, start="midcall", **_CLIP), _one_call
+        "1 plain call, barge-in off", "SPEAK p50 ≤ 74 ms", (), _load(1, start="midcall", **_CLIP), _one_call(74)
+    ),
+    "webrtc": Row(
+        "64 calls over WebRTC, full 4000-token windows", _FEW_MISSES, (), _load(64, webrtc=True), _few_misses
+    ),
+    "112": Row("112 calls, no flags, full 4000-token windows", f"{_FEW_MISSES}, {_FEW_GAPS}", (), _load(112), _smooth),
+    "one-8-bit": Row(
+        "1 call, 8-bit weights and caches, a fresh context",
+        "SPEAK p50 ≤ 52 ms, no gap",
+        _EIGHT_BITS,
+        _load(1, start="fresh"),
+        _one_call(52),
+    ),
+    "224": Row(
+        "224 calls, 8-bit weights and caches, full 4000-token windows",
+        f"{_FEW_MISSES}, {_FEW_GAPS}",
+        _EIGHT_BITS,
+        _load(224),
+        _smooth,
     ),
     "64": Row("64 calls, full 4000-token windows", "p99 ≤ 500 ms", _LONG, _load(64), _p99_500),
-    "webrtc": Row(
-        "64 calls over WebRTC, full 4000-token windows", _FEW_MISSES, _LONG, _load(64, webrtc=True), _few_misses
-    ),
     "video": Row("48 calls, a 640x480 frame every second", _FEW_MISSES, _LONG, _load(48, camera=True), _few_misses),
     "visitors": Row(
         "64 calls, and 8 that join and leave", "no miss", _LONG, _load(64, visitors=8), _undisturbed, from_disk=True
@@ -246,7 +288,21 @@ ROWS: dict[str, Row] = {
         "never above the cap by NVML",
         ("--gpu-memory", "22", "--window-tokens", "2000"),
         _load(4),
-        _under_cap,
+        _under_cap(22),
+    ),
+    "cap-8-bit": Row(
+        "`--gpu-memory 22`, 8-bit weights and caches, 16 calls, full 4000-token windows",
+        f"never above the cap by NVML, {_FEW_GAPS}",
+        ("--gpu-memory", "22", "--max-calls", "16", *_EIGHT_BITS),
+        _load(16),
+        _under_cap(22),
+    ),
+    "cap-4-bit": Row(
+        "`--gpu-memory 11`, 4-bit weights, 2 calls with video, full 2000-token windows",
+        f"never above the cap by NVML, {_FEW_GAPS}",
+        ("--gpu-memory", "11", "--quantize", "int4", "--window-tokens", "2000"),
+        _load(2, camera=True),
+        _under_cap(11),
     ),
     "churn": Row(
         "64 calls, which keep ending and being replaced, for 8 minutes",

@@ -270,7 +270,7 @@ class Loader:
             weight_bytes,
             partial(_working_bytes, device),
             token2wav_bytes if files else None,
-            measure_host(device, options.host_memory) if device.type == "cuda" else Host(),
+            host=measure_host(device, options.host_memory) if device.type == "cuda" else Host(),
         )
 
     def _plan(self, planner: Planner) -> MemoryPlan:

@@ -13,6 +13,7 @@ from torch import Tensor
 from duplex_model.minicpmo.cache.context import Context, Eviction
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.cache.reserve import PageReserve
+from duplex_model.minicpmo.config import AudioConfig, DecoderConfig
 from duplex_model.minicpmo.nn.networks import Networks
 from duplex_model.minicpmo.processing.images import Frame
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
@@ -63,8 +64,8 @@ class Runtime:
     ) -> None:
         """`cache_dtype` is for the keys and values of the language model and the audio encoder."""
 
-        def pool(pages: int, layers: int, page_shape: Sequence[int], dtype: torch.dtype = networks.dtype) -> PagePool:
-            return PagePool(pages, layers, page_shape, dtype, networks.device)
+        def pool(config: DecoderConfig | AudioConfig, pages: int, dtype: torch.dtype, pinned: int = 0) -> PagePool:
+            return PagePool(pages, config.layers, config.page_shape, dtype, networks.device, pinned_pages=pinned)
 
         self.scheduler = Scheduler()
         self.long_chat = asyncio.Lock()  # chats longer than a call's window run one at a time, to leave pages for calls
@@ -75,28 +76,18 @@ class Runtime:
         self.llm = LanguageStage(
             networks.llm,
             vocabulary,
-            PagePool(
-                plan.pools.llm_pages,
-                llm.layers,
-                llm.page_shape,
-                cache_dtype,
-                networks.device,
-                pinned_pages=plan.pools.pinned_pages,
-            ),
+            pool(llm, plan.pools.llm_pages, cache_dtype, plan.pools.pinned_pages),
             plan.calls,
             longest=min(max(window_tokens, CHAT_TOKENS) + MAX_UNIT_TOKENS, plan.pools.llm_pages),
             trace=trace,
         )
-        self.audio = AudioStage(
-            networks.audio, pool(plan.pools.audio_pages, audio.layers, audio.page_shape, cache_dtype), plan.calls
-        )
+        self.audio = AudioStage(networks.audio, pool(audio, plan.pools.audio_pages, cache_dtype), plan.calls)
         self.vision = VisionStage(networks.vision, networks.device, plan.calls)
         self.whisper = whisper
         self.pools = self.llm.pools | self.audio.pools
         self.speech = None
         if networks.tts and token2wav:
-            tts = networks.tts.config.decoder
-            tts_pool = pool(plan.pools.tts_pages, tts.layers, tts.page_shape)
+            tts_pool = pool(networks.tts.config.decoder, plan.pools.tts_pages, networks.dtype)
             self.speech = SpeechStages(
                 SpeechStage(networks.tts, tts_pool, llm.width, plan.calls, trace=trace), token2wav
             )

@@ -48,6 +48,41 @@ async def test_the_scripted_corner_cases_are_repaired(cpu_model):
     assert [unit.end_of_turn for unit in units[12:]] == [True, True, False, True, False, True]
 
 
+async def test_a_turns_first_token_is_guessed_to_save_a_pass_and_changes_nothing(cpu_model, monkeypatch):
+    v = cpu_model.vocabulary
+
+    def steer(unit, slot, picked):
+        if slot == 0:
+            return v.listen if unit == 2 else v.speak
+        return v.chunk_eos if slot == 4 else picked if picked < v.unit_start else v.encode("a")[0]
+
+    async def run():
+        units = []
+        with DuplexCapability(cpu_model, DuplexSettings(force_listen_count=0, seed=1), steer=steer) as call:
+            await call.prepare(voice=None)
+            for index in range(4):
+                cpu_model.runtime.scheduler.take_batches()
+                await call.prefill(SECOND)
+                context_tokens = call.context_tokens
+                unit = await call.generate(force_listen=index == 3)
+                passes = cpu_model.runtime.scheduler.take_batches()["llm"].total()
+                units.append((passes, (context_tokens, unit.output_tokens, unit.codes, call.context_tokens)))
+        return zip(*units, strict=True)
+
+    passes, guessing = await run()
+    feed_input = DuplexCapability._feed_input
+
+    async def without_guess(call, *arguments):
+        is_open, call._state.turn_open = call._state.turn_open, False
+        await feed_input(call, *arguments)
+        call._state.turn_open = is_open
+
+    monkeypatch.setattr(DuplexCapability, "_feed_input", without_guess)
+    plain_passes, plain = await run()
+    assert guessing == plain
+    assert (passes, plain_passes) == ((5, 4, 5, 2), (5, 5, 5, 2))
+
+
 async def test_a_seed_decides_a_call_whatever_its_neighbours(model):
     scenario = Scenario("duplex_audio")
 
