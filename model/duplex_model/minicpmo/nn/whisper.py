@@ -36,12 +36,12 @@ class WhisperNetwork:
         self._encoder_layers, self._weights = _layers(variables, "encoder"), {}
         for name, value in variables.items():
             if value.ndim and not name.endswith("_scale"):
-                weight = torch.tensor(value, device=device).float()
+                weight = torch.tensor(value).float()  # on the host, or the GPU would keep fragments of these copies
                 if (scales := variables.get(f"{name}_scale")) is not None:
-                    weight = weight.flatten(1) / torch.tensor(scales, device=device)[:, None]
+                    weight = weight.flatten(1).div_(torch.tensor(scales)[:, None])
                 if name in ("decoder/embeddings/weight", "decoder/projection/weight"):
                     weight = functional.pad(weight, (0, 0, 0, -len(weight) % _ALIGNMENT))
-                self._weights[name] = weight.to(dtype)
+                self._weights[name] = weight.to(dtype).to(device)
         self._embeddings = self._weights["decoder/embeddings/weight"]
         self._projection = self._weights.get("decoder/projection/weight", self._embeddings)
         self.logits = len(self._projection)  # those beyond the vocabulary are padding

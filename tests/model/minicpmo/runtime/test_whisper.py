@@ -1,6 +1,7 @@
 """The engine's Whisper against the CPU recogniser on real weights, and in 16 bits against fp32 on random ones."""
 
 import asyncio
+import gc
 import json
 from dataclasses import replace
 
@@ -132,6 +133,7 @@ async def test_batches_in_16_bits_agree_with_single_requests_in_fp32(tmp_path, d
 @pytest.mark.gpu
 def test_the_plan_counts_all_the_memory_that_it_takes():
     files = WhisperFiles.open(None, torch.device("cuda"))
+    gc.collect()
     torch.cuda.empty_cache()
     before, stage = torch.cuda.memory_reserved(), files.load()
     torch.cuda.empty_cache()
