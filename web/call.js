@@ -244,7 +244,7 @@ export class Call {
       this.#report();
     };
     this.#client?.close();
-    this.#options = { ...options, key: this.#plan?.token, video: this.#camera.source !== null };
+    this.#options = { ...options, key: this.#plan?.token, video: this.#camera.source !== null, lead: true };
     if (options.transport === "webrtc") this.#options.microphone = this.#devices.microphoneTrack();
     this.#client = new RealtimeClient(location.href, onEvent, this.#options);
     this.#endUnlessHeardWithin(CONNECTING_MS, "unreachable");
@@ -324,6 +324,7 @@ export class Call {
         this.#playing = event.playing;
         this.transcript.notePlayed({ ...event, playedMs: event.ms });
         break;
+      case "lead":
       case "duck":
       case "unduck":
         this.#devices.tellPlayer(event);

@@ -69,6 +69,7 @@ class Start:
     chats: bool = False  # `ChatInput` requests follow, and no audio
     only_transcribes: bool = False
     paced: bool = False  # the caller plays whatever comes, so speech leaves as `PacedAudio`
+    leads: bool = False  # the caller's player follows `Lead` events
     model: str = ""  # as the caller named it, which may be an agent's name
 
     def engine_for(self, engine: EngineInfo) -> EngineInfo:
@@ -284,6 +285,15 @@ class OutOfBandOutput:
 
 
 @dataclass(frozen=True)
+class Lead:
+    """The player should hold this reply's first audio, which comes next, for so long."""
+
+    reply: int
+    lead_ms: int
+    queued_ms: int = 0  # of that, what earlier speech will still fill
+
+
+@dataclass(frozen=True)
 class Duck:
     reply: int
     ducked: bool
@@ -328,6 +338,7 @@ Event = (
     | Silence
     | PacedAudio
     | OutOfBandOutput
+    | Lead
     | Duck
     | Flush
     | Pause

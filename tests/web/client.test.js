@@ -236,3 +236,22 @@ test("a socket that stays stalled counts as dropped", async (t) => {
   for (let i = 0; i < 500; i++) client.sendAudio(CHUNK);
   assert.equal(brief(events).at(-1), "failure dropped");
 });
+
+test("a lead is asked for only as an option, and has the jitter of earlier units added", async (t) => {
+  const { socket, events } = await connect(t, { lead: true });
+  socket.accept();
+  socket.receive({ type: "session.queue_done" });
+  assert.equal(socket.sent[0].payload.extensions.lead, true);
+  socket.receive({ type: "session.created", extensions: { lead: true } });
+  t.mock.method(performance, "now", () => 0);
+  for (const [unit, transitS] of [0, 0.125, 0, 0.5, 4, undefined].entries()) {
+    const sent = transitS === undefined ? {} : { server_send_ts: 1000 - transitS };
+    socket.receive({ type: "response.output.delta", kind: "listen", chunk_index: unit, ...sent });
+  }
+  socket.receive({ type: "playback.lead", reply: 1, lead_ms: 30, server_send_ts: 1000 });
+  socket.receive({ type: "playback.lead", reply: 2, lead_ms: 40 });
+  assert.deepEqual(events.slice(-2), [
+    { type: "lead", reply: 1, ms: 155 },
+    { type: "lead", reply: 2, ms: 40 },
+  ]);
+});

@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { Jitter } from "../../web/client/jitter.js";
 import { concatenate, largestDifference, random } from "./signals.js";
 import { PER_MS, Speaker } from "./speaker.js";
 
@@ -113,4 +114,32 @@ test("a flood keeps only the newest 30 s", () => {
   speaker.wait(30_000);
   assert.equal(speaker.buffer.playing, false);
   assert.deepEqual(speaker.heard, concatenate(pieces.slice(10)));
+});
+
+test("new advice sets the next turn's lead, and keeps what a gap has added", () => {
+  const speaker = new Speaker();
+  speaker.buffer.setLead(40);
+  assert.equal(speaker.turn([0, 100]).leadMs, 40);
+  speaker.buffer.setLead(300);
+  assert.equal(speaker.turn([0, 400]).leadMs, 300 + 60 + 100);
+  speaker.buffer.setLead(30);
+  const leads = Array.from({ length: 4 }, () => speaker.turn([0]).leadMs);
+  assert.deepEqual(leads, [140, 90, 40, 30]);
+});
+
+test("with an idle server's short lead, measured jitter of 150 ms leaves no gap", () => {
+  const next = random(1);
+  const lagMs = () => Math.round(150 * next());
+  let turnsWithGap = 0;
+  for (let call = 0; call < 4; call++) {
+    const [speaker, jitter] = [new Speaker(), new Jitter()];
+    for (const leadMs of [250, 42, 30, 30, 30]) {
+      const [quiet, lags] = [0, 1].map(() => Array.from({ length: 5 }, lagMs));
+      for (const ms of quiet) jitter.add(ms);
+      speaker.buffer.setLead(leadMs + jitter.allowanceMs(lags[0]));
+      turnsWithGap += speaker.turn(lags).gapMs > 0;
+      for (const ms of lags) jitter.add(ms);
+    }
+  }
+  assert.equal(turnsWithGap, 0);
 });

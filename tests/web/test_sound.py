@@ -42,6 +42,9 @@ def test_the_server_ducks_and_flushes_the_player_and_learns_what_was_heard(page,
     stand_in.engine["playback_buffer_ms"] = 60
     stand_in.start_call()
     expect(page.locator("#buffer")).to_contain_text("lead 60 ms")
+    assert stand_in.latest("session.init")["payload"]["extensions"]["lead"] is True
+    stand_in.send(type="playback.lead", reply=1, lead_ms=35)
+    expect(page.locator("#buffer")).to_contain_text("lead 35 ms")
     stand_in.speak(tone(500, 25))
     wait_for_peak(page, 0.5)
     page.wait_for_function("() => document.querySelector('#assistant-disc meter').value > 0.5")

@@ -31,8 +31,8 @@ const DUCKED_GAIN = 0.2;
  *
  * Speech arrives in real time, up to a second at once, so a fill level says little about safety: one piece passes
  * any threshold and still runs out just as the next is due. Instead each reply starts late by a *lead*, and plays
- * without a gap as long as no piece lags more than that behind the first. The lead grows by what an underrun
- * showed to be missing, and shrinks after each reply that had none.
+ * without a gap as long as no piece lags more than that behind the first. The server advises a lead. To that is
+ * added what an underrun showed to be missing, which shrinks after each reply that had none.
  */
 export class PlaybackBuffer {
   /** While true, playback stands still and loses nothing. */
@@ -42,8 +42,8 @@ export class PlaybackBuffer {
   #offset = 0;
   #queued = 0;
   #now = 0;
-  #minLeadSamples = DEFAULT_LEAD_SAMPLES;
-  #leadSamples = DEFAULT_LEAD_SAMPLES;
+  #advisedSamples = DEFAULT_LEAD_SAMPLES;
+  #addedSamples = 0;
   #openReply = 0;
   #duckedReply = 0;
   #flushedReply = 0;
@@ -72,10 +72,9 @@ export class PlaybackBuffer {
     };
   }
 
-  /** @param {number} ms the lead to start with, and to shrink back to */
+  /** @param {number} ms the advice for replies that have yet to begin */
   setLead(ms) {
-    this.#minLeadSamples = Math.min(Math.max(ms * SAMPLES_PER_MS, 0), MAX_LEAD_SAMPLES);
-    this.#leadSamples = this.#minLeadSamples;
+    this.#advisedSamples = Math.min(Math.max(ms * SAMPLES_PER_MS, 0), MAX_LEAD_SAMPLES);
   }
 
   /**
@@ -104,9 +103,7 @@ export class PlaybackBuffer {
   /** @param {number} reply of which no more will come; what is queued plays out */
   end(reply) {
     if (reply !== this.#openReply) return;
-    if (!this.#replyHadGap) {
-      this.#leadSamples = Math.max(this.#leadSamples - RECOVERY_SAMPLES, this.#minLeadSamples);
-    }
+    if (!this.#replyHadGap) this.#addedSamples = Math.max(this.#addedSamples - RECOVERY_SAMPLES, 0);
     this.#openReply = 0;
   }
 
@@ -147,12 +144,17 @@ export class PlaybackBuffer {
     }
   }
 
+  get #leadSamples() {
+    return Math.min(this.#advisedSamples + this.#addedSamples, MAX_LEAD_SAMPLES);
+  }
+
   #learnFromGap() {
     this.#gaps++;
     this.#replyHadGap = true;
     // No lead would have covered an outage, such as a reconnection, so it must not slow the replies that follow.
     if (this.#starvedSamples > MAX_LEAD_SAMPLES) return;
-    this.#leadSamples = Math.min(this.#leadSamples + this.#starvedSamples + MARGIN_SAMPLES, MAX_LEAD_SAMPLES);
+    const needed = this.#addedSamples + this.#starvedSamples + MARGIN_SAMPLES;
+    this.#addedSamples = Math.min(needed, MAX_LEAD_SAMPLES - this.#advisedSamples);
   }
 
   /** @param {Piece} piece */

@@ -1,4 +1,5 @@
 import { History } from "./history.js";
+import { Jitter } from "./jitter.js";
 import { fitsSubprotocol, isKey, requestToken } from "./keys.js";
 import { Link } from "./link.js";
 import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
@@ -41,6 +42,7 @@ export class RealtimeClient {
   /** @type {OpusEncoder | undefined} */
   #encoder;
   #ordered = new OrderedDecoder((event) => this.#emit(event));
+  #jitter = new Jitter();
   #stalledSamples = 0;
   #reply = 0;
   #inReply = false;
@@ -233,14 +235,14 @@ export class RealtimeClient {
    * @param {URL} url of the WebSocket's route
    * @param {Options} options
    */
-  async #open(address, url, { key, tools, history, opus = true }) {
+  async #open(address, url, { key, tools, history, lead, opus = true }) {
     const formats = await bestFormats();
     const audio = opus ? { ...formats, frame_ms: PACKET_MS } : { input: "pcm16", output: "pcm16" };
     this.#payload = {
       ...this.#payload,
       tools,
       history,
-      extensions: { audio, transcripts: this.#transcripts, playback: true, pause: true, resume: true },
+      extensions: { audio, transcripts: this.#transcripts, playback: true, lead, pause: true, resume: true },
     };
     const link = this.#link;
     if (this.#state === "closed") return;
@@ -323,6 +325,7 @@ export class RealtimeClient {
       case "frame":
         return this.#receiveFrame(message);
       case "response.output.delta":
+        if ("chunk_index" in message) this.#jitter.add(transitMs(message));
         return this.#receiveDelta(message);
       case "input.transcript":
         return this.#receiveTranscript(message);
@@ -333,6 +336,10 @@ export class RealtimeClient {
           name: message.name,
           arguments: message.arguments,
         });
+      case "playback.lead": {
+        const ms = message.lead_ms + this.#jitter.allowanceMs(transitMs(message));
+        return ordered.pass({ type: "lead", reply: this.#unwrap(message.reply), ms });
+      }
       case "playback.duck":
         return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
       case "playback.unduck":
@@ -506,4 +513,9 @@ export class RealtimeClient {
     this.#encoder?.close();
     this.#ordered.reset();
   }
+}
+
+/** @param {Message} message without its time of sending gives NaN, which `Jitter` ignores */
+function transitMs(message) {
+  return performance.now() - 1000 * message.server_send_ts;
 }

@@ -17,6 +17,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {boolean} [video] picks the engine's prompt for a call with pictures
  * @property {boolean} [halfDuplex] takes turns, with an engine that has that mode
  * @property {boolean} [transcripts] asks for the caller's words; true by default with `history`
+ * @property {boolean} [lead] asks for `lead` events, which the player must then follow
  * @property {boolean} [opus] false keeps to PCM16 even where WebCodecs has Opus
  * @property {"websocket" | "webrtc"} [transport] WebRTC falls back to the WebSocket if it does not connect
  * @property {MediaStreamTrack} [microphone] what WebRTC sends, in place of `sendAudio`'s samples
@@ -33,7 +34,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {boolean} [half_duplex] it has that as a second mode
  * @property {boolean} [tools]
  * @property {string[]} [languages]
- * @property {number} [playback_buffer_ms] how long to hold a reply's first sound
+ * @property {number} [playback_buffer_ms] how long to hold a reply's first sound, until a `lead` event
  * @property {boolean} [scripted] the weights are random, and a script decides when to speak
  * @property {{window_tokens?: number}} [details]
  */
@@ -43,6 +44,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  * @property {{input: string, output: string}} [audio]
  * @property {boolean} [playback]
  * @property {boolean} [transcripts]
+ * @property {boolean} [lead]
  * @property {boolean} [pause]
  * @property {boolean} [resume]
  */
@@ -52,6 +54,7 @@ export { INPUT_RATE, OUTPUT_RATE } from "./rates.js";
  *   | {type: "ready", engine: Engine, extensions: Extensions, recording: boolean,
  *       transport: "websocket" | "webrtc", fallback?: string}
  *   | {type: "track", track: MediaStreamTrack}
+ *   | {type: "lead", reply: number, ms: number}
  *   | {type: "buffered", reply: number, ms: number}
  *   | {type: "played", reply: number, ms: number, playing: boolean}
  *   | {type: "transcript", item: string, text: string, before?: {reply?: number, text?: number}}

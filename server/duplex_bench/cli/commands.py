@@ -95,7 +95,7 @@ def run(
     config: _Config = None,
     variant: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Run again with this. Repeatable.")] = None,
     chunk_ms: Annotated[int, Option(min=1, max=1000, help="Audio in each message.")] = 40,
-    player_buffer_ms: Annotated[int | None, Option(min=0, max=10_000, help="Default: the server's advice.")] = None,
+    player_buffer_ms: Annotated[int | None, Option(min=0, max=10_000, help="Default: the server's lead.")] = None,
     jitter_ms: Annotated[int, Option("--jitter", min=0, max=10_000, help="Most ms that an event is delayed.")] = 0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Picks when each call starts.")] = 0,
     processes: Annotated[
@@ -135,7 +135,7 @@ def run(
         server, found = ask_status(address), None
         measure = Runner(address, server, _progress)
         if player_buffer_ms is None:
-            plan = replace(plan, player_buffer_ms=server.playback_buffer_ms)
+            plan = replace(plan, player_buffer_ms=server.playback_buffer_ms, follows_lead=True)
         if sweep and server.is_cpu_engine:
             raise BenchError(
                 "A sweep judges the lag of units, and the CPU engine's replies are not in them. "
@@ -169,7 +169,7 @@ def table(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BenchError(f"Cannot make the folder '{out}': {error.strerror}.") from error
-    base = Plan(calls=1, seconds=seconds, warmup_s=3, chunk_ms=40, processes=0, start="full")
+    base = Plan(calls=1, seconds=seconds, warmup_s=3, chunk_ms=40, processes=0, start="full", follows_lead=True)
     base = replace(base, extensions=True, conversation=True, speech=speech)
     read_sources(base)  # a bad folder is named before any server starts
     measured = Table(base, context.obj, sizes, out, _progress)

@@ -6,6 +6,7 @@ from duplex_bench.client.events import Audio as Audio
 from duplex_bench.client.events import Duck as Duck
 from duplex_bench.client.events import Event as Event
 from duplex_bench.client.events import Flush as Flush
+from duplex_bench.client.events import Lead as Lead
 from duplex_bench.client.events import Notice as Notice
 from duplex_bench.client.events import Paused as Paused
 from duplex_bench.client.events import Queued as Queued

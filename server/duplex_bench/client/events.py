@@ -4,6 +4,7 @@
 """
 
 import binascii
+import math
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from duplex_bench.client.opus import SpeechDecoder
 from duplex_bench.errors import CallFailedError, CallRefusedError
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16
+from duplex_server.telemetry.playout import Jitter
 
 _REPLY_NUMBERS = 2**16
 HEADER = struct.Struct("<BBHI")  # kind, flags, reply, seq
@@ -85,6 +87,12 @@ class ToolCall(Event):
     tool_call_id: str
     name: str
     arguments: str  # JSON, as the model wrote it
+
+
+@dataclass(frozen=True)
+class Lead(Event):
+    reply: int
+    lead_ms: float  # for the server's lag, and for the jitter that this client has seen
 
 
 @dataclass(frozen=True)
@@ -173,6 +181,7 @@ class Parser:
         self._packet_samples = formats.get("frame_ms", 0) * OUTPUT_RATE // 1000
         self._unit: int | None = None
         self._announced = (-1, 0)  # over WebRTC: a reply, and its samples so far
+        self._jitter = Jitter()
         self._spoke = False
         self._samples = 0
         self._metrics: dict[str, float] = {}
@@ -203,6 +212,9 @@ class Parser:
                     yield ToolCall(message["tool_call_id"], message["name"], message["arguments"])
                 case "playback.buffered":
                     yield self._on_track(message["reply"], round(message["audio_ms"] * OUTPUT_RATE / 1000))
+                case "playback.lead":
+                    allowance_s = self._jitter.allowance_s(_transit_s(message))
+                    yield Lead(message["reply"], message["lead_ms"] + 1000 * allowance_s)
                 case "playback.duck":
                     yield Duck(message["reply"])
                 case "playback.unduck":
@@ -228,6 +240,7 @@ class Parser:
         kind, reply = delta["kind"], delta.get("reply")
         if "chunk_index" in delta:
             self._unit, self._spoke, self._metrics = int(delta["chunk_index"]), False, {}
+            self._jitter.add(_transit_s(delta))
             if "text" not in delta and "audio" not in delta:  # so the frames before it came beside the units
                 self._samples = 0
         metrics = {
@@ -250,6 +263,12 @@ class Parser:
             self._samples = 0
         if kind == "listen" and "text" in delta:
             yield TurnEnd(reply, delta.get("incomplete") is True)
+
+
+def _transit_s(message: Mapping[str, Any]) -> float:
+    """NaN, which `Jitter` ignores, for a message without its time of sending."""
+    sent_s = message.get("server_send_ts")
+    return time.perf_counter() - sent_s if isinstance(sent_s, int | float) else math.nan
 
 
 def _followers(message: Mapping[str, Any]) -> tuple[str | int, ...]:

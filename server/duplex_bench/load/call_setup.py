@@ -91,11 +91,12 @@ class CallOpener:
         if log.own_voice:
             payload["ref_audio_base64"] = new_voice(log.call)
         asked = {name: value for name, value in self.extensions.items() if not (plan.webrtc and name in _NOT_ON_WEBRTC)}
-        if plan.extensions:
+        asked = (asked if plan.extensions else {}) | ({"lead": True} if plan.follows_lead else {})
+        if asked:
             payload["extensions"] = asked
         opened = await self._open(payload, clip.has_video if clip else plan.camera, on_queued)
         log.open_ms = round(1000 * (clock() - began_s), 2)
-        if plan.extensions:
+        if asked:
             if opened.granted.get("audio") != asked.get("audio"):
                 await opened.close()
                 raise CallFailedError("the server did not grant Opus both ways")

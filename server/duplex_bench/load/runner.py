@@ -52,6 +52,8 @@ class Runner:
             plan = replace(plan, window_tokens=self.server.engine["details"]["window_tokens"])
         if plan.webrtc:
             plan = replace(plan, chunk_ms=TRACK_PACKET_MS, player_buffer_ms=self.server.playback_buffer_ms)
+        has_leads = self.server.engine.get("name") == "minicpmo" and not plan.half_duplex
+        plan = replace(plan, follows_lead=has_leads and (plan.follows_lead or plan.webrtc))
         if plan.half_duplex:
             if not self.server.engine.get("speech"):
                 raise BenchError("--half-duplex times the first audio, and the server has speech off.")

@@ -70,7 +70,11 @@ def outcome(run: Run) -> Facts:
         gaps = f"{_count(playback.underruns, 'underrun')}, {playback.underrun_ms:.0f} ms in all"
         replies = "1 reply" if playback.replies == 1 else f"{playback.replies} replies"
         jitter = f" and up to {run.plan.jitter_ms} ms of jitter" if run.plan.jitter_ms else ""
-        yield "Player", f"{gaps}, in {replies} with a buffer of {run.plan.player_buffer_ms} ms{jitter}"
+        lead = run.plan.follows_lead and playback.lead_ms
+        buffer = (
+            f"the server's lead, {lead.p50:.0f} ms at p50" if lead else f"a buffer of {run.plan.player_buffer_ms} ms"
+        )
+        yield "Player", f"{gaps}, in {replies} with {buffer}{jitter}"
         if playback.replies_with_gap is not None:
             yield "Gaps", gap_figures(playback)
     if turns := run.turn_taking:

@@ -50,6 +50,7 @@ class Playback:
     underruns: int
     underrun_ms: float
     replies_with_gap: int | None = None
+    lead_ms: Spread | None = None  # for which the player held each reply's first audio
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,9 @@ def playback(plan: Plan, logs: Sequence[CallLog]) -> Playback:
         for log, reply in replies
     ]
     total_ms = round(math.fsum(chain(*gaps_ms)), 2)
-    return Playback(len(replies), Spread.of(onsets_ms), sum(map(len, gaps_ms)), total_ms, sum(map(bool, gaps_ms)))
+    underruns, with_gap = sum(map(len, gaps_ms)), sum(map(bool, gaps_ms))
+    leads_ms = Spread.of(reply.lead_ms for _, reply in replies)
+    return Playback(len(replies), Spread.of(onsets_ms), underruns, total_ms, with_gap, leads_ms)
 
 
 def turn_taking(plan: Plan, logs: Sequence[CallLog]) -> TurnTaking:

@@ -42,6 +42,7 @@ class Plan:
     speech: str | None = None  # the folder of their recordings; None: the shipped ones
     overload: bool = False
     webrtc: bool = False  # the browsers call by WebRTC
+    follows_lead: bool = False  # the server sets each reply's buffer, in place of `player_buffer_ms`
 
     @property
     def chunk_samples(self) -> int:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from duplex_bench.client.events import Audio, Duck, Event, Flush, TurnEnd, Unduck, is_later
+from duplex_bench.client.events import Audio, Duck, Event, Flush, Lead, TurnEnd, Unduck, UnitDone, is_later
 from duplex_bench.errors import CallFailedError
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_server.telemetry.playout import LONGEST_LEAD_S, Jitter
 
 ECHO_GAIN = 10 ** (-10 / 20)
 FADE_S = 0.02
@@ -96,6 +97,7 @@ class Reply:
     underruns: list[Underrun] = field(default_factory=list)
     number: int | None = None  # the server's
     flushed: bool = False
+    lead_ms: float = 0  # for which the player held it
 
     def played_s(self, now_s: float) -> float:
         return max(0.0, self.samples / OUTPUT_RATE - max(0.0, self.ends_s - now_s))
@@ -105,23 +107,30 @@ class Reply:
 class Player:
     """Holds a reply's first audio for `buffer_ms`, and until the reply before it has played out."""
 
-    buffer_ms: float = 0
+    buffer_ms: float = 0  # each `Lead` replaces it
     replies: list[Reply] = field(default_factory=list)
     room: Room | None = None  # gets the audio, which is otherwise not kept
     jitter_ms: float = 0  # each event is delivered up to this late, in order
     rng: random.Random = field(default_factory=lambda: random.Random(0))
     _open: Reply | None = None
     _delivered_s: float = 0.0
+    _jitter: Jitter = field(default_factory=Jitter)  # that of `jitter_ms`, which the client could not measure
     _acked: int = 0  # replies whose end the server has been sent
     _ack_due_s: float = 0.0
 
     def on_event(self, event: Event, now_s: float) -> None:
         """Does what the event asks of a player, if anything."""
+        received_s = now_s
         if self.jitter_ms:
             now_s = self._delivered_s = max(self._delivered_s, now_s + self.rng.random() * self.jitter_ms / 1000)
         match event:
             case Audio():
                 self.play(now_s, event.sample_count, lambda: event.samples, event.reply)
+            case UnitDone() if self.jitter_ms:
+                self._jitter.add(now_s - received_s)
+            case Lead():
+                allowance_ms = 1000 * self._jitter.allowance_s(now_s - received_s)
+                self.buffer_ms = min(event.lead_ms + allowance_ms, 1000 * LONGEST_LEAD_S)
             case TurnEnd():
                 self.end_reply()
             case Flush():
@@ -183,6 +192,7 @@ class Player:
 
     def _begin(self, now_s: float, number: int | None) -> Reply:
         free_s = self.replies[-1].ends_s if self.replies else now_s
-        self._open = Reply(None, now_s, max(now_s + self.buffer_ms / 1000, free_s), number=number)
+        starts_s = max(now_s + self.buffer_ms / 1000, free_s)
+        self._open = Reply(None, now_s, starts_s, number=number, lead_ms=round(self.buffer_ms, 2))
         self.replies.append(self._open)
         return self._open

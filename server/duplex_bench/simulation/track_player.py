@@ -21,7 +21,7 @@ class TrackPlayer(Player):
     _free_s: float = 0.0  # when the jitter buffer will run dry
 
     def on_track(self, now_s: float, samples: Samples) -> None:
-        recent = (each for each in self.replies[-2:] if now_s >= each.arrived_s + self.buffer_ms / 1000)
+        recent = (each for each in self.replies[-2:] if now_s >= each.arrived_s + each.lead_ms / 1000)
         reply = next((each for each in recent if self._free_s < each.ends_s + JITTER_BUFFER_S), None)
         level = np.abs(samples).max(initial=0)
         if reply is None or reply.audible_s is None:

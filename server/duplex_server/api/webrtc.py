@@ -46,7 +46,7 @@ async def answer_realtime(access: Access, server: ServerContext, context: Reques
         return
     session = json_object(text.decode(errors="replace")) if (text := fields.get("session")) else {}
     update = {"type": "session.update", "session": without_formats(session)} if session else None
-    query = {"model": str(session.get("model") or "any")} | dict(context.request.query_params)
+    query = {"model": str(session.get("model") or "any")} | dict(context.request.query_params) | {"lead": "1"}
     bridge = partial(RealtimeBridge, barge_in=parse_switch(query.get("barge_in", "1"), "barge_in"))
 
     async def answer() -> None:

@@ -29,6 +29,7 @@ from duplex_server.ipc.rpc import Peer
 from duplex_server.ipc.worker import vitals_of
 from duplex_server.telemetry.latency import Timing
 from duplex_server.telemetry.metrics import CounterName, Metrics, Status
+from duplex_server.telemetry.playout import Lags, ServerLags
 
 _STAGGER_S = 0.04
 _MEDIA_WORKERS = 2
@@ -48,6 +49,8 @@ class Coordinator:
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
         self.calls = CallDirectory(self.front_end_of)
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
+        self.publish_lags: Callable[[Lags], None] = lambda lags: None  # to the front ends
+        self._lags = ServerLags()
         self._stream_tokens = StreamTokens()
         self._overload: OverloadControl | None = None
         self._slots = 0
@@ -68,6 +71,7 @@ class Coordinator:
             self.vitals["media"] = vitals_of("media_workers", self.media.workers)
             self.vitals["recognisers"] = self.recognisers.vitals()
             self.vitals["turn_models"] = self.turn_models.vitals()
+            self.publish_lags(self._lags.update(self.admission.calls))
             if (control := self._overload) and (engine := self.admission.engine):
                 control.update(self.admission.calls, self._all_vitals(), self.recognisers.wait_s)
                 self._apply_limit(engine, control)
@@ -163,6 +167,7 @@ class Coordinator:
 
     def on_timing(self, timing: Timing) -> None:
         self.metrics.on_timing(timing)
+        self._lags.on_timing(timing)
         if self._overload:
             self._overload.on_timing(timing)
 

@@ -26,6 +26,7 @@ from duplex_server.errors import STOPPING, Cause
 from duplex_server.options import ServerOptions
 from duplex_server.session.context import ServerContext
 from duplex_server.session.manager import SessionManager
+from duplex_server.telemetry.playout import Lags
 from duplex_server.transports.http_server import HttpServer
 from duplex_server.turn_taking.audio_input import AudioModels
 
@@ -105,6 +106,9 @@ class FrontEnd:
         if self._engine:
             self._engine.fail(cause)
             self._engine.channel.close()
+
+    def on_lags(self, lags: Lags) -> None:
+        self.context.lags = lags
 
     def ask_sessions(self, method: str, *arguments: object) -> object:
         return getattr(self.sessions, method)(*arguments)

@@ -10,6 +10,7 @@ import math
 import socket
 from collections import Counter, deque
 from contextlib import suppress
+from functools import partial
 
 from duplex_model.engine import EngineInfo
 from duplex_model.errors import EngineFaultError, StartupError
@@ -77,6 +78,7 @@ class FrontEndPool:
         self._engine: EngineProcess | None = None
         self._connecting: deque[tuple[float, int]] = deque()
         coordinator.calls.ask = self._ask_sessions
+        coordinator.publish_lags = partial(self.broadcast, "on_lags")
 
     async def start_children(self, count: int) -> None:
         """Raises `StartupError`. A single front end is the main process's own."""

@@ -121,6 +121,8 @@ class Timeline:
         played: dict[int, int] = {}
         free_at = 0
         for entry in self._recording.entries:
+            if entry["type"] == "lead":
+                buffer_s = entry["lead_ms"] / 1000
             if entry["type"] == "interrupt":  # the client has flushed its player
                 free_at = min(free_at, round(entry["t"] * OUTPUT_RATE))
                 while speech and speech[-1][0] >= free_at:

@@ -48,6 +48,7 @@ _SIMPLE_ENTRIES: Mapping[type, tuple[str, ...]] = {
     events.Cancel: ("cancel", "reply", "played_s"),
     engine.Truncate: ("truncate", "reply", "played_s"),
     events.Pause: ("pause", "paused"),
+    events.Lead: ("lead", "reply", "lead_ms"),
     events.Duck: ("duck", "reply", "ducked"),
     events.Flush: ("flush", "reply"),
     Stopped: ("stopped", "reason"),

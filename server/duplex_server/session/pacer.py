@@ -1,6 +1,7 @@
 """Plays a call's replies on the server, for a client that plays whatever it gets and cannot be told to stop."""
 
 import asyncio
+import math
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from duplex_model.engine import OUTPUT_RATE, Heard, Samples
-from duplex_server.events import Answer, Duck, Event, Flush, PacedAudio, Request
+from duplex_server.events import Answer, Duck, Event, Flush, Lead, PacedAudio, Request
 from duplex_server.turn_taking.playback import DUCKED_GAIN
 
 _FRAME = OUTPUT_RATE // 25
@@ -24,6 +25,7 @@ _WORD = re.compile(r"\s*(?:[\u3040-\u9fff]|[^\s\u3040-\u9fff]+)|\s+")
 @dataclass
 class _Reply:
     number: int
+    starts_at: int = 0  # in the stream, unless the reply before it is still playing
     sent_text: str = ""
     added: int = 0  # samples
     played: int = 0
@@ -40,7 +42,7 @@ class Pacer:
         self._words: deque[tuple[_Reply, int, str]] = deque()  # each with its estimated end in its reply
         self._cut = _Reply(0)
         self._text = ""
-        self._wait = 0  # samples of silence before the next speech
+        self._position = 0  # of the next frame in the stream
         self._gain = self._wanted_gain = 1.0
         self._room = asyncio.Event()
 
@@ -51,10 +53,11 @@ class Pacer:
         match event:
             case Answer(chunk=chunk) if chunk and chunk.reply > self._cut.number:
                 if not self._replies or self._replies[-1].number != chunk.reply:
-                    self._wait = self._wait if self._replies else self._buffer
-                    self._replies.append(_Reply(chunk.reply))
+                    self._replies.append(_Reply(chunk.reply, self._position + self._buffer))
                 self._add(self._replies[-1], chunk.text, chunk.audio)
                 self._replies[-1].ended = chunk.last
+            case Lead(lead_ms=lead_ms):  # in whole frames, since a frame's last sample leaves with its first
+                self._buffer = math.ceil(lead_ms * OUTPUT_RATE / 1000 / _FRAME) * _FRAME
             case Duck(ducked=ducked):
                 self._wanted_gain = DUCKED_GAIN if ducked else 1
             case Flush(reply):
@@ -97,9 +100,9 @@ class Pacer:
             reply.added += len(audio)
 
     def _next_frame(self) -> Samples:
-        frame, filled = np.zeros(_FRAME, np.float32), min(self._wait, _FRAME)
-        self._wait -= filled
-        while self._replies and filled < _FRAME:
+        frame, filled, position = np.zeros(_FRAME, np.float32), 0, self._position
+        self._position += _FRAME
+        while self._replies and (filled := max(filled, self._replies[0].starts_at - position)) < _FRAME:
             reply = self._replies[0]
             while reply.played < reply.added and filled < _FRAME:
                 piece, rest = np.split(self._audio.popleft(), [_FRAME - filled])

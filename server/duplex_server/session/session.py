@@ -56,6 +56,7 @@ from duplex_server.events import (
     Flush,
     HangUp,
     IdleTimeout,
+    Lead,
     Observer,
     OutOfBand,
     Pause,
@@ -93,6 +94,7 @@ from duplex_server.session.tools import ToolPass
 from duplex_server.session.transcript import CallTranscript
 from duplex_server.telemetry import logs
 from duplex_server.telemetry.latency import AudioClock, LatencyObserver
+from duplex_server.telemetry.playout import CallLead
 from duplex_server.transports.early_messages import EarlyMessages
 from duplex_server.transports.rate_limiter import RateLimiter
 from duplex_server.transports.resumable import ResumableConnection
@@ -126,6 +128,7 @@ class Session:
     _engine: EngineInfo
     _turns: TurnController  # once there is a conversation
     _verdicts: Verdicts  # likewise
+    _latency: LatencyObserver  # likewise
 
     def __init__(
         self, context: ServerContext, socket: Socket, protocol: WireProtocol, owner: Owner, preset: Preset
@@ -153,6 +156,7 @@ class Session:
         self._runs_tool_pass = False  # from when the call first has tools
         self._recorder: Observer | None = None
         self._pacer: Pacer | None = None
+        self._lead: CallLead | None = None
         self._pause: asyncio.Task[None] | None = None
         self._outage = Outage(self._clock, context.audio_models.new_detector)
         self._held = False  # by a pause or an outage
@@ -428,7 +432,10 @@ class Session:
             self._conversation = transcriber.NoConversation()
         else:
             self._conversation = await context.engine.open(without_turn_settings(options))
-        self._observers.append(LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing))
+        self._latency = LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing)
+        self._observers.append(self._latency)
+        if start.leads and engine.whole_units and not options.half_duplex:  # other speech comes ahead of its time
+            self._lead = CallLead(engine.playback_buffer_ms)
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)
@@ -581,6 +588,8 @@ class Session:
                 self._usage += output.usage
                 for speech in self._turns.before_answer(answer := Answer(output, self._usage)):
                     self._send_soon(speech)
+                if self._lead and answer.unit:
+                    self._announce_lead(self._lead, answer.unit)
                 await self.send(self._turns.on_answer(answer))
                 if self._pacer:
                     await self._pacer.wait_for_room()
@@ -589,6 +598,12 @@ class Session:
             else:
                 await self.send(output)
         raise EndOfCallError(Cause.HUNG_UP)
+
+    def _announce_lead(self, lead: CallLead, unit: UnitResult) -> None:
+        lead_ms = lead.on_unit(unit, self._latency.arrival_of(unit), self._clock(), self._context.lags)
+        if unit.chunk and lead_ms is not None:
+            self._turns.playback.lead_ms = lead_ms
+            self._queue(Lead(unit.chunk.reply, lead_ms, self._turns.playback.queued_ms))
 
     async def _send_transcript(self, event: Transcript | Notice) -> None:
         if self._transcriber and self._transcriber.awaited:

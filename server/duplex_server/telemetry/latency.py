@@ -91,6 +91,10 @@ class LatencyObserver:
             lag_s = None if in_engine_ms is None or waited else in_engine_ms / 1000 + self._unit_lag_s
             self._report(Timing(self._call_id, "reply", lag_s, stages_ms))
 
+    def arrival_of(self, unit: UnitResult) -> float | None:
+        """When a live unit's last sample reached the server. Ask before its answer is observed."""
+        return None if self._behind_history else next((at for n, at in self._arrivals if n == unit.heard_s), None)
+
     def _lag_of(self, unit: UnitResult) -> float | None:
         lag_s = None
         while self._arrivals and self._arrivals[0][0] <= unit.heard_s:

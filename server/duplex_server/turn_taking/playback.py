@@ -41,7 +41,7 @@ class Playback:
     def __init__(self, buffer_ms: int, clock: Callable[[], float], *, keep_audio: bool) -> None:
         self.reply = 0  # the latest
         self.in_outage = False  # the microphone's audio is late, and none of it is missing
-        self._buffer = buffer_ms * INPUT_RATE // 1000
+        self.lead_ms = buffer_ms  # for which the player holds the next reply's first audio
         self._clock, self._skipped = clock, 0
         self._input_until = -_LATE
         self._burst_ends_s = 0.0
@@ -89,6 +89,12 @@ class Playback:
         """Of the latest reply."""
         return (self._sent - self._starts[-1][1]) / INPUT_RATE
 
+    @property
+    def queued_ms(self) -> int:
+        """How much of the finished replies the player has yet to play."""
+        queued_s = (self._sent - self._position()) / INPUT_RATE - len(_PADDING) / OUTPUT_RATE
+        return max(0, round(1000 * queued_s)) if self.under_way else 0
+
     def add(self, reply: int, samples: Samples | None, *, last: bool) -> None:
         """Takes speech at `OUTPUT_RATE` as it leaves for the caller."""
         if reply > self.reply:
@@ -98,7 +104,8 @@ class Playback:
         if samples is not None and len(samples):
             start = self._sent
             self._extend(samples)
-            self._schedule(start, self._now() + (self._buffer if start == self._starts[-1][1] else 0))
+            lead = self.lead_ms * INPUT_RATE // 1000 if start == self._starts[-1][1] else 0
+            self._schedule(start, self._now() + lead)
         if last and self._sent > self._starts[-1][1]:
             start = self._sent
             self._extend(_PADDING)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_bench.client import Audio, Duck, Flush, TurnEnd, Unduck
+from duplex_bench.client.events import Parser
 from duplex_bench.simulation.player import Player, Room, Underrun
 
 
@@ -124,3 +125,16 @@ def test_jitter_delays_pieces_in_order_and_a_buffer_as_long_absorbs_it(buffer_ms
             player.on_event(speech(200, reply), 10 * reply + 0.2 * piece)
     assert all(0 <= reply.arrived_s % 10 <= 0.15 for reply in player.replies)
     assert any(reply.underruns for reply in player.replies) == runs_dry
+
+
+def test_the_player_follows_each_lead_with_the_jitter_that_its_client_has_measured(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: 5.0)
+    parser, player = Parser({}), Player(250)
+    for index, transit_s in enumerate([0, 0.125, 0, 0.5, 4]):
+        unit = {"kind": "listen", "chunk_index": index, "unit_done": True, "server_send_ts": 1000 - transit_s}
+        list(parser.message({"type": "response.output.delta", **unit}))
+    for reply, fields in enumerate([{"lead_ms": 30, "server_send_ts": 1000}, {"lead_ms": 400}], 1):
+        (lead,) = parser.message({"type": "playback.lead", "reply": reply, **fields})
+        player.on_event(lead, 10 * reply)
+        player.play(10 * reply, 240, lambda: np.ones(240, np.float32), reply)
+    assert [reply.audible_s - reply.arrived_s for reply in player.replies] == pytest.approx([0.155, 0.4])

@@ -204,6 +204,7 @@ class LiveProtocol:
             voice_name=voice.id if isinstance(voice, CustomVoice) else voice,
             any_voice=True,
             paced=True,
+            leads=True,
             model=session.model,
         )
         ignored = [*extra_fields(session, "session"), *_ignored(session.delegation)]

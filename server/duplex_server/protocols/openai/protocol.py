@@ -26,7 +26,7 @@ SUBPROTOCOL = "realtime"
 
 _EARLY_S = 0.5  # of audio that may wait for a first `session.update`
 _STRICT_CLIENTS = ("Agents/Python",)  # OpenAI's Agents SDK, by its User-Agent
-_OWN_PARAMETERS = ("model", "agent", "strict", "intent", "call_id")  # any other URL parameter is a setting
+_OWN_PARAMETERS = ("model", "agent", "strict", "intent", "call_id", "lead")  # any other URL parameter is a setting
 _VIEW_NUMBERS = 2**30  # of a view's requests for a reply, far above those of the call's own protocol
 _MODELS = by_type(messages.CLIENT_MESSAGES)
 
@@ -38,6 +38,7 @@ class OpenAIProtocol:
     def __init__(self, query: Mapping[str, str], user_agent: str = "") -> None:
         self._query = {name: value for name, value in query.items() if name not in _OWN_PARAMETERS}
         self._url_strict, self._intent = query.get("strict"), query.get("intent")
+        self._url_lead, self._leads = query.get("lead"), False
         self._preset, self._recording = Preset(), False
         self._url_settings: Mapping[str, object] = {}
         self._id = self._model = ""
@@ -73,6 +74,7 @@ class OpenAIProtocol:
             if self._intent not in (None, "transcription"):
                 raise MalformedError("invalid_field", f"intent must be transcription, not {quoted(self._intent)}.")
             self._url_settings = translate_settings(self._query)
+            self._leads = parse_switch(self._url_lead, "lead")
             if self._url_strict is not None:
                 self._outbox.strict = parse_switch(self._url_strict, "strict")
         except MalformedError as error:
@@ -139,6 +141,8 @@ class OpenAIProtocol:
                 self._responses.on_calls(event)
             case NoReply(number):
                 self._responses.on_no_reply(number)
+            case events.Lead(lead_ms=lead_ms):
+                self._outbox.add("playback.lead", "caller", lead_ms=lead_ms)
             case events.Flush(reply):
                 self._responses.cut(reply, "turn_detected")
             case Heard():
@@ -210,7 +214,7 @@ class OpenAIProtocol:
 
     def _start_of(self, session: SessionConfig) -> events.Start:
         language = {"language": language} if (language := self._preset.settings.get("language")) else {}
-        return session.start({**language, **self._url_settings})
+        return replace(session.start({**language, **self._url_settings}), leads=self._leads)
 
     def _update(self, update: messages.SessionChanges, event_id: str | None, sender: Audience) -> Iterator[Request]:
         session, notices = self._session.updated(update, self._responses.has_tools), list[Notice]()

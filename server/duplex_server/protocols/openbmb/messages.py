@@ -75,6 +75,7 @@ class Extensions(WireModel):
     audio: AudioFormats | bool | None = Field(default=None, description="Binary frames. true uses the defaults.")
     transcripts: Switch = Field(default=False, description="The server sends the caller's words.")
     playback: Switch = Field(default=False, description="The server ducks and flushes the client's player.")
+    lead: Switch = Field(default=False, description="The server says how long to hold each reply's first audio.")
     pause: Switch = Field(default=False, description="The client may pause the call.")
     resume: Switch = Field(default=False, description="Messages are numbered, and the call outlives its connection.")
 

@@ -1,6 +1,7 @@
 """Maps the OpenBMB Realtime protocol's messages to a session's requests and events."""
 
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -108,6 +109,9 @@ class OpenBMBProtocol:
             case events.Duck() | events.Flush() | engine.Heard():
                 wanted = self._extensions.playback or (self._extensions.transcripts and isinstance(event, engine.Heard))
                 outgoing = [self._playback(event)] if wanted else []
+            case events.Lead(reply, lead_ms):
+                lead = {"reply": reply % REPLY_NUMBERS, "lead_ms": lead_ms, "server_send_ts": time.time()}
+                outgoing = [{"type": "playback.lead", **lead}]
             case engine.Calls():
                 outgoing = self._tool_calls(event)
             case Piece() | Finished() | engine.NoReply() if self._mode == "chat":
@@ -195,6 +199,7 @@ class OpenBMBProtocol:
             transcripts=self._sdk_transcripts or self._extensions.transcripts,
             flushes=self._extensions.playback,
             ducks=self._extensions.playback,
+            leads=self._extensions.lead,
             resumable=self._extensions.resume,
             voice_name=payload.voice if isinstance(payload.voice, str) else None,
             chats=self._mode == "chat",
@@ -212,7 +217,7 @@ class OpenBMBProtocol:
             "engine": public_facts(started.engine),
         }
         if (requested := self._extensions) is not _NO_EXTENSIONS:
-            granted = requested.model_dump(include={"playback", "pause", "resume"}, exclude_unset=True)
+            granted = requested.model_dump(include={"playback", "lead", "pause", "resume"}, exclude_unset=True)
             created["extensions"] = granted | {"transcripts": requested.transcripts and started.engine.transcripts}
             if requested.audio:
                 formats = messages.AudioFormats() if requested.audio is True else requested.audio

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Literal
 
+import numpy as np
 import orjson
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Audio, CallOptions, Notice, Samples, Text
@@ -73,7 +74,7 @@ class TelephoneProtocol:
                 if not 0 < len(stream_id) <= limits.NAME_CHARACTERS:
                     raise EndOfCallError(Cause.BAD_REQUEST, "The stream's id is empty or too long.")
                 self._stream_id = stream_id
-                yield events.Start(CallOptions(), transcripts=True, flushes=True)
+                yield events.Start(CallOptions(), transcripts=True, flushes=True, leads=True)
             case provider.Media(data):
                 for start in range(0, len(data), _RATE):
                     yield Audio(self._inward.feed(MU_LAW.decode(data[start : start + _RATE])))
@@ -94,6 +95,9 @@ class TelephoneProtocol:
         match event:
             case events.Answer(chunk=chunk) if chunk and chunk.audio is not None:
                 return list(self._speech(chunk.reply, chunk.audio))
+            case events.Lead(_, lead_ms, queued_ms) if lead_ms > queued_ms:  # the line plays whatever it has
+                silence = np.zeros((lead_ms - queued_ms) * _RATE // 1000, np.float32)
+                return [_message(self._provider.media(self._stream_id, MU_LAW.encode(silence)))]
             case events.Flush():
                 self._marks.clear()  # they come back at once, though their audio was not played
                 return [_message(self._provider.clear(self._stream_id))]

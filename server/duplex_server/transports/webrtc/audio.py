@@ -1,6 +1,7 @@
 """A call's audio in both directions: Opus packets at one end, and samples at 24 kHz at the other."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -80,6 +81,10 @@ class Player(MediaStreamTrack):
     def add(self, samples: Samples) -> None:
         self._queue.append(samples)
         self.waiting += len(samples)
+
+    def wait(self, ms: int) -> None:
+        """Delays what is added next by at least this, in whole frames, since a frame's samples leave together."""
+        self.add(np.zeros(max(0, math.ceil(ms / _FRAME_MS) * _FRAME - self.waiting), np.float32))
 
     def when_reached(self, call: Callable[[], None]) -> None:
         self._queue.append(call)

@@ -70,6 +70,7 @@ class RealtimeBridge(Bridge):
         super().__init__(player, to_server, to_caller)
         self._speeches: list[_Speech] = []  # in the player
         self._cut_item = ""
+        self._lead_ms = 0
         self._interrupts, self._barge_in, self._has_pcm = True, barge_in, True
 
     def from_caller(self, text: str) -> str | None:
@@ -85,10 +86,14 @@ class RealtimeBridge(Bridge):
 
     def from_server(self, event: Json) -> bool:
         match event:
+            case {"type": "playback.lead", "lead_ms": lead_ms}:
+                self._lead_ms = lead_ms
+                return False
             case {"type": "response.output_audio.delta", "item_id": item_id}:
                 if item_id != self._cut_item:
                     if not self._speeches or self._speeches[-1].item_id != item_id:
                         self._speeches.append(speech := _Speech(event["response_id"], item_id))
+                        self._player.wait(self._lead_ms)
                         self._player.when_reached(partial(self._on_start, speech))
                     self._player.add(_samples(event))
                 return False

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from duplex_server.transports.webrtc.audio import Player
 
 _REPORT_SAMPLES = OUTPUT_RATE // 4
-_EXTENSIONS = {"audio": {"input": "pcm16", "output": "pcm16"}, "playback": True, "resume": False}
+_EXTENSIONS = {"audio": {"input": "pcm16", "output": "pcm16"}, "playback": True, "lead": True, "resume": False}
 _OWN_EVENTS = ('"session.join"', '"session.init"', '"playback.ack"', '"force_listen"')
 
 
@@ -41,7 +41,8 @@ class NativeBridge(Bridge):
         self._resampler = Resampler(OUTPUT_RATE, INPUT_RATE)
         self._replies: list[_Reply] = []  # in the player
         self._flushed: int | None = None  # a reply of which more may be on its way
-        self._lead = 0  # samples of silence before a reply
+        self._lead_ms = 0
+        self._shows_lead = False  # the caller asked for it too
         self._received = 0
         self._started = False
 
@@ -62,6 +63,7 @@ class NativeBridge(Bridge):
                     case {"type": "session.join" | "playback.ack"}:
                         return None
                     case {"type": "session.init"}:
+                        self._shows_lead |= _asks_for_lead(event)
                         return orjson.dumps(_with_extensions(event)).decode()
                     case {"input": {"force_listen": True} | {"hints": {"force_listen": True}}}:
                         self._flush()
@@ -73,7 +75,7 @@ class NativeBridge(Bridge):
             return
         if not self._replies or self._replies[-1].number != number:
             self._end_reply()
-            self._player.add(np.zeros(max(0, self._lead - self._player.waiting), np.float32))
+            self._player.wait(self._lead_ms)
             self._replies.append(_Reply(number))
             self._flushed = None
             self._player.when_reached(partial(self._on_start, self._replies[-1]))
@@ -93,6 +95,11 @@ class NativeBridge(Bridge):
                     self._to_caller({"type": "playback.buffered", "reply": reply.number, "audio_ms": _ms(reply.added)})
                 if event["kind"] == "listen" and event.get("end_of_turn"):
                     self._end_reply()
+            case {"type": "playback.lead", "reply": number, "lead_ms": lead_ms}:
+                self._lead_ms = lead_ms
+                if self._shows_lead:  # without its time, since the data channel's jitter is not the track's
+                    self._to_caller({"type": "playback.lead", "reply": number, "lead_ms": lead_ms})
+                return False
             case {"type": "playback.duck" | "playback.unduck" as kind}:
                 self._player.gain = DUCKED_GAIN if kind == "playback.duck" else 1
             case {"type": "playback.flush", "reply": number}:
@@ -101,7 +108,9 @@ class NativeBridge(Bridge):
             case {"type": "session.paused" | "session.unpaused" as kind}:
                 self._player.held = kind == "session.paused"
             case {"type": "session.created", "engine": engine, "extensions": extensions}:
-                self._started, self._lead = True, engine["playback_buffer_ms"] * OUTPUT_RATE // 1000
+                self._started, self._lead_ms = True, engine["playback_buffer_ms"]
+                if not self._shows_lead:
+                    extensions.pop("lead", None)
                 extensions.pop("audio", None)  # the tracks have their own format
                 self._to_caller(event)
                 return False
@@ -130,6 +139,13 @@ class NativeBridge(Bridge):
         position = {"reply": reply.number, "played_ms": _ms(played)}
         self._to_server({"type": "playback.ack", **position})
         self._to_caller({"type": "playback.progress", **position, "playing": playing})
+
+
+def _asks_for_lead(init: Json) -> bool:
+    match init:
+        case {"payload": {"extensions": {"lead": True}}}:
+            return True
+    return False
 
 
 def _with_extensions(init: Json) -> Json:

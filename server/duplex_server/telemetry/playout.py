@@ -1,0 +1,113 @@
+"""Chooses each reply's *lead*: how long a player holds its first audio, so that the rest plays without a gap.
+
+A full-duplex engine sends one second of speech each second, and each piece is late by its unit's lag. So a reply has no
+gap as long as no piece lags more than the first one's lag plus the lead. The padding in front of a short first piece
+gives no slack, since it only fills the time until the second piece is due. Nothing here reads a clock.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from duplex_model.engine import UnitResult
+from duplex_server.telemetry.latency import Timing
+
+LONGEST_LEAD_S = 1.0  # a longer delay is an outage, which no player should wait for
+_LEAST_MARGIN_S, _MOST_MARGIN_S = 0.03, 0.3
+_SCATTERS = 5
+_CALL_SAMPLES = 30
+_FEW_SAMPLES = 10  # with fewer, the highest may not be a one-off
+_WINDOW_S = 30
+_SETTLING_S = 3  # until a new call's load shows in the others' lag
+_LAG_PER_CALL_S = 0.004  # assumed until then. A call adds about 2.5 ms to an H100's p99
+
+
+class Lags(NamedTuple):
+    """Of recent SPEAK units."""
+
+    high_s: float = 0
+    scatter_s: float = 0
+
+    @classmethod
+    def of(cls, high_s: float, ordered_s: Sequence[float]) -> "Lags":
+        """The scatter is taken below the median, where neither stalls nor replies' slower last units widen it."""
+        return cls(high_s, ordered_s[len(ordered_s) // 2] - ordered_s[len(ordered_s) // 10])
+
+    def lead_s(self, first_lag_s: float) -> float:
+        """The more that lags scatter, the further the next ones may go beyond the high."""
+        margin_s = min(max(_SCATTERS * self.scatter_s, _LEAST_MARGIN_S), _MOST_MARGIN_S)
+        return max(min(self.high_s + margin_s, LONGEST_LEAD_S) - first_lag_s, margin_s / 2, _LEAST_MARGIN_S)
+
+
+class ServerLags:
+    """Follows the lag of all calls, since one call has too few samples to notice that the load has changed."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[dict[str, float]] = deque([{}], maxlen=_WINDOW_S)  # each call's SPEAK lag, or else 0
+
+    def on_timing(self, timing: Timing) -> None:
+        if timing.lag_s is not None:
+            lag_s, second = min(timing.lag_s, LONGEST_LEAD_S) * (timing.kind == "speak"), self._seconds[-1]
+            second[timing.call_id] = max(lag_s, second.get(timing.call_id, 0))
+
+    def update(self, calls: int) -> Lags:
+        """Call it once a second."""
+        seconds = list(self._seconds)
+        self._seconds.append({})
+        settled = set[str]().union(*seconds[-_SETTLING_S - 2 : -_SETTLING_S])
+        expected_s = _LAG_PER_CALL_S * max(0, calls - len(settled))
+        samples = sorted((lag_s, call) for second in seconds for call, lag_s in second.items() if lag_s)
+        worst = sorted({call: lag_s for lag_s, call in samples}.values())
+        rank = max(2, math.ceil(len(worst) / 10))  # a few calls that are slow by their own doing delay nobody else
+        if len(worst) < rank:
+            return Lags(expected_s)
+        return Lags.of(worst[-rank] + expected_s, [lag_s for lag_s, _ in samples])
+
+
+class Jitter:
+    """How much later than a given message the next ones may come. The two clocks need not agree."""
+
+    def __init__(self) -> None:
+        self._transits_s: deque[float] = deque(maxlen=_CALL_SAMPLES)
+
+    def add(self, transit_s: float) -> None:
+        """Takes a message's time of arrival, less the time at which it was sent."""
+        self._transits_s.append(transit_s)
+
+    def allowance_s(self, transit_s: float) -> float:
+        """The slowest message is left out, since it may have been held up by an outage."""
+        later_s = sorted(each - transit_s for each in self._transits_s if 0 < each - transit_s < LONGEST_LEAD_S)
+        return later_s[-2] if len(later_s) > 1 else 0
+
+
+class CallLead:
+    """Adds what is particular to one call: its own lag, and the jitter of its audio on the way to the server."""
+
+    def __init__(self, first_lead_ms: int) -> None:
+        """The first reply gets at least `first_lead_ms`, since little is known by then of the call or its network."""
+        self._first_lead_s, self._reply = first_lead_ms / 1000, 0
+        self._lags_s: deque[float] = deque(maxlen=_CALL_SAMPLES)
+        self._uplink = Jitter()
+
+    def on_unit(self, unit: UnitResult, arrived_at: float | None, now: float, server: Lags) -> int | None:
+        """Returns the lead in ms if a reply's audio begins here. Only a live unit has `arrived_at`."""
+        lag_s = unit.timings_ms.get("total", 0) / 1000 if arrived_at is None else now - arrived_at
+        transit_s = math.inf if arrived_at is None else arrived_at - unit.heard_s
+        lead_ms = None
+        if (chunk := unit.chunk) and chunk.audio is not None and chunk.reply > self._reply:
+            self._reply, lead_ms = (
+                chunk.reply,
+                0 if chunk.last else round(1000 * self._lead_s(server, lag_s, transit_s)),
+            )
+        if arrived_at is not None:
+            self._uplink.add(transit_s)
+            if not unit.listening:
+                self._lags_s.append(min(lag_s, LONGEST_LEAD_S))
+        return lead_ms
+
+    def _lead_s(self, server: Lags, lag_s: float, transit_s: float) -> float:
+        lags_s = sorted(self._lags_s) or [lag_s]
+        own = Lags.of(lags_s[-1 if len(lags_s) < _FEW_SAMPLES else -2], lags_s)
+        lead_s = max(server.lead_s(lag_s), own.lead_s(lag_s)) + self._uplink.allowance_s(transit_s)
+        return min(max(lead_s, self._first_lead_s / (1 + len(self._lags_s))), LONGEST_LEAD_S)
