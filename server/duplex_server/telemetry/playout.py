@@ -15,6 +15,7 @@ from duplex_server.telemetry.latency import Timing
 
 LONGEST_LEAD_S = 1.0  # a longer delay is an outage, which no player should wait for
 _LEAST_MARGIN_S, _MOST_MARGIN_S = 0.03, 0.3
+_MISS_S = 1.0  # admission keeps lags below this, so no margin is needed beyond it
 _SCATTERS = 5
 _CALL_SAMPLES = 30
 _FEW_SAMPLES = 10  # with fewer, the highest may not be a one-off
@@ -37,7 +38,8 @@ class Lags(NamedTuple):
     def lead_s(self, first_lag_s: float) -> float:
         """The more that lags scatter, the further the next ones may go beyond the high."""
         margin_s = min(max(_SCATTERS * self.scatter_s, _LEAST_MARGIN_S), _MOST_MARGIN_S)
-        return max(min(self.high_s + margin_s, LONGEST_LEAD_S) - first_lag_s, margin_s / 2, _LEAST_MARGIN_S)
+        delay_s = max(self.high_s, min(self.high_s + margin_s, _MISS_S))
+        return max(delay_s - first_lag_s, margin_s / 2, _LEAST_MARGIN_S)
 
 
 class ServerLags:
@@ -48,7 +50,7 @@ class ServerLags:
 
     def on_timing(self, timing: Timing) -> None:
         if timing.lag_s is not None:
-            lag_s, second = min(timing.lag_s, LONGEST_LEAD_S) * (timing.kind == "speak"), self._seconds[-1]
+            lag_s, second = timing.lag_s * (timing.kind == "speak"), self._seconds[-1]
             second[timing.call_id] = max(lag_s, second.get(timing.call_id, 0))
 
     def update(self, calls: int) -> Lags:
@@ -103,7 +105,7 @@ class CallLead:
         if arrived_at is not None:
             self._uplink.add(transit_s)
             if not unit.listening:
-                self._lags_s.append(min(lag_s, LONGEST_LEAD_S))
+                self._lags_s.append(lag_s)
         return lead_ms
 
     def _lead_s(self, server: Lags, lag_s: float, transit_s: float) -> float:

@@ -127,7 +127,7 @@ def test_new_calls_count_before_their_lag_shows_and_a_past_load_is_forgotten():
 
 def test_a_calls_first_reply_gets_the_full_buffer_or_what_the_load_needs():
     leads_ms = [CallLead(250).on_unit(unit_of(1, 1), 1, 1.07, lags) for lags in (Lags(), Lags(0.45, 0.1), Lags(9))]
-    assert leads_ms == [250, 680, 930]
+    assert leads_ms == [250, 680, 1000]
 
 
 def test_a_slow_first_piece_is_held_for_less_and_a_whole_reply_not_at_all():
@@ -137,6 +137,12 @@ def test_a_slow_first_piece_is_held_for_less_and_a_whole_reply_not_at_all():
     assert [call.on_unit(unit_of(n, n), n, n + lag_s, busy) for n, lag_s in lags_s.items()] == [550, 350, 150]
     assert call.on_unit(unit_of(14, 14, last=True), 14, 14.3, busy) == 0
     assert call.on_unit(unit_of(14, 15), None, 14.9, busy) == 350  # after typed text, by the engine's own time
+
+
+def test_a_server_that_misses_every_unit_still_gets_a_lead_for_their_range():
+    call, lags_s = CallLead(250), [1.2, 1.5, 1.8] * 5
+    leads_ms = [call.on_unit(unit_of(n, n), n, n + lag_s, Lags()) for n, lag_s in enumerate(lags_s, 1)]
+    assert leads_ms[-3:] == [600, 300, 150]
 
 
 def test_jitter_ignores_the_clocks_offset_and_an_outage():
