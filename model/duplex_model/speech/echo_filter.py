@@ -19,7 +19,8 @@ _PRIOR = 0.5  # the echo's gain in power, before anything is known
 _REFLECTED = 0.03  # of that, in the other partitions
 _DRIFT = 0.005  # the share of the echo's path that may change in a block
 _EMPHASIS = 0.9  # it learns with the bass turned down, which would otherwise leak into every frequency's estimate
-_TRIM_EVERY = 4  # blocks
+_UPKEEP_BLOCKS = 4  # between two trims of the taps and allowances for drift. Each block's own would gain nothing
+_HALF, _TINY = np.array(0.5, np.float32), np.array(1e-9, np.float32)  # numpy would convert a Python number each time
 
 _Spectra = NDArray[np.complexfloating[Any, Any]]
 
@@ -57,13 +58,12 @@ class EchoFilter:
 
     def _learn(self, error: _Spectra, conjugates: _Spectra, powers: Samples) -> None:
         variance = self._variance
-        self._unexplained = 0.5 * self._unexplained + (error * error.conj()).real
-        uncertain = variance * powers
-        inverse = np.reciprocal(np.add.reduce(uncertain) + self._unexplained + 1e-9)
-        self._weights += variance * conjugates * (error * inverse)
+        self._unexplained = self._unexplained * _HALF + np.square(np.abs(error))
+        gains = variance / (np.add.reduce(variance * powers) + self._unexplained + _TINY)
+        self._weights += conjugates * error * gains.astype(np.complex64)
+        variance -= variance * gains * powers * _HALF
         self._blocks += 1
-        if self._blocks % _TRIM_EVERY == 0:  # a partition has no later taps. Removing them is the costliest step
-            taps = np.fft.irfft(self._weights, norm="ortho")[:, :BLOCK]
+        if self._blocks % _UPKEEP_BLOCKS == 0:
+            taps = np.fft.irfft(self._weights, norm="ortho")[:, :BLOCK]  # a partition has no later ones
             self._weights = np.fft.rfft(taps, 2 * BLOCK, norm="ortho")
-        variance *= 1 - _DRIFT - uncertain * ((1 - _DRIFT) / 2 * inverse)
-        variance += _DRIFT * (self._weights * self._weights.conj()).real
+            variance += _UPKEEP_BLOCKS * _DRIFT * (np.square(np.abs(self._weights)) - variance)

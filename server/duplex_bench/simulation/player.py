@@ -24,6 +24,7 @@ _MARGIN = 12  # samples at OUTPUT_RATE that the filter reaches to each side
 # A low-pass at 7.2 kHz for 48 kHz, the rate that both others divide.
 _TAPS = np.sinc(0.3 * np.arange(-2 * _MARGIN, 2 * _MARGIN + 1)) * np.hanning(4 * _MARGIN + 1)
 _TAPS *= 2 * ECHO_GAIN / _TAPS.sum()
+_PHASES = np.stack([np.pad(_TAPS[::2], (0, 1)), np.pad(_TAPS[1::2], (2, 0))], axis=1)  # two samples for each three
 AUDIBLE_LEVEL = 0.01  # -40 dB of full scale, above a vocoder's idle hiss
 DUCKED_GAIN = 0.2
 ACK_INTERVAL_S = 0.25
@@ -71,10 +72,12 @@ class Room:
             mix_into(played, samples, offset)
         if not played.any():
             return np.zeros(count, np.float32)
-        doubled = np.zeros(2 * len(played))
-        moments_s = (first + np.arange(len(played))) / OUTPUT_RATE
-        doubled[::2] = played * self._gain(moments_s)
-        return np.convolve(doubled, _TAPS, "valid")[::3].astype(np.float32)
+        steady_s, gain = self._gains[-1]
+        is_steady = steady_s <= first / OUTPUT_RATE
+        played *= gain if is_steady else self._gain((first + np.arange(len(played))) / OUTPUT_RATE)
+        windows = np.ndarray((count // 2, len(_PHASES)), played.dtype, played, 0, (3 * played.itemsize, played.itemsize))
+        echo: Samples = windows.dot(_PHASES).astype(np.float32).ravel()
+        return echo
 
     def _gain(self, at_s: float | NDArray[np.float64]) -> NDArray[np.float64]:
         corners_s, gains = np.array(self._gains).T
