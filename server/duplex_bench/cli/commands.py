@@ -98,9 +98,7 @@ def run(
     player_buffer_ms: Annotated[int | None, Option(min=0, max=10_000, help="Default: the server's lead.")] = None,
     jitter_ms: Annotated[int, Option("--jitter", min=0, max=10_000, help="Most ms that an event is delayed.")] = 0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Picks when each call starts.")] = 0,
-    processes: Annotated[
-        int | None, Option(min=1, help="Default: one for 32 plain calls, 16 browsers or 8 by WebRTC.")
-    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="Default: one for 32 calls, or for 8 by WebRTC.")] = None,
     model: Annotated[str | None, Option(help="Passed to the server that it starts.")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="Passed to the server that it starts.")] = False,
 ) -> None:

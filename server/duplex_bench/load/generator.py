@@ -28,7 +28,8 @@ from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.simulation.caller import Caller
 from duplex_bench.simulation.plan import Plan
 
-_CALLS_PER_PROCESS = 32
+_CALLS_PER_PROCESS = 32  # browser callers then take about a third of a core
+_WEBRTC_CALLS_PER_PROCESS = 8
 _LEAD_S = 0.1  # for the start time to reach every worker
 _VISIT_SECONDS = 6
 _LONGEST_BACKOFF_S = 8
@@ -71,8 +72,7 @@ Wait = Callable[[float], bool]
 
 
 def default_processes(plan: Plan) -> int:
-    share = _CALLS_PER_PROCESS // 2 if plan.extensions else _CALLS_PER_PROCESS  # Opus and echoes cost more
-    share //= 1 + plan.webrtc  # and so does aiortc
+    share = _WEBRTC_CALLS_PER_PROCESS if plan.webrtc else _CALLS_PER_PROCESS
     return min(-(-plan.calls // share), os.cpu_count() or 1)
 
 

@@ -75,7 +75,9 @@ class Room:
         steady_s, gain = self._gains[-1]
         is_steady = steady_s <= first / OUTPUT_RATE
         played *= gain if is_steady else self._gain((first + np.arange(len(played))) / OUTPUT_RATE)
-        windows = np.ndarray((count // 2, len(_PHASES)), played.dtype, played, 0, (3 * played.itemsize, played.itemsize))
+        windows = np.ndarray(
+            (count // 2, len(_PHASES)), played.dtype, played, 0, (3 * played.itemsize, played.itemsize)
+        )
         echo: Samples = windows.dot(_PHASES).astype(np.float32).ravel()
         return echo
 

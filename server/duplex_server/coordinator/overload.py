@@ -16,7 +16,7 @@ from duplex_server.telemetry.latency import Timing
 UNIT_LAG_S = 0.7  # a miss begins at 1 s
 REPLY_WAIT_S = 2.0  # beyond the quickest recent reply, since a remote chat model may be slow under any load
 TRANSCRIPT_WAIT_S = 3.0
-FRONT_END_CORES = 0.6  # it has no slack beyond about 0.8, and a call's cost doubles while a reply plays
+FRONT_END_CORES = 0.7  # it has no slack beyond about 0.8, and a call's cost doubles while a reply plays
 MODELS_BUSY_RATIO = 0.8  # of the CPU engine's model thread
 
 # A new call costs little until its first reply.

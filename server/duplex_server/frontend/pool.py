@@ -26,7 +26,7 @@ from duplex_server.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-_CALLS_PER_FRONT_END = 8  # a browser's call takes 4 to 5% of a core by WebSocket, and half as much again by WebRTC
+_CALLS_PER_FRONT_END = 8  # a browser's call takes about 3% of a core by WebSocket, and more by WebRTC
 _START_TIMEOUT_S = 120.0
 _CONNECT_TIMEOUT_S = 5.0
 _RESTART_S = 1.0
@@ -36,7 +36,7 @@ _CONNECTING_S = 1.0  # for which a new connection counts as a call
 
 
 def front_end_count(engine: EngineInfo) -> int:
-    return max(1, min(math.ceil(engine.max_calls / _CALLS_PER_FRONT_END), 2 * usable_cores() // 3))
+    return max(1, min(math.ceil(engine.max_calls / _CALLS_PER_FRONT_END), 3 * usable_cores() // 4))
 
 
 class _Child:

@@ -58,7 +58,9 @@ class ServerOptions:
 
     front_ends: Annotated[
         int | None,
-        Option("Processes that carry calls.", "one for every 8 calls, up to two thirds of the cores", min=1, max=64),
+        Option(
+            "Processes that carry calls.", "one for every 8 calls, up to three quarters of the cores", min=1, max=64
+        ),
     ] = None
     max_queue: Annotated[int, Option("Callers who may wait for a slot.", min=0, max=1024)] = 32
     idle_seconds: Annotated[float, Option("End a call in which nothing happens for this long. 0: never.")] = 600

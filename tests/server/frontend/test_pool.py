@@ -179,7 +179,7 @@ async def test_sigterm_drains_every_front_end_and_a_second_signal_closes_their_c
     assert "Traceback" not in site.served.log()
 
 
-@pytest.mark.parametrize(("cores", "calls", "count"), [(2, 256, 1), (16, 8, 1), (16, 65, 9), (16, 256, 10), (1, 1, 1)])
+@pytest.mark.parametrize(("cores", "calls", "count"), [(2, 256, 1), (16, 8, 1), (16, 65, 9), (16, 256, 12), (1, 1, 1)])
 def test_the_cores_and_the_call_limit_decide_the_count(cores, calls, count, monkeypatch):
     monkeypatch.setattr(pool, "usable_cores", lambda: cores)
     engine = EngineInfo("any", 1, vision=False, speech=True, voice_cloning=False)
