@@ -1,6 +1,8 @@
 """Runs the converted chat model on ONNX Runtime. Everything here blocks, and belongs to one thread."""
 
 import json
+import math
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,7 +47,9 @@ class KVCache:
         shape = (1, sizes.kv_heads, decoder.window_tokens, sizes.head_size)
         self.tokens: list[int] = []
         self._decoder = decoder
-        self._buffers = [np.zeros(shape, np.float32) for _ in range(2 * sizes.layers)]
+        # Only the pages in use are resident, and all are returned with the call. From malloc, neither would hold.
+        memory = mmap.mmap(-1, 2 * sizes.layers * math.prod(shape) * np.float32().nbytes, mmap.MAP_PRIVATE)
+        self._buffers = np.frombuffer(memory, np.float32).reshape(-1, *shape)
         self._logits = np.zeros((1, 1, sizes.vocabulary), np.float32)
         self._binding = binding = decoder.session.io_binding()
         binding.bind_output("logits", "cpu", 0, np.float32, self._logits.shape, self._logits.ctypes.data)
