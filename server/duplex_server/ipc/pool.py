@@ -4,6 +4,7 @@ import asyncio
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,8 @@ from duplex_server.telemetry.memory import release_free_memory
 _BACKGROUND_NICENESS = 10  # a tenth of a busy core
 _HUNG = 20  # times a job's CPU time, by the clock
 _IDLE_S = 5.0
+_SLOW_S = 0.2  # of CPU time. A camera's frame takes a tenth of that
+_REMEMBERED_CALLERS = 4096
 _GRACE_S = 0.25  # for a cancelled job to finish by itself, since a new process costs more than that
 
 T = TypeVar("T")
@@ -35,17 +38,18 @@ class WorkerPool:
         self._queue, self._kept = FairQueue(size, keeps_one_free=True), 0
         self._idle: dict[Worker, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._latest_function: object = None
 
     async def keep_ready(self, count: int) -> None:
         """From now on this many stay, so that a job does not wait for a process to start. Raises `StartupError`."""
         self._kept = count
         await asyncio.gather(*(self._add_idle() for _ in range(count - len(self.workers))))
 
-    async def run(self, work: Callable[[], T], bounds: Bounds) -> T:
-        """A `Runner`."""
+    async def run(self, work: Callable[[], T], bounds: Bounds, on_spent: Callable[[float], None] = lambda _: None) -> T:
+        """A `Runner`. `on_spent` is given the job's CPU time, unless it is cancelled or its worker fails."""
         release = await self._queue.acquire()
-        worker = self._take()
-        job = self._spawn(_run_on(worker, work, bounds))
+        worker, self._latest_function = self._take(), work.func if isinstance(work, partial) else None
+        job = self._spawn(_run_on(worker, work, bounds, on_spent))
         try:
             result = await asyncio.shield(job)
         finally:
@@ -82,6 +86,8 @@ class WorkerPool:
         worker = self._new_worker()
         try:
             await worker.start()
+            with suppress(EngineFaultError):  # `_take` passes over a worker that has died
+                await worker.call("import_module_of", self._latest_function)
         except StartupError:
             await self._stop(worker)
             raise
@@ -126,9 +132,23 @@ class EngineWorkers:
     def __init__(self) -> None:
         self.live = WorkerPool(max(2, usable_cores() // 4), background=False)
         self._background = WorkerPool(2)
+        self._latest_cpu_s: dict[object, float] = {}  # of each call's and each party's urgent jobs, oldest first
 
     async def run(self, work: Callable[[], T], bounds: Bounds) -> T:
-        return await (self.live if bounds.urgent and CALLER.get().live else self._background).run(work, bounds)
+        """After a slow job, a call's next runs in the background. Its first job goes by its key's latest."""
+        caller, latest = CALLER.get(), self._latest_cpu_s
+        if not (bounds.urgent and caller.live):
+            return await self._background.run(work, bounds)
+
+        def remember(cpu_s: float) -> None:
+            for user in (caller, caller.party):
+                latest.pop(user, None)
+                latest[user] = cpu_s
+            while len(latest) > _REMEMBERED_CALLERS:
+                del latest[next(iter(latest))]
+
+        is_slow = latest.get(caller, latest.get(caller.party, 0)) > _SLOW_S
+        return await (self._background if is_slow else self.live).run(work, bounds, remember)
 
     def vitals(self) -> dict[str, float]:
         return vitals_of("engine_workers", self.live.workers | self._background.workers)
@@ -137,17 +157,22 @@ class EngineWorkers:
         await asyncio.gather(self.live.close(), self._background.close())
 
 
-async def _run_on(worker: Worker, work: Callable[[], object], bounds: Bounds) -> object:
+async def _run_on(
+    worker: Worker, work: Callable[[], object], bounds: Bounds, on_spent: Callable[[float], None]
+) -> object:
     try:
         if not worker.ready.is_set():
             await worker.start()
-        return await asyncio.wait_for(worker.call("run", work, bounds), _HUNG * bounds.cpu_seconds)
+        result, cpu_s = await asyncio.wait_for(worker.call("run", work, bounds), _HUNG * bounds.cpu_seconds)
     except StartupError as error:
         raise EngineFaultError(error.cause) from None
     except (TimeoutError, EngineFaultError) as error:
         if isinstance(error, EngineFaultError) and not worker.died_of(signal.SIGPROF):
             raise
+        on_spent(bounds.cpu_seconds)
         raise BadInputError(f"{bounds.what} took longer to read than the limit of {bounds.cpu_seconds:g} s.") from None
+    on_spent(cpu_s)
+    return result
 
 
 class _Jobs:
@@ -156,7 +181,15 @@ class _Jobs:
     def __init__(self, niceness: int) -> None:
         yield_cpu(niceness)
 
-    def run(self, work: Callable[[], object], bounds: Bounds) -> object:
+    def import_module_of(self, function: object) -> None:
+        """Unpickling it has done that, which takes far longer than a usual job."""
+
+    def run(self, work: Callable[[], object], bounds: Bounds) -> tuple[object, float]:
+        """Returns the result and its CPU time."""
+        began_s = time.process_time()
+        return self._bounded(work, bounds), time.process_time() - began_s
+
+    def _bounded(self, work: Callable[[], object], bounds: Bounds) -> object:
         """Returns the project's own errors, since the worker is still sound after one."""
         before = resource.getrlimit(resource.RLIMIT_DATA)
         if bounds.memory_bytes and sys.platform == "linux" and before[0] == resource.RLIM_INFINITY:

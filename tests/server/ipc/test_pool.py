@@ -1,4 +1,5 @@
 import asyncio
+import colorsys
 import os
 import signal
 from functools import partial
@@ -10,7 +11,7 @@ from duplex_model.errors import BadInputError, EngineFaultError
 from duplex_model.fairness import CALLER, Caller
 from duplex_model.isolation import Bounds
 from duplex_server.ipc import pool as pools
-from duplex_server.ipc.pool import WorkerPool
+from duplex_server.ipc.pool import EngineWorkers, WorkerPool
 from duplex_server.ipc.worker import vitals_of
 from tests.server.api.api import until
 
@@ -62,3 +63,30 @@ async def test_a_worker_is_counted_until_it_has_been_idle(pool, monkeypatch):
     pid = await run(pool, os.getpid)
     await until(lambda: not psutil.pid_exists(pid))
     assert vitals_of("media", pool.workers) == {"media_cpu_cores": 0, "media_used_bytes": 0}
+
+
+async def test_a_worker_that_is_kept_ready_has_imported_what_the_latest_job_needed(pool):
+    await run(pool, partial(colorsys.rgb_to_hls, 0, 0, 0))
+    await pool.keep_ready(2)
+    has_imported = partial(eval, "'colorsys' in __import__('sys').modules")
+    assert await asyncio.gather(*(run(pool, has_imported, key) for key in ("ann", "bob"))) == [True, True]
+
+
+async def test_a_live_call_with_slow_jobs_gets_low_priority_until_one_is_quick():
+    async def niceness(key, call, work=None):
+        CALLER.set(Caller(key, call))
+        return await workers.run(work or partial(os.nice, 0), BOUNDS)
+
+    workers, usual = EngineWorkers(), os.nice(0)
+    slow = partial(
+        exec, f"import time\nend = time.process_time() + {pools._SLOW_S}\nwhile time.process_time() < end: pass"
+    )
+    try:
+        assert await niceness("ann", "old") == usual
+        await niceness("ann", "1", slow)
+        assert await niceness("bob", "2") == usual
+        assert await niceness("ann", "new") > usual
+        assert await niceness("ann", "old") == usual
+        assert [await niceness("ann", "1") > usual for _ in range(2)] == [True, False]
+    finally:
+        await workers.close()
