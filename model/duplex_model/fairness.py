@@ -9,11 +9,11 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +22,7 @@ _MOST_LIVE_SHARE = 0.5  # no conversation needs more for long, so a call beyond 
 _NEGLIGIBLE_SHARE = 1e-4
 _LEAD_SHARE = 0.1
 _FOLLOW_UP_S = 0.02  # a reply is a chain of short jobs, and each is submitted within this time of the one before
+_LIVE, _BULK, _OTHER = range(3)  # the order in which work goes
 
 T = TypeVar("T")
 Args = ParamSpec("Args")
@@ -32,6 +33,7 @@ class Caller:
     key: str = ""  # its name; "" if the server's keys have none
     call: str = ""  # the id of the call or of the request
     live: bool = True  # somebody is waiting in real time
+    bulk: bool = field(default=False, compare=False)  # the work is a slice of a long input
 
     @property
     def party(self) -> tuple[str, str]:
@@ -41,6 +43,16 @@ class Caller:
 
 _NOBODY = Caller()
 CALLER: ContextVar[Caller] = ContextVar("caller", default=_NOBODY)
+
+
+@contextmanager
+def as_bulk(bulk: bool) -> Iterator[None]:
+    """Such work goes after other calls' replies, each of whose short steps would otherwise wait for a whole slice."""
+    token = CALLER.set(replace(CALLER.get(), bulk=bulk))
+    try:
+        yield
+    finally:
+        CALLER.reset(token)
 
 
 class Shares:
@@ -59,17 +71,18 @@ class Shares:
             self._shares = {u: each for u, each in self._shares.items() if self._of(u, now) > _NEGLIGIBLE_SHARE}
             self._pruned_size = len(self._shares)
 
-    def rank(self, caller: Caller) -> tuple[bool, float, float]:
+    def rank(self, caller: Caller) -> tuple[int, float, float]:
         """The lowest goes first."""
         now = self._clock()
         own = self._of(caller, now)
-        return not caller.live or own > _MOST_LIVE_SHARE, self._of(caller.party, now), own
+        kind = _OTHER if not caller.live or own > _MOST_LIVE_SHARE else _BULK if caller.bulk else _LIVE
+        return kind, self._of(caller.party, now), own
 
     def leads(self, first: Caller, second: Caller) -> bool:
         """Whether `first` is so far ahead that `second` should not even get the gaps between its jobs."""
-        (first_waits, *firsts), (second_waits, *seconds) = self.rank(first), self.rank(second)
-        if first_waits != second_waits:
-            return second_waits
+        (first_kind, *firsts), (second_kind, *seconds) = self.rank(first), self.rank(second)
+        if first_kind != second_kind:
+            return first_kind < second_kind
         level = first.party == second.party
         return seconds[level] > 2 * firsts[level] + _LEAD_SHARE
 
@@ -135,9 +148,9 @@ class FairExecutor(ThreadPoolExecutor):
         self._latest = _NOBODY
 
     def is_live(self, caller: Caller) -> bool:
-        """Whether its jobs are among those that go first."""
+        """Whether its jobs are among those that go before a chat's."""
         with self._changed:
-            return not self._shares.rank(caller)[0]
+            return self._shares.rank(caller)[0] != _OTHER
 
     def submit(self, job: Callable[Args, T], /, *args: Args.args, **kwargs: Args.kwargs) -> Future[T]:
         result: Future[T] = Future()

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from duplex_model import fairness
-from duplex_model.fairness import CALLER, Caller, FairExecutor, FairQueue, Shares
+from duplex_model.fairness import CALLER, Caller, FairExecutor, FairQueue, Shares, as_bulk
 from tests.clock import simulated
 
 ANN, BOB, BOBS_OTHER = Caller("ann", "1"), Caller("bob", "2"), Caller("bob", "3")
@@ -36,6 +36,18 @@ def test_live_calls_go_first_then_the_lightest_key_then_its_lightest_call():
     assert sorted([ANN, CHAT, BOB], key=shares.rank) == [BOB, CHAT, ANN]
     now[0] += 30
     assert shares.rank(ANN) < shares.rank(CHAT)
+
+
+def test_a_long_input_goes_after_any_reply_and_before_a_chat_and_counts_as_its_calls():
+    shares = Shares(lambda: 0)
+    with as_bulk(True):
+        bulk = CALLER.get()
+    assert not CALLER.get().bulk
+    shares.charge(ANN, 2)
+    assert shares.leads(ANN, bulk)
+    assert shares.leads(bulk, CHAT)
+    shares.charge(bulk, 10)
+    assert shares.rank(CHAT) < shares.rank(CALLER.get())
 
 
 def test_the_record_of_ended_calls_does_not_grow():

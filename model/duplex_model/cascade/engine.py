@@ -19,6 +19,7 @@ from duplex_model.cascade.options import DEFAULT_LLM, CascadeOptions
 from duplex_model.cascade.prompt import Prompt, prompt_for
 from duplex_model.cascade.responder import CascadeResponder
 from duplex_model.cascade.tts.synthesis import Synthesiser
+from duplex_model.cascade.utterance import CallRecogniser
 from duplex_model.dialogue.conversation import DialogueConversation
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import CallOptions, EngineInfo, Instruct, Notice
@@ -115,8 +116,9 @@ class CascadeEngine:
         first = await self._context(settings, Instruct(options.system_prompt, options.tools))
         if self.free_calls <= 0:
             raise EngineFullError(f"All {self.info.max_calls} calls are taken.")
+        recogniser = CallRecogniser(self._parts, options.language, lambda: len(self._conversations) <= 1)
         conversation = DialogueConversation(
-            CascadeResponder(self._parts, partial(self._context, settings), first, settings, options.language),
+            CascadeResponder(self._parts, partial(self._context, settings), first, settings, recogniser),
             self._parts.activity(),
             settings,
             self._notices(options, settings),

@@ -35,10 +35,10 @@ class CascadeResponder:
         new_context: Callable[[Instruct], Awaitable[ChatContext]],
         first: ChatContext,
         settings: CascadeSettings,
-        language: str | None,
+        recogniser: CallRecogniser,
     ) -> None:
         self._parts, self._new_context, self._context, self._settings = parts, new_context, first, settings
-        self._recogniser = CallRecogniser(parts, language)
+        self._recogniser = recogniser
         self.prompt_usage = Usage(self._context.opening_tokens)
         self._history_tokens: int | None = 0  # None: they must be counted again
         self._chat = parts.chat.open()

@@ -1,6 +1,7 @@
 """One spoken turn's audio, which is recognised in pieces while the caller is still speaking."""
 
 import asyncio
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,14 +11,20 @@ from duplex_model.speech.turns import FRAME_MS, LONG_FRAMES, LONGEST_FRAMES, qui
 
 _FRAME_S = FRAME_MS / 1000
 _AHEAD_S = 12.0  # a client may send a recorded question at once
+_SHARED_FRAMES = 10_000 // FRAME_MS  # the longest piece while another call may need the model thread
 
 
 class CallRecogniser:
     """Recognises one call's speech, and keeps track of whether it comes faster than anyone could speak it."""
 
-    def __init__(self, parts: Parts, language: str | None) -> None:
+    def __init__(self, parts: Parts, language: str | None, is_alone: Callable[[], bool]) -> None:
         self._parts, self._language, self._clock = parts, language, asyncio.get_running_loop().time
-        self._spoken_until = self._clock()
+        self._spoken_until, self._is_alone = self._clock(), is_alone
+
+    @property
+    def longest_frames(self) -> int:
+        """Speech without a pause is cut there, perhaps inside a word."""
+        return LONGEST_FRAMES if self._is_alone() else _SHARED_FRAMES
 
     def on_frame(self) -> None:
         self._spoken_until = max(self._spoken_until, self._clock() - 2 * LONGEST_FRAMES * _FRAME_S) + _FRAME_S
@@ -41,8 +48,8 @@ class Utterance:
     def add(self, frame: Samples) -> None:
         self._recogniser.on_frame()
         self._frames.append(frame)
-        if len(self._frames) >= LONGEST_FRAMES:
-            end = quietest_end(self._frames)
+        while len(self._frames) >= (longest := self._recogniser.longest_frames):
+            end = quietest_end(self._frames[:longest])
             self._frames, rest = self._frames[:end], self._frames[end:]
             self._end_piece(self._recognise())
             self._frames = rest

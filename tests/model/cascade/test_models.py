@@ -58,8 +58,25 @@ async def test_speech_is_in_real_time_if_the_call_has_lasted_about_as_long(waite
     async def recognise(samples, language, real_time):
         return str(real_time)
 
-    utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None))
+    utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None, lambda: True))
     await asyncio.sleep(waited_s)
     for frame in np.zeros((seconds * 16_000 // 512, 512)):
         utterance.add(frame)
     assert await utterance.words() == str(real_time)
+
+
+@simulated
+@pytest.mark.parametrize(("joins_s", "longest_s"), [(0, 10), (22, 10), (99, 25)])
+async def test_a_monologue_is_recognised_in_short_pieces_once_another_call_is_open(joins_s, longest_s):
+    async def recognise(samples, language, real_time):
+        pieces.append(samples)
+        return ""
+
+    pieces, heard_s, speech = [], 0, np.random.default_rng(0).normal(size=(1500, 512))
+    utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None, lambda: heard_s < joins_s))
+    for frame in speech:
+        utterance.add(frame)
+        heard_s += 0.032
+    await utterance.words()
+    assert 0.8 * longest_s - 0.1 < max(map(len, pieces)) / 16_000 <= longest_s
+    assert np.array_equal(np.concatenate(pieces), speech.ravel())

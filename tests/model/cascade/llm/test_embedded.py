@@ -15,6 +15,7 @@ from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.embedded.decoder import SLICE_TOKENS, KVCache
 from duplex_model.cascade.llm.embedded.model import EmbeddedChatModel, is_looping
 from duplex_model.errors import StartupError
+from duplex_model.fairness import CALLER
 
 START, END = 256, 257
 TEMPLATE = (
@@ -154,6 +155,18 @@ async def test_a_used_chat_answers_like_a_fresh_one(folder, model):
         answers.add(answer := await said(chat, messages))
         assert answer == await said(cold.open(), messages)
     assert len(answers) == 3
+
+
+async def test_only_a_long_prompt_gives_way_to_other_calls_replies(model, monkeypatch):
+    kinds, advance = [], KVCache.advance
+    monkeypatch.setattr(KVCache, "advance", lambda *given: (kinds.append(CALLER.get().bulk), advance(*given))[1])
+    chat, long = model.open(), Message("user", "sea " * 60)
+    await said(chat, [*WARM, Message("user", "Why?")], max_tokens=2)
+    assert set(kinds) == {False}
+    for work, last in ((said(chat, [*WARM, long], max_tokens=2), False), (chat.prepare([*ASKED, long]), True)):
+        kinds.clear()
+        await work
+        assert (set(kinds[:10]), kinds[-1]) == ({True}, last)
 
 
 async def test_a_prepared_reply_pays_for_the_users_words_and_then_only_for_what_is_asked(model, runs, monkeypatch):

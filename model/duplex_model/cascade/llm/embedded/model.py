@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from duplex_model import hub
 from duplex_model.cascade.llm import ChatError, Message, ReplyOptions
 from duplex_model.cascade.llm.embedded import tool_pass
-from duplex_model.cascade.llm.embedded.decoder import MAX_POSITIONS, Decoder, KVCache
+from duplex_model.cascade.llm.embedded.decoder import MAX_POSITIONS, SLICE_TOKENS, Decoder, KVCache, common_length
 from duplex_model.cascade.llm.embedded.template import ChatTemplate, convert_template
 from duplex_model.cascade.options import TOOLS_LLM
 from duplex_model.engine import Tool, ToolCall
 from duplex_model.errors import StartupError
+from duplex_model.fairness import as_bulk
 from duplex_model.tokenising import tokenise
 
 _FILES = (
@@ -36,6 +37,7 @@ _RECIPE = "chat-q8-2"
 _MAX_WINDOW_TOKENS = 1024  # a longer context slows every token, and small models make little use of it
 _TOOL_PASS_TOKENS = 512  # beyond the window: the tool pass has a longer prompt, and repeats the calls
 _TOOLS_WINDOW_TOKENS = MAX_POSITIONS - _TOOL_PASS_TOKENS
+_TURN_TOKENS = 3 * SLICE_TOKENS  # more than a spoken turn adds to a chat
 _TOP_K = 40
 _LOOP_TOKENS = 20  # shorter repeats occur in long numbers and in ordinary speech
 _BARE_WORDS = 5
@@ -96,8 +98,8 @@ class EmbeddedChatModel:
         window_tokens = min(window_tokens, _TOOLS_WINDOW_TOKENS if self.takes_tools else _MAX_WINDOW_TOKENS)
         self.decoder = Decoder(folder, window_tokens + _TOOL_PASS_TOKENS * self.takes_tools, threads)
         self.window_tokens = min(window_tokens, self.decoder.window_tokens)
-        self._warm_tokens = self.template.before_user(warm)[: self.window_tokens]
-        self._warm_keys = _warm_keys(self.decoder, self._warm_tokens, folder)
+        self.warm_tokens = self.template.before_user(warm)[: self.window_tokens]
+        self._warm_keys = _warm_keys(self.decoder, self.warm_tokens, folder)
 
     @classmethod
     def load(
@@ -120,7 +122,7 @@ class EmbeddedChatModel:
 
     def new_cache(self) -> KVCache:
         cache = KVCache(self.decoder)
-        cache.restore(self._warm_tokens, self._warm_keys)
+        cache.restore(self.warm_tokens, self._warm_keys)
         return cache
 
     async def close(self) -> None:
@@ -140,19 +142,27 @@ class _Sequence:
         prefix = await tokenise(partial(self._model.template.before_user, messages))
         tokens = prefix[: self._model.decoder.window_tokens]
         async with self._lock:
-            while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
-                pass
+            with as_bulk(self._is_long(tokens)):
+                while not await asyncio.wrap_future(self._model.worker.submit(self._prefill, tokens)):
+                    pass
 
     async def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         async with self._lock:
-            while True:
-                logits = await asyncio.wrap_future(self._model.worker.submit(lambda: self._kv_cache().advance(tokens)))
-                if logits is not None:
-                    return logits
+            with as_bulk(self._is_long(tokens)):
+                while (logits := await asyncio.wrap_future(self._model.worker.submit(self._advance, tokens))) is None:
+                    pass
+        return logits
 
     def close(self) -> None:
         self._closed = True
         self._cache = None  # a job that is running has its own reference
+
+    def _is_long(self, tokens: list[int]) -> bool:
+        cached = self._cache.tokens if self._cache else self._model.warm_tokens
+        return len(tokens) - common_length(cached, tokens) > _TURN_TOKENS
+
+    def _advance(self, tokens: list[int]) -> NDArray[np.float32] | None:
+        return self._kv_cache().advance(tokens)
 
     def _prefill(self, tokens: list[int]) -> bool:
         if self._closed:
