@@ -33,6 +33,7 @@ _MURMUR = re.compile(r"[aeou]*[hmn]+(?:[au]+[hm]*)?|[aeou]+|er+m*")  # mm, mhm, 
 
 _AUDIBLE = 0.2  # a first word with a lower probability is more often a sneeze
 _POSSIBLE = 0.15  # the probability from which a word is worth a full transcript
+_PHRASE_WORDS, _SURE = 3, 0.7
 _SCALE = {"low": 1.6, "normal": 1.0, "high": 0.6}  # of the probabilities that it takes
 _LONG_SPEECH_MS = {"low": 1800, "normal": 1100, "high": 700}
 
@@ -78,6 +79,9 @@ class WordsOrLength:
         content_words = {word for word, probability in words if probability > scale / 2 and not _is_backchannel(word)}
         if (content_words - {first}) & _OPENERS:
             return True
+        later = (probability for word, probability in words if word != first and not _is_backchannel(word))
+        if len(dict(words)) >= _PHRASE_WORDS and max(later, default=0) > scale * _SURE:
+            return True  # a first word is often clipped or slurred, and a noise gives no such phrase after it
         return first_chance > scale * 0.4 and len(content_words) >= (1 if finished and backchannel < 0.05 else 2)
 
     def is_command(self, partial: PartialTranscript) -> bool:

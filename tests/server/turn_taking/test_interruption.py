@@ -60,6 +60,20 @@ def test_a_transcript_with_any_word_beyond_a_backchannel_interrupts(text):
     assert WordsOrLength().interrupts_by_text(text)
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ({"man": 0.2, "i": 0.9, "have": 0.99}, True),
+        ({"man": 0.2, "i": 0.9, "have": 0.5}, False),
+        ({"ha": 0.2, "choo": 0.99}, False),
+        ({"yet": 0.2, "i": 0.9, "see": 0.99}, False),
+    ],
+)
+def test_a_phrase_with_a_sure_word_interrupts_however_doubtful_its_first(words, expected):
+    guesses = tuple(words.items())
+    assert interrupts(PartialTranscript(guesses, guesses[:1]), "normal", finished=False) == expected
+
+
 def test_doubts_are_weighed_by_the_sensitivity():
     assert interrupts(partial("Tours", 0.3, pause=0.25, stop=0.1), "normal", finished=False)
     assert not interrupts(partial("Stop", 0.5, yeah=0.4), "normal", finished=True)
