@@ -75,7 +75,7 @@ class CascadeResponder:
         self._utterance.speech_fades(fades)
 
     async def open_words(self) -> str:
-        return await self._utterance.words()
+        return await self._utterance.open_words()
 
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str]":
         if not (turn := self._history.find(item)):

@@ -7,6 +7,7 @@ import numpy as np
 
 from duplex_model.cascade.models import Parts
 from duplex_model.engine import Samples
+from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.turns import FRAME_MS, LONG_FRAMES, LONGEST_FRAMES, quietest_end
 
 _FRAME_S = FRAME_MS / 1000
@@ -78,6 +79,12 @@ class Utterance:
             unfinished.clear()  # a failed future must not stay in its own error's traceback
             self.clear()
             raise
+
+    async def open_words(self) -> str:
+        """The same, as a `DoubtfulEnd` if the last piece is one."""
+        words = await self.words()
+        is_doubtful = any(piece.done() and isinstance(piece.result(), DoubtfulEnd) for piece in self._all()[-1:])
+        return DoubtfulEnd(words) if is_doubtful else words
 
     async def wait_for_backlog(self) -> None:
         if len(self._pieces) > 1 and not self._pieces[-2].done():

@@ -30,6 +30,17 @@ _PHONE_DIGITS, _CARD_DIGITS, _GROUP_DIGITS = 10, 15, 3
 _READ_CHARACTERS = 120
 
 
+class DoubtfulEnd(str):
+    """A transcript whose last word the recogniser doubts. Whisper completes "Can I get a" as "Can I get it?"."""
+
+    __slots__ = ()
+
+
+def chance_of_end(probability: float | None, words: str) -> float | None:
+    """The turn model's, unless the words overrule it."""
+    return 0 if isinstance(words, DoubtfulEnd) else probability
+
+
 class Waits(NamedTuple):
     """The silence that ends a turn."""
 
@@ -88,7 +99,8 @@ class ModelledEnd:
             return silence_ms >= self.waits.timer_ms
         if candidate.words is None:
             return silence_ms >= self.waits.unsure_ms
-        return silence_ms >= self.waits.choose(candidate.probability, is_unfinished(candidate.words))
+        probability = chance_of_end(candidate.probability, candidate.words)
+        return silence_ms >= self.waits.choose(probability, is_unfinished(candidate.words))
 
     def add(self, frame: Samples, detector: TurnDetector) -> None:
         """Takes each frame after the detector."""

@@ -12,8 +12,9 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
+from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.offset import without_offset
-from duplex_model.speech.partial_transcript import PartialTranscript, words_of
+from duplex_model.speech.partial_transcript import Guess, PartialTranscript, words_of
 from duplex_model.speech.whisper import CpuWhisper, Whisper, WhisperRequest
 
 MAX_SECONDS = 30
@@ -28,6 +29,8 @@ _SILENT_PEAK = 1e-3
 _SPLIT_S = 8  # from this length on, audio that Whisper fails on is transcribed in halves
 _GAP_SAMPLES = INPUT_RATE // 10
 _STOCK_PHRASE_WORDS = 6  # "Thank you very much for watching"
+_SURE_WORD = 0.7  # the probability of its first token
+_LAST_TOKENS = 12  # enough for two words
 
 _PARTIAL_TOKENS_PER_S = 5
 # Shown as what was said before, so that Whisper expects such short words, and does not write "why" for "wow".
@@ -74,6 +77,7 @@ class Recogniser:
         """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, or "" if it has none. Blocks.
 
         `language` is "auto" or one of `languages`, and replaces the one that the recogniser was loaded with.
+        English words may be a `DoubtfulEnd`.
         """
         seconds, language = len(samples) / INPUT_RATE, language or self._language
         if seconds > MAX_SECONDS:
@@ -89,7 +93,7 @@ class Recogniser:
             return " ".join(filter(None, [self.transcribe(half, language) for half in _halves(samples)]))
         if window_s < MAX_SECONDS and (not ended or _REPEATS.search(text)):  # a short window adds repeats
             text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
-        return tidy(text, ended)
+        return type(text)(tidy(text, ended))
 
     def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
         """Four times as fast as `transcribe`, by using a short window, in which Whisper may repeat itself. Blocks."""
@@ -106,9 +110,8 @@ class Recogniser:
         result = self._whisper.run(request)
         if not result.tokens or result.no_speech_prob > 0.6:
             return PartialTranscript()
-        texts = ((self._text(result.tokens[: step + 1]), math.exp(p)) for step, p in enumerate(result.log_probs))
         openings = (words_of([(self._text([token]), math.exp(p))])[:1] for token, p in result.openings)
-        return PartialTranscript(words_of(texts), sum(openings, ()))
+        return PartialTranscript(self._words(result.tokens, result.log_probs), sum(openings, ()))
 
     def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
         """The text, and whether Whisper finished before the token limit."""
@@ -118,7 +121,15 @@ class Recogniser:
         # as low as 0.5, and that of unclear speech far higher, so a likely sentence is kept whatever it is.
         is_sentence = ended and len(set(words_of([(text, 1)]))) > _STOCK_PHRASE_WORDS
         most_doubt = 0.4 if result.score < -1 else 1 if is_sentence else 0.6
-        return ("", True) if result.no_speech_prob > most_doubt else (text, ended)
+        if result.no_speech_prob > most_doubt:
+            return "", True
+        last = self._words(result.tokens[-_LAST_TOKENS:], result.log_probs[-_LAST_TOKENS:])
+        # A word by itself is always in doubt, if only for its spelling.
+        is_doubtful = language == "en" and len(last) > 1 and last[-1][1] < _SURE_WORD
+        return DoubtfulEnd(text) if is_doubtful else text, ended
+
+    def _words(self, tokens: Sequence[str], log_probs: Sequence[float]) -> tuple[Guess, ...]:
+        return words_of((self._text(tokens[: step + 1]), math.exp(p)) for step, p in enumerate(log_probs))
 
     def _text(self, tokens: Sequence[str]) -> str:
         text: str = self._decoder.decode([token for token in tokens if not token.startswith("<|")])

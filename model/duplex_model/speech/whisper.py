@@ -22,7 +22,7 @@ class WhisperRequest:
     max_tokens: int
     language: str  # a code, or "auto"
     hint: tuple[str, ...] = ()  # tokens that go before the prompt
-    openings: bool = False  # asks for those, and for each token's probability
+    openings: bool = False  # asks for those
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,16 @@ class CpuWhisper:
             max_length=max(2 * most, len(prompt) - 1 + most),  # CTranslate2 keeps half of it for a prompt
             return_no_speech_prob=True,
             return_scores=True,
-            return_logits_vocab=request.openings,
+            return_logits_vocab=True,
         )
         tokens, ids = result.sequences[0], result.sequences_ids[0]
+        steps = [np.asarray(logits).ravel() for logits in result.logits[0]] if tokens else []
+        log_probs = [float(_log_softmax(steps[step])[token]) for step, token in enumerate(ids)]
         if not (tokens and request.openings):
-            return Decoded(tokens, result.scores[0], result.no_speech_prob, [], [])
-        steps = [_log_softmax(np.asarray(logits).ravel()) for logits in result.logits[0]]
-        log_probs = [float(steps[step][token]) for step, token in enumerate(ids)]
-        likeliest = np.argpartition(steps[0], -OPENINGS)[-OPENINGS:]
-        openings = [(self._vocabulary.tokens[i], float(steps[0][i])) for i in likeliest]
+            return Decoded(tokens, result.scores[0], result.no_speech_prob, log_probs, [])
+        first = _log_softmax(steps[0])
+        likeliest = np.argpartition(first, -OPENINGS)[-OPENINGS:]
+        openings = [(self._vocabulary.tokens[i], float(first[i])) for i in likeliest]
         return Decoded(tokens, result.scores[0], result.no_speech_prob, log_probs, openings)
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from duplex_bench.results.cut_offs import Point, Silence
 from duplex_bench.suites.turns import ends
 from duplex_bench.suites.turns.pauses import Turn, gaps_after_leading_words
 from duplex_bench.suites.turns.recordings import Content, Part, find
+from duplex_model.speech.end_of_turn import DoubtfulEnd
 
 TONE = np.random.default_rng(0).normal(0, 1e-3, 8000).astype(np.float32)
 SOUND = np.concatenate([TONE, 0.3 * np.sin(np.arange(32_000, dtype=np.float32) / 5), TONE])
@@ -75,6 +77,8 @@ def test_cut_offs_are_counted_against_the_wait_after_true_ends():
     )
     assert (model[0], model[-1], with_words) == (Point(0.5, 310, 310), Point(0, 685, 685), [Point(0, 310, 310)])
     assert cut_offs.auc(SILENCES[2:]) is None
+    doubted = ends.summarise("any", [], 0, [replace(each, words=DoubtfulEnd("Get it?")) for each in SILENCES])
+    assert list(doubted.settings.values())[1:] == [Point(0.5, 410, 410), Point(0, 1260, 1260)]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from duplex_model import hub
 from duplex_model.engine import INPUT_RATE
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, recognition, whisper_files
+from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser, tidy
-from duplex_model.speech.whisper import Decoded, features
+from duplex_model.speech.whisper import Decoded, WhisperRequest, features
 from tests.paths import DATA
 
 MODEL = "openai/whisper-base"
@@ -137,6 +139,31 @@ def test_a_likely_sentence_is_kept_even_if_whisper_takes_it_for_noise(recogniser
 
     sentence = "I would like a table for four people"
     assert [heard(sentence, -0.3), heard(sentence, -2), heard("Thank you", -0.3)] == [sentence, "", ""]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "language", "doubtful"),
+    [
+        ({"_Get": 0.9, "_it": 0.6, "?": 0.9}, "en", True),
+        ({"_Get": 0.9, "_Americ": 0.5, "ano": 0.9}, "en", True),
+        ({"_Get": 0.2, "_Americ": 0.9, "ano": 0.4, ".": 0.3}, "en", False),
+        ({"_Yes": 0.3, ".": 0.3}, "en", False),
+        ({"_Gib": 0.9, "_es": 0.6}, "de", False),
+    ],
+)
+def test_a_doubtful_last_word_of_english_is_marked(recogniser, monkeypatch, tokens, language, doubtful):
+    spelled = [token.replace("_", "\u0120") for token in tokens]
+    decoded = Decoded(spelled, -0.3, 0, np.log([*tokens.values()]).tolist(), [])
+    monkeypatch.setattr(recogniser._whisper, "run", lambda _: decoded)
+    text = pickle.loads(pickle.dumps(recogniser.transcribe(np.sin(np.arange(INPUT_RATE, dtype=np.float32)), language)))
+    assert (text, isinstance(text, DoubtfulEnd)) == ("".join(tokens).replace("_", " ").strip(), doubtful)
+
+
+def test_whisper_gives_each_tokens_probability_and_is_sure_of_a_clear_question(recogniser):
+    samples = read_audio(DATA / "questions" / "italy.flac")
+    decoded = recogniser._whisper.run(WhisperRequest(samples, 8, 40, "en"))
+    assert len(decoded.log_probs) == len(decoded.tokens) > 0
+    assert not isinstance(recogniser.transcribe(samples), DoubtfulEnd)
 
 
 def test_an_offset_alone_has_no_words_and_hides_none(recogniser):

@@ -9,6 +9,7 @@ import pytest
 
 from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.engine import Audio
+from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_server.coordinator.turn_models import TurnModelPool
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from tests.clock import simulated
@@ -66,6 +67,7 @@ def transcripts(caller):
         (0.9, "Hello.", {}, 0.35),
         (0.1, "Hello.", {}, 1.2),
         (0.9, "A coffee with a.", {}, 2),
+        (0.9, DoubtfulEnd("Can I get it?"), {}, 1.2),
         (None, "Hello.", {}, 0.6),
         (0.9, "Hello.", {"speculate": False}, 0.35),
         (0.9, "Hello.", {"eagerness": "low"}, 2),

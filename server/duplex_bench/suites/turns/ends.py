@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlencode
 
 import numpy as np
@@ -26,10 +26,10 @@ from duplex_model.cascade.options import CascadeOptions
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import FRAME_SAMPLES, VoiceActivity, whole_frames
-from duplex_model.speech.end_of_turn import WAITS, ModelledEnd, is_unfinished
+from duplex_model.speech.end_of_turn import WAITS, ModelledEnd, chance_of_end, is_unfinished
 from duplex_model.speech.recognition import MAX_SECONDS, Recogniser
 from duplex_model.speech.turn_model import load_turn_model
-from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
+from duplex_model.speech.turns import FRAME_MS, MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.protocols.wire_json import base64_text
 
@@ -79,7 +79,7 @@ def silences_of(
 ) -> list[Silence]:
     """Those that a server would judge. The last is the true end."""
     samples, policy = turn.with_tail(1), ModelledEnd(WAITS["medium"])
-    detector, began, paused = TurnDetector(SilenceTimeout(10**9)), None, 0
+    detector, began, faded = TurnDetector(SilenceTimeout(10**9)), None, 0
     found: list[tuple[int, float, str]] = []
     lengths: list[int] = []
     for index, frame in enumerate(whole_frames(samples[:0], samples)[0]):
@@ -87,9 +87,9 @@ def silences_of(
         policy.add(frame, detector)
         if cue is Cue.SPEECH and began is None:
             began = max(0, now - (MARGIN_FRAMES + 1) * FRAME_SAMPLES)
-        paused = now if cue is Cue.PAUSE else paused
+        faded = now if detector.silence_ms == FRAME_MS else faded  # where the CPU engine starts to recognise
         if candidate := policy.new_candidate(detector):
-            words = read(samples[began:paused][-MAX_SECONDS * INPUT_RATE :])
+            words = read(samples[began:faded][-MAX_SECONDS * INPUT_RATE :])
             found.append((now - detector.silence_ms * INPUT_RATE // 1000, score(candidate.samples), words))
             lengths.append(0)
         if policy.candidate:
@@ -113,15 +113,16 @@ def measure(turns: Sequence[Turn], pause_ms: int, turn_model: str, progress: Cal
 
 def summarise(turn_model: str, turns: Sequence[Turn], pause_ms: int, silences: list[Silence]) -> Ends:
     waits = WAITS["medium"]
+    worded = [replace(each, probability=chance_of_end(each.probability, each.words) or 0) for each in silences]
     settings = {
         TIMER: cut_offs.point(silences, lambda _: waits.timer_ms),
         MODEL: cut_offs.point(silences, lambda each: waits.choose(each.probability, False)),
-        WITH_WORDS: cut_offs.point(silences, lambda each: waits.choose(each.probability, is_unfinished(each.words))),
+        WITH_WORDS: cut_offs.point(worded, lambda each: waits.choose(each.probability, is_unfinished(each.words))),
     }
     curves = {
         TIMER: cut_offs.timer_curve(silences),
         MODEL: cut_offs.model_curve(silences),
-        WITH_WORDS: cut_offs.model_curve(silences, with_words=True),
+        WITH_WORDS: cut_offs.model_curve(worded, with_words=True),
     }
     inserted = sum(bool(turn.after) for turn in turns)
     return Ends(turn_model, len(turns), inserted, pause_ms, cut_offs.auc(silences), settings, curves, silences)
