@@ -254,6 +254,7 @@ TABLES: Mapping[str, Callable[[Meanings], str]] = {
     "cascade flags": lambda _: flags(OWN_OPTIONS[EngineName.CASCADE]),
     "cluster flags": lambda _: flags(own_options(commands.cluster)),
     "talk flags": lambda _: flags(own_options(commands.talk)),
+    "check flags": lambda _: flags(own_options(commands.check)),
     "turn settings": partial(settings, TurnSettings, None),
     "common settings": partial(settings, CallSettings, None),
     "minicpmo settings": partial(settings, ModelSettings, CallSettings),

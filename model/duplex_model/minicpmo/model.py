@@ -89,6 +89,7 @@ class MiniCPMO:
         }
         if loader.quantisation != "none":
             details["quantize"] = loader.quantisation
+        details |= {f"{option}_reason": reason for option, reason in loader.reasons.items()}
         if device.type == "cuda":
             details |= {"cuda": str(torch.version.cuda), "triton": version("triton")}
         if voices:

@@ -27,10 +27,14 @@ class ModelOptions(EngineOptions):
         str | None, Option("A folder or file from `duplex-train flow`, which replaces Token2Wav's later steps.")
     ] = None
     precision: Annotated[Precision, Option("auto is bf16 on a GPU and fp32 on a CPU.")] = "auto"
-    token2wav_precision: Annotated[Precision, Option("auto is fp16 on a GPU and fp32 on a CPU.")] = "auto"
+    token2wav_precision: Annotated[
+        Literal["auto", "fp16", "fp32"],
+        Option("auto is fp16 on a GPU, unless a test at the start finds that it differs from fp32."),
+    ] = "auto"
     quantize: Annotated[
-        Literal["none", "fp8", "int4"], Option("Round the LLM's weights while loading, to fit a smaller GPU.")
-    ] = "none"
+        Literal["auto", "none", "fp8", "int4"],
+        Option("Round the LLM's weights while loading. auto does so only if the GPU could not hold one call."),
+    ] = "auto"
     kv_cache: Annotated[
         Literal["auto", "fp8"],
         Option("auto follows --precision. fp8 rounds the LLM's and the audio caches to half their size."),

@@ -9,10 +9,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -50,6 +52,13 @@ _TIMEOUT_S = 600  # MiniCPM-o on a CPU is far slower than real time
 _LINE_CHARACTERS = 600
 _PACKAGES = ("torch", "triton", "onnxruntime", "ctranslate2", "piper-tts", "av", "numpy", "huggingface-hub")
 _CODECS = {"Opus": "opus", "mp3": "mp3", "aac": "aac", "h264": "h264"}
+_UNROUNDED: dict[str, Any] = {"quantize": "auto", "kv_cache": "auto", "token2wav_precision": "fp32"}
+_NARROWER: dict[str, dict[str, Any]] = {
+    "Voice-fp16": {"token2wav_precision": "fp16"},
+    "Cache-fp8": {"kv_cache": "fp8"},
+    "LLM-fp8": {"quantize": "fp8"},
+    "LLM-int4": {"quantize": "int4"},
+}
 
 
 class Report:
@@ -96,7 +105,9 @@ class _Answer:
     speech: list[Samples] = field(default_factory=list)
 
 
-async def check(choice: EngineChoice, engine_factory: Callable[[EngineChoice], EngineFactory]) -> None:
+async def check(
+    choice: EngineChoice, engine_factory: Callable[[EngineChoice], EngineFactory], *, quick: bool = False
+) -> None:
     """Prints the report, and exits with 1 if a step failed."""
     report = Report([choice.cascade.llm_api_key])
     _describe_machine(report)
@@ -113,15 +124,25 @@ async def check(choice: EngineChoice, engine_factory: Callable[[EngineChoice], E
             report.add("Start", f"ready in {time.monotonic() - started:.1f} s, with any download")
             report.add("Details", ", ".join(f"{name}={value}" for name, value in info.details.items()))
             with report.step("Call"):
-                answer = await _ask(engine, report)
+                report.add("Question", "What is the capital of France?")
+                answer = await _ask(engine, report.add)
         finally:
             await engine.close()
     if info and answer:
         with report.step("Answer"):
             _check_answer(answer, info, report)
     if choice.name is EngineName.MINICPMO:
+        if quick or not info or info.scripted:
+            why = "of --quick" if quick else "the weights are random" if info else "the engine did not start"
+            report.add("Narrower", f"not compared, because {why}")
+        else:
+            with report.step("Narrower"):
+                await _compare_narrower(choice, engine_factory, info.details, report)
+        options = choice.minicpmo
+        if info and "token2wav_precision_reason" in info.details:
+            options = replace(options, token2wav_precision="fp32")
         with report.step("Token2Wav"):
-            await _compare_token2wav(choice.minicpmo, report, loaded=info is not None)
+            await _compare_token2wav(options, report, loaded=info is not None)
 
     report.add("Result", f"FAILED: {', '.join(report.failures)}" if report.failures else "It works.")
     if report.failures:
@@ -147,19 +168,18 @@ def _origin(model: str) -> str:
     return f"{model} ({'local' if local else 'Hugging Face hub'})"
 
 
-async def _ask(engine: EngineProcess, report: Report) -> _Answer:
+async def _ask(engine: EngineProcess, show: Callable[[str, str], None]) -> _Answer:
     """Collects replies until a finished one has the expected word, since MiniCPM-o may begin with a greeting."""
     audio = np.pad(read_audio(_QUESTION), (_LEAD_IN_S * INPUT_RATE, 0))
-    report.add("Question", "What is the capital of France?")
     conversation = await engine.open(CallOptions(settings={"seed": 0}))
     sending, answer = asyncio.create_task(send_input(conversation, audio, [], _CALL_S)), _Answer()
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             async for output in conversation.outputs():
                 if isinstance(output, Notice):
-                    report.add("Warning", output.message)
+                    show("Warning", output.message)
                 elif isinstance(output, Transcript):
-                    report.add("Understood", output.text)
+                    show("Understood", output.text)
                 elif isinstance(chunk := output.chunk if isinstance(output, UnitResult) else output, ReplyChunk):
                     answer.text += chunk.text + " " * chunk.last
                     if chunk.audio is not None:
@@ -208,6 +228,53 @@ def _size_mismatch(info: EngineInfo) -> str:
     if info.name != EngineName.MINICPMO or width == released:
         return ""
     return f"This checkpoint is not the released model: its LLM is {width} wide, not {released}."
+
+
+async def _compare_narrower(
+    choice: EngineChoice,
+    engine_factory: Callable[[EngineChoice], EngineFactory],
+    details: Mapping[str, object],
+    report: Report,
+) -> None:
+    """Reports each narrower setting by itself. A worse answer is a finding, and not a failure."""
+    unrounded = replace(choice.minicpmo, **_UNROUNDED)
+    settings = {"Widest": unrounded} | {label: replace(unrounded, **each) for label, each in _NARROWER.items()}
+    if not unrounded.speech:
+        del settings["Voice-fp16"]
+    reference = "the checkpoint's own 4-bit weights" if details.get("quantize") == "awq" else "unrounded weights"
+    report.add("Narrower", f"Starting the engine {len(settings)} more times. The figures compare with {reference}.")
+    # The engines run first, since the figures leave a CUDA context in this process.
+    answers = {
+        label: await _answer_with(engine_factory(replace(choice, minicpmo=options)))
+        for label, options in settings.items()
+    }
+    from duplex_model.minicpmo.loading.rounding_costs import RoundingCosts
+
+    costs = RoundingCosts(unrounded, read_audio(_QUESTION))
+    report.add("Widest", answers["Widest"])
+    for label, options in list(settings.items())[1:]:
+        with report.step(label):
+            measure = costs.of_token2wav if label == "Voice-fp16" else partial(costs.of_logits, options)
+            try:
+                report.add(label, f"{measure()}. {answers[label]}")
+            except StartupError as error:
+                report.add(label, f"not compared. {error.cause}")
+
+
+async def _answer_with(factory: EngineFactory) -> str:
+    try:
+        engine = await EngineProcess.start(factory)
+        try:
+            info, answer = engine.info, await _ask(engine, lambda label, text: None)
+        finally:
+            await engine.close()
+    except (StartupError, EngineFaultError) as error:
+        return f"No answer. {error}"
+    words = _transcribe(answer.speech) if info.speech else answer.text.strip()
+    found = f"It {'names' if _EXPECTED_ANSWER.search(words) else 'does not name'} Paris"
+    if "quantize_reason" in info.details:
+        found += f", with {info.details['quantize']} weights since wider ones do not fit"
+    return f"{found}: {words or '(nothing)'}"
 
 
 async def _compare_token2wav(options: ModelOptions, report: Report, *, loaded: bool) -> None:

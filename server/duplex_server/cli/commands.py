@@ -82,11 +82,14 @@ def talk(
 
 @app.command()
 @with_engine_flags(max_calls=1)
-def check(choice: EngineChoice) -> None:
+def check(
+    choice: EngineChoice,
+    quick: Annotated[bool, flag("quick", "Do not measure MiniCPM-o's narrower settings.")] = False,
+) -> None:
     """Report on this machine, and ask the engine a spoken question. Exits with 0 if the answer is right."""
     from duplex_server.cli.check import check
 
-    _run(check(choice, engine_factory))
+    _run(check(choice, engine_factory, quick=quick))
 
 
 def main() -> None:

@@ -13,7 +13,9 @@ from duplex_server.engine.selection import TITLES, EngineChoice, EngineName
 from duplex_server.options.flags import Command, flag_name, with_flags
 
 _OPTIONS = {EngineName.MINICPMO: declarations(ModelOptions), EngineName.CASCADE: declarations(CascadeOptions)}
-_ENGINE = Option("auto takes minicpmo on a GPU that fits it, and otherwise cascade, the CPU engine.")
+_ENGINE = Option(
+    "auto takes minicpmo on a GPU that fits it, with rounded weights if need be, and otherwise cascade, the CPU engine."
+)
 _TURN_MODEL = Option(
     f"Hears when a caller has finished: a hub name, a folder or an .onnx file. {NO_TURN_MODEL} leaves it to a timer.",
     DEFAULT_TURN_MODEL,

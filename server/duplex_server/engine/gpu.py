@@ -21,7 +21,7 @@ def has_driver() -> bool:
 
 
 def why_unusable(options: ModelOptions) -> str | None:
-    """Why the released model cannot hold one call on the GPU, as a sentence. None if it can."""
+    """Why the GPU cannot hold the released model and one call, even with rounded weights. None if it can."""
     if not has_driver():
         return "This machine has no NVIDIA driver."
     # If --max-calls is too high, loading should fail rather than fall back to the CPU engine.

@@ -1,14 +1,21 @@
+import re
 import subprocess
+from functools import partial
 
 import pytest
 import torch
 import yaml
 
+from duplex_model.cascade.options import CascadeOptions
+from duplex_model.errors import StartupError
+from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.minicpmo.loading import reference
 from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.options import ModelOptions
+from duplex_server.cli import check as check_command
 from duplex_server.cli.check import Report, _compare_token2wav
+from duplex_server.engine.selection import EngineChoice, EngineName
 from tests.model.minicpmo.folders import write_small_checkpoint
 from tests.server import fakes
 from tests.serving import PROGRAM, ROOT, TINY_FLAGS, environment
@@ -42,11 +49,59 @@ def test_the_right_text_with_the_wrong_speech_fails():
     assert "the speech does not" in lines["Answer"]
 
 
-@pytest.mark.parametrize(("flags", "why"), [((), "not the released model"), (["--random-weights"], "are random")])
+@pytest.mark.parametrize(
+    ("flags", "why"), [(["--quick"], "not the released model"), (["--random-weights"], "are random")]
+)
 def test_untrained_weights_fail_and_say_why(flags, why):
     code, lines = check(*TINY_FLAGS, *flags)
     assert (code, lines["Result"]) == (1, "FAILED: Answer")
     assert why in lines["Answer"]
+    assert lines["Narrower"].startswith("not compared")
+
+
+class InProcess:
+    """Stands for an engine's process, of which five would take a minute to start."""
+
+    def __init__(self, engine):
+        self.info, self.open, self.close = engine.info, engine.open, engine.close
+
+    @classmethod
+    async def start(cls, factory):
+        return cls(await factory())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+async def test_each_narrower_setting_gets_its_figures_and_its_answer(checkpoint, monkeypatch, capsys, device):
+    started = []
+
+    async def load(options):
+        if options.quantize == "fp8":
+            raise StartupError("There is too little memory.", "Free some.")
+        started.append((engine := await MiniCPMOEngine.load(options)).info)
+        return engine
+
+    monkeypatch.setattr(check_command, "EngineProcess", InProcess)
+    monkeypatch.setattr(check_command, "_CALL_S", 1)
+    monkeypatch.setattr(check_command, "_transcribe", lambda speech: "Paris" * (len(started) == 1))
+    options = ModelOptions(str(checkpoint), device, max_calls=1, flow_steps=1, quantize="int4")
+    choice, report = EngineChoice(EngineName.MINICPMO, "", options, CascadeOptions()), Report()
+    await check_command._compare_narrower(choice, lambda each: partial(load, each.minicpmo), {}, report)
+
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    print(lines)
+    names = "token2wav_precision", "kv_cache", "quantize"
+    widest, *others = ({name: info.details.get(name) for name in names}.items() for info in started)
+    assert [dict(other - widest) for other in others] == [
+        {"token2wav_precision": "float16"},
+        {"kv_cache": "float8_e4m3fn"},
+        {"quantize": "int4"},
+    ]
+    errors = [float(re.match(r"logit error (.*?)%", lines[label])[1]) for label in ("Cache-fp8", "LLM-fp8", "LLM-int4")]
+    assert 0 < min(errors) <= max(errors[:2]) < errors[2] < 60
+    assert lines["Widest"] == "It names Paris: Paris"
+    assert re.match(r"the mel differs by \d.* It does not name Paris", lines["Voice-fp16"])
+    assert lines["LLM-fp8"].endswith("No answer. There is too little memory. Free some.")
+    assert not report.failures
 
 
 def test_a_failed_start_does_not_hide_the_comparison(checkpoint):

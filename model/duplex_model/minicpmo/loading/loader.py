@@ -1,11 +1,12 @@
 """Loads a checkpoint into a runtime. Everything that can be checked is checked before the first tensor is loaded."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require, token2wav_folder
 from duplex_model.minicpmo.kernels import kernels_for
-from duplex_model.minicpmo.loading import quantisation
+from duplex_model.minicpmo.loading import quantisation, token2wav_check
 from duplex_model.minicpmo.loading.allocation import allocate
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
@@ -81,8 +82,23 @@ def open_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def model_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and options.precision == "auto" else torch.float32
+
+
+def cache_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
+    if options.kv_cache != "fp8":
+        return model_dtype(options, device)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        cause = f"The {torch.cuda.get_device_name(device)} has no fp8."
+        raise StartupError(cause, "Leave out --kv-cache fp8, or use an Ada or newer GPU.")
+    return torch.float8_e4m3fn
+
+
 def token2wav_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
-    return torch.float16 if device.type == "cuda" and options.token2wav_precision == "auto" else torch.float32
+    if options.token2wav_precision == "auto":
+        return torch.float16 if device.type == "cuda" else torch.float32
+    return torch.float16 if options.token2wav_precision == "fp16" else torch.float32
 
 
 def _check_triton(device: torch.device) -> None:
@@ -128,12 +144,9 @@ class Loader:
         """Without `weights`, only the configuration is read, and the tensors are random."""
         self._options, self._device = options, device
         gpu = device.type == "cuda"
-        self.dtype = torch.bfloat16 if gpu and options.precision == "auto" else torch.float32
+        self.dtype, self.cache_dtype = model_dtype(options, device), cache_dtype(options, device)
         self.token2wav_dtype = token2wav_dtype(options, device)
-        self.cache_dtype = torch.float8_e4m3fn if options.kv_cache == "fp8" else self.dtype
-        if gpu and options.kv_cache == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
-            cause = f"The {torch.cuda.get_device_name(device)} has no fp8."
-            raise StartupError(cause, "Leave out --kv-cache fp8, or use an Ada or newer GPU.")
+        self.reasons: dict[str, str] = {}  # by option: why auto did not take the usual value
         if options.gpu_memory and not gpu:
             raise StartupError("--gpu-memory is for a GPU, and the device is the CPU.", "Leave it out.")
         self.config = ModelConfig.read(folder, speech=options.speech)
@@ -141,33 +154,26 @@ class Loader:
         random = None if weights else RandomTensors(device)
         shards = None if random else Shards(folder)
         self._tensors: Tensors = shards or RandomTensors(device)
-        self.quantisation, rounding = quantisation.choose(
-            options.quantize, shards.shapes if shards else {}, self.config, fp8_cache=options.kv_cache == "fp8"
-        )
-        self._networks = partial(Networks, config=self.config, speech=options.speech, rounding=rounding)
+        self._shapes = shards.shapes if shards else {}
         if options.weights:
             self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
-        manifest = Manifest()
-        networks = self._networks(Weights(manifest, _META, self.dtype))
-        self._tensors.check(manifest, networks.unused)
-        self._parameters = manifest.parameters
-        weight_bytes = (manifest.parameters - quantisation.matrix_values(manifest)) * self.dtype.itemsize
-        weight_bytes += networks.llm.matrix_bytes - (networks.host_bytes if gpu else 0)
+        network_bytes = self._select_form("none" if options.quantize == "auto" else options.quantize)
 
         self._files = None
         if options.speech:
             self._files = Token2WavFiles.open(folder / TOKEN2WAV if random else token2wav_folder(folder), random)
         self.predictor: FlowPredictor | None = None
+        self._token2wav_values = 0
         if self._files:
             parameters = self._files.check()
             if options.flow_predictor:
                 self.predictor = FlowPredictor.read(Path(options.flow_predictor).expanduser(), options.flow_steps)
                 if weights or options.random_weights:  # otherwise the weights have yet to be downloaded
                     self.predictor.check(self._files.config, self._files.flow)
-            for dtype in {self.token2wav_dtype, torch.float32}:
-                self._parameters += parameters
-                weight_bytes += (parameters + (self.predictor.parameters if self.predictor else 0)) * dtype.itemsize
-        self.planner = self._planner(weight_bytes)
+            self._token2wav_values = parameters + (self.predictor.parameters if self.predictor else 0)
+        self.planner = self._planner(network_bytes + self._token2wav_weight_bytes)
+        if gpu and options.quantize == "auto" and options.precision == "auto":
+            self._round_until_a_call_fits()
         self.plan = self._plan(self.planner)
         self.whisper: WhisperFiles | None = None
         if options.recognises and self.plan.calls > _WHISPER_ABOVE_CALLS[device.type]:
@@ -182,6 +188,12 @@ class Loader:
     def load(self, vocabulary: Vocabulary) -> Runtime:
         options, device = self._options, self._device
         self._check_tokens(vocabulary)
+        if reason := self.reasons.get("quantize"):
+            logger.warning(
+                "Using --quantize %s, which changes the output: `duplex-server check` shows how much. %s",
+                self._form,
+                reason,
+            )
         logger.info("%s", self.plan)
         if options.gpu_memory:  # the plan keeps under the cap, and this limits temporary memory at start-up too
             share = (options.gpu_memory * GIB - _UNCOUNTED_BYTES) / torch.cuda.mem_get_info(device)[1]
@@ -189,20 +201,91 @@ class Loader:
         columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True)) as progress:
             title = "Making random weights" if options.random_weights else "Loading weights"
-            task = progress.add_task(title, total=self._parameters)
+            task = progress.add_task(
+                title, total=self._parameters + len(self._token2wav_dtypes) * self._token2wav_values
+            )
             counted = partial(_counted, partial(progress.advance, task))
             weights = Weights(counted(self._tensors), device, self.dtype)
             networks = self._networks(weights)
             vocoders = []
             if files := self._files:
-                for dtype in dict.fromkeys([self.token2wav_dtype, torch.float32]):
+                for dtype in self._token2wav_dtypes:
                     vocoders.append(self._token2wav(files, counted(files.flow), counted(files.hift), device, dtype))
+            progress.update(task, total=progress.tasks[0].completed)  # a predictor's values are not counted
 
+        if len(vocoders) > 1 and options.token2wav_precision == "auto":
+            self._drop_untrusted(vocoders)
         if device.type == "cuda":
             torch.cuda.empty_cache()
             logger.info("Compiling kernels and capturing CUDA graphs.")
         plans = chain([self.plan], self.planner.fallbacks(self.plan))
         return allocate(plans, partial(self._runtime, networks, vocoders, vocabulary), device)
+
+    def _select_form(self, form: str) -> int:
+        """Sets how the LLM is loaded, checks the tensors against that, and returns the networks' size in bytes."""
+        options, manifest = self._options, Manifest()
+        self._form, fp8_cache = form, options.kv_cache == "fp8"
+        self.quantisation, rounding = quantisation.choose(form, self._shapes, self.config, fp8_cache=fp8_cache)
+        self._networks = partial(Networks, config=self.config, speech=options.speech, rounding=rounding)
+        networks = self._networks(Weights(manifest, _META, self.dtype))
+        self._tensors.check(manifest, networks.unused)
+        self._parameters = manifest.parameters
+        other_bytes = (manifest.parameters - quantisation.matrix_values(manifest)) * self.dtype.itemsize
+        return networks.llm.matrix_bytes + other_bytes - (networks.host_bytes if self._device.type == "cuda" else 0)
+
+    def _round_until_a_call_fits(self) -> None:
+        """Only one call counts, so a GPU that holds the unrounded model keeps it whatever --max-calls asks."""
+        forms = iter(quantisation.smaller_forms(self._shapes, self.config))
+        while True:
+            try:
+                self.planner.plan(self._room_bytes, 1, 1, capped=self._room_bytes < self._free_bytes)
+            except StartupError as error:
+                self.reasons.setdefault("quantize", f"Without it, {error.cause[0].lower()}{error.cause[1:]}")
+                if (form := next(forms, None)) is None:
+                    raise StartupError(f"{error.cause} That is with --quantize {self._form}.", error.fix) from None
+                self.planner = replace(
+                    self.planner, weight_bytes=self._select_form(form) + self._token2wav_weight_bytes
+                )
+            else:
+                return
+
+    def _drop_untrusted(self, vocoders: list[Token2Wav]) -> None:
+        """Leaves only the fp32 Token2Wav, and plans for that, if the fp16 one differs from it."""
+        assert self._files
+        agreement = token2wav_check.compare(vocoders[0], vocoders[1], self._files.frontend)
+        if agreement.acceptable:
+            logger.info("Token2Wav in fp16 agrees with fp32: %s.", agreement)
+        else:
+            self.reasons["token2wav_precision"] = reason = f"In fp16, {agreement}."
+            logger.warning("Using --token2wav-precision fp32, which is slower and takes more memory. %s", reason)
+            del vocoders[0]
+            network_bytes = self.planner.weight_bytes - self._token2wav_weight_bytes
+            self.token2wav_dtype = torch.float32
+            self.planner = replace(self.planner, weight_bytes=network_bytes + self._token2wav_weight_bytes)
+            self.plan = self._plan(self.planner)
+            logger.info("%s", self.plan)
+        gc.collect()  # the comparison's stages are cycles that hold pools
+
+    @property
+    def _token2wav_dtypes(self) -> list[torch.dtype]:
+        """The one that serves, and then any that repeats a chunk that overflowed."""
+        return list(dict.fromkeys([self.token2wav_dtype, torch.float32]))
+
+    @property
+    def _token2wav_weight_bytes(self) -> int:
+        return self._token2wav_values * sum(dtype.itemsize for dtype in self._token2wav_dtypes)
+
+    @cached_property
+    def _free_bytes(self) -> int:
+        """Before anything is loaded."""
+        if self._device.type == "cuda":
+            return torch.cuda.mem_get_info(self._device)[0] + _CONTEXT_BYTES
+        return int(psutil.virtual_memory().available)
+
+    @property
+    def _room_bytes(self) -> int:
+        cap = self._options.gpu_memory
+        return min(self._free_bytes, int(cap * GIB)) if cap else self._free_bytes
 
     def _runtime(
         self, networks: Networks, vocoders: list[Token2Wav], vocabulary: Vocabulary, plan: MemoryPlan
@@ -274,11 +357,8 @@ class Loader:
         )
 
     def _plan(self, planner: Planner) -> MemoryPlan:
-        options, device = self._options, self._device
-        gpu = device.type == "cuda"
-        free = torch.cuda.mem_get_info(device)[0] + _CONTEXT_BYTES if gpu else psutil.virtual_memory().available
-        room = min(free, int(options.gpu_memory * GIB)) if options.gpu_memory else free
-        return planner.plan(room, options.max_calls, _MOST_CALLS[device.type], capped=room < free)
+        room, most = self._room_bytes, _MOST_CALLS[self._device.type]
+        return planner.plan(room, self._options.max_calls, most, capped=room < self._free_bytes)
 
     def _plan_whisper(self) -> None:
         """Adds the server's recogniser, unless it would leave too little for --max-calls, or only a few calls."""

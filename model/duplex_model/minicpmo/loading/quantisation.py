@@ -19,6 +19,13 @@ _FIRST = "llm.model.layers.0.self_attn.q_proj"
 _AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # of the eight outputs in an int32
 
 
+def smaller_forms(shapes: Mapping[str, Shape], model: ModelConfig) -> list[str]:
+    """What `--quantize` can do with this checkpoint, from the least harmful to the most."""
+    if _input_divisor(model) % LEAST_GROUP:
+        return []
+    return ["int4"] if model.awq or f"{_FIRST}.qweight" in shapes else ["fp8", "int4"]
+
+
 def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig, *, fp8_cache: bool) -> tuple[str, Rounding]:
     """The form's name, and its loaders. `shapes` are the checkpoint's, and empty for random weights.
 
@@ -28,7 +35,7 @@ def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig, *, fp8_c
         Rounding, head=load_plain if asked == "none" else partial(_load_quantising, "fp8"), fp8_cache=fp8_cache
     )
     config, asked = model.llm, "int4" if model.awq and not shapes else asked
-    inputs = math.gcd(config.width, config.mlp_width, config.heads * config.head_size)
+    inputs = _input_divisor(model)
     if f"{_FIRST}.g_idx" in shapes:
         raise StartupError("This is a GPTQ checkpoint, which is not supported.", QUANTISED_FIX)
     if f"{_FIRST}.qweight" in shapes:
@@ -47,6 +54,10 @@ def choose(asked: str, shapes: Mapping[str, Shape], model: ModelConfig, *, fp8_c
 
 def matrix_values(shapes: Mapping[str, Shape]) -> int:
     return sum(math.prod(shape) for name, shape in shapes.items() if _MATRIX.match(name))
+
+
+def _input_divisor(model: ModelConfig) -> int:
+    return math.gcd(model.llm.width, model.llm.mlp_width, model.llm.heads * model.llm.head_size)
 
 
 def _load_quantising(form: str, weights: Weights, outputs: int, inputs: int) -> Matrix:

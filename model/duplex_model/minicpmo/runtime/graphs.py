@@ -21,13 +21,16 @@ _ALIGNMENT_BYTES = 256
 
 
 class StageThread:
-    """A stage's thread and, on a GPU, its stream and graph memory pool. Stages run concurrently."""
+    """A stage's thread and, on a GPU, its stream and graph memory pool. Stages run concurrently.
 
-    def __init__(self, name: str, device: torch.device, *, urgent: bool = False) -> None:
+    An `eager` stage has neither, and captures no graphs.
+    """
+
+    def __init__(self, name: str, device: torch.device, *, urgent: bool = False, eager: bool = False) -> None:
         self.name, self.device = name, device
         self._executor = ThreadPoolExecutor(1, f"stage-{name}")
         self.stream = self.memory = None
-        if device.type == "cuda":
+        if device.type == "cuda" and not eager:
             self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
             self.memory = torch.cuda.graph_pool_handle()
 

@@ -114,6 +114,7 @@ class Token2WavStage:
     """The pools hold `speakers` turns and `voices` primed states of six-second voices. Others are parked.
 
     A row that overflows in `model` is run again, alone, by `fallback`: the same weights in fp32.
+    An `eager` stage is for a trial at the start: it captures no graphs, and leaves it to its user to report a failure.
     """
 
     def __init__(
@@ -125,8 +126,9 @@ class Token2WavStage:
         voices: int,
         max_batch: int,
         trace: bool = False,
+        eager: bool = False,
     ) -> None:
-        self.thread = StageThread("token2wav", model.device)
+        self.thread = StageThread("token2wav", model.device, eager=eager)
         self.pools = {
             name: PagePool(plan.capacity, plan.layers, plan.page_shape, plan.dtype, model.device)
             for name, plan in _plan_pools(model.config, model.steps, model.dtype, speakers, voices).items()
@@ -137,7 +139,7 @@ class Token2WavStage:
         rows = min(max_batch, _BATCH_SIZES[-1])
         # Calls, voice prompts, and pages of the largest pool. The encoder's pools fill in step with that one.
         self.limits = (rows, 1, self.pools["estimator"].capacity, self.pools["carry"].capacity)
-        self._config = model.config
+        self._config, self._eager = model.config, eager
         self._graphs = Token2WavGraphs(self.thread, model, self.pools, sizes_up_to(rows, _BATCH_SIZES), trace=trace)
         self._fallback = None
         if fallback is not None:
@@ -206,6 +208,6 @@ class Token2WavStage:
             result = self._fallback.speak([row])[0] if prompt is None else self._fallback.prime(row, prompt)
         if not result.finite:
             self.failures += 1
-            if self.failures == 1:
+            if self.failures == 1 and not self._eager:
                 logger.error("Token2Wav's output is not finite. Such chunks are replaced by silence.")
         return result

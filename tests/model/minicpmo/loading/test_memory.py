@@ -27,6 +27,7 @@ from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, PROMPT_COPY_TOK
 from tests.paths import TINY
 
 H100, H200 = int(79.1 * GIB), int(139.8 * GIB)
+AMPERE = 8, 6
 
 
 @cache
@@ -85,6 +86,40 @@ def test_every_window_has_room_on_the_gpu_or_the_host_and_none_is_parked_needles
         assert plan.pinned_bytes <= host_bytes + 147_456
     if calls <= alone.plan(room, None, 512).calls:
         assert first == alone.plan(room, calls, 512)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "options", "form", "calls"),
+    [
+        (11, {}, "int4", 1),  # a card of 12 GB that also drives a desktop
+        (11.5, {}, "int4", 2),
+        (15.5, {}, "fp8", 3),
+        (23.5, {}, "none", 4),
+        (23.5, {"gpu_memory": 16}, "fp8", 4),
+        (23, {"quantize": "int4"}, "int4", 12),
+    ],
+)
+def test_auto_rounds_the_weights_no_more_than_a_card_needs(free_gib, options, form, calls):
+    chosen = gpu_loader(int(free_gib * GIB) - loader._CONTEXT_BYTES, AMPERE, **options)
+    assert (chosen.quantisation, chosen.cache_dtype) == (form, torch.bfloat16)
+    assert chosen.plan.calls >= calls
+    assert chosen.plan.total_bytes <= options.get("gpu_memory", free_gib) * GIB
+    assert ("1 call need 2" in chosen.reasons.get("quantize", "")) == (form != "none" and "quantize" not in options)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "options", "message"),
+    [
+        (8, {}, r"1 call need 10\.\d GiB.*with --quantize int4"),
+        (15, {"quantize": "none"}, r"1 call need 2\d\.\d GiB"),
+        (11, {"quantize": "fp8"}, r"1 call need 1\d\.\d GiB"),
+        (23, {"precision": "fp32"}, r"1 call need [34]\d\.\d GiB"),
+        (23, {"max_calls": 18}, r"18 calls need .* --max-calls \d+"),
+    ],
+)
+def test_auto_overrides_no_flag_and_does_not_round_for_more_calls(free_gib, options, message):
+    with pytest.raises(StartupError, match=message):
+        gpu_loader(free_gib * GIB, **options)
 
 
 def test_pools_do_not_grow_into_the_last_of_a_large_gpu():
@@ -261,6 +296,12 @@ class TestOnAGpu:
         print(f"at most {peak_gib:.2f} GiB")
         assert (opened >= calls, retries) == (True, 0)
         assert options["gpu_memory"] / 2 < peak_gib <= options["gpu_memory"]
+
+    def test_auto_rounds_the_weights_under_a_cap(self, capsys):
+        assert start_on_gpu(gpu_memory=15)[1] == 0
+        log = capsys.readouterr().out
+        assert "Using --quantize fp8" in log
+        assert "Token2Wav in fp16 agrees with fp32" in log
 
     def test_it_starts_when_the_graphs_outgrow_the_plan(self):
         assert start_on_gpu("loader._working_bytes = lambda device, calls: 2 << 30")[1] > 0
