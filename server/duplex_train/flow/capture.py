@@ -96,7 +96,7 @@ class Recorder:
 
     def __init__(self, checkpoint: Checkpoint, key_step: int, layers: tuple[int, ...]) -> None:
         self._checkpoint, self._key_step, self._layers = checkpoint, key_step, layers
-        self.synthesiser = Synthesiser(checkpoint, None, speakers=2, trace=True)  # so that no page is offloaded
+        self.synthesiser = Synthesiser(checkpoint, None, speakers=2, trace=True)  # so that no page is parked
 
     def size_bytes(self, turn: Turn) -> int:
         config, itemsize = self._checkpoint.config, self._checkpoint.dtype.itemsize

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from duplex_model.errors import StartupError
 from duplex_model.hub import local_folder
-from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, fetch
+from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, fetch, token2wav_folder
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor, fingerprint
 from duplex_model.minicpmo.loading.loader import Token2WavFiles, open_device, token2wav_dtype
 from duplex_model.minicpmo.loading.random_weights import RandomTensors
@@ -54,10 +54,11 @@ class Checkpoint:
             self.folder = FULL_SIZE
         else:
             self.folder = fetch(options.model, weights=not options.random_weights, speech=True)
-        if not options.random_weights and not (self.folder / TOKEN2WAV / "flow.pt").is_file():
-            raise StartupError(f"The checkpoint has no file {self.folder / TOKEN2WAV / 'flow.pt'}.", RESTORE_FILES)
+        own = self.folder / TOKEN2WAV if options.random_weights else token2wav_folder(self.folder)
+        if not options.random_weights and not (own / "flow.pt").is_file():
+            raise StartupError(f"The checkpoint has no file {own / 'flow.pt'}.", RESTORE_FILES)
         random = RandomTensors(self.device) if options.random_weights else None
-        self.files = Token2WavFiles.open(self.folder / TOKEN2WAV, random)
+        self.files = Token2WavFiles.open(own, random)
         self.files.check()
         self.config = self.files.config
         self.fingerprint = fingerprint(self.config, self.files.flow)

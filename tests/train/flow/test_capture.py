@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.files import TOKEN2WAV
 from duplex_model.minicpmo.loading.reference import Reference, ReferenceTurn
+from duplex_model.minicpmo.runtime import token2wav
 from duplex_train.flow.capture import Capture, Recorder
 from duplex_train.flow.evaluation import round_ms
 from duplex_train.flow.synthesis import Synthesiser, Turn
@@ -38,8 +39,10 @@ def test_a_turns_chunks_speak_each_code_once_at_lengths_that_the_stage_takes(cou
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_capture_leaves_the_output_bit_identical_and_its_file_replays(open_checkpoint, device, tmp_path):
+def test_capture_leaves_the_output_bit_identical_and_its_file_replays(open_checkpoint, device, tmp_path, monkeypatch):
     plain = Synthesiser(open_checkpoint(device), None, speakers=1, trace=False)
+    # cuDNN times its algorithms anew for each thread, and may pick ones that round differently.
+    monkeypatch.setattr(token2wav, "StageThread", lambda *_: plain.stage.thread)
     plain.draw_noise(TURN.seed)
     expected = list(plain.speak(TURN))
     recorder, heard = Recorder(open_checkpoint(device), KEY_STEP, LAYERS), []

@@ -9,6 +9,7 @@ batches, and a captured graph stays right when lengths change.
 
 import functools
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +20,10 @@ from torch.nn import functional
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
-from duplex_model.minicpmo.kernels.matrix import Matrix, Quantised
+from duplex_model.minicpmo.kernels.matrix import GROUP, Matrix, Quantised
 
 _FEW_ROWS = 2  # up to here `_row_product` beats cuBLAS
+_STEP_ROWS = 16
 
 
 @functools.cache
@@ -123,7 +125,7 @@ def _multiply_rows(
     (rows, width), outputs = x.shape, out.shape[1]
     values, scales = (weight, None) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
     block_width = triton.next_power_of_2(width)
-    block_outputs = (8 if block_width <= 1024 else 4 if block_width <= 4096 else 1) * (1 if scales is None else 2)
+    block_outputs = 8 if block_width <= 1024 else 4 if block_width <= 4096 else 1
     _row_product[(rows, triton.cdiv(outputs, block_outputs))](
         x, norm, values, scales, out, eps,
         width, outputs, gated, adds, block_outputs, block_width, **_launch(x.device),
@@ -215,10 +217,22 @@ class _Tiling(NamedTuple):
     programs: int  # the inputs are split until there are this many
 
 
+# The fastest on an H100 for the LLM's four shapes, by the rows that they serve.
+_FP8_TILINGS = (
+    _Tiling(16, 32, 256, 2, 4, 256),
+    _Tiling(32, 64, 128, 4, 4, 256),
+    _Tiling(64, 64, 128, 4, 4, 256),
+    _Tiling(128, 64, 64, 4, 4, 256),
+    _Tiling(256, 64, 64, 4, 3, 200),
+)
+_INT4_TILINGS = _Tiling(16, 64, GROUP, 4, 4, 512), _Tiling(64, 64, GROUP, 4, 4, 256)
+
+
 def _tiling(x: Tensor, weight: Quantised) -> _Tiling:
-    if len(x) <= 16 or x.element_size() > 2:
-        return _Tiling(16, 64, 128, 4, 4, 256)
-    return _Tiling(64, 128, 64, 4, 4, 128)
+    tilings = _FP8_TILINGS if weight.zeros is None else _INT4_TILINGS
+    if x.element_size() > 2:  # fp32 takes twice the shared memory
+        return tilings[0]._replace(step=GROUP)
+    return next((tiling for tiling in tilings if len(x) <= tiling.rows), tilings[-1])
 
 
 def _multiply_quantised(x: Tensor, weight: Quantised, out: Tensor, *, adds: bool) -> Tensor:
@@ -322,14 +336,18 @@ def rotate_and_store(
 def _attend(
     queries, cache, slots, tiles, out, log_sums, query_stride, scale,
     key_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, causal: tl.constexpr,
-    block_rows: tl.constexpr, block_keys: tl.constexpr, block_size: tl.constexpr, early: tl.constexpr,
+    fewer_rows: tl.constexpr, block_rows: tl.constexpr, block_keys: tl.constexpr, block_size: tl.constexpr,
+    early: tl.constexpr,
 ):  # fmt: skip
-    """One tile, one key head with all its query heads, and one share of the keys."""
+    """One tile, one key head with all its query heads, and one share of the keys.
+
+    It leaves a tile that fits in `fewer_rows`, or does not fit in `block_rows`, to another launch.
+    """
     _await_inputs(early)
     key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tile = tiles + 4 * tl.program_id(2)
     rows = tl.load(tile + 1)
-    if rows == 0:
+    if (rows * group <= fewer_rows) | (rows * group > block_rows):
         return
     first_row, first_key, keys = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
 
@@ -338,6 +356,11 @@ def _attend(
     column = tl.arange(0, block_size)[None, :]
     inside = (row < rows)[:, None] & (column < size)
     query = tl.load(queries + ((first_row + row) * query_stride + head * size)[:, None] + column, inside, 0.0)
+    scales = tl.full([block_rows, 1], scale, tl.float32)
+    if cache.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
+        # One instruction widens fp8 to fp16. Each query is first stretched to fill that type's narrow range.
+        stretch = 2.0**14 / tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1, keep_dims=True), 1e-20)
+        query, scales = (query * stretch).to(tl.float16), scales / stretch
 
     share = tl.cdiv(keys, splits * block_keys) * block_keys
     stop = tl.minimum(keys, (split + 1) * share)
@@ -354,7 +377,7 @@ def _attend(
         visible = (position < stop)[None, :]
         if causal:
             visible = visible & (position[None, :] <= (keys - rows + row)[:, None])
-        score = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, -float("inf"))
+        score = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scales, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         weight = tl.exp2(score - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -392,18 +415,23 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     key_heads, splits = cache.shape[2], layout.splits
     block_size = max(16, triton.next_power_of_2(size))  # the least that a matrix instruction takes
     # The slots and then their pages load some blocks ahead. These sizes let that fit the smallest shared memory.
-    block_keys = 16 if queries.element_size() > 2 else 32 if block_size > 64 else 64
+    block_keys = 16 if queries.element_size() > 2 else 32 if block_size * cache.element_size() > 128 else 64
     out = parts = queries.new_empty(rows, heads, size)
     log_sums = None
     if splits > 1:
         parts = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
         log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-    _attend[(key_heads, splits, len(layout.tiles))](
-        queries, cache, layout.slots, layout.tiles, parts, log_sums,
-        queries.stride(0), math.log2(math.e) / math.sqrt(size),
-        key_heads, heads // key_heads, size, layout.causal,
-        TILE_ROWS, block_keys, block_size, num_stages=5, **_launch(cache.device),
-    )  # fmt: skip
+    # Over an 8-bit cache the arithmetic takes longer than the loads, so decode steps get a smaller block.
+    group, blocks = heads // key_heads, [0, TILE_ROWS]
+    if cache.element_size() == 1 and layout.causal:
+        blocks = [0, _STEP_ROWS] + [TILE_ROWS] * (rows * group > _STEP_ROWS)
+    for fewer_rows, block_rows in pairwise(blocks):
+        _attend[(key_heads, splits, len(layout.tiles))](
+            queries, cache, layout.slots, layout.tiles, parts, log_sums,
+            queries.stride(0), math.log2(math.e) / math.sqrt(size),
+            key_heads, group, size, layout.causal,
+            fewer_rows, block_rows, block_keys, block_size, num_stages=5, **_launch(cache.device),
+        )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, log_sums, out, splits, size, block_size, num_warps=1, **_launch(cache.device))
     return out

@@ -113,13 +113,12 @@ class Planner:
                 f"need {least(wanted or 1).total_bytes / GIB:.1f} GiB, and {limit}.",
                 f"{', or '.join(['Raise --gpu-memory' if capped else 'Free some memory', *fixes])}.",
             )
-        pools = least(calls).pools
-        spare_pages = (free_bytes - least(calls).total_bytes) // self._llm_page_bytes
-        parks = spare_pages < pools.parked_pages
-        spare_pages = max(0, spare_pages - _FIRST_CUT_BYTES // self._llm_page_bytes)
-        if parks:
-            return self._for(calls, 0, pools.tool_pages, pools.parked_pages - spare_pages)
-        tool_pages = min(TOOL_PASS_TOKENS, pools.tool_pages + max(0, spare_pages - pools.parked_pages))
+        tool_pages = least(calls).pools.tool_pages
+        unparked_bytes = self._for(calls, 0, tool_pages, 0).total_bytes
+        spare_pages = (free_bytes - unparked_bytes - _FIRST_CUT_BYTES) // self._llm_page_bytes
+        if unparked_bytes > free_bytes:
+            return self._for(calls, 0, tool_pages, min(-spare_pages, self._most_parked(calls)))
+        tool_pages = min(TOOL_PASS_TOKENS, tool_pages + max(0, spare_pages))
         return self._largest(self._for(calls, 0, tool_pages, 0), free_bytes - _UNSPENT_BYTES, range(101))
 
     def fallbacks(self, plan: MemoryPlan) -> Iterator[MemoryPlan]:

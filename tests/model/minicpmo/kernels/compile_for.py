@@ -39,7 +39,7 @@ def zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype)
 
 
-for rows in (1, 64):
+for rows in (1, 16, 32, 64, 128, 256):
     x, norm = zeros(rows, 4096), zeros(4096)
     for weight in (zeros(128, 4096), *(quantise(zeros(128, 4096), form) for form in ("fp8", "int4"))):
         fused.normed_product(x, norm, 1e-6, weight, gated=True)
@@ -47,7 +47,7 @@ writes, index = zeros(1, dtype=torch.int64), zeros(4, dtype=torch.int32)
 caches = [(32, 8, 128, torch.bfloat16), (12, 12, 64, torch.bfloat16), (16, 16, 64, torch.float32)]
 for heads, key_heads, size, dtype in caches + [(32, 8, 128, torch.float8_e4m3fn)] * (TARGET.arch >= 89):
     cache = zeros(2, 2, key_heads, size, dtype=dtype)
-    qkv = zeros(1, heads + 2 * key_heads, size, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
+    qkv = zeros(5, heads + 2 * key_heads, size, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
     queries = fused.rotate_and_store(qkv, None, 1e-6, zeros(1, size, dtype=torch.float32), cache, writes)
     fused.attend(queries, cache, Layout(slots=index, tiles=index[None], writes=writes, causal=True, splits=4))
 x, norm = zeros(1, 2, 2, 512, dtype=torch.float16), Norm(*zeros(2, 512, dtype=torch.float32), 1e-5)

@@ -62,6 +62,17 @@ def test_attention_over_scattered_pages(case, causal, splits):
     agree(fused.attend(queries, cache, layout), plain.attend(queries.float(), cache.float(), layout))
 
 
+@pytest.mark.parametrize("query_size", [1, 1e-6])
+def test_attention_over_an_fp8_cache_for_steps_and_prefills_together(case, query_size):
+    fused, (heads, key_heads, size), random, agree = case
+    cache = (random(300, 2, key_heads, size) * (1 if query_size == 1 else 100)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    sequences, new = np.split(np.arange(1, 300, dtype=np.int32), [100, 170]), [1, 19, 2]
+    arrays = lay_out(sequences, new, TILE_ROWS * key_heads // heads, causal=True)
+    tensors = {name: torch.from_numpy(array).to(cache.device) for name, array in arrays.items()}
+    layout, queries = Layout(**tensors, causal=True, splits=2), random(sum(new), heads, size) * query_size
+    agree(fused.attend(queries, cache, layout), plain.attend(queries.float(), cache.float(), layout))
+
+
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotation_and_storing(case, normed):
     fused, (heads, key_heads, size), random, agree = case
@@ -94,7 +105,7 @@ def test_a_product_added_to_the_residual(case, rows):
     agree(total, exact)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 35])
+@pytest.mark.parametrize("rows", [1, 3, 35, *(pytest.param(rows, marks=pytest.mark.gpu) for rows in (32, 96, 384))])
 @pytest.mark.parametrize("form", ["fp8", "int4"])
 def test_products_with_quantised_weights(case, form, rows):
     fused, (heads, _, size), random, agree = case
