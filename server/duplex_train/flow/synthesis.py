@@ -87,7 +87,7 @@ class Synthesiser:
             model.noise.copy_(noise)
 
     def run(self, requests: Sequence[Prime | Vocode]) -> list[Speech]:
-        stage, results = self.stage, []
+        stage, results = self.stage, list[Speech]()
         for start in range(0, len(requests), rows := stage.limits[0]):
             work = stage.plan(requests[start : start + rows])
             results += stage.thread.call(partial(after_moves, stage, work))

@@ -184,7 +184,7 @@ class PagePool:
 
     def _give_up(self, pages: "Pages", kept: set["Pages"]) -> Ids:
         """The pages on the device that parking a list takes."""
-        ids = pages.ids[self._slots[pages.ids] != NOWHERE]
+        ids: Ids = pages.ids[self._slots[pages.ids] != NOWHERE]
         pages.slots, pages.is_parked, pages.was_parked = _NO_IDS, True, True
         self._resting.pop(pages, None)
         if len(own := ids[self._refcounts[ids] == 1]) or not len(ids):

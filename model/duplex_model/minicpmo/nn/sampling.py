@@ -115,8 +115,16 @@ class CodeSampler:
 
     def __init__(self, params: Tensor, *, filtered: bool) -> None:
         """Without `filtered`, no row may have a filter or a padded history, and each draw takes fewer kernels."""
-        temperature, self._penalty, self._top_p, self._top_k = params[..., None].unbind(1)
+        temperature, self._penalty, self._top_p, self._top_k = params.T.contiguous()[..., None]
         self._temperature, self._filtered = temperature.clamp(min=1e-6), filtered
+
+    def pick(self, logits: Tensor, history: Tensor, eos_bias: Tensor, draws: Tensor, out: Tensor) -> None:
+        if logits.is_cuda and not self._filtered:
+            from duplex_model.minicpmo.kernels.fused.codes import draw_code
+
+            draw_code(logits, self._temperature, self._penalty, history, CODE_PENALTY_WINDOW, eos_bias, draws, out)
+        else:
+            out.copy_(draw(self.probs(logits, history, eos_bias), draws))
 
     def probs(self, logits: Tensor, history: Tensor, eos_bias: Tensor) -> Tensor:
         """`history` [rows, any] holds the codes so far. It is padded in front with EOS, which is never a code."""

@@ -148,7 +148,7 @@ class LanguageStage:
         counts = list(map(len, fed))
         ends = [feed.offset + len(mine) for feed, mine in zip(feeds, slots, strict=True)]
         tokens = np.array([token for some in fed for token in some])
-        last_rows, samplings = [], []
+        last_rows, samplings = list[int](), list[Sampling]()
         for feed, stop in zip(feeds, accumulate(counts), strict=True):
             last_rows += [stop - 2, stop - 1] if feed.guess else [stop - 1]
             samplings += filter(None, [feed.sampling, feed.guess and feed.guess.sampling])

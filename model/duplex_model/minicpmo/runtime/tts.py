@@ -13,7 +13,7 @@ from duplex_model.minicpmo.cache.host import SCRATCH_SLOT
 from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.decoder import SpeechModel
-from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeParams, CodeSampler, draw
+from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeParams, CodeSampler
 from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, sizes_up_to
 
 UNIT_CODES = 25
@@ -139,10 +139,12 @@ class SpeechStage:
         first_key, cached, counts, texts, least, lead = spans.unbind(1)
         row = torch.arange(len(spans), device=spans.device)
 
-        def layout(first_row: Tensor, rows: Tensor, positions: Tensor, fed: Tensor) -> Layout:
-            tiles = torch.stack([first_row, rows, first_key, positions[:, 0] + rows], dim=1).int()
+        def layouts(first_row: Tensor, rows: Tensor, positions: Tensor, fed: Tensor) -> list[Layout]:
+            """One for each pass of `positions` [passes, batch, rows], made together to save kernels."""
+            tiles = torch.stack(torch.broadcast_tensors(first_row, rows, first_key, positions[..., 0] + rows), -1)
             writes = torch.where(fed, slots[(first_key[:, None] + positions).clamp(max=len(slots) - 1)], SCRATCH_SLOT)
-            return Layout(slots, tiles, writes.flatten().long(), causal=True, splits=_SPLITS if len(row) <= 4 else 1)
+            passes = zip(tiles.int().contiguous(), writes.flatten(1).long().contiguous(), strict=True)
+            return [Layout(slots, *each, causal=True, splits=_SPLITS if len(row) <= 4 else 1) for each in passes]
 
         column = torch.arange(CONDITION_ROWS, device=spans.device)
         is_text = column < texts[:, None]
@@ -151,21 +153,20 @@ class SpeechStage:
         if filtered:
             condition[:, 0] = torch.where(lead[:, None] < 0, condition[:, 0], model.code_embeddings[lead.clamp(min=0)])
         positions = cached[:, None] + column
-        fed = layout(row * CONDITION_ROWS, counts, positions, column < counts[:, None])
+        (fed,) = layouts(row * CONDITION_ROWS, counts, positions[None], column < counts[:, None])
         outputs = model.decoder(condition.flatten(0, 1).clone(), model.decoder.rope(positions.flatten()), caches, fed)
         states = [outputs[row * CONDITION_ROWS + (counts - 1).clamp(min=0)]]
 
         sampler = CodeSampler(params, filtered=filtered)
         eos_bias = torch.where(column[:UNIT_CODES, None] < least, -torch.inf, 0)
         active = counts > 0
-        positions = (cached + counts)[:, None] + column[:UNIT_CODES]
-        rope = model.decoder.rope(positions.T.contiguous())
+        positions = column[:UNIT_CODES, None] + cached + counts
+        rope = model.decoder.rope(positions)
         earlier = history.shape[1] * filtered
         drawn = torch.cat([history[:, :earlier], spans.new_zeros(len(row), UNIT_CODES)], dim=1)
         codes = drawn[:, earlier:]
-        for step in range(UNIT_CODES):
-            probs = sampler.probs(model.head(states[-1]), drawn[:, : earlier + step], eos_bias[step])
-            codes[:, step] = draw(probs, draws[:, step])
-            fed = layout(row, active.long(), positions[:, step, None], active[:, None])
+        for step, fed in enumerate(layouts(row, active.long(), positions[..., None], active[:, None])):
+            history = drawn[:, : earlier + step]
+            sampler.pick(model.head(states[-1]), history, eos_bias[step], draws[:, step], out=codes[:, step])
             states.append(model.decoder(model.code_embeddings[codes[:, step]], rope[step], caches, fed))
         return codes, condition, torch.stack(states, dim=1), model.head(states[0])

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from duplex_model.minicpmo.kernels import fused
+from duplex_model.minicpmo.kernels.fused import attention, codes, products
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.kernels.matrix import quantise
 from duplex_model.minicpmo.kernels.token2wav import fused as token2wav
@@ -32,7 +33,9 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
 
 
 JITFunction.run = compile_only
-fused._launch = lambda _: {"early": TARGET.arch >= 90}
+MODULES = attention, codes, products, token2wav
+for module in MODULES:
+    module.launch = lambda _: {"early": TARGET.arch >= 90}
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -55,6 +58,8 @@ token2wav.add_norm(x.float(), x, None, norm)
 token2wav.norm_mish_windows(x, norm, History(x.float(), x.float(), writes))
 token2wav.norm_and_store(zeros(1, 2, 3, 8, 64, dtype=x.dtype), norm, x, writes)
 token2wav.snake(x[0], None, None, norm.weight, writes)
-launched = set(re.findall(r"(\w+)\[\(", inspect.getsource(fused) + inspect.getsource(token2wav)))
+one = zeros(1, dtype=torch.float32)
+codes.draw_code(zeros(1, 6562), one, one, writes[None], 16, one, one, writes)
+launched = set(re.findall(r"(\w+)\[\(", "".join(map(inspect.getsource, MODULES))))
 assert launched == set(shared), launched ^ set(shared)
 print(json.dumps(shared))

@@ -13,6 +13,7 @@ import torch
 from duplex_model.minicpmo.kernels import plain
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.kernels.matrix import Quantised, dense, quantise
+from duplex_model.minicpmo.nn.sampling import CodeParams, CodeSampler, draw
 from duplex_model.minicpmo.runtime.graphs import lay_out
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -120,6 +121,24 @@ def test_products_with_quantised_weights(case, form, rows):
     wanted = total.float() + x.float() @ exact.T
     fused.add_product(total, x, weight)
     agree(total, wanted)
+
+
+@pytest.mark.parametrize("earlier", [0, 5, 20])
+def test_a_code_is_drawn_as_the_sampler_draws_it(case, earlier):
+    from duplex_model.minicpmo.kernels.fused.codes import draw_code
+
+    _, _, random, _ = case
+    logits = 3 * random(12, 6562 if torch.cuda.is_available() else 50)
+    logits[::3, -1] = 20
+    params = logits.new_tensor([CodeParams(0.8, 3), CodeParams(0, 3), CodeParams(2, 0.9)] * 4, dtype=torch.float32)
+    history = logits.topk(4).indices[:, torch.tensor([0, 0, 0, 0] + [1, 2, 1, 3] * 4 + [0])].roll(earlier % 4, 1)
+    eos_bias = params.new_tensor([0, -torch.inf] * 6)
+    draws = torch.special.ndtr(random(12, 2).float())[:, 1]
+    wanted = draw(CodeSampler(params, filtered=False).probs(logits, history[:, :earlier], eos_bias), draws)
+    temperature, penalty = params.T.contiguous()[:2]
+    draw_code(logits, temperature.clamp(min=1e-6), penalty, history[:, :earlier], 16, eos_bias, draws, history[:, -1])
+    assert history[:, -1].tolist() == wanted.tolist()
+    assert len(set(wanted.tolist())) > 4
 
 
 def test_every_fp8_code_is_decoded_exactly(case):
