@@ -146,6 +146,8 @@ class Player:
     def play(self, now_s: float, samples: int, decode: Callable[[], Samples], number: int | None = None) -> None:
         """Queues a piece. `decode` gives its audio, and without a room is called only until the reply is audible."""
         if self.replies and self.replies[-1].flushed and self.replies[-1].number == number:
+            if self.room:
+                decode()  # or this reply's sound would leak from the Opus decoder into the next one's start
             return
         reply = self._open if self._open and self._open.number == number else self._begin(now_s, number)
         # Running dry counts only now: had the reply ended instead, nothing would have been missing.

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_bench.client import Audio, Duck, Flush, TurnEnd, Unduck
-from duplex_bench.client.events import Parser
+from duplex_bench.client.events import OPUS, Parser
 from duplex_bench.simulation.player import Player, Room, Underrun
+from duplex_server.media.opus import OpusEncoder
 
 
 def sound(length_ms, silent_ms=0):
@@ -138,3 +139,18 @@ def test_the_player_follows_each_lead_with_the_jitter_that_its_client_has_measur
         player.on_event(lead, 10 * reply)
         player.play(10 * reply, 240, lambda: np.ones(240, np.float32), reply)
     assert [reply.audible_s - reply.arrived_s for reply in player.replies] == pytest.approx([0.155, 0.4])
+
+
+def test_a_flushed_replys_last_packets_do_not_make_the_next_one_audible_early():
+    encoder, parser = OpusEncoder(40), Parser({"output": "opus", "frame_ms": 40})
+    player, tone = Player(room=Room(100)), np.sin(np.arange(24_000) / 12, dtype=np.float32) / 2
+
+    def send(reply, samples, at_s, *, last):
+        for packet in encoder.encode(samples, last=last):
+            player.on_event(*parser.frame(OPUS, reply, packet), at_s)
+
+    send(1, tone, 0, last=False)
+    player.flush(0.5, 1)
+    send(1, tone[:0], 1, last=True)
+    send(2, np.pad(tone, (3840, 0)), 2, last=True)
+    assert player.replies[1].audible_s == pytest.approx(2.165, abs=0.005)
