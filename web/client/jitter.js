@@ -12,12 +12,15 @@ export class Jitter {
   }
 
   /**
-   * The slowest message is left out, since it may have been held up by an outage.
+   * The slowest message is left out, since an outage may have held it up. A margin makes up for that.
    *
    * @param {number} transitMs
    */
   allowanceMs(transitMs) {
-    const laterMs = this.#transitsMs.map((each) => each - transitMs).filter((ms) => ms > 0 && ms < OUTAGE_MS);
-    return laterMs.sort((a, b) => b - a)[1] ?? 0;
+    const laterMs = this.#transitsMs.map((each) => each - transitMs).filter((ms) => Math.abs(ms) < OUTAGE_MS);
+    if (laterMs.length < 3) return 0;
+    laterMs.sort((a, b) => a - b);
+    const [highMs, medianMs] = [laterMs[laterMs.length - 2], laterMs[laterMs.length >> 1]];
+    return Math.max(0, highMs + (highMs - medianMs) / 2);
   }
 }

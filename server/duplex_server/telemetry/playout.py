@@ -78,9 +78,12 @@ class Jitter:
         self._transits_s.append(transit_s)
 
     def allowance_s(self, transit_s: float) -> float:
-        """The slowest message is left out, since it may have been held up by an outage."""
-        later_s = sorted(each - transit_s for each in self._transits_s if 0 < each - transit_s < LONGEST_LEAD_S)
-        return later_s[-2] if len(later_s) > 1 else 0
+        """The slowest message is left out, since an outage may have held it up. A margin makes up for that."""
+        later_s = sorted(each - transit_s for each in self._transits_s if abs(each - transit_s) < LONGEST_LEAD_S)
+        if len(later_s) < 3:
+            return 0
+        high_s, median_s = later_s[-2], later_s[len(later_s) // 2]
+        return max(0, high_s + (high_s - median_s) / 2)
 
 
 class CallLead:

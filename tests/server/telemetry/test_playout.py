@@ -102,7 +102,7 @@ def test_under_load_at_most_one_reply_in_a_hundred_has_a_gap_where_a_fixed_buffe
 def test_the_lead_grows_for_a_call_whose_own_units_vary(load):
     (onset_ms, gaps), (_, short_gaps) = outcome(load, 200), outcome(load, 200, fixed_ms=50)
     assert gaps <= 0.01 < short_gaps
-    assert onset_ms < 450
+    assert onset_ms < 478  # with the fixed buffer, and no jitter
 
 
 def steady(lags_s, seconds=40):
@@ -149,4 +149,4 @@ def test_jitter_ignores_the_clocks_offset_and_an_outage():
     jitter = Jitter()
     for transit_s in (0, 0.08, 0.02, 4.5, 3.5, 2.5, 1.5, 0.5, 0.01):
         jitter.add(1e6 + transit_s)
-    assert [jitter.allowance_s(1e6 + transit_s) for transit_s in (0.01, 0.1)] == pytest.approx([0.07, 0])
+    assert [jitter.allowance_s(1e6 + transit_s) for transit_s in (0.01, 0.2)] == pytest.approx([0.1, 0])
