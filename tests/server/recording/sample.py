@@ -64,6 +64,7 @@ EDITED_ITEMS = [
     *((1.7, engine.Place(item, after)) for item, after in zip(_ORDER, [None, *_ORDER], strict=False)),
     *((1.7, item) for item in (engine.Place("item-3", None), engine.Note("system", "First", item="item-3"))),
     *((1.7, item) for item in (engine.Remove("item-1"), engine.Remove("item-2"), engine.Remove("turn-1", True))),
+    (1.7, events.Lead(3, 40)),
     ITEMS[-1],
 ]
 

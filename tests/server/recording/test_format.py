@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from duplex_model.engine import Audio, Interrupt
 from duplex_model.errors import BadInputError
+from duplex_server.events import Answer, Lead
 from duplex_server.recording import layout
 from duplex_server.recording.export import Timeline, export
 from duplex_server.recording.reader import Recording
@@ -86,6 +87,13 @@ def test_the_writer_still_writes_format_2(tmp_path):
     ]
     with wave.open(str(folder / layout.CALLER)) as wav:
         assert (wav.getframerate(), wav.getnframes()) == (16_000, 2400)
+
+
+def test_speech_is_placed_after_the_lead_that_its_player_was_given(tmp_path):
+    at = next(at for at, (_, item) in enumerate(ITEMS) if isinstance(item, Answer) and item.chunk)
+    items = [*ITEMS[:at], (ITEMS[at][0], Lead(1, 300)), *ITEMS[at:]]
+    speech = Timeline(Recording(write(tmp_path / "led", items))).stereo()[:, 1]
+    assert np.flatnonzero(speech)[0] == 14_400  # 0.2 s later than with the engine's buffer of 100 ms
 
 
 def test_a_wav_that_was_never_closed_plays(tmp_path):
