@@ -187,7 +187,8 @@ class PagePool:
         ids: Ids = pages.ids[self._slots[pages.ids] != NOWHERE]
         pages.slots, pages.is_parked, pages.was_parked = _NO_IDS, True, True
         self._resting.pop(pages, None)
-        if len(own := ids[self._refcounts[ids] == 1]) or not len(ids):
+        own: Ids = ids[self._refcounts[ids] == 1]
+        if len(own) or not len(ids):
             return own
         for other in self._lists.keys() - kept:
             other.slots = _NO_IDS
