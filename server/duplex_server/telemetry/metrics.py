@@ -156,7 +156,9 @@ def _gauges(status: Status) -> Iterator[Metric]:
     memory = vitals("_used_bytes")
     yield labelled("memory_bytes", "A process's resident memory, or all that is used of the GPU", "of", memory)
     moved = status.vitals.get("pages_moved", 0)
-    yield CounterMetricFamily("duplex_pages_moved", "Pages moved to or from host memory, which makes calls late", moved)
+    yield CounterMetricFamily("duplex_pages_moved", "Pages that overflowed a pool, which makes calls late", moved)
+    parked = status.vitals.get("parking_bytes_moved", 0)
+    yield CounterMetricFamily("duplex_parking_bytes", "Bytes of parked contexts moved to or from host memory", parked)
     failures = status.vitals.get("speech_failures", 0)
     yield CounterMetricFamily(
         "duplex_speech_failures", "Pieces of speech that were not finite, and are silent", failures

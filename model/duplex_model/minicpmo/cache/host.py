@@ -4,6 +4,7 @@ The copies are kept in blocks, and a list's pages fill a block in order. So a co
 which the GPU's copy engines carry out beside the stages' kernels.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int32]
 
@@ -44,9 +47,17 @@ class HostPages:
         flat = data.flatten(2).view(torch.uint8)
         self._data = flat.view(_WORDS[math.gcd(flat.shape[2], 8)]).transpose(0, 1)
         self.block_pages = max(1, min(_BLOCK_BYTES // self._data[0].nbytes, len(self._data) // _LEAST_BLOCKS))
-        self._pinned = -(-pinned_pages // self.block_pages)
-        self._blocks = {number: self._new_block(pinned=data.is_cuda) for number in range(self._pinned)}
-        self._empty = list(reversed(self._blocks))
+        self._blocks: dict[int, Tensor] = {}
+        try:
+            for number in range(-(-pinned_pages // self.block_pages)):
+                self._blocks[number] = self._new_block(pinned=data.is_cuda)
+        except RuntimeError:  # WSL, for one, limits pinned memory
+            logger.warning(
+                "Only %.1f GiB of host memory could be pinned, so calls may be late when all slots are taken. "
+                "Pass that as --host-memory.",
+                sum(block.nbytes for block in self._blocks.values()) / 2**30,
+            )
+        self._pinned, self._empty = len(self._blocks), list(reversed(self._blocks))
         self._filled: dict[int, int] = {}  # by block in use: the places given out
         self._live: dict[int, int] = {}  # and those of them that are not yet freed
         self.failure: BaseException | None = None

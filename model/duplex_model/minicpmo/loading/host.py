@@ -15,13 +15,13 @@ _SERVER_BYTES = 8 * GIB  # its processes and the embedding tables
 
 
 def measure_host(device: torch.device, allowed_gib: float | None) -> Host:
-    free_bytes = free_host_bytes()
+    free_bytes = _free_bytes()
     if allowed_gib is None:  # each of the machine's GPUs may have a server, and they may start together
         return Host(free_bytes // (2 * _gpus()), _link_bytes_per_s(device))
     return Host(min(free_bytes, int(allowed_gib * GIB)), _link_bytes_per_s(device))
 
 
-def free_host_bytes() -> int:
+def _free_bytes() -> int:
     """Within a container's limit, and after what the server needs for itself."""
     limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.is_file()]
     free: int = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])

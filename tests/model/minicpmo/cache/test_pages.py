@@ -1,5 +1,6 @@
 from collections import deque
 from concurrent.futures import Future
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -184,6 +185,17 @@ def test_a_fetch_takes_no_room_from_a_call_in_mid_unit():
     busy.rest()
     assert pool.fetch(parked)
     assert (pool.is_parked(parked), pool.is_parked(busy)) == (False, True)
+
+
+def test_a_machine_that_refuses_to_pin_memory_parks_in_ordinary_memory(monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(host.HostPages, "_new_block", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+        pool = small_pool(pinned_pages=20)
+    parked = pool.new(8)
+    pool.data[:, place(parked)] = 7
+    pool.data[:, place(pool.new(CAPACITY))] = 0
+    assert (pool.data[:, place(parked)] == 7).all()
+    assert "--host-memory" in caplog.text
 
 
 def test_after_a_failed_move_no_batch_reads_the_pool():
