@@ -43,7 +43,7 @@ class WhisperVocabulary:
         self.suppressed: list[int] = settings["suppress_ids"]
         self.suppressed_first: list[int] = settings["suppress_ids_begin"]
         self.language_ids: list[int] = settings["lang_ids"]
-        self.multilingual = len(self.tokens) >= _MULTILINGUAL_TOKENS
+        self.multilingual = len(self.tokens) >= _MULTILINGUAL_TOKENS and "" in self.ids  # as CTranslate2 has it
         codes = sorted(self.tokens[i][2:-2] for i in self.language_ids)
         self.languages = tuple(codes) if self.multilingual else ("en",)
 

@@ -51,7 +51,7 @@ def write_random(folder: Path) -> Path:
 
     sides = ("encoder", "decoder")
     config = {f"{side}_{key}": n for side in sides for key, n in (("layers", _LAYERS), ("attention_heads", _HEADS))}
-    names = [*map(str, range(_TEXT_TOKENS)), *(f"<|{name}|>" for name in _SPECIAL)]
+    names = [*map(str, range(_TEXT_TOKENS - 1)), "", *(f"<|{name}|>" for name in _SPECIAL)]
     settings = {
         "suppress_ids": [names.index("<|endoftext|>")],
         "suppress_ids_begin": [],

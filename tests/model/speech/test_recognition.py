@@ -19,6 +19,7 @@ from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser, tidy
 from duplex_model.speech.whisper import Decoded, WhisperRequest, features
+from duplex_model.synthetic.recogniser import RandomRecogniser
 from tests.paths import DATA
 
 MODEL = "openai/whisper-base"
@@ -250,3 +251,9 @@ assert "France" in Recogniser.load({str(original)!r}, "en", 1).transcribe(speech
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"DUPLEX_CACHE": str(tmp_path)})
+
+
+def test_the_stand_in_detects_the_language_as_the_real_one_does_and_finds_no_words():
+    recogniser = RandomRecogniser.make(1)
+    assert list(recogniser.languages) == ["en", "zh"]
+    assert recogniser.transcribe(np.sin(np.arange(8000, dtype=np.float32))) == "(0.5 s of speech)"
