@@ -7,6 +7,7 @@ import pytest
 from duplex_bench.results.overload import judge_overload
 from duplex_bench.results.replies import Exchange, Playback, TurnTaking
 from duplex_bench.results.report import Reading, build_run
+from duplex_bench.results.spread import Spread
 from duplex_bench.simulation.call_log import CallLog
 from duplex_bench.suites.table import ROWS, SHORT_NAMES
 from tests.bench.results.test_storage import PLAN, report_of
@@ -20,7 +21,7 @@ def met(row, lag_ms=400, slow=0, **changes):
 
 
 def test_rows_are_judged_by_lag_and_misses():
-    assert [met("one", 74), met("one", 75), met("one", 70, slow=1)] == [True, False, False]
+    assert [met("one-8-bit", 52), met("one-8-bit", 53), met("one-8-bit", 50, slow=1)] == [True, False, False]
     assert [met(row, 600) for row in ("64", "128", "flow", "cap")] == [False, True, True, False]
     assert [met("128", 601), met("128", slow=1), met("flow", slow=2), met("flow", slow=3)] == [
         False,
@@ -30,8 +31,15 @@ def test_rows_are_judged_by_lag_and_misses():
     ]
 
 
-def test_the_headline_allows_gaps_in_one_reply_of_a_hundred():
-    assert [met("128", playback=Playback(200, None, 9, 90, gaps)) for gaps in (2, 3)] == [True, False]
+def test_one_call_must_also_start_soon_and_have_no_gap():
+    cases = (66, 300, 0), (67, 300, 0), (66, 301, 0), (66, 300, 1)
+    verdicts = [met("one", lag, playback=Playback(200, Spread.of([onset]), 0, 0, gaps)) for lag, onset, gaps in cases]
+    assert verdicts == [True, False, False, False]
+
+
+@pytest.mark.parametrize("row", ["128", "112", "224"])
+def test_a_full_gpu_may_have_gaps_in_one_reply_of_a_hundred(row):
+    assert [met(row, playback=Playback(200, None, 9, 90, gaps)) for gaps in (2, 3)] == [True, False]
 
 
 def test_a_server_that_did_less_work_meets_no_target():
