@@ -62,9 +62,9 @@ class HostPages:
         self._live: dict[int, int] = {}  # and those of them that are not yet freed
         self.failure: BaseException | None = None
 
-    def blocks_lacking(self, pages: int) -> int:
-        """How many pinned blocks must be emptied, for that many pages to be sure of one."""
-        return max(0, -(-pages // self.block_pages) - len(self._empty)) if self._pinned else 0
+    def lacks_room(self, pages: int) -> bool:
+        """Whether there are pinned blocks, and too few empty ones for that many pages."""
+        return self._pinned > 0 and pages > len(self._empty) * self.block_pages
 
     def allocate(self, count: int, after: int) -> Ids:
         """Places for `count` pages, which go on from the place `after` if the rest of its block is unused."""

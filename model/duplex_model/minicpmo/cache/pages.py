@@ -13,6 +13,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import takewhile
 from operator import attrgetter
 
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 _ACTIVE_SECONDS = 0.5  # after its last use, for a list whose owner does not say when it rests
 _COLD_SECONDS = 3
-_EXTRA_BLOCKS = 16
 _NO_IDS: Ids = np.empty(0, np.int32)
 
 
@@ -76,6 +76,7 @@ class PagePool:
         self._refcounts = self._slots = self._places = _NO_IDS  # by page; a place is that of its copy on the host
         self._lists: dict[Pages, None] = {}  # all that have pages
         self._resting: dict[Pages, None] = {}  # in the order in which they began to
+        self._copied: dict[Pages, None] = {}  # those with a copy on the host, in the order of their last parking
         self._batch: Sequence[Pages] = ()
         self._freed_in_batch: list[Ids] = []
         self._moves: dict[int, Future[None]] = {}  # by number; those that may not have ended
@@ -172,12 +173,16 @@ class PagePool:
             return now - pages.used_at > _COLD_SECONDS
 
         yield from list(takewhile(is_cold, self._resting))
-        yield from [pages for pages in reversed(self._resting) if pages.was_parked]
-        yield from list(reversed(self._resting))
-        idle = filter(self._is_worth_parking, [each for each in self._lists if now - each.used_at > _ACTIVE_SECONDS])
-        yield from sorted(idle, key=lambda pages: (not is_cold(pages), not pages.was_parked, -pages.used_at))
+        yield from [pages for pages in reversed(self._resting) if pages in self._copied]
+        unused = [pages for pages in self._lists if now - pages.used_at > _ACTIVE_SECONDS and not pages.is_busy]
+        idle = sorted(self._resting | dict.fromkeys(filter(self._is_worth_parking, unused)), key=lambda p: -p.used_at)
+        yield from [pages for pages in idle if pages in self._copied or is_cold(pages)]
+        for pages in idle:
+            if spare_active and self._host.lacks_room(len(pages)) and any(map(self._is_worth_parking, self._copied)):
+                return  # its copy would push out that of a list which will soon rest
+            yield pages
         if not spare_active:  # twice, since a list gives up its own pages before those that it shares
-            yield from 2 * sorted(self._lists, key=attrgetter("used_at"))
+            yield from 2 * sorted(self._lists, key=attrgetter("is_busy", "used_at"))
 
     def _is_worth_parking(self, pages: "Pages") -> bool:
         return not pages.is_parked and len(pages.ids) >= self._host.block_pages
@@ -185,8 +190,9 @@ class PagePool:
     def _give_up(self, pages: "Pages", kept: set["Pages"]) -> Ids:
         """The pages on the device that parking a list takes."""
         ids: Ids = pages.ids[self._slots[pages.ids] != NOWHERE]
-        pages.slots, pages.is_parked, pages.was_parked = _NO_IDS, True, True
+        pages.slots, pages.is_parked = _NO_IDS, True
         self._resting.pop(pages, None)
+        self._copied[pages] = self._copied.pop(pages, None)
         own: Ids = ids[self._refcounts[ids] == 1]
         if len(own) or not len(ids):
             return own
@@ -201,7 +207,8 @@ class PagePool:
         if len(new):
             if not (self.pages_moved or self.pinned_pages):
                 logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
-            self._drop_spare_copies(self._host.blocks_lacking(len(new)))
+            if self._host.lacks_room(len(new)):
+                self._drop_spare_copies(len(new))
             self._places[new] = self._host.allocate(len(new), int(self._places[copied[-1]]) if len(copied) else NOWHERE)
             self._start(self._host.write, new)
             self._vacate(new)  # last, so that these slots go to the fetch that follows the move, and not to a batch
@@ -211,15 +218,15 @@ class PagePool:
         self._slots[ids] = NOWHERE
         self.pages_parked += len(ids)
 
-    def _drop_spare_copies(self, blocks: int) -> None:
-        """Empties blocks on the host whose pages are all on the device too. The search is slow, so it takes extra."""
-        if blocks:
-            ids = np.flatnonzero(self._places != NOWHERE)
-            of_page = self._places[ids] // self._host.block_pages
-            spare = np.setdiff1d(of_page, of_page[self._slots[ids] == NOWHERE])[: blocks + _EXTRA_BLOCKS]
-            dropped = ids[np.isin(of_page, spare)]
-            self._host.free(self._places[dropped])
-            self._places[dropped] = NOWHERE
+    def _drop_spare_copies(self, count: int) -> None:
+        """Makes room on the host for `count` pages, from the lists on the device that were parked longest ago."""
+        for pages in [each for each in self._copied if not each.is_parked]:
+            ids = pages.ids[(self._places[pages.ids] != NOWHERE) & (self._slots[pages.ids] != NOWHERE)]
+            self._host.free(self._places[ids])
+            self._places[ids] = NOWHERE
+            del self._copied[pages]
+            if not self._host.lacks_room(count):
+                break
 
     def _start(self, move: Callable[[Ids, Ids], Future[None]], ids: Ids) -> None:
         self._move_count += 1
@@ -269,7 +276,7 @@ class Pages:
         self._set(ids)
         # The pool's notes. `slots` are those of the first pages, so a step looks up only the pages that it adds.
         self.slots, self.used_at = _NO_IDS, -math.inf
-        self.is_parked = self.was_parked = False
+        self.is_parked = self.is_busy = False
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -281,6 +288,15 @@ class Pages:
     def use(self, now: float) -> None:
         self.used_at, self.is_parked = now, False
         self.pool._resting.pop(self, None)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keeps the list active while its request waits, however long that takes."""
+        self.is_busy = True
+        try:
+            yield
+        finally:
+            self.is_busy, self.used_at = False, self.pool._clock()
 
     def rest(self) -> None:
         """Says that the list will not be used for a while, so it may be parked."""
@@ -318,5 +334,5 @@ class Pages:
         if len(ids):
             self.pool._lists[self] = None
         else:
-            self.pool._lists.pop(self, None)
-            self.pool._resting.pop(self, None)
+            for lists in (self.pool._lists, self.pool._resting, self.pool._copied):
+                lists.pop(self, None)

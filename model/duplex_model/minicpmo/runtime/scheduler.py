@@ -21,6 +21,7 @@ from duplex_model.minicpmo.runtime.graphs import StageThread
 _HUNG_S = {"cuda": 15, "cpu": 300}
 _UNIT_S = 1.0
 _STEP_GAP_S = 0.005  # between two requests of one unit
+_LONGEST_FETCH_S = 10  # then the batch takes the room, from any call
 _REST = 4  # after a slice, in times its own length
 
 Request = TypeVar("Request")
@@ -108,10 +109,11 @@ class Scheduler:
         if not (self._fetching.locked() and pages.pool.is_parked(pages)):
             pages.pool.fetch(pages)
 
-    async def fetch(self, pages: Pages, deadline: float) -> None:
-        """Waits for a parked list, so that no batch has to. Until the deadline, calls in mid-unit keep their room."""
+    async def fetch(self, pages: Pages) -> None:
+        """Waits for a parked list, so that no batch has to. Calls in mid-unit keep their room meanwhile."""
         pool = pages.pool
         if pool.is_parked(pages):
+            deadline = time.monotonic() + _LONGEST_FETCH_S
             async with self._fetching:
                 while not pool.fetch(pages) and time.monotonic() < deadline:  # noqa: ASYNC110
                     await asyncio.sleep(_STEP_GAP_S)

@@ -156,9 +156,10 @@ class Job:
             some = tokens[start : start + size]
             last = start + size >= len(tokens)
             given = waiting if last else take_rows(waiting, sum(token < 0 for token in some))
-            await scheduler.fetch(pages, self.deadline)
             request = Feed(pages, offset, some, given, sampling, guess) if last else Feed(pages, offset, some, given)
-            fed = await submit(stage, request, self.deadline)
+            with pages.busy():
+                await scheduler.fetch(pages)
+                fed = await submit(stage, request, self.deadline)
         assert fed is not None
         return fed
 
@@ -182,7 +183,7 @@ class Job:
             context.pending = ()
         shifted = context.prompt.pool.new()
         try:
-            await self.runtime.scheduler.fetch(context.prompt, self.deadline)
+            await self.runtime.scheduler.fetch(context.prompt)
             await self.run(self.runtime.llm, RopeShift(context.prompt, shifted, context.prompt_position(eviction)))
             context.evict(eviction, shifted)
         finally:

@@ -162,6 +162,10 @@ def test_calls_that_take_turns_move_little_more_than_they_must(monkeypatch):
     monkeypatch.setattr(host, "_BLOCK_BYTES", 25)
     pool = PagePool(25 * 380, 1, (1,), torch.uint8, torch.device("cpu"), pinned_pages=9000, clock=lambda: now[0])
     calls = [pool.new(360 + index) for index in range(40)]
+    for pages in 2 * calls:  # a burst, which parks every list in turn
+        place(pages)
+    for pages in calls:
+        pages.rest()
     for second in range(30):
         if second == 10:
             pool.pages_moved = 0
@@ -177,10 +181,14 @@ def test_calls_that_take_turns_move_little_more_than_they_must(monkeypatch):
 
 
 def test_a_fetch_takes_no_room_from_a_call_in_mid_unit():
-    pool = small_pool(clock=lambda: 0)
+    now = [0]
+    pool = small_pool(clock=lambda: now[0])
     parked, busy = pool.new(8), pool.new(8)
     for pages in (parked, busy):
         place(pages)
+    with busy.busy():
+        now[0] = 60
+        assert not pool.fetch(parked)
     assert not pool.fetch(parked)
     busy.rest()
     assert pool.fetch(parked)
