@@ -42,7 +42,7 @@ def test_a_turns_chunks_speak_each_code_once_at_lengths_that_the_stage_takes(cou
 def test_capture_leaves_the_output_bit_identical_and_its_file_replays(open_checkpoint, device, tmp_path, monkeypatch):
     plain = Synthesiser(open_checkpoint(device), None, speakers=1, trace=False)
     # cuDNN times its algorithms anew for each thread, and may pick ones that round differently.
-    monkeypatch.setattr(token2wav, "StageThread", lambda *_: plain.stage.thread)
+    monkeypatch.setattr(token2wav, "StageThread", lambda *_, **__: plain.stage.thread)
     plain.draw_noise(TURN.seed)
     expected = list(plain.speak(TURN))
     recorder, heard = Recorder(open_checkpoint(device), KEY_STEP, LAYERS), []

@@ -29,6 +29,11 @@ _COLD_SECONDS = 3
 _NO_IDS: Ids = np.empty(0, np.int32)
 
 
+def _joined(*parts: Ids) -> Ids:
+    """np.concatenate would give up the GIL, which under load takes far longer to get back than the copy does."""
+    return np.frombuffer(bytearray().join(parts), np.int32)  # type: ignore[arg-type]
+
+
 class _Stack:
     def __init__(self, items: Ids) -> None:
         self._items = items[::-1].copy()
@@ -101,15 +106,15 @@ class PagePool:
         The slots hold those pages once `wait` has returned.
         """
         self.end_batch()
-        absent = self._absent(np.concatenate([pages.unplaced for pages in batch]))
+        absent = self._absent(_joined(*(pages.unplaced for pages in batch)))
         if not self._make_room(len(absent), batch, spare_active=False):
             raise MemoryError(f"one batch needs more than the pool's {self.capacity} pages")
         self._bring(absent)
         now, found = self._clock(), [self._slots[pages.unplaced] for pages in batch]
         for pages, slots in zip(batch, found, strict=True):
-            pages.slots = np.concatenate([pages.slots, slots])
+            pages.slots = _joined(pages.slots, slots)
             pages.use(now)
-        self._batch, self._batch_move = batch, self._move_for(np.concatenate(found))
+        self._batch, self._batch_move = batch, self._move_for(_joined(*found))
         return [pages.slots for pages in batch]
 
     def wait(self) -> None:
@@ -257,15 +262,17 @@ class PagePool:
     def _drop(self, ids: Ids) -> None:
         if not len(ids):
             return
-        self._refcounts[ids] -= 1
-        unused = ids[self._refcounts[ids] == 0]
-        slots, places = self._slots[unused], self._places[unused]
+        at = ids.astype(np.intp)  # or each lookup would convert them
+        self._refcounts[at] = left = self._refcounts[at] - 1
+        at = at[left == 0]
+        slots = self._slots[at]
         (self._freed_in_batch.append if self._batch else self._free_slots.push)(slots[slots != NOWHERE])
-        if (copied := places != NOWHERE).any():
+        if self.pages_moved and (copied := self._places[at] != NOWHERE).any():
             self.pages_parked -= int((copied & (slots == NOWHERE)).sum())
-            self._host.free(places[copied])
-        self._slots[unused] = self._places[unused] = NOWHERE
-        self._free_ids.push(unused)
+            self._host.free(self._places[at[copied]])
+            self._places[at] = NOWHERE
+        self._slots[at] = NOWHERE
+        self._free_ids.push(at.astype(np.int32))
 
 
 class Pages:
@@ -305,7 +312,7 @@ class Pages:
 
     def grow(self, count: int) -> None:
         """Appends new pages, whose contents are undefined until a stage writes them."""
-        self._set(np.concatenate([self.ids, self.pool._allocate(count)]))
+        self._set(_joined(self.ids, self.pool._allocate(count)))
 
     def fork(self, start: int = 0, stop: int | None = None) -> "Pages":
         """A second list of the same pages. Nothing is copied."""
@@ -320,7 +327,7 @@ class Pages:
             moved, replacement.slots = replacement.ids, _NO_IDS
             replacement._set(_NO_IDS)
         self.pool._drop(self.ids[start:stop])
-        self._set(np.concatenate([self.ids[:start], moved, self.ids[stop:]]))
+        self._set(_joined(self.ids[:start], moved, self.ids[stop:]))
         self.slots = self.slots[:start]
 
     def truncate(self, length: int) -> None:

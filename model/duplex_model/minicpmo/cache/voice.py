@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,11 +66,19 @@ class VoiceState:
         self.estimator.splice(head, frames - tail_frames)
         self.up_encoder.splice(head, frames - tail_frames)
 
-        # The reference writes this cache twice in a row, cuts that like the others, and keeps half.
-        twice = np.tile(self.encoder_order, 2)
-        order = np.concatenate([twice[:head], twice[-tail_frames:]])[: (head + tail_frames) // 2]
-        kept, self.encoder_order = np.unique(order, return_inverse=True)
-        edges = np.concatenate([[-1], kept, [len(self.encoder)]])
-        for gap in np.flatnonzero(np.diff(edges) > 1)[::-1]:
-            self.encoder.splice(edges[gap] + 1, edges[gap + 1])
+        self.encoder_order, gaps = _cut_encoder(self.encoder_order.tobytes(), len(self.encoder), head, tail_frames)
+        for gap in gaps:
+            self.encoder.splice(*gap)
         return True
+
+
+@lru_cache(maxsize=1024)  # every turn in a voice soon has the same order
+def _cut_encoder(order: bytes, pages: int, head: int, tail: int) -> tuple[NDArray[np.intp], list[tuple[int, int]]]:
+    """The new order, and the spans of pages to drop, last first.
+
+    The reference writes this cache twice in a row, cuts that like the others, and keeps half.
+    """
+    twice = np.frombuffer(2 * order, np.intp)
+    kept, after = np.unique(np.concatenate([twice[:head], twice[-tail:]])[: (head + tail) // 2], return_inverse=True)
+    gaps = [(last + 1, first) for last, first in pairwise([-1, *kept.tolist(), pages]) if first > last + 1]
+    return after, gaps[::-1]

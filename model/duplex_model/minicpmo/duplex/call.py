@@ -345,7 +345,7 @@ class DuplexCapability:
             unit.rng.bit_generator.state, unit.guess = unit.guess.rng_before, None
 
     def _sampling(self, history: Sequence[int]) -> Sampling:
-        return Sampling(self._params, history, (1 - self._unit.rng.random(2)).tolist())
+        return Sampling(self._params, history, [1 - self._unit.rng.random() for _ in range(2)])
 
     def _history_with(self, token: int) -> tuple[int, ...]:
         size = self._settings.text_repetition_window_size

@@ -29,14 +29,15 @@ class AudioStream:
     async def encode(self, job: Job, second: Samples, *, trim: bool = True) -> Tensor:
         """Without `trim`, the overlaps with the seconds around it are attended to and cached as well."""
         overlaps = self.stream.units > 0
-        self.stream, mel = self.stream.advance(second)
+        mel = self.stream.take(second)
         block = Block(mel, overlaps) if trim else Block(mel, False, len(mel) // 2)
         (encoded,) = await job.run(job.runtime.audio, AudioRequest(self.pages, [block]))
+        self.stream = mel.stream_after(encoded.peak)
         # The reference clears the cache before a block that would overflow it. Clearing now is equivalent.
         if len(self.pages) + BLOCK_FRAMES // 2 >= self.config.positions:
             self.pages.clear()
             job.runtime.trims["audio_encoder"] += 1
-        job.record(mel=torch.from_numpy(mel), encoder_out=encoded.states, audio_embeds=encoded.embeddings)
+        job.record(mel=encoded.mel, encoder_out=encoded.states, audio_embeds=encoded.embeddings)
         return encoded.embeddings
 
     def fork(self) -> "AudioStream":
@@ -107,7 +108,7 @@ def _kept(job: Job, mel: Spectrogram, encoded: Sequence[EncodedAudio], config: A
     positions = (len(mel) + 1) // 2
     embeddings = take_rows([each.embeddings for each in encoded], positions // config.pool_step)
     if job.runtime.trace:
-        states = torch.cat([each.states for each in encoded])[:positions]
+        states = torch.cat([each.states for each in encoded if each.states is not None])[:positions]
         job.record(
             mel=torch.from_numpy(mel), encoder_out=states, audio_embeds=torch.cat(embeddings) if embeddings else None
         )

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ class StageThread:
     An `eager` stage has neither, and captures no graphs.
     """
 
+    _working: ClassVar[set[str]] = set()
+
     def __init__(self, name: str, device: torch.device, *, urgent: bool = False, eager: bool = False) -> None:
         self.name, self.device = name, device
         self._executor = ThreadPoolExecutor(1, f"stage-{name}")
@@ -33,6 +35,7 @@ class StageThread:
         if device.type == "cuda" and not eager:
             self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
             self.memory = torch.cuda.graph_pool_handle()
+            self._done = torch.cuda.Event(blocking=True)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Returns once the device has finished, so any other stage may read the result."""
@@ -44,13 +47,23 @@ class StageThread:
             torch.cuda.synchronize(self.device)  # weights and pools are written on the default stream
         return self._executor.submit(self._complete, work).result()
 
+    def sleep_until_done(self) -> None:
+        """CUDA waits by spinning, which is quickest for a single call. With more, the front ends need the cores."""
+        if self.stream is not None and len(self._working) > 1:
+            self._done.record(self.stream)
+            self._done.synchronize()
+
     def _complete(self, work: Callable[[], T]) -> T:
         with torch.no_grad():
             if self.stream is None:
                 return work()
-            with torch.cuda.stream(self.stream):
-                result = work()
-            self.stream.synchronize()
+            self._working.add(self.name)
+            try:
+                with torch.cuda.stream(self.stream):
+                    result = work()
+                self.stream.synchronize()
+            finally:
+                self._working.discard(self.name)
             return result
 
 
@@ -133,7 +146,7 @@ class Graphs(Generic[T]):
         *,
         tf32: bool = False,
     ) -> None:
-        self.sizes, self._stream = sorted(set(sizes)), thread.stream
+        self.sizes, self._thread = sorted(set(sizes)), thread
         self._buckets: dict[int, _Bucket[T]] = {}
 
         def capture() -> None:
@@ -145,13 +158,16 @@ class Graphs(Generic[T]):
 
     def run(self, rows: int, **inputs: Sequence[Any] | NDArray[Any]) -> T:
         """Runs on the stage's thread, once a batch. The next run of any graph there may overwrite the outputs."""
-        return self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
+        outputs = self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
+        if outputs is not None:  # they are about to be read
+            self._thread.sleep_until_done()
+        return outputs
 
     def run_all(self, **inputs: NDArray[Any]) -> None:
         """`run` for any number of rows, where the function has no outputs."""
         for start in range(0, len(next(iter(inputs.values()))), most := self.sizes[-1]):
-            if start and self._stream:
-                self._stream.synchronize()  # the last run's inputs may not have left the host yet
+            if start and self._thread.stream:
+                self._thread.stream.synchronize()  # the last run's inputs may not have left the host yet
             part = {name: value[start : start + most] for name, value in inputs.items()}
             self.run(len(next(iter(part.values()))), **part)
 

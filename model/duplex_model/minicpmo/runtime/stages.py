@@ -81,7 +81,9 @@ class Runtime:
             longest=min(max(window_tokens, CHAT_TOKENS) + MAX_UNIT_TOKENS, plan.pools.llm_pages),
             trace=trace,
         )
-        self.audio = AudioStage(networks.audio, pool(audio, plan.pools.audio_pages, cache_dtype), plan.calls)
+        self.audio = AudioStage(
+            networks.audio, pool(audio, plan.pools.audio_pages, cache_dtype), plan.calls, trace=trace
+        )
         self.vision = VisionStage(networks.vision, networks.device, plan.calls)
         self.whisper = whisper
         self.pools = self.llm.pools | self.audio.pools

@@ -170,7 +170,8 @@ class Token2WavStage:
         for index, request in enumerate(batch):
             state, slots = request.state, {name: found[index] for name, found in placed.items()}
             slots["encoder"] = slots["encoder"][state.encoder_order]
-            slots["estimator"] = np.roll(slots["estimator"], -request.frames)  # its attention has no positions
+            newest = slots["estimator"]  # come first there, and its attention has no positions
+            slots["estimator"] = np.concatenate([newest[request.frames :], newest[: request.frames]])
             if isinstance(request, Prime):
                 rows.append(Row(codes[index], request.frames, slots))
             else:

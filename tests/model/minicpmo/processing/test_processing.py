@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -11,8 +12,9 @@ from PIL import Image
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.loading.random_weights import stand_in_files
+from duplex_model.minicpmo.nn.audio import StreamMel
 from duplex_model.minicpmo.processing.images import MAX_ASPECT, cut_frame, geometry, most_patches
-from duplex_model.minicpmo.processing.mel import MelStream
+from duplex_model.minicpmo.processing.mel import SECOND_SAMPLES, MelStream
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.audio_stream import clip_embeddings, encode_clips
 from duplex_model.minicpmo.runtime.stages import Job
@@ -77,7 +79,13 @@ def test_the_streaming_mel_equals_that_of_the_whole_buffer():
         stream[at : at + 8] = level
     ours, start = MelStream(80), 0
     for k in range(51):
-        ours, block = ours.advance(stream[560 + 16000 * k :][:16000])
+        second = ours.take(samples := stream[560 + 16000 * k :][:16000])
+        ours, block = ours.advance(samples)
+        padded = torch.tensor(np.pad(second.padded, (0, 400))[None, :SECOND_SAMPLES])
+        earlier = torch.tensor([np.nan if second.earlier_peak is None else second.earlier_peak])
+        (batched,), (peak,) = StreamMel(80, torch.device("cpu"))(padded, torch.tensor([len(second)]), earlier)
+        np.testing.assert_allclose(batched, np.pad(block, ((0, 104 - len(block)), (0, 0))), atol=1e-6, err_msg=str(k))
+        np.testing.assert_allclose(second.stream_after(float(peak)).peaks, ours.peaks, atol=1e-6)
         end = 16480 + 16000 * k
         start += 160_000 * (end - start >= 480_000)
         logs = log_energies(np.pad(stream[start:end], 200, mode="reflect"), 80)[:-1]
