@@ -23,6 +23,7 @@ MAX_SECONDS = 30
 # silence after the words, Whisper repeats itself.
 _MIN_WINDOW_S = 8
 _TRAILING_S = 4
+_WIDER_S = 12  # for a second try. A whole window does no better, and takes 140 MB on a CPU
 _TOKENS_PER_S = 12
 _MAX_TOKENS = 224
 _SILENT_PEAK = 1e-3
@@ -92,7 +93,7 @@ class Recogniser:
         if seconds >= _SPLIT_S and not (text and ended):  # Whisper gave up, looped, or needs more tokens than it has
             return " ".join(filter(None, [self.transcribe(half, language) for half in _halves(samples)]))
         if window_s < MAX_SECONDS and (not ended or _REPEATS.search(text)):  # a short window adds repeats
-            text, ended = self._decode(samples, MAX_SECONDS, _MAX_TOKENS, language)
+            text, ended = self._decode(samples, min(window_s + _WIDER_S, MAX_SECONDS), _MAX_TOKENS, language)
         return type(text)(tidy(text, ended))
 
     def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:

@@ -82,9 +82,10 @@ def test_a_text_that_does_not_end_is_decoded_again(recogniser, say, monkeypatch)
 
 
 @pytest.mark.parametrize(("first", "kept"), [("9 9", "9"), ("Bird. bird.", "9"), ("99", "99"), ("No, not now.", None)])
-def test_a_text_that_is_all_one_repeat_is_checked_in_a_whole_window(recogniser, say, monkeypatch, first, kept):
+def test_a_text_that_is_all_one_repeat_is_checked_in_a_wider_window(recogniser, say, monkeypatch, first, kept):
     monkeypatch.setattr(recogniser, "_decode", Mock(side_effect=[(first, True), ("9", True)]))
     assert recogniser.transcribe(say("Nine.")) == (kept or first)
+    assert [call.args[1] for call in recogniser._decode.call_args_list] in ([8], [8, 20])
 
 
 @pytest.mark.parametrize(
