@@ -64,7 +64,7 @@ class ServerLags:
         rank = max(2, math.ceil(len(worst) / 10))  # a few calls that are slow by their own doing delay nobody else
         if len(worst) < rank:
             return Lags(expected_s)
-        return Lags.of(worst[-rank] + expected_s, [lag_s for lag_s, _ in samples])
+        return Lags.of(worst[-rank] + expected_s, [lag_s for lag_s, _ in samples if lag_s <= worst[-rank]])
 
 
 class Jitter:

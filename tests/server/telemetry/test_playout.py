@@ -115,8 +115,18 @@ def steady(lags_s, seconds=40):
 
 
 def test_a_few_slow_calls_delay_nobody_else():
-    assert steady([0.07, 5])[1].high_s == 0.07
+    assert steady([0.07, 5])[1] == Lags(0.07, 0)
     assert steady([0.1] * 46 + [0.9] * 4)[1] == Lags(0.1, 0)
+
+
+def test_a_slow_call_that_does_most_of_the_speaking_widens_no_other_calls_margin():
+    server = ServerLags()
+    for second in range(30):
+        server.on_timing(Timing("video", "speak", 0.4, {}))
+        for call in range(4):
+            server.on_timing(Timing(str(call), "speak" if second % 10 == call else "listen", 0.07, {}))
+        lags = server.update(5)
+    assert lags.lead_s(0.07) == pytest.approx(0.03)
 
 
 def test_new_calls_count_before_their_lag_shows_and_a_past_load_is_forgotten():
