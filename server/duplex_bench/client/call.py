@@ -49,7 +49,7 @@ async def connect(
         address = replace(address, query=f"{address.query}&{urlencode({'agent': agent})}")
     formats = (extensions or {}).get("audio")
     if isinstance(formats, Mapping) and "opus" in formats.values() and not has_opus():
-        raise ImportError("Opus needs PyAV. Run `pip install av`, or ask for pcm16.")
+        raise ImportError("Opus needs PyAV with libopus. Run `pip install av`, or ask for pcm16.")
     if history is not None:  # so that this call's own history has the caller's speech
         extensions = {"transcripts": True, **(extensions or {})}
     parts = {

@@ -26,7 +26,7 @@ _PRECISION = 0.05
 
 def read_sources(plan: Plan) -> Sources:
     if plan.extensions and not has_opus():
-        raise BenchError("Browser callers need PyAV for Opus. Run `pip install av`.")
+        raise BenchError("Browser callers need PyAV with libopus. Run `pip install av`.")
     if plan.conversation:
         return read_speech(plan.speech)
     clips = [read_clip(Path(file), plan.units, plan.longest_pause_ms) for file in plan.files]

@@ -8,8 +8,6 @@ import ctypes
 from ctypes import c_char_p, c_int, c_void_p
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 
 from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
 from duplex_server.errors import MalformedError
@@ -27,14 +25,17 @@ _DELAY_BYTES = 2 * OUTPUT_RATE * 13 // 2000  # the encoder holds 6.5 ms back
 
 
 def has_opus() -> bool:
-    return find_spec("av") is not None
+    try:
+        _libopus()
+    except (ImportError, AttributeError):  # PyAV is missing, or was built on an FFmpeg without a shared libopus
+        return False
+    return True
 
 
 @cache
 def _libopus() -> ctypes.CDLL:
-    """Where PyAV has no `av.libs`, the symbols are found through its own module, which links to them."""
-    module = Path(str(import_module("av.codec.codec").__file__))
-    library = ctypes.CDLL(str(next(module.parents[2].glob("av.libs/libopus*"), module)))
+    """A search for a symbol goes on from PyAV's module to the libraries that it links to, bundled or the system's."""
+    library = ctypes.CDLL(import_module("av.codec.codec").__file__)
     library.opus_decode.argtypes = c_void_p, c_char_p, c_int, c_void_p, c_int, c_int
     library.opus_encode.argtypes = c_void_p, c_char_p, c_int, c_void_p, c_int
     library.opus_encoder_ctl.argtypes = c_void_p, c_int  # and then a variable number

@@ -1,11 +1,14 @@
 import random
+import sys
 from contextlib import suppress
 
 import av
 import numpy as np
+import orjson
 import pytest
 
 from duplex_server.errors import MalformedError
+from duplex_server.media import opus
 from duplex_server.media.opus import OpusDecoder, OpusEncoder
 
 
@@ -42,6 +45,14 @@ def test_ffmpeg_decodes_a_reply_that_came_in_uneven_pieces():
     packets = [packet for piece in pieces for packet in encoder.encode(piece, last=piece is pieces[-1])]
     decoded = np.concatenate([codec.decode(av.Packet(packet))[0].to_ndarray()[0] for packet in packets]) / 2**15
     assert (len(packets), *pitch_and_level(decoded, 48_000)) == (16, 440, 0.3)
+
+
+@pytest.mark.parametrize("module", [None, orjson.orjson])
+def test_opus_is_not_offered_without_pyav_or_where_it_links_to_no_libopus(monkeypatch, module):
+    assert opus.has_opus()
+    monkeypatch.setitem(sys.modules, "av.codec.codec", module)
+    monkeypatch.setattr(opus, "_libopus", opus._libopus.__wrapped__)
+    assert not opus.has_opus()
 
 
 def test_any_bytes_are_refused_or_give_at_most_a_packet_of_valid_samples():
