@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 
 from duplex_model.engine import Notice
 from duplex_model.errors import StartupError
@@ -19,7 +18,7 @@ from duplex_server.auth.access import Access
 from duplex_server.coordinator import recognisers, turn_models
 from duplex_server.coordinator.coordinator import Coordinator
 from duplex_server.engine.client import EngineFactory, EngineProcess
-from duplex_server.engine.selection import EngineChoice, EngineName
+from duplex_server.engine.selection import EngineChoice
 from duplex_server.errors import RESTART_RETRY_S, STOPPING, Cause, EndOfCallError
 from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.frontend.pool import FrontEndPool, front_end_count
@@ -93,8 +92,7 @@ class Server:
         self._choice = self._choice.recognising(recognises)
         engine = await self._load()
         self._reload_s = max(_RELOAD_S, 2 * (time.monotonic() - began))
-        if engine.info.name in tuple(EngineName):  # or a GPU that has failed would quietly give the CPU engine
-            self._choice = replace(self._choice, name=EngineName(engine.info.name), reason="It ran before.")
+        self._choice = self._choice.like(engine.info)
         for warning in models.warnings():
             log.warning("%s", warning)
         if recognises:

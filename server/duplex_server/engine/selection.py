@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from duplex_model.cascade.options import CascadeOptions
+from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_server.engine import gpu
@@ -46,6 +47,15 @@ class EngineChoice:
         if problem := gpu.why_unusable(self.minicpmo):
             return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {problem}")
         return replace(self, name=EngineName.MINICPMO, reason="It fits the GPU.")
+
+    def like(self, running: EngineInfo) -> "EngineChoice":
+        """For a restart. A GPU that has failed or is partly taken must not quietly give a lesser model."""
+        if running.name not in tuple(EngineName):
+            return self
+        options, form = self.minicpmo, running.details.get("quantize", "none")
+        if options.quantize == "auto" and form in ("none", "fp8"):
+            options = replace(options, quantize="fp8" if form == "fp8" else "none")
+        return replace(self, name=EngineName(running.name), reason="It ran before.", minicpmo=options)
 
     def recognising(self, wanted: bool) -> "EngineChoice":
         """Says whether MiniCPM-o may run the server's recogniser on its GPU."""

@@ -21,6 +21,7 @@ _CALL_SAMPLES = 30
 _FEW_SAMPLES = 10  # with fewer, the highest may not be a one-off
 _WINDOW_S = 30
 _SETTLING_S = 3  # until a new call's load shows in the others' lag
+_NEW_S = 120  # after which a call that sends no live audio, such as a paused one, is no longer expected to
 _LAG_PER_CALL_S = 0.004  # assumed until then. A call adds about 2.5 ms to an H100's p99
 
 
@@ -47,6 +48,7 @@ class ServerLags:
 
     def __init__(self) -> None:
         self._seconds: deque[dict[str, float]] = deque([{}], maxlen=_WINDOW_S)  # each call's SPEAK lag, or else 0
+        self._calls: deque[int] = deque([0], maxlen=_NEW_S)
 
     def on_timing(self, timing: Timing) -> None:
         if timing.lag_s is not None:
@@ -58,7 +60,8 @@ class ServerLags:
         seconds = list(self._seconds)
         self._seconds.append({})
         settled = set[str]().union(*seconds[-_SETTLING_S - 2 : -_SETTLING_S])
-        expected_s = _LAG_PER_CALL_S * max(0, calls - len(settled))
+        self._calls.append(calls)
+        expected_s = _LAG_PER_CALL_S * max(0, calls - max(len(settled), min(self._calls)))
         samples = sorted((lag_s, call) for second in seconds for call, lag_s in second.items() if lag_s)
         worst = sorted({call: lag_s for lag_s, call in samples}.values())
         rank = max(2, math.ceil(len(worst) / 10))  # a few calls that are slow by their own doing delay nobody else

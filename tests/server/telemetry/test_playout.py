@@ -135,6 +135,12 @@ def test_new_calls_count_before_their_lag_shows_and_a_past_load_is_forgotten():
     assert [server.update(0) for _ in range(30)][-1] == Lags(0, 0)
 
 
+def test_calls_that_stay_paused_stop_counting():
+    server = ServerLags()
+    highs_s = [server.update(100).high_s for _ in range(125)]
+    assert (highs_s[0], highs_s[-1]) == (pytest.approx(0.4), 0)
+
+
 def test_a_calls_first_reply_gets_the_full_buffer_or_what_the_load_needs():
     leads_ms = [CallLead(250).on_unit(unit_of(1, 1), 1, 1.07, lags) for lags in (Lags(), Lags(0.45, 0.1), Lags(9))]
     assert leads_ms == [250, 680, 1000]

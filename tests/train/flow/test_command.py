@@ -142,7 +142,7 @@ def test_bad_input_is_named_before_anything_is_written(command, tmp_path):
         (("--audio", clip(tmp_path / "silent.wav", 2, level=0)), "silent.wav is silent"),
         (("--voice", clip(tmp_path / "short.wav", 0.5)), "short.wav: The voice clip lasts 0.50 s"),
         (("--voice", empty), "no usable voice clip"),
-        (("--model", empty), "has no file .*flow.pt"),
+        (("--model", empty), "has no file .*config.json"),
         (("--out", one), "Cannot write to .*one.txt"),
     ]:
         with pytest.raises((BadInputError, StartupError), match=message):

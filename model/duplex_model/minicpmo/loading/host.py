@@ -15,6 +15,8 @@ _SERVER_BYTES = 8 * GIB  # its processes and the embedding tables
 
 
 def measure_host(device: torch.device, allowed_gib: float | None) -> Host:
+    if allowed_gib == 0:
+        return Host()
     free_bytes = _free_bytes()
     if allowed_gib is None:  # each of the machine's GPUs may have a server, and they may start together
         return Host(free_bytes // (2 * _gpus()), _link_bytes_per_s(device))
