@@ -30,7 +30,8 @@ _SILENT_PEAK = 1e-3
 _SPLIT_S = 8  # from this length on, audio that Whisper fails on is transcribed in halves
 _GAP_SAMPLES = INPUT_RATE // 10
 _STOCK_PHRASE_WORDS = 6  # "Thank you very much for watching"
-_SURE_WORD = 0.7  # the probability of its first token
+_SURE_WORD, _SURE_SHORT_WORD = 0.4, 0.9  # for its first token. A clipped "a" is easily taken for "it" or "in"
+_SHORT_LETTERS = 3
 _LAST_TOKENS = 12  # enough for two words
 
 _PARTIAL_TOKENS_PER_S = 5
@@ -126,7 +127,7 @@ class Recogniser:
             return "", True
         last = self._words(result.tokens[-_LAST_TOKENS:], result.log_probs[-_LAST_TOKENS:])
         # A word by itself is always in doubt, if only for its spelling.
-        is_doubtful = language == "en" and len(last) > 1 and last[-1][1] < _SURE_WORD
+        is_doubtful = language == "en" and len(last) > 1 and _is_doubted(*last[-1])
         return DoubtfulEnd(text) if is_doubtful else text, ended
 
     def _words(self, tokens: Sequence[str], log_probs: Sequence[float]) -> tuple[Guess, ...]:
@@ -158,6 +159,10 @@ def tidy(text: str, ended: bool) -> str:
                 text = text[: loop.end(1)].strip()
                 break
     return text if any(character.isalnum() for character in text) else ""
+
+
+def _is_doubted(word: str, probability: float) -> bool:
+    return probability < (_SURE_SHORT_WORD if len(word) <= _SHORT_LETTERS else _SURE_WORD)
 
 
 def _halves(samples: Samples) -> list[Samples]:

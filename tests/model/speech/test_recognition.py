@@ -147,8 +147,8 @@ def test_a_likely_sentence_is_kept_even_if_whisper_takes_it_for_noise(recogniser
     ("tokens", "language", "doubtful"),
     [
         ({"_Get": 0.9, "_it": 0.6, "?": 0.9}, "en", True),
-        ({"_Get": 0.9, "_Americ": 0.5, "ano": 0.9}, "en", True),
-        ({"_Get": 0.2, "_Americ": 0.9, "ano": 0.4, ".": 0.3}, "en", False),
+        ({"_Get": 0.9, "_Americ": 0.3, "ano": 0.9}, "en", True),
+        ({"_Get": 0.2, "_Americ": 0.6, "ano": 0.3, ".": 0.3}, "en", False),
         ({"_Yes": 0.3, ".": 0.3}, "en", False),
         ({"_Gib": 0.9, "_es": 0.6}, "de", False),
     ],
