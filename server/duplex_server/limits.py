@@ -69,6 +69,7 @@ WEBRTC_CONNECT_SECONDS = 10  # From the answer to a connection. The call ends, a
 ICE_SERVER_SECONDS = 2  # For a STUN or TURN server to answer. The server goes on without it, and logs why
 TURN_CREDENTIAL_SECONDS = 3600  # In which a caller can begin to use the TURN server
 WEBRTC_UNJOINED_OFFERS = 32  # A key's native offers at a front end, until their first message. Others wait
+WEBRTC_OFFER_WAIT_SECONDS = 2  # That wait. 429 `key_limit`
 WEBRTC_BYTES_PER_S = 600_000  # A caller's packets, each counted as 1,000 bytes at least. The rest are dropped
 WEBRTC_EVENT_BYTES = 4 * 2**20  # One event, or all that wait in either direction. The call ends
 

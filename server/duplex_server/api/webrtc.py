@@ -47,7 +47,8 @@ async def answer_realtime(access: Access, server: ServerContext, context: Reques
     session = json_object(text.decode(errors="replace")) if (text := fields.get("session")) else {}
     update = {"type": "session.update", "session": without_formats(session)} if session else None
     query = {"model": str(session.get("model") or "any")} | dict(context.request.query_params) | {"lead": "1"}
-    bridge = partial(RealtimeBridge, barge_in=parse_switch(query.get("barge_in", "1"), "barge_in"))
+    barge_in = parse_switch(query.get("barge_in", "1"), "barge_in")
+    bridge = partial(RealtimeBridge, barge_in=barge_in, strict=parse_switch(query.get("strict", "0"), "strict"))
 
     async def answer() -> None:
         offer, awaited = fields.get("sdp", b"").decode(errors="replace"), "updated" if update else "created"

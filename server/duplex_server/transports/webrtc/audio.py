@@ -20,16 +20,20 @@ _RTP_RATE = 48_000
 _FRAME_MS = 20
 _FRAME = OUTPUT_RATE * _FRAME_MS // 1000
 _HELD_PACKETS = 2  # behind a missing one, which may only be out of order
-_LONGEST_GAP = OUTPUT_RATE  # a longer one is an outage, and is not made up for
+_LONGEST_GAP = OUTPUT_RATE  # a longer one is not made up for
+_SHORTEST_OUTAGE = OUTPUT_RATE // 2  # of lost audio, which can hold a whole word
 _FADE = 0.5  # of each repeat of the last frame
 _MOST_LATE_S = 0.2
 
 
 class PacketDecoder:
-    """Puts packets in order, and fills in for lost ones so that the audio keeps its length."""
+    """Puts packets in order, and fills in for lost ones so that the audio keeps its length.
 
-    def __init__(self) -> None:
-        self._decoder = OpusDecoder(OUTPUT_RATE)
+    Where too much was lost for that, `on_outage` gets its seconds, before the audio that follows is yielded.
+    """
+
+    def __init__(self, on_outage: Callable[[float], None] | None = None) -> None:
+        self._decoder, self._on_outage = OpusDecoder(OUTPUT_RATE), on_outage
         self._held: dict[int, tuple[int, bytes]] = {}  # by sequence number
         self._next: int | None = None
         self._timestamp: int | None = None  # at the end of what has been decoded
@@ -45,17 +49,21 @@ class PacketDecoder:
         self._held[sequence], self._too_old = (timestamp, payload), 0
         following = sequence if self._next is None else self._next
         while self._held and (following in self._held or len(self._held) > _HELD_PACKETS):
-            number = min(((each - following) % 2**16, each) for each in self._held)[1]
+            lost, number = min(((each - following) % 2**16, each) for each in self._held)
             following = self._next = (number + 1) % 2**16
-            yield from self._decode(*self._held.pop(number))
+            yield from self._decode(*self._held.pop(number), lost)
 
-    def _decode(self, timestamp: int, payload: bytes) -> Iterator[Samples]:
+    def _decode(self, timestamp: int, payload: bytes, lost_packets: int) -> Iterator[Samples]:
         try:
             samples = self._decoder.decode(payload)
         except MalformedError:  # it counts as lost
             return
         ticks = 0 if self._timestamp is None else (timestamp - self._timestamp) % 2**32
-        if 0 < (missing := ticks * OUTPUT_RATE // _RTP_RATE) <= _LONGEST_GAP:
+        missing = ticks * OUTPUT_RATE // _RTP_RATE
+        lost = min(missing, lost_packets * len(samples))  # a sender that pauses, as in silence, skips no numbers
+        if self._on_outage and lost >= _SHORTEST_OUTAGE:
+            self._on_outage(lost / OUTPUT_RATE)
+        elif 0 < missing <= _LONGEST_GAP:
             gains = (_FADE ** (np.arange(missing) / _FRAME)).astype(np.float32)
             yield np.resize(np.concatenate([self._last[::-1], self._last]), missing) * gains  # so it has no step
         if len(samples):

@@ -1,7 +1,6 @@
 """What a WebSocket client of each of OpenAI's protocols does with audio, done on the server for a WebRTC caller."""
 
 import base64
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import orjson
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
+from duplex_server.protocols.openai.outbox import Outbox, new_id
 
 if TYPE_CHECKING:
     from duplex_server.transports.webrtc.audio import Player
@@ -37,6 +37,14 @@ class Bridge:
 
     def from_camera(self, jpeg: bytes) -> None:
         self._to_server({"type": "input_video_frame.append", "image": base64.b64encode(jpeg).decode()})
+
+    def on_outage(self, seconds: float) -> None:
+        """The network has lost so much of the microphone's audio, and now delivers it again."""
+        message = f"The network lost {seconds:.1f} s of your audio. If you were speaking, please say it again."
+        self._warn("audio_lost", message)
+
+    def _warn(self, code: str, message: str) -> None:
+        self._to_caller({"type": "info", "event_id": new_id("event"), "code": code, "message": message})
 
     def from_caller(self, text: str) -> str | None:
         """What goes on to the server."""
@@ -66,8 +74,12 @@ class RealtimeBridge(Bridge):
 
     append = "input_audio_buffer.append"
 
-    def __init__(self, player: "Player", to_server: ToServer, to_caller: Send, *, barge_in: bool = True) -> None:
+    def __init__(
+        self, player: "Player", to_server: ToServer, to_caller: Send, *, barge_in: bool = True, strict: bool = False
+    ) -> None:
         super().__init__(player, to_server, to_caller)
+        self._outbox = Outbox()
+        self._outbox.strict = strict
         self._speeches: list[_Speech] = []  # in the player
         self._cut_item = ""
         self._lead_ms = 0
@@ -116,6 +128,10 @@ class RealtimeBridge(Bridge):
                     self._to_server({"type": "session.update", "session": {"audio": formats}})
         return True
 
+    def _warn(self, code: str, message: str) -> None:
+        self._outbox.warn(code, message)
+        self._to_caller(orjson.loads(self._outbox.pop().data))
+
     def _on_start(self, speech: _Speech) -> None:
         speech.began = self._player.played
         self._announce("started", speech)
@@ -135,7 +151,7 @@ class RealtimeBridge(Bridge):
             self._announce("cleared", speech)
 
     def _announce(self, what: str, speech: _Speech) -> None:
-        event_id = f"event_{secrets.token_hex(10)}"
+        event_id = new_id("event")
         self._to_caller(
             {"type": f"output_audio_buffer.{what}", "event_id": event_id, "response_id": speech.response_id}
         )

@@ -34,6 +34,9 @@ _MESSAGE_SAMPLES = OUTPUT_RATE // 25
 _MOST_SPEECH = 600 * OUTPUT_RATE
 _GONE: Message = {"type": "websocket.disconnect", "code": 1006}
 _TOO_LARGE = "An event was larger than the data channel takes, and was left out."
+_TOO_MANY_OFFERS = (
+    f"This key has {limits.WEBRTC_UNJOINED_OFFERS} WebRTC offers whose callers have not connected and sent an event."
+)
 
 _running: set[asyncio.Task[None]] = set()
 _unjoined = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(limits.WEBRTC_UNJOINED_OFFERS))  # by key
@@ -48,6 +51,7 @@ class WebRtcCall:
         self._peer, self._decode_frame = Peer(offer), decode_frame
         self._bridge = bridge(self._peer.player, self._send_to_server, self._send_to_caller)
         self._peer.on_audio, self._peer.on_text, self._peer.on_key_frame = self._on_audio, self._on_text, self._on_frame
+        self._peer.on_outage = self._bridge.on_outage
         self._inbox = asyncio.Queue[Message]()  # for the server
         self._inbox_bytes = 0
         self._microphone: list[Samples] = []
@@ -186,7 +190,10 @@ class NativeCall(WebRtcCall):
             if self._joined.is_set() and not self._over.is_set():
                 await app(scope, receive, send)
 
-        await _unjoined[key_name].acquire()
+        try:  # callers who come in a burst soon make room, and abandoned offers do not
+            await asyncio.wait_for(_unjoined[key_name].acquire(), limits.WEBRTC_OFFER_WAIT_SECONDS)
+        except TimeoutError:
+            raise EndOfCallError(Cause.KEY_LIMIT, _TOO_MANY_OFFERS, limits.WEBRTC_CONNECT_SECONDS) from None
         return (await self.open(run_once_joined, scope, None, "", address))[1]
 
     def _hang_up(self) -> None:

@@ -54,6 +54,14 @@ class NativeBridge(Bridge):
         if self._started:
             self._to_server(HEADER.pack(IMAGE, 0, 0, 0) + jpeg)
 
+    def on_outage(self, seconds: float) -> None:
+        if self._started and not self._player.held:  # a paused call hears nothing anyway
+            self._to_server({"type": "input.lost"})
+            super().on_outage(seconds)
+
+    def _warn(self, code: str, message: str) -> None:
+        self._to_caller({"type": "session.warning", "code": code, "message": message})
+
     def from_caller(self, text: str) -> str | None:
         self._received += 1
         self._to_caller({"type": "session.ack", "seq": self._received})

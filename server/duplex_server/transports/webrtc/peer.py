@@ -65,8 +65,10 @@ def _bad_offer(problem: str) -> EndOfCallError:
     return EndOfCallError(Cause.BAD_REQUEST, f"The offer cannot be answered: {problem}.")
 
 
-def take_audio(receiver: RTCRtpReceiver, on_audio: Callable[[Samples], None]) -> None:
-    decoder = PacketDecoder()
+def take_audio(
+    receiver: RTCRtpReceiver, on_audio: Callable[[Samples], None], on_outage: Callable[[float], None] | None = None
+) -> None:
+    decoder = PacketDecoder(on_outage)
 
     async def on_packet(packet: RtpPacket, arrival_time_ms: int) -> None:
         for samples in decoder.add(packet.sequence_number, packet.timestamp, packet.payload):
@@ -76,9 +78,10 @@ def take_audio(receiver: RTCRtpReceiver, on_audio: Callable[[Samples], None]) ->
 
 
 class Peer:
-    """Set the three callbacks before `answer`, and always `close`."""
+    """Set the four callbacks before `answer`, and always `close`."""
 
     on_audio: Callable[[Samples], None]
+    on_outage: Callable[[float], None]
     on_text: Callable[[str], None]
     on_key_frame: Callable[[KeyFrame], None]
 
@@ -107,7 +110,7 @@ class Peer:
         ice.listen_at(sender.transport.transport._connection, address)
         for transceiver in connection.getTransceivers():
             if transceiver.kind == "audio":
-                take_audio(transceiver.receiver, lambda samples: self.on_audio(samples))
+                take_audio(transceiver.receiver, lambda samples: self.on_audio(samples), lambda s: self.on_outage(s))
             else:
                 self._take_video(transceiver.receiver)
         await connection.setLocalDescription()
@@ -148,7 +151,7 @@ class Peer:
             await asyncio.sleep(_CHECK_S / 10)
         await self._connection.close()
         self.player.clear()
-        del self.on_audio, self.on_text, self.on_key_frame  # which refer back to their owner
+        del self.on_audio, self.on_outage, self.on_text, self.on_key_frame  # which refer back to their owner
 
     def _on_channel(self, channel: RTCDataChannel) -> None:
         self._channels += 1

@@ -35,6 +35,19 @@ def test_a_sender_that_begins_again_is_heard_again():
     assert len(decoded([*range(30, 50), *range(20)])) == (20 + 17) * 480
 
 
+@pytest.mark.parametrize(
+    ("lost", "gap", "outages"),
+    [(24, 24, []), (25, 25, [0.5]), (250, 250, [5]), (0, 250, []), (12, 250, [])],  # the last two: a silent sender
+)
+def test_an_outage_is_told_once_where_it_was_and_a_senders_pause_is_none(lost, gap, outages):
+    told = []
+    decoder = PacketDecoder(told.append)
+    for at, packet in enumerate(PACKETS):
+        number, frame = (at, at) if at < 10 else (at + lost, at + gap)
+        told.extend(None for _ in decoder.add((65_520 + number) % 2**16, 960 * frame, packet))
+    assert [(at, each) for at, each in enumerate(told) if each] == [(10, seconds) for seconds in outages]
+
+
 class Ends:
     def __init__(self, kind):
         self.player, self.server, self.caller = Player(), [], []
@@ -91,3 +104,18 @@ def test_lives_silence_from_before_the_connection_does_not_delay_its_speech():
     for level in [0] * 100 + [0.5]:
         ends.bridge.from_server({"type": "session.output_audio.delta", "delta": b64(encode_pcm16(np.full(960, level)))})
     assert ends.play(0.16)[-1] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "event_type"),
+    [
+        (Bridge, "info"),
+        (RealtimeBridge, "session.warning"),
+        (partial(RealtimeBridge, strict=True), "rate_limits.updated"),
+    ],
+)
+def test_an_outage_is_a_warning_in_the_protocols_own_form(kind, event_type):
+    ends = Ends(kind)
+    ends.bridge.on_outage(2)
+    (event,) = ends.caller
+    assert (event["type"], event.get("duplex_event", event)["code"]) == (event_type, "audio_lost")

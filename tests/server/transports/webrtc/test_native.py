@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -9,16 +10,21 @@ import numpy as np
 import psutil
 import pytest
 from aiortc import VideoStreamTrack
+from aiortc.rtp import is_rtcp
 from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex_server import limits
+from duplex_server.api.errors import api_error
 from duplex_server.errors import EndOfCallError
 from duplex_server.media.audio_codecs import encode_pcm16
 from duplex_server.protocols.openbmb.media import HEADER, PCM16
 from duplex_server.transports.webrtc import pieces
 from duplex_server.transports.webrtc.audio import Player
+from duplex_server.transports.webrtc.call import NativeCall, _running
+from duplex_server.transports.webrtc.ice import UdpAddress
 from duplex_server.transports.webrtc.native import NativeBridge
+from duplex_server.transports.webrtc.peer import Offer
 from tests.server import fakes
 from tests.server.clips import tone
 from tests.server.transports.webrtc.caller import caller_with, post_offer
@@ -89,6 +95,15 @@ def test_a_pause_holds_the_speech_and_loses_none():
     assert not ends.play(2)[480:].any()
     ends.event("session.unpaused")
     assert (np.count_nonzero(ends.play(1)), ends.progress[-1]) == (0.78 * 24_000 - 1, (1, 1000, False))
+
+
+def test_an_outage_discards_the_turn_and_warns_unless_the_call_is_paused():
+    ends = Ends()
+    ends.bridge.on_outage(2)
+    ends.event("session.paused")
+    ends.bridge.on_outage(3)
+    assert ends.server == [{"type": "input.lost"}]
+    assert (ends.caller[-1]["code"], "lost 2.0 s" in ends.caller[-1]["message"]) == ("audio_lost", True)
 
 
 @given(st.text(max_size=4), st.integers(0, 20_000))
@@ -164,14 +179,56 @@ async def test_only_a_caller_who_joins_takes_a_slot_and_the_queue_and_refusals_a
         assert (await second.until("error"))["error"]["message"] == "refuse must be off."
 
 
-async def test_more_abandoned_offers_than_may_wait_are_all_answered_and_leave_no_port(server):
+async def test_a_cut_network_warns_the_caller_when_its_packets_come_again(server):
+    await until(lambda: not readings(server)["duplex_calls"])
+    async with connected(server) as caller:
+        caller.send("session.init", payload={})
+        await caller.until("session.created")
+        transport = caller.connection.getSenders()[0].transport
+        send, packets = transport._send_rtp, itertools.count()
+
+        async def lossy(data, **options):
+            if is_rtcp(data) or not 5 <= next(packets) < 35:
+                await send(data, **options)
+
+        transport._send_rtp = lossy
+        warning = await caller.until("session.warning")
+    assert (warning["code"], "lost 0.6 s" in warning["message"]) == ("audio_lost", True)
+
+
+async def test_abandoned_offers_leave_no_port(server):
     async with caller_with(Events()) as caller, asyncio.timeout(120):
         offer = await caller.offer()
-        for _ in range(limits.WEBRTC_UNJOINED_OFFERS + 1):
+        for _ in range(8):
             assert (await post_offer(server, offer, query="mode=audio")).status_code == 201
         sockets = psutil.Process(server.process.pid).net_connections
         assert sockets("udp")
         await until(lambda: not sockets("udp"))
+
+
+async def test_a_key_with_too_many_abandoned_offers_is_refused_until_one_ends_and_no_other_key_is(monkeypatch):
+    async def accept(key):
+        call = NativeCall(offer, None)
+        await call.accept(None, {}, UdpAddress("127.0.0.1", "127.0.0.1"), key)
+        calls.append(call)
+
+    monkeypatch.setattr(limits, "WEBRTC_CONNECT_SECONDS", 600)
+    async with caller_with(Events()) as caller:
+        offer, calls = Offer.parse(await caller.offer()), []
+    try:
+        for _ in range(limits.WEBRTC_UNJOINED_OFFERS):
+            await accept("ours")
+        with pytest.raises(EndOfCallError, match="32 WebRTC offers") as refusal:
+            await asyncio.wait_for(accept("ours"), 60)
+        assert api_error(refusal.value).status == 429
+        await accept("theirs")
+        monkeypatch.setattr(limits, "WEBRTC_OFFER_WAIT_SECONDS", 60)
+        calls[0]._hang_up()
+        await accept("ours")
+    finally:
+        for call in calls:
+            call._hang_up()
+        await asyncio.gather(*_running)
 
 
 @pytest.mark.parametrize(
