@@ -12,5 +12,5 @@ from duplex_server.engine.selection import EngineChoice, EngineName
 )
 def test_a_restart_gets_neither_another_engine_nor_narrower_weights(asked, details, again):
     choice = EngineChoice(EngineName.AUTO, "", ModelOptions(quantize=asked), CascadeOptions())
-    restart = choice.like(EngineInfo("minicpmo", 1, details=details))
+    restart = choice.like(EngineInfo("minicpmo", 1, True, True, True, details=details))
     assert (restart.name, restart.minicpmo.quantize) == (EngineName.MINICPMO, again)
