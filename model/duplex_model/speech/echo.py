@@ -35,6 +35,7 @@ _ABOVE_NOISE = 10 ** (1.5 / 10)
 _NOISE_DOUBLING = 6000 * _MS  # the time in which the estimate of the room's noise may double
 _ECHO_TAIL = 500 * _MS
 _MATCH_HOLD = 80 * _MS
+_PAUSE = 300 * _MS  # between two sounds
 _OFFSET_MEMORY = 200 * _MS
 _SYLLABLE_STEPS, _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 13, 128  # in steps
 
@@ -154,6 +155,8 @@ class EchoCanceller:
             self._gate.reset_if_early()
         power = _power(self._played_lately(loudspeaker, length))
         self._detector.step(captured, power, floor, elapsed, matches=matches, certain=matches and self._delay.certain)
+        if captured > max(AUDIBLE_POWER, floor) and not loudspeaker[_LONG_WINDOW - _WINDOW :].any():
+            self._detector.forget_caller()
         return matches
 
     def _update_gate(self, loudspeaker: Samples, *, matches: bool) -> None:
@@ -199,6 +202,7 @@ class _EchoDetector:
         self._only_noise: deque[bool] = deque(maxlen=_HISTORY_STEPS)  # likewise: the room was no louder than before
         self._certain_steps = 0
         self._since_match = _MATCH_HOLD
+        self._quiet = self._sound_steps = 0  # the latter are those of the history since the room was last quiet
 
     @property
     def found(self) -> bool:
@@ -227,6 +231,13 @@ class _EchoDetector:
 
     def add_inaudible(self, steps: int) -> None:
         self._inaudible.extend([True] * min(steps, _HISTORY_STEPS))
+        self._sound_steps *= not steps
+
+    def forget_caller(self) -> None:
+        """The sound has outlasted any echo. It was a caller, who may talk over most of several replies in a row."""
+        for _ in range(0 if self.found else min(self._sound_steps, len(self._inaudible))):
+            self._inaudible.pop()
+        self._sound_steps = 0
 
     def step(self, captured: float, played: float, floor: float, elapsed: int, *, matches: bool, certain: bool) -> None:
         self._since_match = 0 if matches else self._since_match + elapsed
@@ -236,6 +247,10 @@ class _EchoDetector:
         elif played > AUDIBLE_POWER:
             self._inaudible.append(captured < _INAUDIBLE_ECHO * played)
             self._only_noise.append(captured < floor)
+            self._sound_steps += 1
+        self._quiet = self._quiet + elapsed if captured < max(AUDIBLE_POWER, floor) else 0
+        if self._quiet >= _PAUSE:
+            self._sound_steps = 0
 
 
 class _DelayEstimator:

@@ -89,3 +89,25 @@ def test_a_loud_noise_does_not_undo_the_finding_of_an_echo():
     microphone[first : first + 3200] += 0.7 * np.sin(np.arange(3200, dtype=np.float32) / 3)
     after = slice(first + 4000, first + 16_000)
     assert decibels(cancel(microphone)[1][after], echo[after]) < -12
+
+
+def interrupted_replies(microphone):
+    """Six replies of 1.5 s, each with 2 s of silence after it. Returns the canceller, and its output for the last."""
+    canceller, played = EchoCanceller(0), np.pad(VOICE[8000:32_000], (0, 32_320 + AFTER_SAMPLES))
+    microphone = microphone[:56_320] + NOISE[:56_320] / 6
+    for _ in range(6):
+        starts = range(0, len(microphone), 640)
+        pieces = [canceller.process(microphone[at:][:640], played[at:][: 640 + AFTER_SAMPLES]) for at in starts]
+    return canceller, np.concatenate(pieces)
+
+
+def test_a_caller_who_talks_over_most_of_several_replies_is_not_taken_for_an_echo():
+    words = np.pad(np.tile(WORDS[np.abs(WORDS) > 0.002], 4) / 2, (6400, 0))
+    _, output = interrupted_replies(words)
+    assert decibels(output[288:][6400:24_000] - words[6400:24_000], words[6400:24_000]) < -20
+
+
+def test_a_sound_that_ends_with_each_reply_is_taken_for_an_echo_even_if_a_caller_follows_it():
+    unmatched = np.tile(WORDS[np.abs(WORDS) > 0.002], 4)[:24_000] / 4
+    canceller, _ = interrupted_replies(np.concatenate([np.pad(unmatched, (3200, 12_000)), unmatched]))
+    assert not canceller.ruled_out
