@@ -15,6 +15,7 @@ import pytest
 from openbmb_realtime import RealtimeClient, SessionState
 
 from duplex_model.errors import StartupError
+from duplex_model.minicpmo.options import ModelOptions
 from duplex_server import server as server_module
 from duplex_server.auth.access import Access
 from duplex_server.engine import client
@@ -99,7 +100,7 @@ async def test_a_hung_engine_is_replaced_and_one_that_cannot_start_again_ends_th
     monkeypatch.setattr(server_module, "_RESTART_DELAYS_S", (0, 0))
     monkeypatch.setattr(sys, "path", [str(ROOT), *sys.path])
     models = iter(["", "refused", "", "crashing", "endless"])
-    choice = EngineChoice(EngineName.AUTO, "", None, None)
+    choice = EngineChoice(EngineName.AUTO, "", ModelOptions(), None)
     options = ServerOptions(no_recogniser=True)
     config = FrontEndConfig(options, Access(options), None)
     running = server_module.Server(config, choice, lambda _: partial(fakes.load, next(models)))

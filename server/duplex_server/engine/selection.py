@@ -7,13 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from duplex_model.cascade.options import CascadeOptions
-from duplex_model.engine import EngineInfo
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_server.engine import gpu
 
 if TYPE_CHECKING:
-    from duplex_model.engine import Engine
+    from duplex_model.engine import Engine, EngineInfo
     from duplex_server.engine.client import EngineFactory
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ class EngineChoice:
             return replace(self, name=EngineName.CASCADE, reason=f"MiniCPM-o cannot run here. {problem}")
         return replace(self, name=EngineName.MINICPMO, reason="It fits the GPU.")
 
-    def like(self, running: EngineInfo) -> "EngineChoice":
+    def like(self, running: "EngineInfo") -> "EngineChoice":
         """For a restart. A GPU that has failed or is partly taken must not quietly give a lesser model."""
         if running.name not in tuple(EngineName):
             return self

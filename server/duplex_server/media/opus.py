@@ -42,6 +42,12 @@ def _libopus() -> ctypes.CDLL:
     return library
 
 
+@cache
+def _buffer_type(size: int) -> type[ctypes.Array[ctypes.c_char]]:
+    """ctypes would make this type anew after each collection, and a type is a reference cycle."""
+    return ctypes.c_char * size
+
+
 def _checked(result: int) -> int:
     if result < 0:
         raise ValueError(f"libopus refused its arguments, with the code {result}.")
@@ -52,10 +58,10 @@ class OpusDecoder:
     """Decodes packets of any rate, length and number of channels to mono at `rate`."""
 
     def __init__(self, rate: int = INPUT_RATE) -> None:
-        self._state = ctypes.create_string_buffer(_libopus().opus_decoder_get_size(1))
+        self._state = _buffer_type(_libopus().opus_decoder_get_size(1))()
         _checked(_libopus().opus_decoder_init(self._state, rate, 1))
         self._most_samples = rate * _LONGEST_PACKET_MS // 1000
-        self._pcm = ctypes.create_string_buffer(2 * self._most_samples)
+        self._pcm = _buffer_type(2 * self._most_samples)()
 
     def decode(self, packet: bytes) -> Samples:
         if not packet:  # libopus would make up audio for a lost one
@@ -72,14 +78,14 @@ class PacketEncoder:
     def __init__(self, rate: int, packet_ms: int, bit_rate: int, complexity: int, *, microphone: bool) -> None:
         """For a `microphone` it favours speech, and lets the bit rate vary freely."""
         library = _libopus()
-        self._state = ctypes.create_string_buffer(library.opus_encoder_get_size(1))
+        self._state = _buffer_type(library.opus_encoder_get_size(1))()
         _checked(library.opus_encoder_init(self._state, rate, 1, _VOIP if microphone else _AUDIO))
         settings = {_SET_BIT_RATE: bit_rate, _SET_COMPLEXITY: complexity, _SET_VBR_CONSTRAINT: not microphone}
         for request, value in settings.items():
             _checked(library.opus_encoder_ctl(self._state, request, c_int(value)))
         self.packet_bytes = 2 * rate * packet_ms // 1000  # of PCM16
         self.held = b""  # what did not fill a packet
-        self._packet = ctypes.create_string_buffer(_MOST_PACKET_BYTES)
+        self._packet = _buffer_type(_MOST_PACKET_BYTES)()
 
     def encode(self, pcm: bytes) -> list[bytes]:
         pcm, size, encode = self.held + pcm, self.packet_bytes, _libopus().opus_encode

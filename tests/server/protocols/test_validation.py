@@ -77,8 +77,7 @@ def test_the_first_matching_wording_gives_the_code_message_and_param():
 
 MESSAGES = [
     {"type": "session.init", "payload": {"tools": [5]}},
-    # No Opus output: PyAV's encoder has a cycle of its own, of about 6 KB, which holds nothing of ours.
-    {"type": "session.init", "payload": {"extensions": {"audio": {"input": "opus"}}}},
+    {"type": "session.init", "payload": {"extensions": {"audio": {"input": "opus", "output": "opus"}}}},
     {"type": "input.append", "input": {"audio": "@", "video_frames": [5], "messages": [5]}},
     {"type": "input.standalone", "contents": [{"kind": "text", "text": "x" * 5000}]},
     {"type": "playback.ack"},
