@@ -2,19 +2,17 @@
 
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from duplex_model.engine import INPUT_RATE
 from duplex_model.minicpmo.config import POSITIONS_PER_UNIT, AudioConfig
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.cache_scales import scale_encoder_layer
+from duplex_model.minicpmo.nn.mel import LogEnergies
 from duplex_model.minicpmo.nn.weights import EncoderLayer, LayerNorm, Linear, Weights, load_attention
 from duplex_model.minicpmo.processing.mel import UNIT_FRAMES
-from duplex_model.speech.mel import HOP_SAMPLES, WINDOW_SAMPLES, hann, mel_filters
 
 BLOCK_POSITIONS = POSITIONS_PER_UNIT + 2
 """With both overlaps, which only streamed half-duplex keeps."""
@@ -24,14 +22,11 @@ class StreamMel:
     """`MelStream.advance` for a batch. On the host it would be a quarter of a unit's Python."""
 
     def __init__(self, bins: int, device: torch.device) -> None:
-        waves = np.fft.rfft(np.diag(hann(WINDOW_SAMPLES)))
-        self._waves = torch.tensor(np.hstack([waves.real, waves.imag]), device=device)
-        self._filters = torch.tensor(np.tile(mel_filters(INPUT_RATE, WINDOW_SAMPLES, bins), 2).T, device=device)
+        self._log_energies = LogEnergies(bins, device, torch.float64)
 
     def __call__(self, samples: Tensor, frames: Tensor, earlier_peaks: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the blocks, zero past their `frames`, and their peaks. An earlier peak of NaN fixes the floor."""
-        windows = samples.double().unfold(1, WINDOW_SAMPLES, HOP_SAMPLES)[:, :-1].contiguous()
-        logs = ((windows @ self._waves).square() @ self._filters).clamp(min=1e-10).log10().float()
+        logs = self._log_energies(samples)[:, :-1]
         to_end = frames[:, None] - torch.arange(logs.shape[1], device=logs.device)
         loudest = logs.amax(2).masked_fill((to_end < 0) | (to_end > UNIT_FRAMES), -torch.inf)
         floors = torch.where(earlier_peaks.isnan(), -torch.inf, torch.maximum(earlier_peaks, loudest.amax(1)) - 8)

@@ -1,16 +1,15 @@
-"""Whisper for the server's recogniser, on ragged batches. It runs beside MiniCPM-o, and shares only its kernels."""
+"""Whisper for the server's recogniser, on ragged batches. It shares only kernels and the mel with MiniCPM-o."""
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from duplex_model.engine import INPUT_RATE
 from duplex_model.minicpmo.kernels import kernels_for
 from duplex_model.minicpmo.kernels.layout import Layout
-from duplex_model.speech.mel import HOP_SAMPLES, WINDOW_SAMPLES, hann, mel_filters
+from duplex_model.minicpmo.nn.mel import LogEnergies
+from duplex_model.speech.mel import HOP_SAMPLES, WINDOW_SAMPLES
 from duplex_model.speech.whisper_files import Array
 
 POSITION_SAMPLES = 2 * HOP_SAMPLES
@@ -46,10 +45,7 @@ class WhisperNetwork:
         self._projection = self._weights.get("decoder/projection/weight", self._embeddings)
         self.logits = len(self._projection)  # those beyond the vocabulary are padding
 
-        waves = np.fft.rfft(np.diag(hann(WINDOW_SAMPLES)))
-        filters = mel_filters(INPUT_RATE, WINDOW_SAMPLES, variables["encoder/conv1/weight"].shape[1]).T
-        self._waves = torch.tensor(np.hstack([waves.real, waves.imag]), dtype=torch.float32, device=device)
-        self._filters = torch.tensor(np.vstack([filters, filters]), dtype=torch.float32, device=device)
+        self._log_energies = LogEnergies(variables["encoder/conv1/weight"].shape[1], device, torch.float32)
 
     def encode(self, samples: Tensor, clips: Tensor, positions: Tensor, caches: Tensor, layout: Layout) -> None:
         """Stores the keys and values that the decoder attends to.
@@ -71,9 +67,7 @@ class WhisperNetwork:
 
     def log_mel(self, samples: Tensor, clips: Tensor) -> Tensor:
         """[frames, bins] in fp32, each clip with its own floor. `clips` has a number for each frame."""
-        padded = functional.pad(samples.flatten(), (0, WINDOW_SAMPLES - HOP_SAMPLES))
-        windows = padded.unfold(0, WINDOW_SAMPLES, HOP_SAMPLES).contiguous()
-        logs = ((windows @ self._waves).square() @ self._filters).clamp(min=1e-10).log10()
+        logs = self._log_energies(functional.pad(samples.flatten(), (0, WINDOW_SAMPLES - HOP_SAMPLES)))
         peaks = logs.new_full((len(logs),), -10).scatter_reduce_(0, clips, logs.amax(1), "amax")
         return (torch.maximum(logs, peaks[clips, None] - 8) + 4) / 4
 
