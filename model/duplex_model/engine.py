@@ -88,6 +88,11 @@ class Backchannel:
 
 
 @dataclass(frozen=True)
+class AudioStalled:
+    """The network holds the caller's audio up, so the time without it is no silence. It is repeated each second."""
+
+
+@dataclass(frozen=True)
 class Hold:
     """While `held`, audio starts no reply, and a turn-based engine sends no more of one."""
 
@@ -201,6 +206,7 @@ Input = (
     | Interrupt
     | Truncate
     | Backchannel
+    | AudioStalled
     | Hold
     | Respond
     | EndOfTurn

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 from duplex_model.dialogue.responder import PLAYBACK_BUFFER_MS
 from duplex_model.engine import (
@@ -171,6 +171,8 @@ class Pause:
 @dataclass(frozen=True)
 class AudioLost:
     """The client had to drop some of the caller's audio at this point."""
+
+    PAUSE_S: ClassVar = 0.16  # of silence takes its place: long enough to end speech
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,9 @@ class DialogueConversation:
                 self._dialogue.truncate(reply, played_s)
             case engine.Backchannel():
                 self._dialogue.discard_turn()
+            case engine.AudioStalled():
+                self._watch_for_stop(self._stop_timer is not None)
+                self._late_frames = _LATE_FRAMES
             case engine.Hold(held):
                 self._clock.hold(held)
                 self._watch_for_stop(not held and self._dialogue.in_turn)

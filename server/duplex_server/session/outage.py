@@ -25,7 +25,6 @@ _PATIENCE_S = 0.5  # for audio at that speed, from a client that may have kept n
 _UNIT_S = 1.0  # an engine with less audio than this unanswered is waiting for more
 _KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
 _MOST_PIECES = 64
-_PAUSE_SAMPLES = INPUT_RATE * 4 // 25  # long enough to end speech, and too short to end a turn
 _FRAGMENT_END_S = 0.6
 _SPEECH_PROBABILITY = 0.2  # low, since what is skipped is never heard
 _QUIET_LEVEL = 10 ** (-55 / 20)
@@ -80,7 +79,9 @@ class Outage:
         if isinstance(request, AudioLost):
             self._silence, self._muted_until = _Silence(self._new_detector), self._clock() + limits.RESUME_TIMEOUT_S
             self._margin.clear()
-            yield Audio(np.zeros(_PAUSE_SAMPLES, np.float32))
+            if not self.full_duplex:  # first, since the pause could be all that the turn lacks to end
+                yield Backchannel()
+            yield Audio(np.zeros(round(request.PAUSE_S * INPUT_RATE), np.float32))
             yield _FRAGMENT if self.full_duplex else Backchannel()
         elif isinstance(request, Audio):
             yield from self._filter_audio(request)

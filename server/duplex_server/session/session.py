@@ -12,6 +12,7 @@ from duplex_model.cascade.options import HOW_TO_GET_TOOLS
 from duplex_model.engine import (
     INPUT_RATE,
     Audio,
+    AudioStalled,
     CallOptions,
     Conversation,
     Edit,
@@ -324,7 +325,7 @@ class Session:
                 await self._on_request(each)
 
     async def _on_request(self, request: Request, *, from_backend: bool = False) -> None:
-        if self._pause and isinstance(request, Audio | Frames | Interrupt | Played):
+        if self._pause and isinstance(request, Audio | AudioStalled | Frames | Interrupt | Played):
             return
         if isinstance(request, Instruct):
             self._callers = request
@@ -339,7 +340,7 @@ class Session:
         for observer in self._observers:
             observer.on_request(request)
         match request:
-            case Audio() if self._conversation:
+            case Audio() | AudioStalled() if self._conversation:
                 self._expect_audio(None)
                 await self._perform(self._turns.on_request(request))
                 self._expect_audio(_AUDIO_STOPPED_S)

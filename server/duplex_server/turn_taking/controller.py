@@ -15,6 +15,7 @@ from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
     Audio,
+    AudioStalled,
     Backchannel,
     CallOptions,
     Eagerness,
@@ -166,6 +167,9 @@ class TurnController:
                 yield Interrupt(played_s=played_s)
             case Text() if self._can_cut and self._barge_in:
                 yield from self._cut(flushed=self._start.flushes)
+                yield request
+            case AudioStalled() if self.tracker.detector.in_turn:  # or a reminder would get half of it answered
+                self._spoke_at = self._clock()
                 yield request
             case Hold(True):
                 yield request

@@ -14,6 +14,7 @@ from duplex_model.engine import (
     OUTPUT_RATE,
     SPEECH_FAILED,
     Audio,
+    AudioStalled,
     CallOptions,
     EndOfInput,
     EndOfTurn,
@@ -141,6 +142,8 @@ class DuplexConversation:
                 self._audio_at = self._loop.time()
                 for unit in splitter.add(item):
                     await self._queue(unit)
+            case AudioStalled():
+                self._audio_at = self._loop.time()
             case Frames():
                 await self._add_frames(item)
             case Text():

@@ -14,6 +14,7 @@ from duplex_model.engine import (
     INPUT_RATE,
     OUTPUT_RATE,
     Audio,
+    AudioStalled,
     CallOptions,
     Calls,
     NoReply,
@@ -29,7 +30,7 @@ from duplex_server.media.audio_codecs import PCM, Resampler, encode_pcm16
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.live import messages
 from duplex_server.protocols.live.delegation import Delegations, notes_of
-from duplex_server.protocols.openai.items import VIDEO_FRAME, video_frame
+from duplex_server.protocols.openai.items import INPUT_LOST, INPUT_STALLED, VIDEO_FRAME, video_frame
 from duplex_server.protocols.openai.messages import EVENT_ID_CHARACTERS
 from duplex_server.protocols.openai.outbox import Outbox, unknown_fields
 from duplex_server.protocols.openai.session import extra_fields
@@ -147,6 +148,9 @@ class LiveProtocol:
                 requests = self._audio(base64_bytes(event.get("audio"), "audio"))
             elif event.get("type") == VIDEO_FRAME and self._session and sender == "caller":
                 requests = [video_frame(event)]
+            elif event.get("type") in (INPUT_STALLED, INPUT_LOST) and sender == "caller":
+                gap: Request = events.AudioLost() if event["type"] == INPUT_LOST else AudioStalled()
+                requests = [gap] if self._session and not self._muted else []
             else:
                 requests = self._handle(event, sender)
         except MalformedError as error:

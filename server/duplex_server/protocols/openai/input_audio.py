@@ -6,7 +6,7 @@ from itertools import chain
 
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, EndOfTurn, Input, Transcript
 from duplex_model.history import Item, turn_item
-from duplex_server.events import Audience, BufferedAudio, Silence, Speech
+from duplex_server.events import Audience, AudioLost, BufferedAudio, Silence, Speech
 from duplex_server.media.audio_codecs import Format, Resampler
 from duplex_server.protocols.openai.items import Items, WireItem, wire_item
 from duplex_server.protocols.openai.outbox import Outbox
@@ -93,6 +93,15 @@ class InputAudioBuffer:
         released = self._sent_s > self._committed_s
         self._settled_s = self._committed_s = self._sent_s
         return [Backchannel()] if released else []
+
+    def on_lost(self, *, can_forget: bool) -> list[AudioLost]:
+        """A client that commits its own turns also decides what becomes of one with a gap."""
+        if not self._session.rules.detects:
+            return []
+        if self._open and can_forget:
+            self.clear()
+        self._sent_s += AudioLost.PAUSE_S
+        return [AudioLost()]
 
     def add_item(self, wire: WireItem, data: bytes) -> Iterator[Input]:
         """Makes a whole turn of an item that has its own audio."""

@@ -13,7 +13,8 @@ from duplex_server.protocols.openai.outbox import Outbox, new_id
 from duplex_server.protocols.validation import RefusedError
 from duplex_server.protocols.wire_json import Json, base64_bytes
 
-VIDEO_FRAME = "input_video_frame.append"  # this server's own client event
+# This server's own client events.
+VIDEO_FRAME, INPUT_STALLED, INPUT_LOST = "input_video_frame.append", "input.stalled", "input.lost"
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Literal
 
-from duplex_model.engine import Calls, EngineInfo, Heard, NoReply, Notice, Transcript, Truncate, TurnRules
+from duplex_model.engine import AudioStalled, Calls, EngineInfo, Heard, NoReply, Notice, Transcript, Truncate, TurnRules
 from duplex_model.history import HISTORY_FIXED, History, Item, reply_item
 from duplex_server import events
 from duplex_server.errors import Cause, EndOfCallError, MalformedError, quoted
@@ -13,7 +13,7 @@ from duplex_server.events import Audience, Message, Preset, Request, queue_field
 from duplex_server.protocols.close_codes import CLIENT_ERROR, OPENAI
 from duplex_server.protocols.openai import messages
 from duplex_server.protocols.openai.input_audio import InputAudioBuffer
-from duplex_server.protocols.openai.items import VIDEO_FRAME, Items, video_frame
+from duplex_server.protocols.openai.items import INPUT_LOST, INPUT_STALLED, VIDEO_FRAME, Items, video_frame
 from duplex_server.protocols.openai.out_of_band import OutOfBandResponses
 from duplex_server.protocols.openai.outbox import Outbox, unknown_fields
 from duplex_server.protocols.openai.responses import CancelReason, Responses
@@ -117,6 +117,10 @@ class OpenAIProtocol:
                 requests = self._append(base64_bytes(event.get("audio"), "audio"))
             elif event.get("type") == VIDEO_FRAME and sender == "caller":
                 requests = [video_frame(event)] * bool(self._initial)
+            elif event.get("type") == INPUT_STALLED and sender == "caller":
+                requests = [AudioStalled()] * bool(self._initial)
+            elif event.get("type") == INPUT_LOST and sender == "caller":
+                requests = self._audio.on_lost(can_forget=self._edits_context) if self._initial else ()
             else:
                 requests = self._handle(event, event_id, sender)
         except MalformedError as error:

@@ -205,6 +205,12 @@ class InputLost(ClientMessage):
     type: Literal["input.lost"]
 
 
+class InputStalled(ClientMessage):
+    """Says that the microphone is on, but its audio is held up. Send it each second, and an open turn waits."""
+
+    type: Literal["input.stalled"]
+
+
 class ResponseCreate(ClientMessage):
     """Asks for a reply now, such as a greeting. If none will come, the server warns with `no_reply`."""
 

@@ -152,6 +152,8 @@ class OpenBMBProtocol:
                 return [engine.Text(message.contents)]
             case messages.ResponseCreate():
                 return [engine.Respond(message.instructions, _ASKED)]
+            case messages.InputStalled():
+                return [engine.AudioStalled()]
             case messages.InputLost():
                 return [events.AudioLost()]
             case messages.InputToolResult(tool_call_id=call_id):

@@ -11,6 +11,7 @@ import orjson
 
 from duplex_model.engine import OUTPUT_RATE, Samples
 from duplex_server.media.audio_codecs import decode_pcm16, encode_pcm16
+from duplex_server.protocols.openai.items import INPUT_LOST, INPUT_STALLED
 from duplex_server.protocols.openai.outbox import Outbox, new_id
 
 if TYPE_CHECKING:
@@ -38,8 +39,13 @@ class Bridge:
     def from_camera(self, jpeg: bytes) -> None:
         self._to_server({"type": "input_video_frame.append", "image": base64.b64encode(jpeg).decode()})
 
+    def on_stall(self) -> None:
+        """The microphone's audio has stopped because the caller cannot be reached."""
+        self._to_server({"type": INPUT_STALLED})
+
     def on_outage(self, seconds: float) -> None:
         """The network has lost so much of the microphone's audio, and now delivers it again."""
+        self._to_server({"type": INPUT_LOST})
         message = f"The network lost {seconds:.1f} s of your audio. If you were speaking, please say it again."
         self._warn("audio_lost", message)
 

@@ -51,7 +51,7 @@ class WebRtcCall:
         self._peer, self._decode_frame = Peer(offer), decode_frame
         self._bridge = bridge(self._peer.player, self._send_to_server, self._send_to_caller)
         self._peer.on_audio, self._peer.on_text, self._peer.on_key_frame = self._on_audio, self._on_text, self._on_frame
-        self._peer.on_outage = self._bridge.on_outage
+        self._peer.on_stall, self._peer.on_outage = self._bridge.on_stall, self._bridge.on_outage
         self._inbox = asyncio.Queue[Message]()  # for the server
         self._inbox_bytes = 0
         self._microphone: list[Samples] = []

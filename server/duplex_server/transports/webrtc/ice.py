@@ -10,11 +10,13 @@ import logging
 import random
 import re
 import socket
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aioice import Candidate, Connection
 from aioice.candidate import candidate_foundation, candidate_priority
 from aioice.ice import StunProtocol
+from aioice.stun import TransactionError
 
 from duplex_server import limits
 from duplex_server.errors import Cause, EndOfCallError
@@ -76,6 +78,15 @@ def listen_at(connection: Connection, address: UdpAddress) -> None:
         return [each.local_candidate for each in connection._protocols]
 
     connection.get_component_candidates = gather  # type: ignore[method-assign]
+
+
+async def is_reachable(connection: Connection) -> bool:
+    """Sends one consent check (RFC 7675), which has half a second to be answered."""
+    for pair in list(connection._nominated.values()):
+        with suppress(TransactionError):
+            await connection._pair_request(pair, connection.build_request(pair, nominate=False), consent=True)
+            return True
+    return False
 
 
 async def _add_relay(connection: Connection, component: int, server: TurnServer) -> None:

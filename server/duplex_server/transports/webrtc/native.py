@@ -54,9 +54,12 @@ class NativeBridge(Bridge):
         if self._started:
             self._to_server(HEADER.pack(IMAGE, 0, 0, 0) + jpeg)
 
+    def on_stall(self) -> None:
+        if self._started:
+            super().on_stall()
+
     def on_outage(self, seconds: float) -> None:
         if self._started and not self._player.held:  # a paused call hears nothing anyway
-            self._to_server({"type": "input.lost"})
             super().on_outage(seconds)
 
     def _warn(self, code: str, message: str) -> None:

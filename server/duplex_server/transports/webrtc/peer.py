@@ -6,6 +6,7 @@ taken before that, and of the video only one key frame a second is kept, undecod
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ from duplex_server.transports.webrtc.audio import PacketDecoder, Player
 
 _MOST_CHANNELS = 8
 _CHECK_S = 0.25
+_STOPPED_S = 0.2  # with the check and its wait, a stall is known a second after the last packet
 _FLUSH_S = 1.0
 _FRAME_EVERY_S = 1.0
 
@@ -78,9 +80,10 @@ def take_audio(
 
 
 class Peer:
-    """Set the four callbacks before `answer`, and always `close`."""
+    """Set the five callbacks before `answer`, and always `close`."""
 
     on_audio: Callable[[Samples], None]
+    on_stall: Callable[[], None]
     on_outage: Callable[[float], None]
     on_text: Callable[[str], None]
     on_key_frame: Callable[[KeyFrame], None]
@@ -94,6 +97,7 @@ class Peer:
         self._unsent_bytes = self._channels = 0
         self._clock = asyncio.get_running_loop().time
         self._frame_due_at = self._asked_at = 0.0
+        self._audio_at = math.inf  # of the latest packet, unless the microphone is known to be off
         self._address = ""
 
     async def answer(self, address: ice.UdpAddress) -> str:
@@ -110,7 +114,7 @@ class Peer:
         ice.listen_at(sender.transport.transport._connection, address)
         for transceiver in connection.getTransceivers():
             if transceiver.kind == "audio":
-                take_audio(transceiver.receiver, lambda samples: self.on_audio(samples), lambda s: self.on_outage(s))
+                take_audio(transceiver.receiver, self._on_audio, lambda seconds: self.on_outage(seconds))
             else:
                 self._take_video(transceiver.receiver)
         await connection.setLocalDescription()
@@ -128,6 +132,8 @@ class Peer:
             unfinished = -sctp._advertised_rwnd if sctp else 0
             if max(unread, unfinished) > limits.WEBRTC_EVENT_BYTES or (channel and channel.readyState == "closed"):
                 return
+            if self._clock() - self._audio_at > _STOPPED_S:
+                await self._check_reachable()
             await asyncio.sleep(_CHECK_S)
 
     def send(self, text: str) -> bool:
@@ -151,7 +157,25 @@ class Peer:
             await asyncio.sleep(_CHECK_S / 10)
         await self._connection.close()
         self.player.clear()
-        del self.on_audio, self.on_outage, self.on_text, self.on_key_frame  # which refer back to their owner
+        del (
+            self.on_audio,
+            self.on_stall,
+            self.on_outage,
+            self.on_text,
+            self.on_key_frame,
+        )  # they refer to their owner
+
+    def _on_audio(self, samples: Samples) -> None:
+        self._audio_at = self._clock()
+        self.on_audio(samples)
+
+    async def _check_reachable(self) -> None:
+        """A caller who has only stopped their microphone still answers ICE. One who stays away fails its consent."""
+        audio_at, transport = self._audio_at, self._connection.getSenders()[0].transport.transport
+        if not await ice.is_reachable(transport._connection):
+            self.on_stall()
+        elif self._audio_at == audio_at:
+            self._audio_at = math.inf
 
     def _on_channel(self, channel: RTCDataChannel) -> None:
         self._channels += 1

@@ -116,6 +116,8 @@ def test_lives_silence_from_before_the_connection_does_not_delay_its_speech():
 )
 def test_an_outage_is_a_warning_in_the_protocols_own_form(kind, event_type):
     ends = Ends(kind)
+    ends.bridge.on_stall()
     ends.bridge.on_outage(2)
+    assert ends.server == [{"type": "input.stalled"}, {"type": "input.lost"}]
     (event,) = ends.caller
     assert (event["type"], event.get("duplex_event", event)["code"]) == (event_type, "audio_lost")
