@@ -29,7 +29,7 @@ from duplex_server.ipc.rpc import Peer
 from duplex_server.ipc.worker import vitals_of
 from duplex_server.telemetry.latency import Timing
 from duplex_server.telemetry.metrics import CounterName, Metrics, Status
-from duplex_server.telemetry.playout import Lags, ServerLags
+from duplex_server.telemetry.playout import RecentLags, ServerLags
 
 _STAGGER_S = 0.04
 _MEDIA_WORKERS = 2
@@ -49,7 +49,7 @@ class Coordinator:
         self.front_end_of: dict[str, int] = {}  # each call's, from the queue on; 0 is the main process
         self.calls = CallDirectory(self.front_end_of)
         self.vitals: dict[str, Mapping[str, float]] = {}  # by process
-        self.publish_lags: Callable[[Lags], None] = lambda lags: None  # to the front ends
+        self.publish_lags: Callable[[RecentLags], None] = lambda lags: None  # to the front ends
         self._lags = ServerLags()
         self._stream_tokens = StreamTokens()
         self._overload: OverloadControl | None = None

@@ -26,7 +26,7 @@ from duplex_server.errors import STOPPING, Cause
 from duplex_server.options import ServerOptions
 from duplex_server.session.context import ServerContext
 from duplex_server.session.manager import SessionManager
-from duplex_server.telemetry.playout import Lags
+from duplex_server.telemetry.playout import RecentLags
 from duplex_server.transports.http_server import HttpServer
 from duplex_server.turn_taking.audio_input import AudioModels
 
@@ -107,7 +107,7 @@ class FrontEnd:
             self._engine.fail(cause)
             self._engine.channel.close()
 
-    def on_lags(self, lags: Lags) -> None:
+    def on_lags(self, lags: RecentLags) -> None:
         self.context.lags = lags
 
     def ask_sessions(self, method: str, *arguments: object) -> object:

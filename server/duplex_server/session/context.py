@@ -19,7 +19,7 @@ from duplex_server.media.voices import Voices
 from duplex_server.options import ServerOptions
 from duplex_server.recording.recorder import Recordings
 from duplex_server.telemetry.loop_monitor import LoopMonitor
-from duplex_server.telemetry.playout import Lags
+from duplex_server.telemetry.playout import RecentLags
 from duplex_server.transports.rate_limiter import KeyBudgets
 from duplex_server.turn_taking.audio_input import AudioModels
 
@@ -41,7 +41,7 @@ class ServerContext:
         self.recogniser: RecogniserInfo | None = None
         self.turn_model: str | None = None  # its name
         self.monitor = LoopMonitor(self.name)
-        self.lags = Lags()  # of the whole server, as of the last second
+        self.lags = RecentLags()  # of the whole server, as of the last second
         self.voices = Voices(options.data_dir)
         count_failure = partial(coordinator.count, "recording_failures")
         self.recordings = Recordings(options, partial(asyncio.get_running_loop().call_soon_threadsafe, count_failure))

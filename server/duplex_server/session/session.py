@@ -433,10 +433,10 @@ class Session:
             self._conversation = transcriber.NoConversation()
         else:
             self._conversation = await context.engine.open(without_turn_settings(options))
-        self._latency = LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing)
+        self._latency = LatencyObserver(self.id, self._audio_clock, context.coordinator.on_timing, self.key_name)
         self._observers.append(self._latency)
         if start.leads and engine.whole_units and not options.half_duplex:  # other speech comes ahead of its time
-            self._lead = CallLead(engine.playback_buffer_ms)
+            self._lead = CallLead(engine.playback_buffer_ms, self.key_name)
         self._usage, notices = self._conversation.prompt_usage, []
         if start.transcripts and not self._transcribe(awaited=True):
             notices.append(_NO_TRANSCRIPTS)

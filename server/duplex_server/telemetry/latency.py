@@ -19,6 +19,7 @@ class Timing(NamedTuple):
     kind: Literal["listen", "speak", "reply"]  # a unit, or the start of a turn-based reply
     lag_s: float | None  # None for audio that is not live
     stages_ms: Mapping[str, float]
+    key: str = ""  # its name
 
 
 class AudioClock:
@@ -56,8 +57,8 @@ class AudioClock:
 
 
 class LatencyObserver:
-    def __init__(self, call_id: str, audio_clock: AudioClock, report: Callable[[Timing], None]) -> None:
-        self._call_id, self._audio_clock, self._report = call_id, audio_clock, report
+    def __init__(self, call_id: str, audio_clock: AudioClock, report: Callable[[Timing], None], key: str = "") -> None:
+        self._call_id, self._audio_clock, self._report, self._key = call_id, audio_clock, report, key
         self._clock = asyncio.get_running_loop().time
         self._samples = 0
         self._second_at = -_LEAST_GAP_S
@@ -83,13 +84,13 @@ class LatencyObserver:
             return
         if unit := event.unit:
             kind: Literal["listen", "speak"] = "listen" if unit.listening else "speak"
-            self._report(Timing(self._call_id, kind, self._lag_of(unit), unit.timings_ms))
+            self._report(Timing(self._call_id, kind, self._lag_of(unit), unit.timings_ms, self._key))
         elif event.chunk and event.chunk.reply != self._reply:  # each chunk of a reply has the same timings
             self._reply, stages_ms = event.chunk.reply, dict(event.chunk.timings_ms)
             in_engine_ms = stages_ms.pop("after_turn", None)
             waited, self._audio_clock.was_held = self._audio_clock.was_held, False
             lag_s = None if in_engine_ms is None or waited else in_engine_ms / 1000 + self._unit_lag_s
-            self._report(Timing(self._call_id, "reply", lag_s, stages_ms))
+            self._report(Timing(self._call_id, "reply", lag_s, stages_ms, self._key))
 
     def arrival_of(self, unit: UnitResult) -> float | None:
         """When a live unit's last sample reached the server. Ask before its answer is observed."""

@@ -23,6 +23,8 @@ _WINDOW_S = 30
 _SETTLING_S = 3  # until a new call's load shows in the others' lag
 _NEW_S = 120  # after which a call that sends no live audio, such as a paused one, is no longer expected to
 _LAG_PER_CALL_S = 0.004  # assumed until then. A call adds about 2.5 ms to an H100's p99
+_MANY_CALLS = 8  # of one key, which may be a load that slows everyone
+_MOST_SPREAD = 4  # under such a load, the high is within this factor of any call's own lag
 
 
 class Lags(NamedTuple):
@@ -43,31 +45,56 @@ class Lags(NamedTuple):
         return max(delay_s - first_lag_s, margin_s / 2, _LEAST_MARGIN_S)
 
 
+class _Call(NamedTuple):
+    key: str  # where keys have no names, each call counts as one
+    id: str
+
+
+class RecentLags(NamedTuple):
+    """What the front ends are told. One key's calls may be slow by their own doing, which must delay no other key's."""
+
+    of_all: Lags = Lags()
+    of_two_keys: Lags = Lags()  # no higher than calls of two keys have reached
+    slowest_key: str = ""
+    slowest_key_calls: int = 0
+
+    def for_call(self, key: str, own_high_s: float) -> Lags:
+        shares_load = self.slowest_key_calls >= _MANY_CALLS and self.of_all.high_s < _MOST_SPREAD * own_high_s
+        return self.of_all if key == self.slowest_key or shares_load else self.of_two_keys
+
+
 class ServerLags:
     """Follows the lag of all calls, since one call has too few samples to notice that the load has changed."""
 
     def __init__(self) -> None:
-        self._seconds: deque[dict[str, float]] = deque([{}], maxlen=_WINDOW_S)  # each call's SPEAK lag, or else 0
+        self._seconds: deque[dict[_Call, float]] = deque([{}], maxlen=_WINDOW_S)  # each call's SPEAK lag, or else 0
         self._calls: deque[int] = deque([0], maxlen=_NEW_S)
 
     def on_timing(self, timing: Timing) -> None:
         if timing.lag_s is not None:
             lag_s, second = timing.lag_s * (timing.kind == "speak"), self._seconds[-1]
-            second[timing.call_id] = max(lag_s, second.get(timing.call_id, 0))
+            call = _Call(timing.key or timing.call_id, timing.call_id)
+            second[call] = max(lag_s, second.get(call, 0))
 
-    def update(self, calls: int) -> Lags:
+    def update(self, calls: int) -> RecentLags:
         """Call it once a second."""
         seconds = list(self._seconds)
         self._seconds.append({})
-        settled = set[str]().union(*seconds[-_SETTLING_S - 2 : -_SETTLING_S])
+        settled = set[_Call]().union(*seconds[-_SETTLING_S - 2 : -_SETTLING_S])
         self._calls.append(calls)
         expected_s = _LAG_PER_CALL_S * max(0, calls - max(len(settled), min(self._calls)))
         samples = sorted((lag_s, call) for second in seconds for call, lag_s in second.items() if lag_s)
-        worst = sorted({call: lag_s for lag_s, call in samples}.values())
+        worst = {call: lag_s for lag_s, call in samples}
         rank = max(2, math.ceil(len(worst) / 10))  # a few calls that are slow by their own doing delay nobody else
         if len(worst) < rank:
-            return Lags(expected_s)
-        return Lags.of(worst[-rank] + expected_s, [lag_s for lag_s, _ in samples if lag_s <= worst[-rank]])
+            return RecentLags(Lags(expected_s), Lags(expected_s))
+
+        def up_to(high_s: float) -> Lags:
+            return Lags.of(high_s + expected_s, [lag_s for lag_s, _ in samples if lag_s <= high_s] or [0])
+
+        high_s, key = sorted(worst.values())[-rank], samples[-1][1].key
+        others_s = [lag_s for call, lag_s in worst.items() if call.key != key]
+        return RecentLags(up_to(high_s), up_to(min(high_s, max(others_s, default=0))), key, len(worst) - len(others_s))
 
 
 class Jitter:
@@ -92,13 +119,13 @@ class Jitter:
 class CallLead:
     """Adds what is particular to one call: its own lag, and the jitter of its audio on the way to the server."""
 
-    def __init__(self, first_lead_ms: int) -> None:
+    def __init__(self, first_lead_ms: int, key: str = "") -> None:
         """The first reply gets at least `first_lead_ms`, since little is known by then of the call or its network."""
-        self._first_lead_s, self._reply = first_lead_ms / 1000, 0
+        self._first_lead_s, self._key, self._reply = first_lead_ms / 1000, key, 0
         self._lags_s: deque[float] = deque(maxlen=_CALL_SAMPLES)
         self._uplink = Jitter()
 
-    def on_unit(self, unit: UnitResult, arrived_at: float | None, now: float, server: Lags) -> int | None:
+    def on_unit(self, unit: UnitResult, arrived_at: float | None, now: float, server: RecentLags) -> int | None:
         """Returns the lead in ms if a reply's audio begins here. Only a live unit has `arrived_at`."""
         lag_s = unit.timings_ms.get("total", 0) / 1000 if arrived_at is None else now - arrived_at
         transit_s = math.inf if arrived_at is None else arrived_at - unit.heard_s
@@ -114,8 +141,9 @@ class CallLead:
                 self._lags_s.append(lag_s)
         return lead_ms
 
-    def _lead_s(self, server: Lags, lag_s: float, transit_s: float) -> float:
+    def _lead_s(self, server: RecentLags, lag_s: float, transit_s: float) -> float:
         lags_s = sorted(self._lags_s) or [lag_s]
         own = Lags.of(lags_s[-1 if len(lags_s) < _FEW_SAMPLES else -2], lags_s)
-        lead_s = max(server.lead_s(lag_s), own.lead_s(lag_s)) + self._uplink.allowance_s(transit_s)
+        shared = server.for_call(self._key, own.high_s)
+        lead_s = max(shared.lead_s(lag_s), own.lead_s(lag_s)) + self._uplink.allowance_s(transit_s)
         return min(max(lead_s, self._first_lead_s / (1 + len(self._lags_s))), LONGEST_LEAD_S)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
@@ -10,7 +10,7 @@ import pytest
 
 from duplex_model.engine import ReplyChunk, UnitResult
 from duplex_server.telemetry.latency import Timing
-from duplex_server.telemetry.playout import CallLead, Jitter, Lags, ServerLags
+from duplex_server.telemetry.playout import CallLead, Jitter, Lags, RecentLags, ServerLags
 
 PADDING_S = 0.16
 WARMUP_S, SECONDS = 3, 60
@@ -25,6 +25,10 @@ class Load:
     stretch: float = 1  # the factor in one slow stretch of 3 s
     varied_text: bool = False
     uplink_jitter_s: float = 0
+    keys: tuple[str, ...] = ("",)  # of the first calls, and the last is that of the rest
+
+    def key(self, call):
+        return self.keys[min(call, len(self.keys) - 1)]
 
 
 IDLE = Load(1, 0.068, 0.03)
@@ -59,7 +63,7 @@ def units(load, rng):
 
 def play(load, seed, fixed_ms=None):
     """Returns the measured replies' onsets in ms, and how many of them had a gap."""
-    server, calls = ServerLags(), [CallLead(250) for _ in range(load.calls)]
+    server, calls = ServerLags(), [CallLead(250, load.key(call)) for call in range(load.calls)]
     lags, updated_s = server.update(load.calls), random.Random(seed).random()
     delays_s, onsets_ms, gaps = {}, [], set()
     for at_s, call, index, place, lag_s, transit_s in units(load, random.Random(seed)):
@@ -72,7 +76,7 @@ def play(load, seed, fixed_ms=None):
         elif place < 5 and transit_s + lag_s > delays_s[call]:
             delays_s[call] = transit_s + lag_s
             gaps |= {(call, index - place)} if index >= WARMUP_S - 1 else set()
-        server.on_timing(Timing(str(call), "speak" if place < 5 else "listen", lag_s, {}))
+        server.on_timing(Timing(str(call), "speak" if place < 5 else "listen", lag_s, {}, load.key(call)))
     return onsets_ms, gaps
 
 
@@ -111,7 +115,7 @@ def steady(lags_s, seconds=40):
         for call, lag_s in enumerate(lags_s):
             server.on_timing(Timing(str(call), "speak", lag_s, {}))
         lags = server.update(len(lags_s))
-    return server, lags
+    return server, lags.of_all
 
 
 def test_a_few_slow_calls_delay_nobody_else():
@@ -126,28 +130,55 @@ def test_a_slow_call_that_does_most_of_the_speaking_widens_no_other_calls_margin
         for call in range(4):
             server.on_timing(Timing(str(call), "speak" if second % 10 == call else "listen", 0.07, {}))
         lags = server.update(5)
-    assert lags.lead_s(0.07) == pytest.approx(0.03)
+    assert lags.of_all.lead_s(0.07) == pytest.approx(0.03)
+
+
+def leads_ms_beside(slow_lags_s, key):
+    """Of a call whose own units lag by 70 ms, while the key "video" has calls with these lags."""
+    server, call, leads_ms = ServerLags(), CallLead(250, key), []
+    for second in range(1, 41):
+        for number, lag_s in enumerate(slow_lags_s):
+            server.on_timing(Timing(str(number), "speak", lag_s, {}, "video"))
+        leads_ms.append(call.on_unit(unit_of(second, second), second, second + 0.07, server.update(0)))
+        server.on_timing(Timing("own", "speak", 0.07, {}, key))
+    return leads_ms
+
+
+@pytest.mark.parametrize("slow_lags_s", [[0.9, 0.95], [0.15, 0.2, 0.25], [0.6] * 40])
+def test_the_slow_calls_of_one_key_change_no_lead_of_another_keys(slow_lags_s):
+    assert leads_ms_beside(slow_lags_s, "other") == leads_ms_beside([], "other")
+    assert leads_ms_beside(slow_lags_s, "video")[-1] > 150
+
+
+@pytest.mark.parametrize("keys", [("big",), ("small", "big")])
+def test_a_real_load_from_one_key_gives_every_call_the_lead_that_it_needs(keys):
+    assert play(replace(BUSY, keys=keys), 0) == play(BUSY, 0)
 
 
 def test_new_calls_count_before_their_lag_shows_and_a_past_load_is_forgotten():
     server, _ = steady([0.1] * 10)
-    assert server.update(110).high_s == pytest.approx(0.5)
-    assert [server.update(0) for _ in range(30)][-1] == Lags(0, 0)
+    assert server.update(110).of_all.high_s == pytest.approx(0.5)
+    assert [server.update(0) for _ in range(30)][-1] == RecentLags()
 
 
 def test_calls_that_stay_paused_stop_counting():
     server = ServerLags()
-    highs_s = [server.update(100).high_s for _ in range(125)]
+    highs_s = [server.update(100).of_all.high_s for _ in range(125)]
     assert (highs_s[0], highs_s[-1]) == (pytest.approx(0.4), 0)
 
 
+def everyones(high_s):
+    lags = Lags(high_s, 0.1 * bool(high_s))
+    return RecentLags(lags, lags)
+
+
 def test_a_calls_first_reply_gets_the_full_buffer_or_what_the_load_needs():
-    leads_ms = [CallLead(250).on_unit(unit_of(1, 1), 1, 1.07, lags) for lags in (Lags(), Lags(0.45, 0.1), Lags(9))]
+    leads_ms = [CallLead(250).on_unit(unit_of(1, 1), 1, 1.07, everyones(high)) for high in (0, 0.45, 9)]
     assert leads_ms == [250, 680, 1000]
 
 
 def test_a_slow_first_piece_is_held_for_less_and_a_whole_reply_not_at_all():
-    call, busy = CallLead(250), Lags(0.45, 0.1)
+    call, busy = CallLead(250), everyones(0.45)
     assert [call.on_unit(unit_of(n, 1), n, n + 0.3, busy) for n in range(1, 11)] == [450, *[None] * 9]
     lags_s = {11: 0.2, 12: 0.4, 13: 0.9}
     assert [call.on_unit(unit_of(n, n), n, n + lag_s, busy) for n, lag_s in lags_s.items()] == [550, 350, 150]
@@ -157,7 +188,7 @@ def test_a_slow_first_piece_is_held_for_less_and_a_whole_reply_not_at_all():
 
 def test_a_server_that_misses_every_unit_still_gets_a_lead_for_their_range():
     call, lags_s = CallLead(250), [1.2, 1.5, 1.8] * 5
-    leads_ms = [call.on_unit(unit_of(n, n), n, n + lag_s, Lags()) for n, lag_s in enumerate(lags_s, 1)]
+    leads_ms = [call.on_unit(unit_of(n, n), n, n + lag_s, RecentLags()) for n, lag_s in enumerate(lags_s, 1)]
     assert leads_ms[-3:] == [600, 300, 150]
 
 
