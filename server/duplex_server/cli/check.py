@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +80,17 @@ class Report:
         """Reports an exception as a failure of this step, and suppresses it."""
         try:
             yield
-        except (StartupError, BadInputError, EngineFaultError) as error:
-            self.fail(label, str(error))
         except Exception as error:
-            self.fail(label, f"{type(error).__name__}: {error}")
+            self.fail(label, _cause(error))
+
+    @contextmanager
+    def measurement(self, label: str, known: str = "") -> Iterator[None]:
+        """For a step that a server does not need. An exception is reported beside what is `known`, as no failure."""
+        try:
+            yield
+        except Exception as error:
+            cause = self._redact(_cause(error))[: _LINE_CHARACTERS // 2]  # first, or half a secret might stay
+            self.add(label, f"not measured. {cause.rstrip('.')}. {known}".rstrip())
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -97,6 +104,11 @@ class Report:
         for user in filter(None, (home.name, os.environ.get("USER"), os.environ.get("LOGNAME"))):
             text = re.sub(rf"(/(?:[^/\s]*[-_.])?){re.escape(user)}(?![^\W_])", r"\1USER", text)
         return text
+
+
+def _cause(error: Exception) -> str:
+    is_explained = isinstance(error, StartupError | BadInputError | EngineFaultError)
+    return str(error) if is_explained else f"{type(error).__name__}: {error}"
 
 
 @dataclass
@@ -136,12 +148,12 @@ async def check(
             why = "of --quick" if quick else "the weights are random" if info else "the engine did not start"
             report.add("Narrower", f"not compared, because {why}")
         else:
-            with report.step("Narrower"):
+            with report.measurement("Narrower"):
                 await _compare_narrower(choice, engine_factory, info.details, report)
         options = choice.minicpmo
         if info and "token2wav_precision_reason" in info.details:
             options = replace(options, token2wav_precision="fp32")
-        with report.step("Token2Wav"):
+        with report.measurement("Token2Wav"):
             await _compare_token2wav(options, report, loaded=info is not None)
 
     report.add("Result", f"FAILED: {', '.join(report.failures)}" if report.failures else "It works.")
@@ -250,15 +262,12 @@ async def _compare_narrower(
     }
     from duplex_model.minicpmo.loading.rounding_costs import RoundingCosts
 
-    costs = RoundingCosts(unrounded, read_audio(_QUESTION))
+    costs = cache(lambda: RoundingCosts(unrounded, read_audio(_QUESTION)))
     report.add("Widest", answers["Widest"])
     for label, options in list(settings.items())[1:]:
-        with report.step(label):
-            measure = costs.of_token2wav if label == "Voice-fp16" else partial(costs.of_logits, options)
-            try:
-                report.add(label, f"{measure()}. {answers[label]}")
-            except StartupError as error:
-                report.add(label, f"not compared. {error.cause}")
+        with report.measurement(label, answers[label]):
+            figures = costs().of_token2wav() if label == "Voice-fp16" else costs().of_logits(options)
+            report.add(label, f"{figures}. {answers[label]}")
 
 
 async def _answer_with(factory: EngineFactory) -> str:
@@ -268,9 +277,9 @@ async def _answer_with(factory: EngineFactory) -> str:
             info, answer = engine.info, await _ask(engine, lambda label, text: None)
         finally:
             await engine.close()
-    except (StartupError, EngineFaultError) as error:
-        return f"No answer. {error}"
-    words = _transcribe(answer.speech) if info.speech else answer.text.strip()
+        words = _transcribe(answer.speech) if info.speech else answer.text.strip()
+    except Exception as error:  # the other settings may still work
+        return f"No answer. {_cause(error)}"
     found = f"It {'names' if _EXPECTED_ANSWER.search(words) else 'does not name'} Paris"
     if "quantize_reason" in info.details:
         found += f", with {info.details['quantize']} weights since wider ones do not fit"

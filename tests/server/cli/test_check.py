@@ -1,6 +1,9 @@
+import asyncio
 import re
 import subprocess
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import yaml
 from duplex_model.cascade.options import CascadeOptions
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.engine import MiniCPMOEngine
-from duplex_model.minicpmo.loading import reference
+from duplex_model.minicpmo.loading import reference, rounding_costs
 from duplex_model.minicpmo.nn.token2wav.estimator import Estimator
 from duplex_model.minicpmo.nn.token2wav.vocoder import Vocoder
 from duplex_model.minicpmo.options import ModelOptions
@@ -102,6 +105,27 @@ async def test_each_narrower_setting_gets_its_figures_and_its_answer(checkpoint,
     assert re.match(r"the mel differs by \d.* It does not name Paris", lines["Voice-fp16"])
     assert lines["LLM-fp8"].endswith("No answer. There is too little memory. Free some.")
     assert not report.failures
+
+
+async def test_a_comparison_that_runs_out_of_memory_is_not_measured_and_no_failure(checkpoint, monkeypatch, capsys):
+    def out_of_memory(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. " + "Advice. " * 100)
+
+    async def start(factory):
+        return SimpleNamespace(info=replace(fakes.FakeEngine().info, speech=False), close=partial(asyncio.sleep, 0))
+
+    monkeypatch.setattr(check_command.EngineProcess, "start", start)
+    monkeypatch.setattr(check_command, "_ask", lambda *_: asyncio.sleep(0, check_command._Answer("Paris.")))
+    monkeypatch.setattr(rounding_costs, "RoundingCosts", out_of_memory)
+    monkeypatch.setattr(reference, "compare", out_of_memory)
+    choice = EngineChoice(EngineName.MINICPMO, "", ModelOptions(str(checkpoint), "cpu"), CascadeOptions())
+    await check_command.check(choice, lambda _: None)
+
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    for label in ("Voice-fp16", "Cache-fp8", "LLM-fp8", "LLM-int4", "Token2Wav"):
+        assert lines[label].startswith("not measured. OutOfMemoryError: CUDA out of memory.")
+    assert lines["LLM-int4"].endswith("It names Paris: Paris.")
+    assert lines["Result"] == "It works."
 
 
 def test_a_failed_start_does_not_hide_the_comparison(checkpoint):
