@@ -1,6 +1,6 @@
 """The contract between the server and an engine. Everything here is plain data that can be pickled."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -315,6 +315,17 @@ class NoReply:
 
 
 @dataclass(frozen=True)
+class Recognised:
+    text: str = ""
+    doubtful_end: bool = False  # the last word is in doubt. Whisper completes "Can I get a" as "Can I get it?"
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Recognised"]) -> "Recognised":
+        text = " ".join(piece.text for piece in pieces if piece.text)
+        return cls(text, bool(pieces) and pieces[-1].doubtful_end)
+
+
+@dataclass(frozen=True)
 class Words:
     """What the caller has said so far in an open turn. It is empty if the engine cannot tell.
 
@@ -322,7 +333,7 @@ class Words:
     """
 
     number: int  # of the `AskWords`
-    text: str
+    so_far: Recognised
 
 
 Output = UnitResult | ReplyChunk | Transcript | Words | Heard | Calls | NoReply | Notice

@@ -10,6 +10,7 @@ from duplex_server.frontend.front_end import FrontEndConfig
 from duplex_server.options import ServerOptions
 from duplex_server.server import Server
 from duplex_server.turn_taking.audio_input import AudioModels
+from tests.model.cascade.stand_ins import as_recognised
 
 audio_models = cache(AudioModels.load)
 
@@ -40,6 +41,8 @@ class SpeechModels:
 
     async def call(self, method, *arguments):
         await asyncio.sleep(self.delay_s)
+        if method == "recognise":
+            return as_recognised(self.recogniser.transcribe(*arguments))
         return getattr(self.recogniser, method)(*arguments)
 
     def usage(self):

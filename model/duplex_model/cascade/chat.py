@@ -137,7 +137,7 @@ async def _transcribed(parts: Parts, given: Sequence[messages.Message]) -> Async
             elif isinstance(part, np.ndarray):
                 start = len(heard)
                 for piece in cut_at_gaps(part):
-                    heard += filter(None, [await parts.recognise(piece)])
+                    heard += filter(None, [(await parts.recognise(piece)).text])
                     await parts.tokenise(partial(_check_length, parts, " ".join(heard)))
                 if not heard[start:]:
                     raise BadInputError("No speech was recognised in a message's sound.")

@@ -78,7 +78,7 @@ class CascadeEngine:
         voice = Synthesiser.load(options.tts_voice, threads) if options.speech else None
         speak = voice.pieces if voice else None
         apart = partial(load_and_transcribe, options.asr_model, options.asr_language)
-        parts = Parts(VoiceActivity.load().stream, recogniser.transcribe, chat, speak, worker, apart)
+        parts = Parts(VoiceActivity.load().stream, recogniser.recognise, chat, speak, worker, apart)
 
         details: dict[str, str | int] = {"device": "CPU", "threads": threads, "window_tokens": chat.window_tokens}
         named = {"recogniser": options.asr_model, "chat": chat.name, "voice": options.tts_voice if speak else "none"}

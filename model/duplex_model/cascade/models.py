@@ -15,7 +15,7 @@ from pydantic import Field
 from duplex_model.cascade.llm import ChatModel
 from duplex_model.cascade.tts.synthesis import SpokenPiece
 from duplex_model.dialogue.responder import DialogueSettings
-from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.engine import INPUT_RATE, Recognised, Samples
 from duplex_model.fairness import CALLER, FairExecutor
 from duplex_model.isolation import Bounds, isolated
 from duplex_model.settings import MAX_ANSWER_TOKENS, CallSettings
@@ -71,7 +71,7 @@ class ModelThread(FairExecutor):
 
 
 class Transcribe(Protocol):
-    def __call__(self, samples: Samples, language: str | None = None) -> str: ...
+    def __call__(self, samples: Samples, language: str | None = None) -> Recognised: ...
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Parts:
     async def run(self, model: Callable[[In], Out], given: In) -> Out:
         return await asyncio.get_running_loop().run_in_executor(self.worker, model, given)
 
-    async def recognise(self, samples: Samples, language: str | None = None, *, real_time: bool = False) -> str:
+    async def recognise(self, samples: Samples, language: str | None = None, *, real_time: bool = False) -> Recognised:
         """Long speech holds the thread for seconds. It goes to a worker, unless a live call spoke it in real time."""
         if (
             self.transcribe_apart

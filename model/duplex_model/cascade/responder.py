@@ -15,7 +15,20 @@ from duplex_model.cascade.utterance import CallRecogniser, Utterance
 from duplex_model.context_window import ContextWindow, readable
 from duplex_model.dialogue.reply import Reply
 from duplex_model.dialogue.responder import Written
-from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.engine import (
+    Frames,
+    Instruct,
+    Note,
+    Notice,
+    Place,
+    Recognised,
+    Remove,
+    Respond,
+    Samples,
+    Text,
+    ToolCall,
+    Usage,
+)
 from duplex_model.history import History, Item, call_item, reply_item
 from duplex_model.tools import TEXT_CUT
 
@@ -74,8 +87,8 @@ class CascadeResponder:
     def speech_fades(self, fades: bool) -> None:
         self._utterance.speech_fades(fades)
 
-    async def open_words(self) -> str:
-        return await self._utterance.open_words()
+    async def open_words(self) -> Recognised:
+        return await self._utterance.recognised()
 
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str]":
         if not (turn := self._history.find(item)):

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from duplex_model.cascade.models import Parts
-from duplex_model.engine import Samples
-from duplex_model.speech.end_of_turn import DoubtfulEnd
+from duplex_model.engine import Recognised, Samples
 from duplex_model.speech.turns import FRAME_MS, LONG_FRAMES, LONGEST_FRAMES, quietest_end
 
 _FRAME_S = FRAME_MS / 1000
@@ -30,7 +29,7 @@ class CallRecogniser:
     def on_frame(self) -> None:
         self._spoken_until = max(self._spoken_until, self._clock() - 2 * LONGEST_FRAMES * _FRAME_S) + _FRAME_S
 
-    def start(self, frames: list[Samples]) -> "asyncio.Future[str]":
+    def start(self, frames: list[Samples]) -> "asyncio.Future[Recognised]":
         real_time = self._spoken_until < self._clock() + _AHEAD_S
         return asyncio.ensure_future(self._parts.recognise(np.concatenate(frames), self._language, real_time=real_time))
 
@@ -39,8 +38,8 @@ class Utterance:
     def __init__(self, recogniser: CallRecogniser) -> None:
         self._recogniser = recogniser
         self._frames: list[Samples] = []
-        self._pieces: list[asyncio.Future[str]] = []
-        self._tentative: asyncio.Future[str] | None = None  # of `_frames`, at the latest pause
+        self._pieces: list[asyncio.Future[Recognised]] = []
+        self._tentative: asyncio.Future[Recognised] | None = None  # of `_frames`, at the latest pause
 
     @property
     def has_audio(self) -> bool:
@@ -68,23 +67,20 @@ class Utterance:
         self._tentative = self._recognise() if fades and 0 < len(self._frames) < LONG_FRAMES else None
 
     async def words(self) -> str:
+        return (await self.recognised()).text
+
+    async def recognised(self) -> Recognised:
         """Recognition goes on if this is cancelled."""
         if self._frames and not self._tentative:
             self._tentative = self._recognise()
         if unfinished := [piece for piece in self._all() if not piece.done()]:
             await asyncio.wait(unfinished)
         try:
-            return " ".join(filter(None, map(asyncio.Future.result, self._all())))
+            return Recognised.joined(list(map(asyncio.Future.result, self._all())))
         except Exception:
             unfinished.clear()  # a failed future must not stay in its own error's traceback
             self.clear()
             raise
-
-    async def open_words(self) -> str:
-        """The same, as a `DoubtfulEnd` if the last piece is one."""
-        words = await self.words()
-        is_doubtful = any(piece.done() and isinstance(piece.result(), DoubtfulEnd) for piece in self._all()[-1:])
-        return DoubtfulEnd(words) if is_doubtful else words
 
     async def wait_for_backlog(self) -> None:
         if len(self._pieces) > 1 and not self._pieces[-2].done():
@@ -95,12 +91,12 @@ class Utterance:
             piece.cancel()
         self._frames, self._pieces, self._tentative = [], [], None
 
-    def _all(self) -> "list[asyncio.Future[str]]":
+    def _all(self) -> "list[asyncio.Future[Recognised]]":
         return [*self._pieces, *filter(None, [self._tentative])]
 
-    def _recognise(self) -> "asyncio.Future[str]":
+    def _recognise(self) -> "asyncio.Future[Recognised]":
         return self._recogniser.start(self._frames)
 
-    def _end_piece(self, piece: "asyncio.Future[str]") -> None:
+    def _end_piece(self, piece: "asyncio.Future[Recognised]") -> None:
         self._pieces.append(piece)
         self._frames, self._tentative = [], None

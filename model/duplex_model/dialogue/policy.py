@@ -11,7 +11,7 @@ from duplex_model import engine
 from duplex_model.channel import Channel
 from duplex_model.dialogue.reply import CallClock, Reply, SentText
 from duplex_model.dialogue.responder import DialogueSettings, Responder
-from duplex_model.engine import Calls, Heard, NoReply, Output, ReplyChunk, Samples, Transcript, Usage, Words
+from duplex_model.engine import Calls, Heard, NoReply, Output, Recognised, ReplyChunk, Samples, Transcript, Usage, Words
 from duplex_model.errors import EngineFaultError
 from duplex_model.history import MOST_ITEMS, Item
 from duplex_model.speech.turns import MARGIN_FRAMES, Cue, SilenceTimeout, TurnDetector
@@ -114,7 +114,7 @@ class Dialogue:
 
         self._stop_telling()
         if self._talking:
-            self._outputs.put_now(Words(number, ""))
+            self._outputs.put_now(Words(number, Recognised()))
         else:
             self._telling = self._watch(tell())
 

@@ -4,7 +4,20 @@ import asyncio
 from typing import Protocol, TypeVar
 
 from duplex_model.dialogue.reply import Reply
-from duplex_model.engine import Frames, Instruct, Note, Notice, Place, Remove, Respond, Samples, Text, ToolCall, Usage
+from duplex_model.engine import (
+    Frames,
+    Instruct,
+    Note,
+    Notice,
+    Place,
+    Recognised,
+    Remove,
+    Respond,
+    Samples,
+    Text,
+    ToolCall,
+    Usage,
+)
 from duplex_model.history import Item
 from duplex_model.settings import CallSettings
 
@@ -36,8 +49,8 @@ class Responder(Protocol):
     def speech_fades(self, fades: bool) -> None:
         """True at the first silent frame, which may begin a pause. False if speech follows before it is one."""
 
-    async def open_words(self) -> str:
-        """Those of the audio since the latest `close_turn`, or "" if the model recognises none. Only in a pause."""
+    async def open_words(self) -> Recognised:
+        """Those of the audio since the latest `close_turn`, if the model recognises any. Only in a pause."""
 
     def close_turn(self, item: str, began_s: float) -> "asyncio.Future[str] | None":
         """The audio so far is a turn for good, with this item id. Returns its words, if the model recognises them."""

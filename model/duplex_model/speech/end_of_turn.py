@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duplex_model.engine import Eagerness, Samples
+from duplex_model.engine import Eagerness, Recognised, Samples
 from duplex_model.speech.activity import FRAME_SAMPLES
 from duplex_model.speech.turn_model import HEARD_SAMPLES
 from duplex_model.speech.turns import FRAME_MS, MARGIN_FRAMES, TurnDetector
@@ -30,15 +30,9 @@ _PHONE_DIGITS, _CARD_DIGITS, _GROUP_DIGITS = 10, 15, 3
 _READ_CHARACTERS = 120
 
 
-class DoubtfulEnd(str):
-    """A transcript whose last word the recogniser doubts. Whisper completes "Can I get a" as "Can I get it?"."""
-
-    __slots__ = ()
-
-
-def chance_of_end(probability: float | None, words: str) -> float | None:
-    """The turn model's, unless the words overrule it."""
-    return 0 if isinstance(words, DoubtfulEnd) else probability
+def chance_of_end(probability: float | None, *, doubtful_end: bool) -> float | None:
+    """The turn model's, unless the recogniser doubts the last word."""
+    return 0 if doubtful_end else probability
 
 
 class Waits(NamedTuple):
@@ -83,7 +77,7 @@ class CandidateEnd:
 
     samples: Samples = field(repr=False)  # for the turn model
     probability: float | None = None
-    words: str | None = None  # of the turn so far; "" if there is no transcript, and None until that is known
+    words: Recognised | None = None  # of the turn so far; empty if there is no transcript, and None until that is known
 
 
 class ModelledEnd:
@@ -99,8 +93,8 @@ class ModelledEnd:
             return silence_ms >= self.waits.timer_ms
         if candidate.words is None:
             return silence_ms >= self.waits.unsure_ms
-        probability = chance_of_end(candidate.probability, candidate.words)
-        return silence_ms >= self.waits.choose(probability, is_unfinished(candidate.words))
+        probability = chance_of_end(candidate.probability, doubtful_end=candidate.words.doubtful_end)
+        return silence_ms >= self.waits.choose(probability, is_unfinished(candidate.words.text))
 
     def add(self, frame: Samples, detector: TurnDetector) -> None:
         """Takes each frame after the detector."""

@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from duplex_model import hub
-from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.engine import INPUT_RATE, Recognised, Samples
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, whisper_files
-from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.offset import without_offset
 from duplex_model.speech.partial_transcript import Guess, PartialTranscript, words_of
 from duplex_model.speech.whisper import CpuWhisper, Whisper, WhisperRequest
@@ -76,10 +76,14 @@ class Recogniser:
         self.transcribe_partial(np.zeros(INPUT_RATE, np.float32))
 
     def transcribe(self, samples: Samples, language: str | None = None) -> str:
-        """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, or "" if it has none. Blocks.
+        """Only the text of `recognise`."""
+        return self.recognise(samples, language).text
+
+    def recognise(self, samples: Samples, language: str | None = None) -> Recognised:
+        """The words in at most `MAX_SECONDS` of audio at `INPUT_RATE`, which may have none. Blocks.
 
         `language` is "auto" or one of `languages`, and replaces the one that the recogniser was loaded with.
-        English words may be a `DoubtfulEnd`.
+        Only English words have a doubtful end.
         """
         seconds, language = len(samples) / INPUT_RATE, language or self._language
         if seconds > MAX_SECONDS:
@@ -88,14 +92,14 @@ class Recogniser:
             raise ValueError(f"{self.name} has no language {language!r}.")
         samples = without_offset(samples)
         if len(samples) < mel.WINDOW_SAMPLES or np.abs(samples).max() < _SILENT_PEAK:
-            return ""
+            return Recognised()
         window_s, most_tokens = window_seconds(seconds), min(int(_TOKENS_PER_S * (seconds + 1)), _MAX_TOKENS)
-        text, ended = self._decode(samples, window_s, most_tokens, language)
-        if seconds >= _SPLIT_S and not (text and ended):  # Whisper gave up, looped, or needs more tokens than it has
-            return " ".join(filter(None, [self.transcribe(half, language) for half in _halves(samples)]))
-        if window_s < MAX_SECONDS and (not ended or _REPEATS.search(text)):  # a short window adds repeats
-            text, ended = self._decode(samples, min(window_s + _WIDER_S, MAX_SECONDS), _MAX_TOKENS, language)
-        return type(text)(tidy(text, ended))
+        words, ended = self._decode(samples, window_s, most_tokens, language)
+        if seconds >= _SPLIT_S and not (words.text and ended):  # Whisper gave up, looped, or needs more tokens
+            return Recognised.joined([self.recognise(half, language) for half in _halves(samples)])
+        if window_s < MAX_SECONDS and (not ended or _REPEATS.search(words.text)):  # a short window adds repeats
+            words, ended = self._decode(samples, min(window_s + _WIDER_S, MAX_SECONDS), _MAX_TOKENS, language)
+        return replace(words, text=tidy(words.text, ended))
 
     def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
         """Four times as fast as `transcribe`, by using a short window, in which Whisper may repeat itself. Blocks."""
@@ -115,8 +119,8 @@ class Recogniser:
         openings = (words_of([(self._text([token]), math.exp(p))])[:1] for token, p in result.openings)
         return PartialTranscript(self._words(result.tokens, result.log_probs), sum(openings, ()))
 
-    def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[str, bool]:
-        """The text, and whether Whisper finished before the token limit."""
+    def _decode(self, samples: Samples, window_s: int, max_tokens: int, language: str) -> tuple[Recognised, bool]:
+        """The words, and whether Whisper finished before the token limit."""
         result = self._whisper.run(WhisperRequest(samples, window_s, max_tokens, language))
         text, ended = self._text(result.tokens), len(result.tokens) < max_tokens
         # For noise Whisper invents words that it doubts, a stock phrase or a loop. A rumble's `no_speech_prob` can be
@@ -124,11 +128,11 @@ class Recogniser:
         is_sentence = ended and len(set(words_of([(text, 1)]))) > _STOCK_PHRASE_WORDS
         most_doubt = 0.4 if result.score < -1 else 1 if is_sentence else 0.6
         if result.no_speech_prob > most_doubt:
-            return "", True
+            return Recognised(), True
         last = self._words(result.tokens[-_LAST_TOKENS:], result.log_probs[-_LAST_TOKENS:])
         # A word by itself is always in doubt, if only for its spelling.
         is_doubtful = language == "en" and len(last) > 1 and _is_doubted(*last[-1])
-        return DoubtfulEnd(text) if is_doubtful else text, ended
+        return Recognised(text, is_doubtful), ended
 
     def _words(self, tokens: Sequence[str], log_probs: Sequence[float]) -> tuple[Guess, ...]:
         return words_of((self._text(tokens[: step + 1]), math.exp(p)) for step, p in enumerate(log_probs))
@@ -141,9 +145,9 @@ class Recogniser:
 _load_once = cache(Recogniser.load)
 
 
-def load_and_transcribe(model: str, default_language: str, samples: Samples, language: str | None = None) -> str:
+def load_and_transcribe(model: str, default_language: str, samples: Samples, language: str | None = None) -> Recognised:
     """For a worker process, which keeps the recogniser for its next job."""
-    return _load_once(model, default_language, 1).transcribe(samples, language)
+    return _load_once(model, default_language, 1).recognise(samples, language)
 
 
 def window_seconds(speech_s: float) -> int:

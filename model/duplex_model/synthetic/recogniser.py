@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from duplex_model.engine import INPUT_RATE, Samples
+from duplex_model.engine import INPUT_RATE, Recognised, Samples
 from duplex_model.speech import whisper_files
 from duplex_model.speech.partial_transcript import PartialTranscript
 from duplex_model.speech.recognition import Recogniser, window_seconds
@@ -72,10 +72,10 @@ class RandomRecogniser(Recogniser):
         with TemporaryDirectory() as folder:
             return cls(CpuWhisper(write_random(Path(folder)), 1, workers), NAME, "auto")
 
-    def transcribe(self, samples: Samples, language: str | None = None) -> str:
+    def recognise(self, samples: Samples, language: str | None = None) -> Recognised:
         seconds = len(samples) / INPUT_RATE
         self._decode(samples, window_seconds(seconds), math.ceil(_SPOKEN_TOKENS_PER_S * seconds), "auto")
-        return f"({seconds:.1f} s of speech)"
+        return Recognised(f"({seconds:.1f} s of speech)")
 
     def transcribe_partial(self, samples: Samples, language: str | None = None) -> PartialTranscript:
         super().transcribe_partial(samples)

@@ -18,6 +18,7 @@ class Silence:
     probability: float  # that it is one, by a turn model
     words: str = ""  # before it
     lag_ms: float = 0  # of a true end, from the last speech to where the voice detector's silence begins
+    doubtful_end: bool = False  # of the words
 
 
 @dataclass(frozen=True)

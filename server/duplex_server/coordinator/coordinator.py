@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from duplex_model.engine import INPUT_RATE, EngineInfo, Samples
+from duplex_model.engine import INPUT_RATE, EngineInfo, Recognised, Samples
 from duplex_model.fairness import FairQueue
 from duplex_model.isolation import Bounds
 from duplex_model.speech.partial_transcript import PartialTranscript
@@ -109,14 +109,15 @@ class Coordinator:
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         return await self.recognisers.transcribe_partial(samples, language)
 
-    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
-        return await self.recognisers.transcribe(samples, language, awaited)
+    async def recognise(self, samples: Samples, language: str | None, awaited: bool) -> Recognised | None:
+        return await self.recognisers.recognise(samples, language, awaited)
 
     async def transcribe_upload(self, samples: Samples, language: str | None) -> str | None:
         """Long speech would keep a recogniser from live calls for seconds, so it goes to a worker of low priority."""
         if (apart := self.recognisers.apart) and len(samples) > _SHORT_SPEECH_SAMPLES:
-            return await self.media.run(partial(apart, samples, language), _SPEECH_BOUNDS)
-        return await self.transcribe(samples, language, True)
+            return (await self.media.run(partial(apart, samples, language), _SPEECH_BOUNDS)).text
+        words = await self.recognise(samples, language, True)
+        return words.text if words else None
 
     async def end_of_turn_probability(self, samples: Samples) -> float | None:
         return await self.turn_models.probability(samples)
@@ -199,8 +200,8 @@ class RemoteCoordinator:
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript | None:
         return cast(PartialTranscript | None, await self._peer.call("transcribe_partial", samples, language))
 
-    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
-        return cast(str | None, await self._peer.call("transcribe", samples, language, awaited))
+    async def recognise(self, samples: Samples, language: str | None, awaited: bool) -> Recognised | None:
+        return cast(Recognised | None, await self._peer.call("recognise", samples, language, awaited))
 
     async def transcribe_upload(self, samples: Samples, language: str | None) -> str | None:
         return cast(str | None, await self._peer.call("transcribe_upload", samples, language))

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from duplex_model.cascade.options import CascadeOptions
-from duplex_model.engine import EngineInfo, Samples, WhisperEngine, WhisperInfo
+from duplex_model.engine import EngineInfo, Recognised, Samples, WhisperEngine, WhisperInfo
 from duplex_model.errors import EngineFaultError, EngineLostError, StartupError
 from duplex_model.fairness import FairQueue
 from duplex_model.resources import usable_cores
@@ -48,7 +48,7 @@ class RecogniserPool(ModelWorkers):
         """Each worker runs `places` transcripts at once."""
         super().__init__(workers)
         self.info, self._places = info, places
-        self.apart: Callable[[Samples, str | None], str] | None = None  # the same model, for any other process
+        self.apart: Callable[[Samples, str | None], Recognised] | None = None  # the same model, for any other process
         self._transcribing = FairQueue(len(workers) * places)
         self._waiting_since: list[float] = []
 
@@ -66,7 +66,7 @@ class RecogniserPool(ModelWorkers):
         )
         return partial
 
-    async def transcribe(self, samples: Samples, language: str | None, awaited: bool) -> str | None:
+    async def recognise(self, samples: Samples, language: str | None, awaited: bool) -> Recognised | None:
         """One that is `awaited`, by a client or by tools, is never dropped. A call asks for one at a time."""
         most_waiting = _WAITING_PER_PLACE * self._places * self.ready
         if not self.ready or (not awaited and len(self._waiting_since) >= most_waiting):
@@ -76,18 +76,18 @@ class RecogniserPool(ModelWorkers):
             release = await self._transcribing.acquire()
         finally:
             self._waiting_since.remove(since)
-        job = asyncio.create_task(self._transcribe(samples, language))
+        job = asyncio.create_task(self._recognise(samples, language))
         job.add_done_callback(lambda _: release())
         return await asyncio.shield(job)
 
-    async def _transcribe(self, samples: Samples, language: str | None) -> str | None:
+    async def _recognise(self, samples: Samples, language: str | None) -> Recognised | None:
         """If a worker fails, one other is tried."""
-        text: str | None = None
+        words: Recognised | None = None
         tried: list[ModelWorker] = []
-        while text is None and len(tried) < 2 and (worker := self._least_busy("transcribe", tried)):
+        while words is None and len(tried) < 2 and (worker := self._least_busy("recognise", tried)):
             tried.append(worker)
-            text = await self._start("transcribe", worker, samples, language)
-        return text
+            words = await self._start("recognise", worker, samples, language)
+        return words
 
 
 @asynccontextmanager
@@ -162,8 +162,8 @@ class _RecogniserWorker:
     async def transcribe_partial(self, samples: Samples, language: str | None) -> PartialTranscript:
         return await asyncio.wrap_future(self._partials.submit(self._recogniser.transcribe_partial, samples, language))
 
-    async def transcribe(self, samples: Samples, language: str | None) -> str:
-        return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.transcribe, samples, language))
+    async def recognise(self, samples: Samples, language: str | None) -> Recognised:
+        return await asyncio.wrap_future(self._transcripts.submit(self._recogniser.recognise, samples, language))
 
 
 class _EngineRecogniser:

@@ -24,6 +24,7 @@ from duplex_model.engine import (
     Interrupt,
     Note,
     Notice,
+    Recognised,
     ReplyChunk,
     Respond,
     Text,
@@ -529,8 +530,8 @@ class Session:
 
     async def _recognise_overlap(self, request: PartialRequest) -> None:
         pool, given = self._context.coordinator, (request.samples, self._language)
-        words = await (pool.transcribe(*given, False) if request.thorough else pool.transcribe_partial(*given))
-        await self._perform(self._turns.on_partial(request, words))
+        words = await (pool.recognise(*given, False) if request.thorough else pool.transcribe_partial(*given))
+        await self._perform(self._turns.on_partial(request, words.text if isinstance(words, Recognised) else words))
 
     def _expect_audio(self, within_s: float | None) -> None:
         if self._audio_timer:

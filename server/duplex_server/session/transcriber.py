@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import numpy as np
 
 from duplex_model.channel import Channel
-from duplex_model.engine import Input, Notice, Output, Transcript, Usage
+from duplex_model.engine import Input, Notice, Output, Recognised, Transcript, Usage
 from duplex_server.coordinator.coordinator import Coordinator, RemoteCoordinator
 from duplex_server.turn_taking.tracker import Utterance
 
@@ -20,9 +20,9 @@ class Transcriber:
         self._coordinator, self._language = coordinator, language
         self._utterances: asyncio.Queue[tuple[Utterance, str]] = asyncio.Queue(_WAITING_UTTERANCES)
         self._lost_words = False
-        self._turn_so_far = ""  # the latest piece of a long turn that is still open
+        self._turn_so_far = Recognised()  # the latest piece of a long turn that is still open
         self._recognising = asyncio.Lock()
-        self._latest: dict[tuple[float, float], str] = {}  # one text, by where its speech began and ended
+        self._latest: dict[tuple[float, float], Recognised] = {}  # one, by where its speech began and ended
 
     async def add(self, utterance: Utterance, item: str) -> None:
         """If the recogniser is far behind, this waits rather than lose an awaited transcript."""
@@ -34,35 +34,37 @@ class Transcriber:
     async def catch_up(self) -> None:
         await self._utterances.join()
 
-    async def words_so_far(self, speech: Utterance | None) -> str:
+    async def words_so_far(self, speech: Utterance | None) -> Recognised:
         """In a pause. If the turn ends there, its transcript costs no second run."""
         if speech is None:  # the pause has just ended a piece of a long turn
             await self.catch_up()
+            return self._turn_so_far
         is_behind = self._recognising.locked() or not self._utterances.empty()
-        text = await self._recognise(speech, awaited=False) if speech and not is_behind else ""
-        return f"{self._turn_so_far} {text or ''}"
+        words = None if is_behind else await self._recognise(speech, awaited=False)
+        return Recognised.joined([self._turn_so_far, words or Recognised()])
 
     async def run(self, send: Callable[[Transcript | Notice], Awaitable[None]]) -> None:
         turns, unfinished = 0, False
         while True:
             utterance, item = await self._utterances.get()
-            text = await self._recognise(utterance, awaited=self.awaited) if utterance.frames else ""
-            self._turn_so_far = "" if utterance.last else text or ""
+            words = await self._recognise(utterance, awaited=self.awaited) if utterance.frames else Recognised()
+            self._turn_so_far = words if words and not utterance.last else Recognised()
+            text = words.text if words else ""
             if text or (utterance.last and unfinished):  # the end of a long turn is sent even if it has no words
                 turns, unfinished = turns + 1, not utterance.last
-                await send(Transcript(text or "", turns, utterance.ended_s, utterance.last, item, utterance.began_s))
-            if text is None or self._lost_words:
+                await send(Transcript(text, turns, utterance.ended_s, utterance.last, item, utterance.began_s))
+            if words is None or self._lost_words:
                 self._lost_words = False
                 await send(_LOST)
             self._utterances.task_done()
 
-    async def _recognise(self, speech: Utterance, *, awaited: bool) -> str | None:
+    async def _recognise(self, speech: Utterance, *, awaited: bool) -> Recognised | None:
         async with self._recognising:
             if (span := (speech.began_s, speech.ended_s)) in self._latest:
                 return self._latest.pop(span)
-            text = await self._coordinator.transcribe(np.concatenate(speech.frames), self._language, awaited)
-            self._latest = {} if text is None or speech.last else {span: text}
-            return text
+            words = await self._coordinator.recognise(np.concatenate(speech.frames), self._language, awaited)
+            self._latest = {} if words is None or speech.last else {span: words}
+            return words
 
 
 class NoConversation:

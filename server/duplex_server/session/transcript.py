@@ -46,9 +46,9 @@ class CallTranscript:
             (began_s, samples), words = speech, None
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_WORDS_S):
-                    words = await coordinator.transcribe(samples, language, True)
+                    words = await coordinator.recognise(samples, language, True)
             self.has_all_speech &= words is not None
-            self._writer.add_last_words(words or "", began_s)
+            self._writer.add_last_words(words.text if words else "", began_s)
         if playback.under_way and (unheard := self._writer.history.find(reply_item(playback.reply))):
             unheard.cut_off = True
         transcript = self.json(status="ended", ended_at=int(time.time()), cause=cause.name.lower())

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from duplex_model.engine import AskWords, Samples, Words
+from duplex_model.engine import AskWords, Recognised, Samples, Words
 from duplex_model.speech.end_of_turn import CandidateEnd
 
 Score = Callable[[Samples], Awaitable[float | None]]
 """None if the model has failed or has no time."""
 
-Recognise = Callable[[], Awaitable[str]]
+Recognise = Callable[[], Awaitable[Recognised]]
 
 
 class Verdicts:
@@ -26,14 +26,14 @@ class Verdicts:
     def ask(self, candidate: CandidateEnd, recognise: Recognise | None = None) -> list[AskWords]:
         """Returns what to send to the engine. `recognise` is for an engine that has no words."""
         self._latest, self._recognise, self._asked = candidate, recognise, self._asked + 1
-        candidate.words = None if self._engine_has_words or recognise else ""
+        candidate.words = None if self._engine_has_words or recognise else Recognised()
         self._known.clear()
         self._waiting.set()
         return [AskWords(self._asked)] * self._engine_has_words
 
     def on_words(self, words: Words) -> None:
         if self._latest and words.number == self._asked:
-            self._latest.words = words.text
+            self._latest.words = words.so_far
             self._check()
 
     async def wait(self, seconds: float) -> None:

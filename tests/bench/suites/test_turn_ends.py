@@ -11,7 +11,7 @@ from duplex_bench.results.cut_offs import Point, Silence
 from duplex_bench.suites.turns import ends
 from duplex_bench.suites.turns.pauses import Turn, gaps_after_leading_words
 from duplex_bench.suites.turns.recordings import Content, Part, find
-from duplex_model.speech.end_of_turn import DoubtfulEnd
+from duplex_model.engine import Recognised
 
 TONE = np.random.default_rng(0).normal(0, 1e-3, 8000).astype(np.float32)
 SOUND = np.concatenate([TONE, 0.3 * np.sin(np.arange(32_000, dtype=np.float32) / 5), TONE])
@@ -60,10 +60,12 @@ def test_an_inserted_pause_is_found_with_its_length_and_the_true_end_with_its_la
     turn = Turn.of(find(tmp_path, Part.ALL)[0]).with_pause(24_000, "with", 0.9)
     assert turn.end == 40_000 + 14_400
     assert turn.samples[24_000:38_400].std() == pytest.approx(TONE.std(), rel=0.1)
-    pause, end = ends.silences_of(turn, lambda frame: float(frame.std() > 0.01), len, lambda sound: str(len(sound)))
+    pause, end = ends.silences_of(
+        turn, lambda frame: float(frame.std() > 0.01), len, lambda sound: Recognised(str(len(sound)), True)
+    )
     assert (pause.ms, end.ms) == (pytest.approx(900, abs=64), None)
     assert 0 <= end.lag_ms < 32
-    assert int(pause.words) < int(end.words)
+    assert (int(pause.words) < int(end.words), pause.doubtful_end, end.doubtful_end) == (True, True, True)
 
 
 def test_cut_offs_are_counted_against_the_wait_after_true_ends():
@@ -77,7 +79,7 @@ def test_cut_offs_are_counted_against_the_wait_after_true_ends():
     )
     assert (model[0], model[-1], with_words) == (Point(0.5, 310, 310), Point(0, 685, 685), [Point(0, 310, 310)])
     assert cut_offs.auc(SILENCES[2:]) is None
-    doubted = ends.summarise("any", [], 0, [replace(each, words=DoubtfulEnd("Get it?")) for each in SILENCES])
+    doubted = ends.summarise("any", [], 0, [replace(each, words="Get it?", doubtful_end=True) for each in SILENCES])
     assert list(doubted.settings.values())[1:] == [Point(0.5, 410, 410), Point(0, 1260, 1260)]
 
 

@@ -12,7 +12,7 @@ from duplex_model.cascade.engine import CascadeEngine
 from duplex_model.cascade.llm import ChatError
 from duplex_model.cascade.models import Parts
 from duplex_model.cascade.tts.synthesis import SpokenPiece
-from duplex_model.engine import ToolCall
+from duplex_model.engine import Recognised, ToolCall
 
 WORDS = ["", "one", "two", "three", "stop", "fail", "crash"]  # the first is a noise that passes for speech
 SPOKEN_WORD_S = 0.3
@@ -78,7 +78,15 @@ class _Chat:
         self._model.open_chats -= 1
 
 
+def as_recognised(words):
+    """So that a stand-in recogniser can give a plain text."""
+    return Recognised(words) if isinstance(words, str) else words
+
+
 class StandInParts(Parts):
+    async def recognise(self, *arguments, **options):
+        return as_recognised(await super().recognise(*arguments, **options))
+
     async def run(self, model, given):
         await asyncio.sleep(0.1)
         return model(given)

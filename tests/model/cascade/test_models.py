@@ -8,6 +8,7 @@ import pytest
 
 from duplex_model.cascade.models import ModelThread, Parts
 from duplex_model.cascade.utterance import CallRecogniser, Utterance
+from duplex_model.engine import Recognised
 from duplex_model.fairness import CALLER, Caller
 from tests.clock import simulated
 
@@ -56,7 +57,7 @@ async def test_long_speech_holds_the_models_thread_only_for_a_live_call(live, se
 @pytest.mark.parametrize(("waited_s", "seconds", "real_time"), [(0, 10, True), (0, 20, False), (20, 20, True)])
 async def test_speech_is_in_real_time_if_the_call_has_lasted_about_as_long(waited_s, seconds, real_time):
     async def recognise(samples, language, real_time):
-        return str(real_time)
+        return Recognised(str(real_time))
 
     utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None, lambda: True))
     await asyncio.sleep(waited_s)
@@ -70,7 +71,7 @@ async def test_speech_is_in_real_time_if_the_call_has_lasted_about_as_long(waite
 async def test_a_monologue_is_recognised_in_short_pieces_once_another_call_is_open(joins_s, longest_s):
     async def recognise(samples, language, real_time):
         pieces.append(samples)
-        return ""
+        return Recognised()
 
     pieces, heard_s, speech = [], 0, np.random.default_rng(0).normal(size=(1500, 512))
     utterance = Utterance(CallRecogniser(SimpleNamespace(recognise=recognise), None, lambda: heard_s < joins_s))

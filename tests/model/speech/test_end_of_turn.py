@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from pipecat.audio.turn.smart_turn.local_smart_turn_v3 import LocalSmartTurnAnalyzerV3
 
+from duplex_model.engine import Recognised
 from duplex_model.errors import StartupError
 from duplex_model.resources import ASSETS
 from duplex_model.speech.end_of_turn import ASK_MS, WAITS, ModelledEnd, is_unfinished
@@ -46,7 +47,7 @@ def test_each_pause_is_judged_once_on_its_own_turns_audio_and_ends_the_turn_if_i
             cue = detector.step(float(frame < 0))
             policy.add(np.full(512, frame < 0, np.float32), detector)
             if candidate := policy.new_candidate(detector):
-                candidate.probability, candidate.words = probability, words
+                candidate.probability, candidate.words = probability, Recognised(words)
                 candidates.append(candidate.samples)
             ended_ms = (frame + 1) * FRAME_MS if cue is Cue.END else ended_ms
         wait_ms = -(-waits.choose(probability, is_unfinished(words)) // FRAME_MS) * FRAME_MS

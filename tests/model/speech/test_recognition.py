@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -12,10 +11,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from duplex_model import hub
-from duplex_model.engine import INPUT_RATE
+from duplex_model.engine import INPUT_RATE, Recognised
 from duplex_model.errors import StartupError
 from duplex_model.speech import mel, recognition, whisper_files
-from duplex_model.speech.end_of_turn import DoubtfulEnd
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.recognition import Recogniser, tidy
 from duplex_model.speech.whisper import Decoded, WhisperRequest, features
@@ -83,7 +81,7 @@ def test_a_text_that_does_not_end_is_decoded_again(recogniser, say, monkeypatch)
 
 @pytest.mark.parametrize(("first", "kept"), [("9 9", "9"), ("Bird. bird.", "9"), ("99", "99"), ("No, not now.", None)])
 def test_a_text_that_is_all_one_repeat_is_checked_in_a_wider_window(recogniser, say, monkeypatch, first, kept):
-    monkeypatch.setattr(recogniser, "_decode", Mock(side_effect=[(first, True), ("9", True)]))
+    monkeypatch.setattr(recogniser, "_decode", Mock(side_effect=[(Recognised(first), True), (Recognised("9"), True)]))
     assert recogniser.transcribe(say("Nine.")) == (kept or first)
     assert [call.args[1] for call in recogniser._decode.call_args_list] in ([8], [8, 20])
 
@@ -157,15 +155,22 @@ def test_a_doubtful_last_word_of_english_is_marked(recogniser, monkeypatch, toke
     spelled = [token.replace("_", "\u0120") for token in tokens]
     decoded = Decoded(spelled, -0.3, 0, np.log([*tokens.values()]).tolist(), [])
     monkeypatch.setattr(recogniser._whisper, "run", lambda _: decoded)
-    text = pickle.loads(pickle.dumps(recogniser.transcribe(np.sin(np.arange(INPUT_RATE, dtype=np.float32)), language)))
-    assert (text, isinstance(text, DoubtfulEnd)) == ("".join(tokens).replace("_", " ").strip(), doubtful)
+    words = recogniser.recognise(np.sin(np.arange(INPUT_RATE, dtype=np.float32)), language)
+    assert words == Recognised("".join(tokens).replace("_", " ").strip(), doubtful)
+
+
+def test_speech_that_is_recognised_in_halves_keeps_the_doubt_of_its_end(recogniser, monkeypatch):
+    decoded = [(Recognised(), True), (Recognised("Hello."), True), (Recognised("Can I get it?", True), True)]
+    monkeypatch.setattr(recogniser, "_decode", Mock(side_effect=decoded))
+    words = recogniser.recognise(np.sin(np.arange(9 * INPUT_RATE, dtype=np.float32)))
+    assert words == Recognised("Hello. Can I get it?", doubtful_end=True)
 
 
 def test_whisper_gives_each_tokens_probability_and_is_sure_of_a_clear_question(recogniser):
     samples = read_audio(DATA / "questions" / "italy.flac")
     decoded = recogniser._whisper.run(WhisperRequest(samples, 8, 40, "en"))
     assert len(decoded.log_probs) == len(decoded.tokens) > 0
-    assert not isinstance(recogniser.transcribe(samples), DoubtfulEnd)
+    assert not recogniser.recognise(samples).doubtful_end
 
 
 def test_an_offset_alone_has_no_words_and_hides_none(recogniser):

@@ -9,7 +9,7 @@ import pytest
 import soxr
 
 from duplex_model.cascade.tts.synthesis import Synthesiser
-from duplex_model.engine import EngineInfo, WhisperInfo
+from duplex_model.engine import EngineInfo, Recognised, WhisperInfo
 from duplex_model.errors import EngineFaultError, StartupError
 from duplex_model.fairness import CALLER, Caller
 from duplex_model.speech.whisper import Decoded
@@ -41,15 +41,15 @@ async def test_the_real_recogniser_tells_commands_from_backchannels():
 async def test_a_worker_that_fails_dies_or_is_stuck_costs_no_call_and_comes_back(monkeypatch):
     async with open_pool(None, None, replace(ENGINE, transcripts=True)) as pool:
         (worker,) = pool._workers
-        assert await pool.transcribe(None, None, True) is None
+        assert await pool.recognise(None, None, True) is None
         for fault in (signal.SIGKILL, signal.SIGSTOP):
-            assert await pool.transcribe(SILENCE, None, True) == ""
+            assert await pool.recognise(SILENCE, None, True) == Recognised()
             worker._process._process.send_signal(fault)
             with monkeypatch.context() as patch:
                 patch.setattr("duplex_server.coordinator.workers.STUCK_S", 0.1)
-                assert [await pool.transcribe(SILENCE, None, True) for _ in range(2)] == [None, None]
+                assert [await pool.recognise(SILENCE, None, True) for _ in range(2)] == [None, None]
             await worker.ready.wait()
-        assert await pool.transcribe(SILENCE, None, True) == ""
+        assert await pool.recognise(SILENCE, None, True) == Recognised()
 
 
 async def test_a_recogniser_that_cannot_be_had_stops_the_start_only_if_it_was_asked_for(tmp_path, monkeypatch, caplog):
@@ -67,12 +67,12 @@ async def test_a_recogniser_that_cannot_be_had_stops_the_start_only_if_it_was_as
 async def test_under_load_only_partials_and_transcripts_that_nobody_waits_for_are_dropped():
     pool = RecogniserPool([SpeechModels(ScriptedRecogniser("words"), delay_s=1) for _ in range(2)])
     partials = asyncio.gather(*(pool.transcribe_partial(SILENCE, None) for _ in range(20)))
-    recorded = asyncio.gather(*(pool.transcribe(SILENCE, None, False) for _ in range(20)))
-    awaited = asyncio.gather(*(pool.transcribe(SILENCE, None, True) for _ in range(20)))
+    recorded = asyncio.gather(*(pool.recognise(SILENCE, None, False) for _ in range(20)))
+    awaited = asyncio.gather(*(pool.recognise(SILENCE, None, True) for _ in range(20)))
     await asyncio.sleep(5.5)
     assert pool.wait_s == pytest.approx(5.5)
     assert [each is not None for each in await partials] == [True] * 4 + [False] * 16
-    assert (await recorded, await awaited) == (["words"] * 10 + [None] * 10, ["words"] * 20)
+    assert (await recorded, await awaited) == ([Recognised("words")] * 10 + [None] * 10, [Recognised("words")] * 20)
     assert (pool.wait_s, bool(await pool.transcribe_partial(SILENCE, None))) == (0, True)
 
 
@@ -90,7 +90,7 @@ class Broken(SpeechModels):
 @simulated
 async def test_a_worker_that_keeps_failing_loses_no_transcript_and_is_taken_out():
     pool = RecogniserPool([broken := Broken(None), SpeechModels(ScriptedRecogniser("words"))])
-    assert await asyncio.gather(*(pool.transcribe(SILENCE, None, True) for _ in range(20))) == ["words"] * 20
+    assert await asyncio.gather(*(pool.recognise(SILENCE, None, True) for _ in range(20))) == [Recognised("words")] * 20
     assert (broken.calls, pool.ready) == (3, 1)
 
 
@@ -103,7 +103,7 @@ async def test_one_keys_backlog_of_transcripts_does_not_delay_anothers():
 
     async def transcribed_at(caller):
         CALLER.set(caller)
-        await pool.transcribe(SILENCE, None, True)
+        await pool.recognise(SILENCE, None, True)
         return clock()
 
     began, callers = clock(), [*(Caller("many", str(number)) for number in range(20)), Caller("one")]
@@ -155,18 +155,18 @@ async def test_the_engines_whisper_gets_a_bounded_number_of_jobs_and_is_followed
     CALLER.set(Caller("key", "call"))
     async with open_pool(None, None, info, lambda: engines[-1]) as pool:
         partials = asyncio.gather(*(pool.transcribe_partial(tone, None) for _ in range(40)))
-        recorded = asyncio.gather(*(pool.transcribe(tone, None, False) for _ in range(100)))
+        recorded = asyncio.gather(*(pool.recognise(tone, None, False) for _ in range(100)))
         await until(lambda: len(first.callers) == 32 + 16)
         first.released.set()
         assert [each and each.words[0][0] for each in await partials] == ["one"] * 32 + [None] * 8
-        assert await recorded == ["one"] * 80 + [None] * 20
+        assert await recorded == [Recognised("one")] * 80 + [None] * 20
         assert set(first.callers) == {Caller("key", "call")}
 
         engines.append(None)
-        assert [await pool.transcribe(tone, None, True) for _ in range(4)] == [None] * 4
+        assert [await pool.recognise(tone, None, True) for _ in range(4)] == [None] * 4
         engines.append(WhisperEngine("two"))
         engines[-1].released.set()
-        assert [await pool.transcribe(tone, language, True) for language in ("xx", "en")] == [None, "two"]
+        assert [await pool.recognise(tone, language, True) for language in ("xx", "en")] == [None, Recognised("two")]
     with pytest.raises(StartupError, match="small has no language 'de'"):
         async with open_pool(None, "de", info):
             pass

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from duplex_model.cascade.engine import CascadeEngine
-from duplex_model.engine import Audio
-from duplex_model.speech.end_of_turn import DoubtfulEnd
+from duplex_model.engine import Audio, Recognised
 from duplex_server.coordinator.turn_models import TurnModelPool
 from duplex_server.protocols.openai.protocol import OpenAIProtocol
 from tests.clock import simulated
+from tests.model.cascade.stand_ins import as_recognised
 from tests.server.in_process import InProcess, ScriptedRecogniser, SpeechModels
 from tests.server.phone import QUESTION, Phone, storyteller
 from tests.server.protocols.openai.record import audio_input
@@ -67,7 +67,7 @@ def transcripts(caller):
         (0.9, "Hello.", {}, 0.35),
         (0.1, "Hello.", {}, 1.2),
         (0.9, "A coffee with a.", {}, 2),
-        (0.9, DoubtfulEnd("Can I get it?"), {}, 1.2),
+        (0.9, Recognised("Can I get it?", doubtful_end=True), {}, 1.2),
         (None, "Hello.", {}, 0.6),
         (0.9, "Hello.", {"speculate": False}, 0.35),
         (0.9, "Hello.", {"eagerness": "low"}, 2),
@@ -84,7 +84,7 @@ async def test_the_wait_follows_the_sound_the_words_and_the_settings(probability
     caller = await dial(model, engine_that_hears(words), **config)
     ended = await caller.stay(5, SPEECH) + SPEECH_S
     ((at, text),) = transcripts(caller)
-    assert (text, len(caller.replies)) == (words, 1)
+    assert (text, len(caller.replies)) == (as_recognised(words).text, 1)
     assert wait_s - 0.05 <= at - ended <= wait_s + SLACK_S
     await caller.hang_up()
 
@@ -128,6 +128,16 @@ async def test_a_full_duplex_transcript_waits_for_a_whole_number_and_is_recognis
     caller = await dial(Scripted(probability), unit_engine(), recogniser, barge_in=False)
     await caller.stay(7, np.concatenate([SPEECH, np.zeros(24_000, np.float32), SPEECH]))
     assert ([text for _, text in transcripts(caller)], recogniser.runs) == (["My number is 415-268-9372."], 2)
+    await caller.hang_up()
+
+
+@pytest.mark.parametrize(("doubtful", "turns"), [(True, 1), (False, 2)])
+@simulated
+async def test_a_full_duplex_transcript_outlasts_a_pause_after_a_doubtful_word(doubtful, turns):
+    recogniser = Scripted(Recognised("Can I get it?", doubtful), "Can I get a latte?")
+    caller = await dial(Scripted(0.9), unit_engine(), recogniser, barge_in=False)
+    await caller.stay(7, TWO_PARTS)
+    assert [text for _, text in transcripts(caller)] == ["Can I get it?", "Can I get a latte?"][-turns:]
     await caller.hang_up()
 
 

@@ -19,6 +19,7 @@ from duplex_model.engine import (
     Note,
     Notice,
     Place,
+    Recognised,
     Remove,
     Respond,
     Samples,
@@ -94,8 +95,8 @@ class HalfDuplexResponder:
     def speech_fades(self, fades: bool) -> None:
         pass
 
-    async def open_words(self) -> str:
-        return ""
+    async def open_words(self) -> Recognised:
+        return Recognised()
 
     def close_turn(self, item: str, began_s: float) -> None:
         for piece in (*self._done, *self._waiting):

@@ -23,7 +23,7 @@ from duplex_bench.suites.agent.events import receive, send
 from duplex_bench.suites.turns.pauses import Aligner, Turn
 from duplex_bench.suites.turns.recordings import Content, Recording
 from duplex_model.cascade.options import CascadeOptions
-from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Samples
+from duplex_model.engine import INPUT_RATE, OUTPUT_RATE, Recognised, Samples
 from duplex_model.resources import usable_cores
 from duplex_model.speech.activity import FRAME_SAMPLES, VoiceActivity, whole_frames
 from duplex_model.speech.end_of_turn import WAITS, ModelledEnd, chance_of_end, is_unfinished
@@ -75,12 +75,15 @@ def turns_of(recordings: Sequence[Recording], pause_ms: int, progress: Callable[
 
 
 def silences_of(
-    turn: Turn, activity: Callable[[Samples], float], score: Callable[[Samples], float], read: Callable[[Samples], str]
+    turn: Turn,
+    activity: Callable[[Samples], float],
+    score: Callable[[Samples], float],
+    read: Callable[[Samples], Recognised],
 ) -> list[Silence]:
     """Those that a server would judge. The last is the true end."""
     samples, policy = turn.with_tail(1), ModelledEnd(WAITS["medium"])
     detector, began, faded = TurnDetector(SilenceTimeout(10**9)), None, 0
-    found: list[tuple[int, float, str]] = []
+    found: list[tuple[int, float, Recognised]] = []
     lengths: list[int] = []
     for index, frame in enumerate(whole_frames(samples[:0], samples)[0]):
         cue, now = detector.step(activity(frame)), (index + 1) * FRAME_SAMPLES
@@ -94,8 +97,13 @@ def silences_of(
             lengths.append(0)
         if policy.candidate:
             lengths[-1] = max(lengths[-1], detector.silence_ms)
-    pauses = [Silence(ms, probability, words) for ms, (_, probability, words) in zip(lengths, found[:-1], strict=False)]
-    return pauses + [Silence(None, p, words, 1000 * (at - turn.end) / INPUT_RATE) for at, p, words in found[-1:]]
+    silences = [
+        Silence(ms, probability, words.text, doubtful_end=words.doubtful_end)
+        for ms, (_, probability, words) in zip(lengths, found, strict=True)
+    ]
+    if found:
+        silences[-1] = replace(silences[-1], ms=None, lag_ms=1000 * (found[-1][0] - turn.end) / INPUT_RATE)
+    return silences
 
 
 def measure(turns: Sequence[Turn], pause_ms: int, turn_model: str, progress: Callable[[str], None]) -> Ends:
@@ -103,7 +111,7 @@ def measure(turns: Sequence[Turn], pause_ms: int, turn_model: str, progress: Cal
     recogniser = Recogniser.load(CascadeOptions.asr_model, CascadeOptions.asr_language, usable_cores())
     silences: list[Silence] = []
     for number, turn in enumerate(turns, 1):
-        silences += silences_of(turn, activity.stream(), model.probability, recogniser.transcribe)
+        silences += silences_of(turn, activity.stream(), model.probability, recogniser.recognise)
         if number % 25 == 0:
             progress(f"{number} of {len(turns)} turns.")
     if not silences:
@@ -113,7 +121,10 @@ def measure(turns: Sequence[Turn], pause_ms: int, turn_model: str, progress: Cal
 
 def summarise(turn_model: str, turns: Sequence[Turn], pause_ms: int, silences: list[Silence]) -> Ends:
     waits = WAITS["medium"]
-    worded = [replace(each, probability=chance_of_end(each.probability, each.words) or 0) for each in silences]
+    worded = [
+        replace(each, probability=chance_of_end(each.probability, doubtful_end=each.doubtful_end) or 0)
+        for each in silences
+    ]
     settings = {
         TIMER: cut_offs.point(silences, lambda _: waits.timer_ms),
         MODEL: cut_offs.point(silences, lambda each: waits.choose(each.probability, False)),
