@@ -14,7 +14,8 @@ from duplex_model.hub import local_folder, naming_download
 from duplex_model.isolation import isolated
 from duplex_model.minicpmo.config import ModelConfig
 from duplex_model.minicpmo.files import FULL_SIZE, OWN_VOICE, RESTORE_FILES, fetch
-from duplex_model.minicpmo.loading.loader import Loader, open_device
+from duplex_model.minicpmo.loading.devices import open_device
+from duplex_model.minicpmo.loading.loader import Loader
 from duplex_model.minicpmo.loading.random_weights import stand_in_files
 from duplex_model.minicpmo.nn.sampling import CodeParams
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions

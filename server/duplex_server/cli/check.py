@@ -294,7 +294,7 @@ async def _compare_token2wav(options: ModelOptions, report: Report, *, loaded: b
         report.add("Token2Wav", "not compared, because the engine did not start")
         return
     from duplex_model.minicpmo.loading import reference
-    from duplex_model.minicpmo.loading.loader import open_device, token2wav_dtype
+    from duplex_model.minicpmo.loading.devices import open_device, token2wav_dtype
 
     if not reference.is_installed():
         report.add("Token2Wav", f"not compared with the reference. To do so: {reference.INSTALL}")

@@ -38,7 +38,8 @@ def why_unusable(options: ModelOptions) -> str | None:
 
 def _probe(options: ModelOptions) -> None:
     from duplex_model.minicpmo.files import FULL_SIZE
-    from duplex_model.minicpmo.loading.loader import Loader, open_device
+    from duplex_model.minicpmo.loading.devices import open_device
+    from duplex_model.minicpmo.loading.loader import Loader
 
     try:
         Loader(options, FULL_SIZE, open_device(options.device), weights=False)

@@ -77,7 +77,7 @@ async def _load(choice: EngineChoice) -> "Engine":
 
 async def _load_minicpmo(options: ModelOptions) -> "Engine":
     from duplex_model.minicpmo.engine import MiniCPMOEngine
-    from duplex_model.minicpmo.loading.loader import open_device
+    from duplex_model.minicpmo.loading.devices import open_device
     from duplex_model.synthetic.script import Scripted
 
     try:

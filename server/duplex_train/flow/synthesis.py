@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from duplex_model.errors import StartupError
 from duplex_model.hub import local_folder
 from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, fetch, token2wav_folder
+from duplex_model.minicpmo.loading.devices import open_device, token2wav_dtype
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor, fingerprint
-from duplex_model.minicpmo.loading.loader import Token2WavFiles, open_device, token2wav_dtype
 from duplex_model.minicpmo.loading.random_weights import RandomTensors
+from duplex_model.minicpmo.loading.token2wav_files import Token2WavFiles
 from duplex_model.minicpmo.model import read_default_voice
 from duplex_model.minicpmo.nn.token2wav.config import LOOKAHEAD_CODES, MAX_CALL_CODES, SILENCE_CODE
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav

@@ -18,7 +18,7 @@ from duplex_bench.results.cut_offs import Silence
 from duplex_model import hub
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError, StartupError
-from duplex_model.minicpmo.loading.loader import open_device
+from duplex_model.minicpmo.loading.devices import open_device
 from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.turn_model import TurnModel, load_turn_model

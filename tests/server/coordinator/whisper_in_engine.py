@@ -8,10 +8,10 @@ from duplex_server.engine.selection import engine_factory
 
 
 async def load(choice):
-    from duplex_model.minicpmo.loading import loader
+    from duplex_model.minicpmo.loading import budget
 
     if not Path(os.environ["NO_ROOM_FILE"]).exists():  # noqa: ASYNC240
-        loader._WHISPER_ABOVE_CALLS["cpu"] = 0
+        budget._WHISPER_ABOVE_CALLS["cpu"] = 0
     return await engine_factory(choice)()
 
 

@@ -2,15 +2,12 @@
 
 import gc
 import logging
-import math
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import psutil
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
@@ -18,123 +15,32 @@ from torch import Tensor
 
 from duplex_model.errors import StartupError
 from duplex_model.minicpmo.config import ModelConfig
-from duplex_model.minicpmo.files import FULL_SIZE, RESTORE_FILES, TOKEN2WAV, require, token2wav_folder
-from duplex_model.minicpmo.kernels import kernels_for
-from duplex_model.minicpmo.loading import quantisation, token2wav_check
+from duplex_model.minicpmo.files import RESTORE_FILES, TOKEN2WAV, token2wav_folder
+from duplex_model.minicpmo.loading import token2wav_check
 from duplex_model.minicpmo.loading.allocation import allocate
-from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors, TorchFile
+from duplex_model.minicpmo.loading.budget import MemoryBudget, working_bytes
+from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors
+from duplex_model.minicpmo.loading.devices import cache_dtype, check_triton, model_dtype, token2wav_dtype
 from duplex_model.minicpmo.loading.flow_predictor import FlowPredictor
 from duplex_model.minicpmo.loading.host import measure_host
-from duplex_model.minicpmo.loading.random_weights import RandomTensors, random_frontend
-from duplex_model.minicpmo.loading.whisper import WhisperFiles
+from duplex_model.minicpmo.loading.random_weights import RandomTensors
+from duplex_model.minicpmo.loading.token2wav_files import Token2WavFiles
+from duplex_model.minicpmo.loading.weight_forms import WeightForm, WeightForms
 from duplex_model.minicpmo.nn.networks import Networks
-from duplex_model.minicpmo.nn.token2wav.config import SILENCE_CODE, Token2WavConfig
+from duplex_model.minicpmo.nn.token2wav.config import SILENCE_CODE
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav
-from duplex_model.minicpmo.nn.weights import Manifest, Shape, Source, Weights
+from duplex_model.minicpmo.nn.weights import Shape, Source, Weights
 from duplex_model.minicpmo.options import ModelOptions
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
-from duplex_model.minicpmo.processing.voice_prompt import Frontend, VoiceFrontend
-from duplex_model.minicpmo.runtime.llm import MANY_CALLS
-from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, Host, MemoryPlan, Planner, Pools
+from duplex_model.minicpmo.processing.voice_prompt import Frontend
+from duplex_model.minicpmo.runtime.memory import GIB, Host, MemoryPlan, Planner, Pools
 from duplex_model.minicpmo.runtime.stages import Runtime
 from duplex_model.minicpmo.runtime.token2wav import Token2WavStage, token2wav_pool_bytes
-from duplex_model.options import DEFAULT_RECOGNISER
 
 logger = logging.getLogger(__name__)
 
-_META = torch.device("meta")
-_MOST_CALLS = {"cuda": 512, "cpu": 16}
-_WHISPER_ABOVE_CALLS = {"cuda": 16, "cpu": math.inf}  # up to here one CPU recogniser is enough
-_CONTEXT_BYTES = 600 << 20  # what CUDA has taken before anything is loaded
-_UNCOUNTED_BYTES = 1280 << 20  # that, and the kernels and graphs that torch's allocator does not see
+_UNCOUNTED_BYTES = 1280 << 20  # the CUDA context, and the kernels and graphs that torch's allocator does not see
 _TOKEN2WAV_BATCH = 32
-_SOME_CALLS = 16  # up to here, the largest batches of the LLM and of speech are not captured
-
-
-def _working_bytes(device: torch.device, calls: int) -> int:
-    """The CUDA context, the graphs and their activations, at full size. More calls bring larger batches.
-
-    These are an H100's figures with a margin. `allocate` deals with a GPU or a driver that needs more.
-    """
-    if device.type == "cpu":
-        return GIB // 2
-    return (
-        2400 if calls <= FEW_CALLS else 3700 if calls <= _SOME_CALLS else 4200 if calls <= MANY_CALLS else 6200
-    ) << 20
-
-
-def open_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device(name)
-    kind, _, number = name.partition(":")
-    if kind != "cuda" or not (number or "0").isdecimal():
-        raise StartupError(f"There is no device {name!r}.", "Pass --device cuda, cuda:N or cpu.")
-    index, count = int(number or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if index >= count:
-        cause = f"torch sees {count} CUDA GPUs" if torch.version.cuda else "this build of torch has no CUDA support"
-        raise StartupError(
-            f"There is no GPU {name}: {cause}.",
-            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES and install a CUDA build of torch, or pass --device cpu.",
-        )
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        raise StartupError(f"The {torch.cuda.get_device_name(index)} has no bf16.", "Use an Ampere or newer GPU.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def model_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" and options.precision == "auto" else torch.float32
-
-
-def cache_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
-    if options.kv_cache != "fp8":
-        return model_dtype(options, device)
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        cause = f"The {torch.cuda.get_device_name(device)} has no fp8."
-        raise StartupError(cause, "Leave out --kv-cache fp8, or use an Ada or newer GPU.")
-    return torch.float8_e4m3fn
-
-
-def token2wav_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
-    if options.token2wav_precision == "auto":
-        return torch.float16 if device.type == "cuda" else torch.float32
-    return torch.float16 if options.token2wav_precision == "fp16" else torch.float32
-
-
-def _check_triton(device: torch.device) -> None:
-    try:
-        kernels_for(device).rms_norm(torch.zeros(1, 2, device=device), torch.ones(2, device=device), 1.0)
-    except Exception as error:  # it builds a helper with the system's compiler, which can fail in many ways
-        raise StartupError(
-            f"Triton cannot build GPU kernels here ({type(error).__name__}: {str(error)[:200]}).",
-            "It needs a C compiler and Python's headers. On Debian or Ubuntu: apt install gcc python3-dev.",
-        ) from error
-
-
-@dataclass(frozen=True)
-class Token2WavFiles:
-    config: Token2WavConfig
-    flow: Tensors
-    hift: Tensors
-    frontend: Frontend
-
-    @classmethod
-    def open(cls, folder: Path, random: RandomTensors | None) -> "Token2WavFiles":
-        if random:
-            own = folder / "flow.yaml"
-            config = Token2WavConfig.read(own if own.is_file() else FULL_SIZE / "flow.yaml")
-            return cls(config, random, random, random_frontend(config.vocab_size, config.speaker_size))
-        flow, hift = TorchFile(folder / "flow.pt"), TorchFile(folder / "hift.pt")
-        config = Token2WavConfig.read(require(folder / "flow.yaml"), hift.shapes)
-        return cls(config, flow, hift, VoiceFrontend(folder, config.speaker_size))
-
-    def check(self) -> int:
-        """Checks the tensors' names and shapes, and returns the number of parameters."""
-        flow, hift = Manifest(), Manifest()
-        Token2Wav(Weights(flow, _META, torch.float32), Weights(hift, _META, torch.float32), self.config, steps=1)
-        self.flow.check(flow)
-        self.hift.check(hift)
-        return flow.parameters + hift.parameters
 
 
 class Loader:
@@ -154,10 +60,10 @@ class Loader:
         random = None if weights else RandomTensors(device)
         shards = None if random else Shards(folder)
         self._tensors: Tensors = shards or RandomTensors(device)
-        self._shapes = shards.shapes if shards else {}
         if options.weights:
             self._tensors = Overlay(self._tensors, Path(options.weights).expanduser())
-        network_bytes = self._select_form("none" if options.quantize == "auto" else options.quantize)
+        forms = WeightForms(options, self.config, self._tensors, shards.shapes if shards else {}, device, self.dtype)
+        self._form = forms.select("none" if options.quantize == "auto" else options.quantize)
 
         self._files = None
         if options.speech:
@@ -171,15 +77,22 @@ class Loader:
                 if weights or options.random_weights:  # otherwise the weights have yet to be downloaded
                     self.predictor.check(self._files.config, self._files.flow)
             self._token2wav_values = parameters + (self.predictor.parameters if self.predictor else 0)
-        self.planner = self._planner(network_bytes + self._token2wav_weight_bytes)
+        self._budget, self.planner = MemoryBudget(options, device), self._planner()
         if gpu and options.quantize == "auto" and options.precision == "auto":
-            self._round_until_a_call_fits()
-        self.plan = self._plan(self.planner)
-        self.whisper: WhisperFiles | None = None
-        if options.recognises and self.plan.calls > _WHISPER_ABOVE_CALLS[device.type]:
-            self._plan_whisper()
+            # Only one call counts, so a GPU that holds the unrounded model keeps it whatever --max-calls asks.
+            self._form, reason = forms.round_until_it_fits(
+                self._form, lambda form: self._budget.check_one_call(self._planner_with(form))
+            )
+            self.planner = self._planner_with(self._form)
+            if reason:
+                self.reasons["quantize"] = reason
+        self.planner, self.plan, self.whisper = self._budget.with_whisper(self.planner, self._budget.plan(self.planner))
         if gpu:
-            _check_triton(device)
+            check_triton(device)
+
+    @property
+    def quantisation(self) -> str:
+        return self._form.name
 
     @property
     def frontend(self) -> Frontend | None:
@@ -191,7 +104,7 @@ class Loader:
         if reason := self.reasons.get("quantize"):
             logger.warning(
                 "Using --quantize %s, which changes the output: `duplex-server check` shows how much. %s",
-                self._form,
+                self._form.flag,
                 reason,
             )
         logger.info("%s", self.plan)
@@ -202,11 +115,11 @@ class Loader:
         with Progress(*columns, console=Console(stderr=True)) as progress:
             title = "Making random weights" if options.random_weights else "Loading weights"
             task = progress.add_task(
-                title, total=self._parameters + len(self._token2wav_dtypes) * self._token2wav_values
+                title, total=self._form.parameters + len(self._token2wav_dtypes) * self._token2wav_values
             )
             counted = partial(_counted, partial(progress.advance, task))
             weights = Weights(counted(self._tensors), device, self.dtype)
-            networks = self._networks(weights)
+            networks = self._form.networks(weights)
             vocoders = []
             if files := self._files:
                 for dtype in self._token2wav_dtypes:
@@ -221,34 +134,6 @@ class Loader:
         plans = chain([self.plan], self.planner.fallbacks(self.plan))
         return allocate(plans, partial(self._runtime, networks, vocoders, vocabulary), device)
 
-    def _select_form(self, form: str) -> int:
-        """Sets how the LLM is loaded, checks the tensors against that, and returns the networks' size in bytes."""
-        options, manifest = self._options, Manifest()
-        self._form, fp8_cache = form, options.kv_cache == "fp8"
-        self.quantisation, rounding = quantisation.choose(form, self._shapes, self.config, fp8_cache=fp8_cache)
-        self._networks = partial(Networks, config=self.config, speech=options.speech, rounding=rounding)
-        networks = self._networks(Weights(manifest, _META, self.dtype))
-        self._tensors.check(manifest, networks.unused)
-        self._parameters = manifest.parameters
-        other_bytes = (manifest.parameters - quantisation.matrix_values(manifest)) * self.dtype.itemsize
-        return networks.llm.matrix_bytes + other_bytes - (networks.host_bytes if self._device.type == "cuda" else 0)
-
-    def _round_until_a_call_fits(self) -> None:
-        """Only one call counts, so a GPU that holds the unrounded model keeps it whatever --max-calls asks."""
-        forms = iter(quantisation.smaller_forms(self._shapes, self.config))
-        while True:
-            try:
-                self.planner.plan(self._room_bytes, 1, 1, capped=self._room_bytes < self._free_bytes)
-            except StartupError as error:
-                self.reasons.setdefault("quantize", f"Without it, {error.cause[0].lower()}{error.cause[1:]}")
-                if (form := next(forms, None)) is None:
-                    raise StartupError(f"{error.cause} That is with --quantize {self._form}.", error.fix) from None
-                self.planner = replace(
-                    self.planner, weight_bytes=self._select_form(form) + self._token2wav_weight_bytes
-                )
-            else:
-                return
-
     def _drop_untrusted(self, vocoders: list[Token2Wav]) -> None:
         """Leaves only the fp32 Token2Wav, and plans for that, if the fp16 one differs from it."""
         assert self._files
@@ -259,10 +144,9 @@ class Loader:
             self.reasons["token2wav_precision"] = reason = f"In fp16, {agreement}."
             logger.warning("Using --token2wav-precision fp32, which is slower and takes more memory. %s", reason)
             del vocoders[0]
-            network_bytes = self.planner.weight_bytes - self._token2wav_weight_bytes
             self.token2wav_dtype = torch.float32
-            self.planner = replace(self.planner, weight_bytes=network_bytes + self._token2wav_weight_bytes)
-            self.plan = self._plan(self.planner)
+            self.planner = self._planner_with(self._form)
+            self.plan = self._budget.plan(self.planner)
             logger.info("%s", self.plan)
         gc.collect()  # the comparison's stages are cycles that hold pools
 
@@ -271,21 +155,11 @@ class Loader:
         """The one that serves, and then any that repeats a chunk that overflowed."""
         return list(dict.fromkeys([self.token2wav_dtype, torch.float32]))
 
-    @property
-    def _token2wav_weight_bytes(self) -> int:
-        return self._token2wav_values * sum(dtype.itemsize for dtype in self._token2wav_dtypes)
+    def _weight_bytes(self, form: WeightForm) -> int:
+        return form.device_bytes + self._token2wav_values * sum(dtype.itemsize for dtype in self._token2wav_dtypes)
 
-    @cached_property
-    def _free_bytes(self) -> int:
-        """Before anything is loaded."""
-        if self._device.type == "cuda":
-            return torch.cuda.mem_get_info(self._device)[0] + _CONTEXT_BYTES
-        return int(psutil.virtual_memory().available)
-
-    @property
-    def _room_bytes(self) -> int:
-        cap = self._options.gpu_memory
-        return min(self._free_bytes, int(cap * GIB)) if cap else self._free_bytes
+    def _planner_with(self, form: WeightForm) -> Planner:
+        return replace(self.planner, weight_bytes=self._weight_bytes(form))
 
     def _runtime(
         self, networks: Networks, vocoders: list[Token2Wav], vocabulary: Vocabulary, plan: MemoryPlan
@@ -332,7 +206,7 @@ class Loader:
         parts = Weights(flow, device, dtype), Weights(hift, device, dtype), files.config
         return self.predictor.token2wav(*parts) if self.predictor else Token2Wav(*parts, self._options.flow_steps)
 
-    def _planner(self, weight_bytes: int) -> Planner:
+    def _planner(self) -> Planner:
         options, device, files = self._options, self._device, self._files
 
         def token2wav_bytes(pools: Pools) -> int:
@@ -350,26 +224,11 @@ class Loader:
             options.window_tokens,
             self.dtype.itemsize,
             self.cache_dtype.itemsize,
-            weight_bytes,
-            partial(_working_bytes, device),
+            self._weight_bytes(self._form),
+            partial(working_bytes, device),
             token2wav_bytes if files else None,
             host=measure_host(device, options.host_memory) if device.type == "cuda" else Host(),
         )
-
-    def _plan(self, planner: Planner) -> MemoryPlan:
-        room, most = self._room_bytes, _MOST_CALLS[self._device.type]
-        return planner.plan(room, self._options.max_calls, most, capped=room < self._free_bytes)
-
-    def _plan_whisper(self) -> None:
-        """Adds the server's recogniser, unless it would leave too little for --max-calls, or only a few calls."""
-        random = self._options.random_weights or self.config.random_weights
-        if files := WhisperFiles.open(
-            self._options.recogniser or (None if random else DEFAULT_RECOGNISER), self._device
-        ):
-            planner = replace(self.planner, whisper_bytes=files.size_bytes)
-            with suppress(StartupError):
-                if (plan := self._plan(planner)).calls > _WHISPER_ABOVE_CALLS[self._device.type]:
-                    self.planner, self.plan, self.whisper = planner, plan, files
 
 
 def _counted(advance: Callable[[int], None], source: Source) -> Source:

@@ -17,7 +17,8 @@ from duplex_model.minicpmo.files import fetch, token2wav_folder
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.loading import quantisation, token2wav_check
 from duplex_model.minicpmo.loading.checkpoint import Overlay, Shards, Tensors
-from duplex_model.minicpmo.loading.loader import Token2WavFiles, cache_dtype, model_dtype, open_device
+from duplex_model.minicpmo.loading.devices import cache_dtype, model_dtype, open_device
+from duplex_model.minicpmo.loading.token2wav_files import Token2WavFiles
 from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder
 from duplex_model.minicpmo.nn.decoder import LanguageModel
 from duplex_model.minicpmo.nn.token2wav.model import Token2Wav

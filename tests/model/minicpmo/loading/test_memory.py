@@ -21,7 +21,7 @@ from duplex_model.minicpmo import DuplexCapability, DuplexSettings, MiniCPMO, Mo
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.engine import MiniCPMOEngine
 from duplex_model.minicpmo.files import FULL_SIZE
-from duplex_model.minicpmo.loading import loader
+from duplex_model.minicpmo.loading import budget, loader
 from duplex_model.minicpmo.runtime import stages
 from duplex_model.minicpmo.runtime.memory import FEW_CALLS, GIB, PROMPT_COPY_TOKENS, TOOL_PASS_TOKENS, Host, Planner
 from tests.paths import TINY
@@ -36,7 +36,7 @@ def gpu_loader(free=H100, capability=(9, 0), **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
         patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        patch.setattr(loader, "_check_triton", lambda device: None)
+        patch.setattr(loader, "check_triton", lambda device: None)
         patch.setattr(loader, "measure_host", lambda device, allowed_gib: Host())
         return loader.Loader(ModelOptions(**options), FULL_SIZE, torch.device("cuda", 0), weights=False)
 
@@ -100,7 +100,7 @@ def test_every_window_has_room_on_the_gpu_or_the_host_and_none_is_parked_needles
     ],
 )
 def test_auto_rounds_the_weights_no_more_than_a_card_needs(free_gib, options, form, calls):
-    chosen = gpu_loader(int(free_gib * GIB) - loader._CONTEXT_BYTES, AMPERE, **options)
+    chosen = gpu_loader(int(free_gib * GIB) - budget._CONTEXT_BYTES, AMPERE, **options)
     assert (chosen.quantisation, chosen.cache_dtype) == (form, torch.bfloat16)
     assert chosen.plan.calls >= calls
     assert chosen.plan.total_bytes <= options.get("gpu_memory", free_gib) * GIB
@@ -304,4 +304,4 @@ class TestOnAGpu:
         assert "Token2Wav in fp16 agrees with fp32" in log
 
     def test_it_starts_when_the_graphs_outgrow_the_plan(self):
-        assert start_on_gpu("loader._working_bytes = lambda device, calls: 2 << 30")[1] > 0
+        assert start_on_gpu("loader.working_bytes = lambda device, calls: 2 << 30")[1] > 0

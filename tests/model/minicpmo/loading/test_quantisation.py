@@ -106,7 +106,7 @@ def test_the_plan_counts_the_rounded_weights_at_full_size():
     def weight_bytes(form):
         options = replace(ModelOptions(speech=False, max_calls=1, window_tokens=256), quantize=form)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loader.Loader, "_plan", lambda *_: None)
+            patch.setattr(loader.MemoryBudget, "plan", lambda *_: None)
             return loader.Loader(options, FULL_SIZE, torch.device("cpu"), weights=False).planner.weight_bytes
 
     values, outputs = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 36 * (3 * 4096 + 2 * 1024 + 2 * 12288)

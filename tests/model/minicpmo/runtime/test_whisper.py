@@ -11,7 +11,7 @@ import torch
 
 from duplex_model.engine import INPUT_RATE
 from duplex_model.minicpmo import ModelOptions
-from duplex_model.minicpmo.loading import loader
+from duplex_model.minicpmo.loading import budget, loader
 from duplex_model.minicpmo.loading import whisper as loading
 from duplex_model.minicpmo.loading.random_weights import RandomTensors
 from duplex_model.minicpmo.loading.whisper import WhisperFiles
@@ -156,7 +156,7 @@ async def test_a_partial_transcript_passes_a_backlog_and_a_cancelled_request_fre
 def test_only_a_server_with_many_calls_and_room_plans_for_it(monkeypatch, small, caplog):
     options = ModelOptions(str(TINY), "cpu", speech=False, max_calls=5, recognises=True, recogniser="a/b")
     monkeypatch.setattr(whisper_files, "converted", lambda model: small)
-    monkeypatch.setitem(loader._WHISPER_ABOVE_CALLS, "cpu", 4)
+    monkeypatch.setitem(budget._WHISPER_ABOVE_CALLS, "cpu", 4)
 
     def planned(**changes):
         loaded = loader.Loader(replace(options, **changes), TINY, CPU)
