@@ -1,11 +1,11 @@
+import { EventReader } from "./event-reader.js";
 import { History } from "./history.js";
-import { Jitter } from "./jitter.js";
 import { fitsSubprotocol, isKey, requestToken } from "./keys.js";
 import { Link } from "./link.js";
-import { bestFormats, OpusEncoder, OrderedDecoder, PACKET_MS } from "./opus.js";
+import { bestFormats, OpusEncoder, PACKET_MS } from "./opus.js";
 import { PeerLink } from "./peer-link.js";
 import { INPUT_RATE } from "./rates.js";
-import { fromBase64, fromPcm16, IMAGE, OPUS, PCM16, toBase64, toPcm16 } from "./wire.js";
+import { IMAGE, OPUS, PCM16, toBase64, toPcm16 } from "./wire.js";
 
 /** @import { ClientEvent, Extensions, Options } from "./index.js" */
 /** @import { Message } from "./link.js" */
@@ -41,12 +41,8 @@ export class RealtimeClient {
   #granted = {};
   /** @type {OpusEncoder | undefined} */
   #encoder;
-  #ordered = new OrderedDecoder((event) => this.#emit(event));
-  #jitter = new Jitter();
+  #reader = new EventReader((event) => this.#emit(event));
   #stalledSamples = 0;
-  #reply = 0;
-  #inReply = false;
-  #flushedReply = 0;
   #played = { reply: 0, ms: 0 };
 
   /**
@@ -68,7 +64,7 @@ export class RealtimeClient {
     /** @type {import("./link.js").LinkListener} */
     const listener = {
       onMessage: (message) => this.#receive(message),
-      onUnreadable: () => this.#warnUnreadable(),
+      onUnreadable: () => this.#reader.warnUnreadable(),
       onConnection: (connected) => this.#noteConnection(connected),
       onLost: (code) => this.#fail(code),
     };
@@ -205,15 +201,15 @@ export class RealtimeClient {
 
   /** Stops the latest reply. Its `flush` event comes at once. */
   interrupt() {
-    const reply = this.#reply;
-    if (this.#state !== "live" || reply <= this.#flushedReply) return;
+    const reply = this.#reader.stoppableReply;
+    if (this.#state !== "live" || !reply) return;
     if (this.#granted.playback) {
       const played = this.#played.reply === reply ? { played_ms: this.#played.ms } : {};
       this.#link.send({ type: "response.cancel", reply: reply % REPLY_MODULUS, ...played });
     } else {
       this.#append({ force_listen: true });
     }
-    this.#flush(reply);
+    this.#reader.flush(reply);
   }
 
   pause() {
@@ -310,61 +306,23 @@ export class RealtimeClient {
 
   /** @param {Message} message */
   #receive(message) {
-    const ordered = this.#ordered;
+    const reader = this.#reader;
     switch (message.type) {
       case "session.queued":
       case "session.queue_update":
         this.#queued = true;
-        return ordered.pass({ type: "queued", position: message.position });
+        return reader.pass({ type: "queued", position: message.position });
       case "session.queue_done":
         if (this.#payload) this.#link.send({ type: "session.init", payload: this.#payload });
         this.#payload = null;
-        return this.#queued ? ordered.pass({ type: "admitted" }) : undefined;
+        return this.#queued ? reader.pass({ type: "admitted" }) : undefined;
       case "session.created":
         return this.#begin(message);
-      case "frame":
-        return this.#receiveFrame(message);
-      case "response.output.delta":
-        if ("chunk_index" in message) this.#jitter.add(transitMs(message));
-        return this.#receiveDelta(message);
-      case "input.transcript":
-        return this.#receiveTranscript(message);
-      case "response.tool_call":
-        return ordered.pass({
-          type: "tool_call",
-          id: message.tool_call_id,
-          name: message.name,
-          arguments: message.arguments,
-        });
-      case "playback.lead": {
-        const ms = message.lead_ms + this.#jitter.allowanceMs(transitMs(message));
-        return ordered.pass({ type: "lead", reply: this.#unwrap(message.reply), ms });
-      }
-      case "playback.duck":
-        return ordered.pass({ type: "duck", reply: this.#unwrap(message.reply) });
-      case "playback.unduck":
-        return ordered.pass({ type: "unduck", reply: this.#unwrap(message.reply) });
-      case "playback.buffered":
-        return ordered.pass({ type: "buffered", reply: this.#enter(message.reply), ms: message.audio_ms });
-      case "playback.progress": {
-        const { reply, played_ms: ms, playing } = message;
-        return ordered.pass({ type: "played", reply: this.#unwrap(reply), ms, playing });
-      }
-      case "playback.flush":
-        return this.#flush(this.#unwrap(message.reply));
-      case "response.truncated":
-        return ordered.pass({
-          type: "truncated",
-          reply: this.#unwrap(message.reply),
-          text: message.text ?? "",
-        });
       case "session.paused":
       case "session.unpaused":
         this.#paused = message.type === "session.paused";
         this.#sendTrack("video");
-        return ordered.pass({ type: this.#paused ? "paused" : "unpaused" });
-      case "session.warning":
-        return ordered.pass({ type: "warning", code: message.code, message: message.message });
+        return reader.pass({ type: this.#paused ? "paused" : "unpaused" });
       case "error":
         return this.#fail(
           message.error?.code ?? "session_failed",
@@ -373,6 +331,8 @@ export class RealtimeClient {
         );
       case "session.closed":
         return this.#fail(message.reason);
+      default:
+        return reader.read(message);
     }
   }
 
@@ -381,6 +341,7 @@ export class RealtimeClient {
     if (this.#state !== "connecting") return;
     this.#state = "live";
     this.#granted = extensions ?? {};
+    this.#reader.decodesOpus = this.#granted.audio?.output === "opus";
     const link = this.#link;
     if (link instanceof Link && this.#granted.audio?.input === "opus") {
       this.#encoder = new OpusEncoder((packet) => link.sendFrame(OPUS, packet, { audioMs: PACKET_MS }));
@@ -397,101 +358,11 @@ export class RealtimeClient {
     });
   }
 
-  /** @param {Message} transcript */
-  #receiveTranscript({ item_id: item, text, before }) {
-    const reply = before?.response_id && this.#unwrap(before.reply);
-    const place = before && { before: { reply, text: before.text } };
-    this.#ordered.pass({ type: "transcript", item, text: text ?? "", ...place });
-  }
-
-  /** @param {Message} frame */
-  #receiveFrame({ kind, reply, body }) {
-    // A flushed reply's packets are decoded too, since each packet builds on the one before.
-    if (kind === OPUS && this.#granted.audio?.output === "opus")
-      this.#ordered.decode(this.#enter(reply), body);
-    else if (kind === PCM16) this.#receiveSound(reply, () => fromPcm16(body));
-    else this.#warnUnreadable();
-  }
-
-  /** @param {Message} delta */
-  #receiveDelta({
-    kind,
-    text,
-    audio,
-    reply,
-    metrics,
-    incomplete,
-    before,
-    chunk_index: unit = null,
-    chunk_usage: first,
-  }) {
-    if (kind === "text" && text) {
-      const place = before && { before: { text: before.text } };
-      this.#ordered.pass({ type: "text", reply: this.#enter(reply), text, ...place });
-    } else if (kind === "audio") this.#receiveSound(reply, () => new Float32Array(fromBase64(audio)));
-    // Any listen will do: other servers of this protocol do not mark the one that ends a turn.
-    else if (kind === "listen") this.#endReply(incomplete === true);
-    if (metrics && first) this.#ordered.pass({ type: "metrics", unit, metrics });
-  }
-
-  /**
-   * @param {number | null | undefined} reply
-   * @param {() => Float32Array} read
-   */
-  #receiveSound(reply, read) {
-    let samples;
-    try {
-      samples = read();
-    } catch {
-      return this.#warnUnreadable();
-    }
-    this.#ordered.pass({ type: "audio", reply: this.#enter(reply), samples });
-  }
-
-  /** @param {number | null | undefined} wireReply of some text or sound; a server without extensions has none */
-  #enter(wireReply) {
-    const reply = this.#unwrap(wireReply ?? this.#reply + (this.#inReply ? 0 : 1));
-    if (reply > this.#reply) {
-      this.#endReply();
-      this.#reply = reply;
-      this.#inReply = true;
-    }
-    return reply;
-  }
-
-  /** @param {number} wireReply becomes the nearest number that does not wrap */
-  #unwrap(wireReply) {
-    return this.#reply + (((wireReply - this.#reply) << 16) >> 16);
-  }
-
-  #endReply(incomplete = false) {
-    if (!this.#inReply) return;
-    this.#inReply = false;
-    this.#ordered.pass({ type: "reply_end", reply: this.#reply, incomplete });
-  }
-
-  /** @param {number} reply whose flush overtakes the decoder, since all that it overtakes is dropped */
-  #flush(reply) {
-    if (reply <= this.#flushedReply) return;
-    this.#flushedReply = reply;
-    this.#emit({ type: "flush", reply });
-  }
-
   /** @param {ClientEvent} event */
   #emit(event) {
-    const flushed = "reply" in event && event.reply <= this.#flushedReply;
-    if (this.#state === "closed" || (flushed && ["text", "audio", "buffered", "duck"].includes(event.type)))
-      return;
+    if (this.#state === "closed") return;
     this.#history.follow(event);
     this.#onEvent(event);
-  }
-
-  #warnUnreadable() {
-    this.#emit({
-      type: "warning",
-      code: "bad_event",
-      message: "A message from the server could not be read.",
-    });
   }
 
   /**
@@ -500,7 +371,7 @@ export class RealtimeClient {
    * @param {unknown} [retryAfterS]
    */
   #fail(code, message = "", retryAfterS) {
-    this.#ordered.reset();
+    this.#reader.reset();
     if (this.#state === "closed") return;
     this.#shut();
     const hint = typeof retryAfterS === "number" ? { retry_after_s: retryAfterS } : {};
@@ -511,11 +382,6 @@ export class RealtimeClient {
     this.#state = "closed";
     this.#link.close();
     this.#encoder?.close();
-    this.#ordered.reset();
+    this.#reader.reset();
   }
-}
-
-/** @param {Message} message without its time of sending gives NaN, which `Jitter` ignores */
-function transitMs(message) {
-  return performance.now() - 1000 * message.server_send_ts;
 }
