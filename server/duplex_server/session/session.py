@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from duplex_model.cascade.options import HOW_TO_GET_TOOLS
@@ -24,7 +23,6 @@ from duplex_model.engine import (
     Interrupt,
     Note,
     Notice,
-    Recognised,
     ReplyChunk,
     Respond,
     Text,
@@ -89,6 +87,7 @@ from duplex_server.session.out_of_band import OutOfBandResponses
 from duplex_server.session.outage import Outage
 from duplex_server.session.pacer import Pacer
 from duplex_server.session.preset import for_client, for_engine, from_caller
+from duplex_server.session.recognition import Recognition
 from duplex_server.session.sidebands import Sidebands
 from duplex_server.session.silence import SilenceWatch
 from duplex_server.session.task_scope import TaskScope
@@ -109,7 +108,6 @@ from duplex_server.turn_taking.controller import (
 )
 from duplex_server.turn_taking.overlap import PartialRequest
 from duplex_server.turn_taking.tracker import Utterance
-from duplex_server.turn_taking.verdicts import Verdicts
 
 _NO_TOOLS = Notice("unsupported", f"This engine cannot call tools. {HOW_TO_GET_TOOLS}")
 _NO_TRANSCRIPTS = Notice("unsupported", "This server has no recogniser, and gives no transcripts.")
@@ -129,7 +127,7 @@ class Session:
 
     _engine: EngineInfo
     _turns: TurnController  # once there is a conversation
-    _verdicts: Verdicts  # likewise
+    _recognition: Recognition  # likewise
     _latency: LatencyObserver  # likewise
 
     def __init__(
@@ -152,8 +150,6 @@ class Session:
         self._started = False
         self._chat: ChatHandler | None = None
         self._conversation: Conversation | None = None
-        self._language: str | None = None
-        self._transcriber: transcriber.Transcriber | None = None
         self._tool_pass: ToolPass | None = None
         self._runs_tool_pass = False  # from when the call first has tools
         self._recorder: Observer | None = None
@@ -179,7 +175,7 @@ class Session:
                     await self._conversation.close()
                     self._conversation = None
                     await self._writer.send_edits(self._send_edit, self._observe)  # for the recording
-                    await self._transcript.finish(end.cause, self._turns.playback, self._language)
+                    await self._transcript.finish(end.cause, self._turns.playback, self._recognition.language)
                 usage = self._chat.usage if self._chat else self._usage
                 self._observe(ended := Ended(end.cause, str(end), usage, end.retry_after_s))
                 self._observers = []  # some refer back to the session
@@ -421,15 +417,10 @@ class Session:
     async def _open_conversation(self, start: Start) -> list[Notice]:
         """Raises `BadInputError`."""
         context, options, engine = self._context, start.options, self._engine
-        settings, recogniser = TurnSettings.parse(options.settings), context.recogniser
-        if recogniser and (language := settings.language) not in (None, "auto", *recogniser.languages):
-            raise BadInputError(f"The recogniser has no language {str(language)[:16]!r}. Give a code such as en or zh.")
-        self._language = settings.language
-        models = {"has_recogniser": recogniser is not None, "has_turn_model": context.turn_model is not None}
+        settings = TurnSettings.parse(options.settings)
+        models = {"has_recogniser": context.recogniser is not None, "has_turn_model": context.turn_model is not None}
         self._turns = TurnController(start, settings, engine, context.audio_models, self._clock, **models)
-        self._verdicts = Verdicts(context.coordinator.end_of_turn_probability, engine_has_words=engine.transcripts)
-        if context.turn_model:
-            self.spawn(self._verdicts.run())
+        self._recognition = Recognition(context, self._tasks, engine, self._turns.tracker, settings.language)
         if start.only_transcribes:
             self._conversation = transcriber.NoConversation()
         else:
@@ -452,7 +443,7 @@ class Session:
             )
             self._observers.append(self._recorder)
             self._transcribe(awaited=False)
-        self._transcript.has_all_speech = engine.transcripts or self._transcriber is not None
+        self._transcript.has_all_speech = engine.transcripts or self._recognition.transcriber is not None
         return notices
 
     def _start_observers(self, start: Start, options: CallOptions) -> None:
@@ -478,19 +469,11 @@ class Session:
         if not tools or not self._tool_pass or self._runs_tool_pass:
             return []
         self._runs_tool_pass, transcribed = True, self._transcribe(awaited=True)
-        self.spawn(self._tool_pass.run(self.send, self._transcriber))
+        self.spawn(self._tool_pass.run(self.send, self._recognition.transcriber))
         return [] if transcribed else [_ONLY_TYPED_TOOLS]
 
     def _transcribe(self, *, awaited: bool) -> bool:
-        """Returns whether the call has transcripts from now on."""
-        if self._engine.transcripts or not self._context.recogniser:
-            return self._engine.transcripts
-        if not self._transcriber:
-            self._transcriber = transcriber.Transcriber(self._context.coordinator, self._language)
-            self._turns.tracker.emits_utterances = True
-            self.spawn(self._transcriber.run(self._send_transcript))
-        self._transcriber.awaited |= awaited
-        return True
+        return self._recognition.transcribe(self._send_transcript, awaited=awaited)
 
     # Turn-taking
 
@@ -504,15 +487,13 @@ class Session:
                 case PartialRequest():
                     self.spawn(self._recognise_overlap(action))
                 case Utterance():
-                    assert self._transcriber
-                    await self._transcriber.add(action, self._writer.item_of(action))
+                    assert self._recognition.transcriber
+                    await self._recognition.transcriber.add(action, self._writer.item_of(action))
                 case CandidateEnd():
-                    speech = self._turns.tracker.open_utterance
-                    recognise = partial(self._transcriber.words_so_far, speech) if self._transcriber else None
-                    for question in self._verdicts.ask(action, recognise):
+                    for question in self._recognition.judge(action):
                         await self._conversation.send(question)
                 case AwaitVerdict(seconds):
-                    await self._verdicts.wait(seconds)
+                    await self._recognition.verdicts.wait(seconds)
                 case _:
                     await self._writer.send_edits(self._send_edit, self._send_soon)
                     if isinstance(action, EndOfTurn):
@@ -529,9 +510,7 @@ class Session:
             self._recorder.on_request(edit)
 
     async def _recognise_overlap(self, request: PartialRequest) -> None:
-        pool, given = self._context.coordinator, (request.samples, self._language)
-        words = await (pool.recognise(*given, False) if request.thorough else pool.transcribe_partial(*given))
-        await self._perform(self._turns.on_partial(request, words.text if isinstance(words, Recognised) else words))
+        await self._perform(self._turns.on_partial(request, await self._recognition.words_of(request)))
 
     def _expect_audio(self, within_s: float | None) -> None:
         if self._audio_timer:
@@ -596,7 +575,7 @@ class Session:
                 if self._pacer:
                     await self._pacer.wait_for_room()
             elif isinstance(output, Words):
-                self._verdicts.on_words(output)
+                self._recognition.verdicts.on_words(output)
             else:
                 await self.send(output)
         raise EndOfCallError(Cause.HUNG_UP)
@@ -608,7 +587,7 @@ class Session:
             self._queue(Lead(unit.chunk.reply, lead_ms, self._turns.playback.queued_ms))
 
     async def _send_transcript(self, event: Transcript | Notice) -> None:
-        if self._transcriber and self._transcriber.awaited:
+        if self._recognition.is_awaited:
             await self.send(event)
         else:
             self._writer.on_event(event)
