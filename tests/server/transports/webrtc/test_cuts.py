@@ -2,13 +2,17 @@
 
 import asyncio
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from duplex_model.engine import Audio, AudioStalled, Note
 from duplex_server.transports.webrtc.ice import UdpAddress
 from duplex_server.transports.webrtc.peer import Offer, Peer
 from tests.clock import simulated
 from tests.server.backend.calls import PROTOCOLS, claims, site
+from tests.server.fakes import FakeEngine
 from tests.server.history.calls import WORD
 from tests.server.transports.webrtc.caller import caller_with
 from tests.serving import until
@@ -76,6 +80,24 @@ async def test_a_client_that_commits_its_own_turns_keeps_their_audio():
         caller.send("input_audio_buffer.commit")
         await caller.ask()
         assert heard(here)[-2:] == ["spoken1", "spoken2"]
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+@simulated
+async def test_a_full_duplex_model_is_told_to_ask_again_and_does_not_hear_the_rest(kind):
+    engine = FakeEngine()
+    engine.info = replace(engine.info, whole_units=True, transcripts=False)
+    async with site() as here:
+        here.server.in_process.use_engine(engine)
+        caller = await here.call(kind)
+        await caller.say(1)
+        await stall(caller, 4)
+        caller.send("input.lost")
+        await caller.say(2, 1)
+        received = engine.conversations[0].received
+        (at,) = [at for at, item in enumerate(received) if isinstance(item, Note)]
+        assert (AudioStalled() in received[:at], received[at].role, caller.of("error")) == (True, "system", [])
+        assert not np.concatenate([item.samples for item in received[at:] if isinstance(item, Audio)]).any()
 
 
 async def test_a_peer_tells_a_cut_from_a_microphone_that_has_stopped():
