@@ -26,6 +26,8 @@ _MOST_GROWTH = 2
 _LEAST_CALLS = 2  # so that one caller's own trouble keeps nobody out
 _LIGHT_LOAD = 0.6  # below this, the engine's initial calls are admitted at once
 
+_Call = tuple[str, str]  # its key's name and its id. Where keys have no names, each call counts as a key
+
 
 class OverloadControl:
     def __init__(self, engine: EngineInfo) -> None:
@@ -35,8 +37,8 @@ class OverloadControl:
         self.ratios: dict[str, float] = {}  # each signal against its ceiling
         window_s = _TURNS_WINDOW_S if engine.turn_based else _UNITS_WINDOW_S
         self._calls: deque[int] = deque([0], maxlen=window_s + 1)
-        self._seconds: deque[dict[str, dict[str, float]]] = deque(maxlen=window_s)
-        self._worst: defaultdict[str, dict[str, float]] = defaultdict(dict)  # in this second, by signal and call
+        self._seconds: deque[dict[str, dict[_Call, float]]] = deque(maxlen=window_s)
+        self._worst: defaultdict[str, dict[_Call, float]] = defaultdict(dict)  # in this second, by signal
         self._busy: deque[tuple[float, float]] = deque(maxlen=window_s)
         self._reply_lags_s: deque[float] = deque(maxlen=100)
 
@@ -45,9 +47,9 @@ class OverloadControl:
             return
         if timing.kind == "reply":
             self._reply_lags_s.append(timing.lag_s)
-            self._note("reply_delay", timing.call_id, (timing.lag_s - min(self._reply_lags_s)) / REPLY_WAIT_S)
+            self._note("reply_delay", timing, (timing.lag_s - min(self._reply_lags_s)) / REPLY_WAIT_S)
         else:
-            self._note("unit_lag", timing.call_id, timing.lag_s / UNIT_LAG_S)
+            self._note("unit_lag", timing, timing.lag_s / UNIT_LAG_S)
 
     def update(self, calls: int, vitals: Mapping[str, float], transcript_wait_s: float) -> None:
         self._calls.append(calls)
@@ -70,14 +72,21 @@ class OverloadControl:
         self.limit = min(max(limit, least), self._slots)
         self.overloaded = max(delays.values()) >= 1 or self.limit <= steady_calls < self._slots
 
-    def _note(self, signal: str, call_id: str, ratio: float) -> None:
-        self._worst[signal][call_id] = max(ratio, self._worst[signal].get(call_id, 0))
+    def _note(self, signal: str, timing: Timing, ratio: float) -> None:
+        call = timing.key or timing.call_id, timing.call_id
+        self._worst[signal][call] = max(ratio, self._worst[signal].get(call, 0))
 
     def _upper_quartile(self, signal: str) -> float:
-        """The ratio that a quarter of the calls, and at least two, have reached. One may be late by its own doing."""
-        worst: dict[str, float] = {}
+        """The ratio that a quarter of the calls, and at least two, have reached. One may be late by its own doing.
+
+        So may those of one key. Unless they are most of the calls, another key's must have reached it too.
+        """
+        worst: dict[_Call, float] = {}
         for second in self._seconds:
-            for call_id, ratio in second.get(signal, {}).items():
-                worst[call_id] = max(ratio, worst.get(call_id, 0))
-        rank = max(2, math.ceil(self._calls[-1] / 4))
-        return sorted(worst.values())[-rank] if len(worst) >= rank else 0
+            for call, ratio in second.get(signal, {}).items():
+                worst[call] = max(ratio, worst.get(call, 0))
+        if len(worst) < (rank := max(2, math.ceil(self._calls[-1] / 4))):
+            return 0
+        quartile, (slowest_key, _) = sorted(worst.values())[-rank], max(worst, key=worst.__getitem__)
+        others = [ratio for (key, _), ratio in worst.items() if key != slowest_key]
+        return min(quartile, max(others)) if 2 * len(others) >= len(worst) else quartile

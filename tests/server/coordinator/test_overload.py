@@ -130,3 +130,13 @@ def test_each_signal_stops_admission(engine, calls, load, signal):
 )
 def test_what_more_calls_would_not_worsen_keeps_nobody_out(engine, calls, load):
     assert settle(engine, calls, **load).limit > calls
+
+
+@pytest.mark.parametrize(("slow_keys", "overloaded"), [("aa", False), ("aaa", True), ("ac", True), (["", ""], True)])
+def test_one_keys_slow_calls_keep_nobody_out_unless_they_are_most_of_the_calls(slow_keys, overloaded):
+    control, calls = OverloadControl(UNITS), [("b", 0.1), ("b", 0.1), *((key, 2) for key in slow_keys)]
+    for _ in range(20):
+        for number, (key, lag_s) in enumerate(calls):
+            control.on_timing(Timing(f"call {number}", "speak", lag_s, {}, key))
+        control.update(len(calls), {}, 0)
+    assert (control.overloaded, control.limit > len(calls)) == (overloaded, not overloaded)
