@@ -18,8 +18,8 @@ class Kernels(Protocol):
 
     def add_product(self, total: Tensor, x: Tensor, weight: Matrix) -> None: ...
 
-    def rotate_and_store(
-        self, qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, writes: Tensor
+    def self_attend(
+        self, qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, layout: Layout
     ) -> Tensor: ...
 
     def attend(self, queries: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...

@@ -22,3 +22,4 @@ class Layout:
     writes: Tensor  # [rows] int64: the slot that takes each row's key and value
     causal: bool = False
     splits: int = 1  # how many programs share a tile's keys; more than one pays when tiles are few and keys many
+    steps: bool = False  # tile i is row i alone, or padding

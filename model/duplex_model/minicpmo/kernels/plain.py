@@ -76,3 +76,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         attended = functional.scaled_dot_product_attention(tile[None], key[None], value[None], mask, enable_gqa=True)
         result[first_row : first_row + rows] = attended[0].transpose(0, 1)
     return result
+
+
+def self_attend(qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    return attend(rotate_and_store(qkv, norms, eps, rope, cache, layout.writes), cache, layout)

@@ -84,8 +84,8 @@ class Decoder:
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = kernels.normed_product(x, layer.attention_norm, eps, layer.qkv, gated=False)
             qkv = qkv.view(len(x), -1, self.config.head_size)
-            queries = kernels.rotate_and_store(qkv, layer.head_norms, eps, rope, cache, layout.writes)
-            kernels.add_product(x, kernels.attend(queries, cache, layout).flatten(1), layer.out)
+            attended = kernels.self_attend(qkv, layer.head_norms, eps, rope, cache, layout)
+            kernels.add_product(x, attended.flatten(1), layer.out)
             kernels.add_product(
                 x, kernels.normed_product(x, layer.mlp_norm, eps, layer.gate_up, gated=True), layer.down
             )

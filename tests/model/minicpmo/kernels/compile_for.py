@@ -12,7 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from duplex_model.minicpmo.kernels import fused
-from duplex_model.minicpmo.kernels.fused import attention, codes, products
+from duplex_model.minicpmo.kernels.fused import attention, codes, pages, products
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.kernels.matrix import quantise
 from duplex_model.minicpmo.kernels.token2wav import fused as token2wav
@@ -33,7 +33,7 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
 
 
 JITFunction.run = compile_only
-MODULES = attention, codes, products, token2wav
+MODULES = attention, codes, pages, products, token2wav
 for module in MODULES:
     module.launch = lambda _: {"early": TARGET.arch >= 90}
 
@@ -53,11 +53,16 @@ for heads, key_heads, size, dtype in caches + [(32, 8, 128, torch.float8_e4m3fn)
     qkv = zeros(5, heads + 2 * key_heads, size, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
     queries = fused.rotate_and_store(qkv, None, 1e-6, zeros(1, size, dtype=torch.float32), cache, writes)
     fused.attend(queries, cache, Layout(slots=index, tiles=index[None], writes=writes, causal=True, splits=4))
+step = Layout(index, index[None], writes, causal=True, splits=4, steps=True)
+fused.self_attend(zeros(1, 36, 64), None, 1e-6, zeros(1, 64, dtype=torch.float32), zeros(2, 2, 12, 64), step)
+for to_host in (False, True):
+    pages.move_pages(zeros(36, 2, 512, dtype=torch.int64), zeros(1, 2, dtype=torch.int64), to_host=to_host)
 x, norm = zeros(1, 2, 2, 512, dtype=torch.float16), Norm(*zeros(2, 512, dtype=torch.float32), 1e-5)
 token2wav.add_norm(x.float(), x, None, norm)
 token2wav.norm_mish_windows(x, norm, History(x.float(), x.float(), writes))
 token2wav.norm_and_store(zeros(1, 2, 3, 8, 64, dtype=x.dtype), norm, x, writes)
 token2wav.snake(x[0], None, None, norm.weight, writes)
+token2wav.leaky_sum([x[0]] * 6, norm.weight, 1 / 3, 0.1, writes)
 one = zeros(1, dtype=torch.float32)
 codes.draw_code(zeros(1, 6562), one, one, writes[None], 16, one, one, writes)
 launched = set(re.findall(r"(\w+)\[\(", "".join(map(inspect.getsource, MODULES))))

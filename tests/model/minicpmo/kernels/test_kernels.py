@@ -86,6 +86,48 @@ def test_rotation_and_storing(case, normed):
     agree(cache, exact)
 
 
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("lengths", [[1], [131, 2], [65, 0, 400]])
+def test_steps_of_the_speech_decoder(case, lengths, splits):
+    fused, (_, heads, size), random, agree = case
+    qkv, cache = random(len(lengths), 3 * heads, size), random(500, 2, heads, size)
+    cache[0], angles = torch.nan, random(len(lengths), size // 2).float()
+    slots = torch.from_numpy(np.random.default_rng(0).permutation(np.arange(1, 500, dtype=np.int32)))
+    ends, real = np.cumsum(lengths), np.flatnonzero(lengths)
+    tiles = [
+        (row, count > 0, end - count, count or 9) for row, (count, end) in enumerate(zip(lengths, ends, strict=True))
+    ]
+    writes = slots[ends - 1].long() * torch.tensor(lengths).bool()
+    tensors = (each.to(cache.device) for each in (slots, torch.tensor(tiles, dtype=torch.int32), writes))
+    layout, rope = Layout(*tensors, causal=True, splits=splits, steps=True), torch.cat([angles.cos(), angles.sin()], 1)
+    exact = cache.to(torch.float32, copy=True)
+    wanted = plain.self_attend(qkv.float(), None, 1e-6, rope, exact, layout)
+    agree(fused.self_attend(qkv, None, 1e-6, rope, cache, layout)[real], wanted[real])
+    agree(cache[1:], exact[1:])
+
+
+@pytest.mark.parametrize("words", [3, 1500])
+def test_pages_move_to_their_addresses_and_back(case, words):
+    from duplex_model.minicpmo.kernels.fused.pages import move_pages
+
+    _, _, random, _ = case
+    data = random(3, 9, words).float().view(torch.int32)
+    host = torch.zeros(7, 3, words, dtype=data.dtype, pin_memory=data.is_cuda)
+    places, slots, before = [6, 0, 2, 3, 5], [4, 8, 1, 2, 7], data.clone()
+
+    def table(slots):
+        return torch.tensor(
+            [(host[place].data_ptr(), slot) for place, slot in zip(places, slots, strict=True)], device=data.device
+        )
+
+    move_pages(data, table(slots), to_host=True)
+    move_pages(data, table(slots[::-1]), to_host=False)
+    assert torch.equal(data[:, slots[::-1]], before[:, slots])
+    assert torch.equal(data[:, [0, 3, 5, 6]], before[:, [0, 3, 5, 6]])
+    assert torch.equal(host[places], before[:, slots].transpose(0, 1).cpu())
+    assert not host[[1, 4]].any()
+
+
 @pytest.mark.parametrize("rows", [1, 2, 3])
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_product_after_a_norm(case, gated, rows):

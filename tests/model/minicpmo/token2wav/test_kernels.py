@@ -93,3 +93,14 @@ def test_snake(agree, device, dtype, addends, channels):
         return x.nan_to_num(), result
 
     agree(case)
+
+
+@pytest.mark.parametrize(("parts", "scale", "slope"), [(3, 1, 1), (6, 1 / 3, 0.1)])
+@pytest.mark.parametrize("channels", [6, 256])
+def test_leaky_sum(agree, device, dtype, parts, scale, slope, channels):
+    def case(kernels, random):
+        x = random(parts, 3, 9, channels).to(dtype)
+        x[0, 1, 2:] = torch.nan
+        return kernels.leaky_sum(x.unbind(), random(channels), scale, slope, torch.tensor([9, 2, 5], device=device))
+
+    agree(case)

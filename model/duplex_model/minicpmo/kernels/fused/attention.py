@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from duplex_model.minicpmo.kernels.fused.launch import await_inputs, launch
+from duplex_model.minicpmo.kernels.fused.launch import FEW_ROWS, await_inputs, launch, start_next
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 
 _STEP_ROWS = 16
+_STEP_KEYS = 64
 
 
 @triton.jit(do_not_specialize=["writes"])
@@ -129,8 +130,10 @@ def _attend(
 
 @triton.jit
 def _merge(
-    parts, log_sums, out, splits: tl.constexpr, size: tl.constexpr, block_size: tl.constexpr, early: tl.constexpr
-):
+    parts, log_sums, out,
+    splits: tl.constexpr, size: tl.constexpr, block_size: tl.constexpr, few_rows: tl.constexpr, early: tl.constexpr,
+):  # fmt: skip
+    start_next(early and few_rows)
     await_inputs(early)
     part = tl.program_id(0) * splits + tl.arange(0, splits)
     column = tl.arange(0, block_size)
@@ -151,11 +154,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     block_size = max(16, triton.next_power_of_2(size))  # the least that a matrix instruction takes
     # The slots and then their pages load some blocks ahead. These sizes let that fit the smallest shared memory.
     block_keys = 16 if queries.element_size() > 2 else 32 if block_size * cache.element_size() > 128 else 64
-    out = parts = queries.new_empty(rows, heads, size)
-    log_sums = None
-    if splits > 1:
-        parts = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
-        log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
+    parts, log_sums = _new_parts(queries, heads, splits)
     # Over an 8-bit cache the arithmetic takes longer than the loads, so decode steps get a smaller block.
     group, blocks = heads // key_heads, [0, TILE_ROWS]
     if cache.element_size() == 1 and layout.causal:
@@ -167,6 +166,89 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
             key_heads, group, size, layout.causal,
             fewer_rows, block_rows, block_keys, block_size, num_stages=5, **launch(cache.device),
         )  # fmt: skip
-    if splits > 1:
-        _merge[(rows * heads,)](parts, log_sums, out, splits, size, block_size, num_warps=1, **launch(cache.device))
+    return _merged(parts, log_sums, queries.dtype)
+
+
+@triton.jit
+def _load_pages(cache, slots, position, count, head, column, heads: tl.constexpr, size: tl.constexpr):
+    slot = tl.load(slots + position, position < count, 0).to(tl.int64)
+    page, present = cache + (slot * 2 * heads + head) * size + column, (position < count) & (column < size)
+    return tl.load(page, present, 0.0), tl.load(page + heads * size, present, 0.0)
+
+
+@triton.jit(do_not_specialize=["writes"])
+def _attend_step(
+    qkv, rope, cache, slots, tiles, writes, out, log_sums, scale,
+    heads: tl.constexpr, size: tl.constexpr, block_keys: tl.constexpr, block_size: tl.constexpr,
+    few_rows: tl.constexpr, early: tl.constexpr,
+):  # fmt: skip
+    """One head of one row, and every so many blocks of its earlier keys. The first share also takes the new key."""
+    start_next(early and few_rows)
+    head, split, splits, row = tl.program_id(0), tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    tile, column = tiles + 4 * row, tl.arange(0, block_size)[None, :]
+    slots, count = slots + tl.load(tile + 2), (tl.load(tile + 3) - 1) * tl.load(tile + 1)
+    position, inside = split * block_keys + tl.arange(0, block_keys)[:, None], column < size
+    keys, values = _load_pages(cache, slots, position, count, head, column, heads, size)
+    angle = rope + row * size + column % (size // 2)
+    cos, sin = tl.load(angle), tl.load(angle + size // 2) * tl.where(column < size // 2, -1.0, 1.0)
+    page = cache + (tl.load(writes + row) * 2 * heads + head) * size + column
+    await_inputs(early)
+
+    own, paired = qkv + (row * 3 * heads + head) * size, (column + size // 2) % size
+    query = tl.load(own + column, inside, 0.0) * cos + tl.load(own + paired, inside, 0.0) * sin
+    key = tl.load(own + heads * size + column, inside, 0.0) * cos + tl.load(own + heads * size + paired) * sin
+    value = tl.load(own + 2 * heads * size + column, inside, 0.0)
+    key, query = key.to(value.dtype), query * scale
+    if split == 0:
+        tl.store(page, key, inside)
+        tl.store(page + heads * size, value, inside)
+
+    total = tl.where(split == 0, 1.0, 0.0)
+    peak, mixed = tl.where(split == 0, tl.sum(query * key), -1e30), total * value.to(tl.float32)
+    for _ in range(split * block_keys, count, splits * block_keys):
+        score = tl.where(position < count, tl.sum(query * keys, 1, keep_dims=True), -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(score))
+        weight, decay = tl.exp2(score - new_peak), tl.exp2(peak - new_peak)
+        total, mixed = total * decay + tl.sum(weight), mixed * decay + tl.sum(weight * values, 0, keep_dims=True)
+        peak, position = new_peak, position + splits * block_keys
+        keys, values = _load_pages(cache, slots, position, count, head, column, heads, size)
+
+    total, part = tl.maximum(total, 1e-30), (row * heads + head) * splits + split
+    tl.store(out + part * size + column, mixed / total, inside)
+    if log_sums is not None:
+        tl.store(log_sums + part, peak + tl.log2(total))
+
+
+def self_attend(qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    """The speech decoder's steps take one kernel, which loads the earlier keys before the new one is known."""
+    (rows, all_heads, size), heads = qkv.shape, cache.shape[2]
+    if not (layout.steps and norms is None and all_heads == 3 * heads and cache.dtype == qkv.dtype):
+        return attend(rotate_and_store(qkv, norms, eps, rope, cache, layout.writes), cache, layout)
+    parts, log_sums = _new_parts(qkv, heads, layout.splits)
+    _attend_step[(heads, layout.splits, rows)](
+        qkv, rope, cache, layout.slots, layout.tiles, layout.writes, parts, log_sums,
+        math.log2(math.e) / math.sqrt(size),
+        heads, size, _STEP_KEYS, triton.next_power_of_2(size), rows <= FEW_ROWS, **launch(cache.device),
+    )  # fmt: skip
+    return _merged(parts, log_sums, qkv.dtype)
+
+
+def _new_parts(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor | None]:
+    """What each share of the keys gives, and the logarithm of its weight. A single share is the result itself."""
+    rows, _, size = like.shape
+    if splits == 1:
+        return like.new_empty(rows, heads, size), None
+    log_sums = like.new_empty(rows, heads, splits, dtype=torch.float32)
+    return log_sums.new_empty(rows, heads, splits, size), log_sums
+
+
+def _merged(parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if log_sums is None:
+        return parts
+    rows, heads, splits, size = parts.shape
+    out = parts.new_empty(rows, heads, size, dtype=dtype)
+    _merge[(rows * heads,)](
+        parts, log_sums, out, splits, size, triton.next_power_of_2(size), rows <= FEW_ROWS,
+        num_warps=1, **launch(parts.device),
+    )  # fmt: skip
     return out

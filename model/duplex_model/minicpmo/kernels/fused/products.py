@@ -12,10 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from duplex_model.minicpmo.kernels.fused.launch import await_inputs, launch
+from duplex_model.minicpmo.kernels.fused.launch import FEW_ROWS, await_inputs, launch, start_next
 from duplex_model.minicpmo.kernels.matrix import GROUP, Matrix, Quantised
-
-_FEW_ROWS = 2  # up to here `_row_product` beats cuBLAS
 
 
 @triton.jit
@@ -64,6 +62,7 @@ def _row_product(
     block_outputs: tl.constexpr, block_width: tl.constexpr, early: tl.constexpr,
 ):  # fmt: skip
     """A few outputs of one row. With `scales`, the weights are fp8 codes."""
+    start_next(early)
     row = tl.program_id(0)
     output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
     column = tl.arange(0, block_width)[None, :]
@@ -71,29 +70,36 @@ def _row_product(
     weights = tl.load(weight + output[:, None] * width + column, inside, 0)
     if gated:
         up_weights = tl.load(weight + (outputs + output[:, None]) * width + column, inside, 0)
+    if norm is not None:
+        gain = tl.load(norm + column, column < width, 0.0)
+    if scales is not None:
+        scale = tl.load(scales + output, output < outputs)
+        if gated:
+            up_scale = tl.load(scales + outputs + output, output < outputs)
     await_inputs(early)
 
     exact = tl.load(x + row * width + column, column < width, 0.0).to(tl.float32)
+    if adds:
+        before = tl.load(out + row * outputs + output, output < outputs)
     if norm is not None:
-        gain = tl.load(norm + column, column < width, 0.0).to(tl.float32)
-        exact *= tl.rsqrt(tl.sum(exact * exact) / width + eps) * gain
+        exact *= tl.rsqrt(tl.sum(exact * exact) / width + eps) * gain.to(tl.float32)
     if scales is not None:
         exact *= 2.0**64  # and the sums by 2**56, so that no product leaves fp32's range
     total = tl.sum(exact * _widened(weights), 1)
     if scales is not None:
-        total *= 2.0**56 * tl.load(scales + output, output < outputs)
+        total *= 2.0**56 * scale
     if gated:
         up = tl.sum(exact * _widened(up_weights), 1)
         if scales is not None:
-            up *= 2.0**56 * tl.load(scales + outputs + output, output < outputs)
+            up *= 2.0**56 * up_scale
         total *= tl.sigmoid(total) * up
     if adds:
-        total += tl.load(out + row * outputs + output, output < outputs).to(tl.float32)
+        total += before.to(tl.float32)
     tl.store(out + row * outputs + output, total, output < outputs)
 
 
 def _by_rows(x: Tensor, weight: Matrix) -> bool:
-    return len(x) <= _FEW_ROWS and (isinstance(weight, Tensor) or weight.zeros is None)
+    return len(x) <= FEW_ROWS and (isinstance(weight, Tensor) or weight.zeros is None)
 
 
 def _multiply_rows(

@@ -4,6 +4,7 @@ A second of speech passes through 80 estimator blocks and 72 vocoder convolution
 set by the number of kernels, so everything between two matrix products is one.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -23,6 +24,10 @@ class Token2WavKernels(Protocol):
 
     def snake(
         self, x: Tensor, bias: Tensor | None, residual: Tensor | None, alpha: Tensor, lengths: Tensor
+    ) -> Tensor: ...
+
+    def leaky_sum(
+        self, parts: Sequence[Tensor], bias: Tensor, scale: float, slope: float, lengths: Tensor
     ) -> Tensor: ...
 
 

@@ -3,6 +3,8 @@
 # Triton's decorator and parameters have no static types.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -174,5 +176,33 @@ def snake(x: Tensor, bias: Tensor | None, residual: Tensor | None, alpha: Tensor
     out = torch.empty_like(x)
     _snake[(triton.cdiv(steps, block_steps), batch)](
         x, bias, residual, alpha, lengths, out, steps, channels, block_steps, block_channels
+    )
+    return out
+
+
+@triton.jit
+def _leaky_sum(
+    parts, bias, lengths, out, steps, scale, slope,
+    channels: tl.constexpr, block_steps: tl.constexpr, block_channels: tl.constexpr,
+):  # fmt: skip
+    sequence = tl.program_id(1)
+    step = tl.program_id(0) * block_steps + tl.arange(0, block_steps)[:, None]
+    channel = tl.arange(0, block_channels)[None, :]
+    inside = (step < steps) & (channel < channels)
+    at = (sequence * steps + step) * channels + channel
+    value = tl.zeros([block_steps, block_channels], tl.float32) + tl.load(bias + channel, channel < channels, 0.0)
+    for index in tl.static_range(len(parts)):
+        value += tl.load(parts[index] + at, inside, 0.0).to(tl.float32)
+    value *= tl.where(value < 0, scale * slope, scale)
+    tl.store(out + at, tl.where(step < tl.load(lengths + sequence), value, 0.0), inside)
+
+
+def leaky_sum(parts: Sequence[Tensor], bias: Tensor, scale: float, slope: float, lengths: Tensor) -> Tensor:
+    out = torch.empty_like(parts[0])
+    batch, steps, channels = out.shape
+    block_channels = triton.next_power_of_2(channels)
+    block_steps = max(1, 1024 // block_channels)
+    _leaky_sum[(triton.cdiv(steps, block_steps), batch)](
+        tuple(parts), bias, lengths, out, steps, float(scale), float(slope), channels, block_steps, block_channels
     )
     return out

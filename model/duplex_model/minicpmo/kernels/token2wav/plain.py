@@ -1,5 +1,6 @@
 """Token2Wav's kernels in plain torch, and their argument types. Each computes in fp32 and rounds once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -87,6 +88,14 @@ def snake(x: Tensor, bias: Tensor | None, residual: Tensor | None, alpha: Tensor
     if residual is not None:
         total = total + residual
         x.copy_(total)
-    result = torch.addcdiv(total, (total * alpha).sin_().square_(), alpha + 1e-9).to(x.dtype)
+    return _zeroed_from(lengths, torch.addcdiv(total, (total * alpha).sin_().square_(), alpha + 1e-9).to(x.dtype))
+
+
+def leaky_sum(parts: Sequence[Tensor], bias: Tensor, scale: float, slope: float, lengths: Tensor) -> Tensor:
+    """The leaky ReLU of `scale` times the sum of `parts` and the fp32 `bias`, with zeros from each row's length on."""
+    return _zeroed_from(lengths, functional.leaky_relu(scale * sum(parts, bias), slope).to(parts[0].dtype))
+
+
+def _zeroed_from(lengths: Tensor, x: Tensor) -> Tensor:
     padding = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
-    return result.masked_fill_(padding[..., None], 0)
+    return x.masked_fill_(padding[..., None], 0)

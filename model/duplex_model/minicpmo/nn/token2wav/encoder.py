@@ -76,7 +76,8 @@ class _Block:
         projected = self._project(x).view(batch, time, 4, self._heads, -1)
         cache[context.writes] = saturate(projected[:, :, 2:], cache.dtype)
         keys, values = cache[context.slots].to(x.dtype).permute(2, 0, 3, 1, 4)
-        bias = (self._score_distances(projected[:, :, 1], keys.shape[2]) + mask).contiguous()
+        scores = self._score_distances(projected[:, :, 1], keys.shape[2])
+        bias = torch.add(scores, mask, out=scores.new_empty(scores.shape))  # or it would have the scores' strides
         attended = functional.scaled_dot_product_attention(projected[:, :, 0].transpose(1, 2), keys, values, bias)
         return self._out(attended.transpose(1, 2).reshape(batch, time, width))
 

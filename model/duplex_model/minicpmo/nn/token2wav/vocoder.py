@@ -14,7 +14,7 @@ from torch.nn import functional
 from duplex_model.minicpmo.kernels.token2wav import token2wav_kernels_for
 from duplex_model.minicpmo.nn.token2wav import stft
 from duplex_model.minicpmo.nn.token2wav.config import FRAME_SAMPLES, SAMPLE_RATE, Token2WavConfig
-from duplex_model.minicpmo.nn.token2wav.layers import finite_rows, zero_padding
+from duplex_model.minicpmo.nn.token2wav.layers import finite_rows, windows, zero_padding
 from duplex_model.minicpmo.nn.weights import Linear, Weights
 
 _HARMONICS = 9
@@ -22,6 +22,7 @@ _SINE_AMPLITUDE = 0.1
 _VOICED_ABOVE_HZ = 10
 _VOICED_NOISE, _UNVOICED_NOISE = 0.003, _SINE_AMPLITUDE / 3
 _PEAK = 0.99
+_SLOPE, _LAST_SLOPE = 0.1, 0.01
 _STAGES = ((8, 16, 7), (5, 11, 7), (3, 7, 11))  # stride, its kernel, and the kernel of the source's block
 _BLOCK_KERNELS = (3, 7, 11)
 _DILATIONS = (1, 3, 5)
@@ -59,6 +60,11 @@ def _channels_last(weight: Tensor) -> Tensor:
     return weight.transpose(1, 2).contiguous()[:, None].permute(0, 3, 1, 2)
 
 
+def _load_pitch_conv(weights: Weights, inputs: int, outputs: int) -> Linear:
+    """As a product with windows of three frames, since cuDNN is slow in fp32."""
+    return Linear(weights.take_normed(outputs, inputs, 3).transpose(1, 2).flatten(1), weights.take("bias", outputs))
+
+
 class _ResidualBlock:
     def __init__(self, weights: Weights, width: int, kernel: int) -> None:
         exact = weights.to(torch.float32)
@@ -72,20 +78,21 @@ class _ResidualBlock:
             )
             for index, dilation in enumerate(_DILATIONS)
         ]
+        self.bias = self._layers[-1][-1].bias.float()
 
-    def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The result is the sum of these two and `self.bias`."""
         bias = residual = None  # not yet added to x; the next activation adds them
         for first_alpha, first, second_alpha, second in self._layers:
             inner = first(self._snake(x, bias, residual, first_alpha, lengths), biased=False)
             inner = second(self._snake(inner, first.bias, None, second_alpha, lengths), biased=False)
             x, bias, residual = inner, second.bias, x
-        assert bias is not None
         assert residual is not None
-        return x.add_(bias).add_(residual)
+        return x, residual
 
 
 class _Stage:
-    """Raises the rate, mixes in the source at that rate, and filters."""
+    """Raises the rate, mixes in the source at that rate, filters, and applies the next layer's leaky ReLU."""
 
     def __init__(self, weights: Weights, index: int, inputs: int) -> None:
         self._stride, kernel, source_kernel = _STAGES[index]
@@ -102,17 +109,18 @@ class _Stage:
             _ResidualBlock(weights[f"resblocks.{number}"], width, size)
             for number, size in enumerate(_BLOCK_KERNELS, index * len(_BLOCK_KERNELS))
         ]
+        self._leaky_sum = token2wav_kernels_for(weights.device).leaky_sum
+        self._mixed_bias = self._up.bias + self._source_block.bias
+        self._filtered_bias = torch.stack([block.bias for block in self._blocks]).sum(0)
 
     def __call__(self, x: Tensor, lengths: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._up(zero_padding(functional.leaky_relu(x, 0.1), lengths))
-        lengths = lengths * self._stride
+        x, lengths = self._up(x, biased=False), lengths * self._stride
         if self._last:  # a centred STFT has one frame more than it has hops
             x, lengths = torch.cat([x[:, 1:2], x], dim=1), lengths + 1
-        x += self._source_block(self._down(source), lengths)
-        total, *others = (block(x, lengths) for block in self._blocks)
-        for other in others:
-            total += other
-        return total.div_(len(self._blocks)), lengths
+        x = self._leaky_sum([x, *self._source_block(self._down(source), lengths)], self._mixed_bias, 1, 1, lengths)
+        parts = [part for block in self._blocks for part in block(x, lengths)]
+        slope = _LAST_SLOPE if self._last else _SLOPE
+        return self._leaky_sum(parts, self._filtered_bias, 1 / len(self._blocks), slope, lengths), lengths
 
 
 class Vocoder:
@@ -122,7 +130,7 @@ class Vocoder:
         exact, width = weights.to(torch.float32), config.vocoder_width
         self._dtype = weights.dtype
         self._pitch_convs = [
-            _Conv.load(exact[f"f0_predictor.condnet.{2 * index}"], inputs, config.pitch_width, 3)
+            _load_pitch_conv(exact[f"f0_predictor.condnet.{2 * index}"], inputs, config.pitch_width)
             for index, inputs in enumerate([config.mel_bins, *[config.pitch_width] * 4])
         ]
         self._pitch_out = Linear.load(exact["f0_predictor.classifier"], config.pitch_width, 1)
@@ -141,7 +149,7 @@ class Vocoder:
         """[batch, time, mel bins] -> f0 in Hz [batch, time], zero in the padding."""
         x = mel
         for conv in self._pitch_convs:
-            x = functional.elu(conv(zero_padding(x, frames)))
+            x = functional.elu(conv(windows(functional.pad(zero_padding(x, frames), (0, 0, 1, 1)), 3)))
         return zero_padding(self._pitch_out(x)[..., 0].abs(), frames)
 
     def excite(self, f0: Tensor, noise: Tensor) -> Tensor:
@@ -161,10 +169,11 @@ class Vocoder:
         """Returns the waveform [batch, samples], and which rows did not overflow."""
         samples = frames * FRAME_SAMPLES
         source = self._stft.forward(source, samples).to(self._dtype)
-        x, lengths = self._in(zero_padding(mel, frames).to(self._dtype)), frames
+        x = self._in(zero_padding(mel, frames).to(self._dtype))
+        x, lengths = zero_padding(functional.leaky_relu(x, _SLOPE), frames), frames
         for stage in self._stages:
             x, lengths = stage(x, lengths, source)
-        x = self._out(zero_padding(functional.leaky_relu(x), lengths)).float()
+        x = self._out(x).float()
         magnitude, phase = x[..., : stft.BINS].exp().clamp(max=100), x[..., stft.BINS :].sin()
         spectrum = torch.cat([magnitude * phase.cos(), magnitude * phase.sin()], dim=-1)
         # The clamps would hide an infinity, so the check comes before them.
