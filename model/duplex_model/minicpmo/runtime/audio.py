@@ -14,7 +14,7 @@ from duplex_model.minicpmo.config import POSITIONS_PER_UNIT
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.audio import BLOCK_POSITIONS, AudioEncoder, StreamMel
 from duplex_model.minicpmo.processing.mel import BLOCK_FRAMES, SECOND_SAMPLES, Second
-from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, padding_layout, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import Graphs, HostBuffer, Padding, StageThread, padding_layout, sizes_up_to
 from duplex_model.speech.mel import Spectrogram
 
 _CLIP_BLOCKS = 32  # holds the longest clip
@@ -50,6 +50,7 @@ class AudioStage:
         self._encoder, self._trace = encoder, trace
         self._stream_mel = StreamMel(encoder.config.mel_bins, pool.data.device)
         sizes = sizes_up_to(max_calls, (1, 2, 4, 8, 16, 32))
+        self._peaks = HostBuffer(self.thread, torch.float64, _CLIP_BLOCKS)
         self._graphs = Graphs(self.thread, self._encode, self._padding, [*sizes, _CLIP_BLOCKS])
         self.limits = _CLIP_BLOCKS, pool.capacity
 
@@ -75,9 +76,11 @@ class AudioStage:
         layout = {"slots": np.concatenate(slots), "tiles": np.array(tiles), "writes": writes.ravel()}
 
         def work() -> list[list[EncodedAudio]]:
-            embeddings, peaks, *inner = self._graphs.run(len(blocks), blocks=spans, **self._pack(blocks), **layout)
+            embeddings, *inner = self._graphs.run(len(blocks), blocks=spans, **self._pack(blocks), **layout)
             step, encoded = self._encoder.config.pool_step, []
-            for row, (block, rows, peak) in enumerate(zip(blocks, embeddings.clone(), peaks.tolist(), strict=False)):
+            by_block = embeddings.clone().unbind()
+            for row, peak in enumerate(self._peaks.read(len(blocks)).tolist()):
+                block, rows = blocks[row], by_block[row]
                 traced = zip(inner, (block.positions, len(block.mel)), strict=True) if self._trace else ()
                 kept = rows[: block.positions // step] if block.positions < POSITIONS_PER_UNIT else rows
                 encoded.append(EncodedAudio(kept, peak, *(tensor[row, :count].clone() for tensor, count in traced)))
@@ -111,10 +114,11 @@ class AudioStage:
 
     def _encode(
         self, mel: Tensor, samples: Tensor, earlier_peaks: Tensor, blocks: Tensor, **layout: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         frames, cached, overlap, is_second = blocks.unbind(1)
         streamed, peaks = self._stream_mel(samples, frames, earlier_peaks)
         mel = torch.where(is_second[:, None, None] > 0, streamed, mel)
         ragged = Layout(layout["slots"], layout["tiles"], layout["writes"], splits=4 if len(mel) <= 4 else 1)
         states, embeddings = self._encoder(mel, frames, cached, overlap, self.pool.data, ragged)
-        return embeddings, peaks, states, mel
+        self._peaks.write(peaks)
+        return embeddings, states, mel

@@ -30,12 +30,12 @@ class StageThread:
 
     def __init__(self, name: str, device: torch.device, *, urgent: bool = False, eager: bool = False) -> None:
         self.name, self.device = name, device
-        self._executor = ThreadPoolExecutor(1, f"stage-{name}")
         self.stream = self.memory = None
         if device.type == "cuda" and not eager:
             self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
             self.memory = torch.cuda.graph_pool_handle()
             self._done = torch.cuda.Event(blocking=True)
+        self._executor = ThreadPoolExecutor(1, f"stage-{name}", _begin_thread, (self.stream,))
 
     async def run(self, work: Callable[[], T]) -> T:
         """Returns once the device has finished, so any other stage may read the result."""
@@ -47,24 +47,47 @@ class StageThread:
             torch.cuda.synchronize(self.device)  # weights and pools are written on the default stream
         return self._executor.submit(self._complete, work).result()
 
-    def sleep_until_done(self) -> None:
+    def wait(self) -> None:
         """CUDA waits by spinning, which is quickest for a single call. With more, the front ends need the cores."""
-        if self.stream is not None and len(self._working) > 1:
+        if self.stream is None or self.stream.query():
+            return
+        if len(self._working) > 1:
             self._done.record(self.stream)
             self._done.synchronize()
+        else:
+            self.stream.synchronize()
 
     def _complete(self, work: Callable[[], T]) -> T:
-        with torch.no_grad():
-            if self.stream is None:
-                return work()
-            self._working.add(self.name)
-            try:
-                with torch.cuda.stream(self.stream):
-                    result = work()
-                self.stream.synchronize()
-            finally:
-                self._working.discard(self.name)
-            return result
+        self._working.add(self.name)
+        try:
+            result = work()
+            self.wait()
+        finally:
+            self._working.discard(self.name)
+        return result
+
+
+def _begin_thread(stream: torch.cuda.Stream | None) -> None:
+    torch.set_grad_enabled(False)
+    if stream is not None:
+        torch.cuda.set_stream(stream)
+
+
+class HostBuffer:
+    """Takes a result to the host as part of its graph. Each further call into torch would give up the GIL."""
+
+    def __init__(self, thread: StageThread, dtype: torch.dtype, *shape: int) -> None:
+        self._thread, self._pinned = thread, thread.stream is not None
+        self._tensor = torch.empty(shape, dtype=dtype, pin_memory=self._pinned)
+        self._array = self._tensor.numpy()
+
+    def write(self, rows: Tensor) -> None:
+        self._tensor[: len(rows)].copy_(rows, non_blocking=self._pinned)
+
+    def read(self, rows: int) -> NDArray[Any]:
+        """Waits for the stage's work. The next run overwrites the array."""
+        self._thread.wait()
+        return self._array[:rows]
 
 
 class _Bucket(Generic[T]):
@@ -72,13 +95,12 @@ class _Bucket(Generic[T]):
 
     def __init__(self, thread: StageThread, function: Callable[..., T], padding: Padding) -> None:
         self._function = function
-        on_host = {name: pad for name, pad in padding.items() if isinstance(pad, np.ndarray)}
-        self._padding = dict(sorted(on_host.items(), key=lambda item: item[1].nbytes))
+        self._padding = {name: pad for name, pad in padding.items() if isinstance(pad, np.ndarray)}
         self._inputs = {name: pad for name, pad in padding.items() if isinstance(pad, Tensor)}
         self._filled = dict.fromkeys(self._padding, 0)
         self._replay: tuple[torch.cuda.CUDAGraph, T] | None = None
 
-        # All host inputs share one buffer, so that a batch costs one transfer. That ends within the largest of them.
+        # All host inputs share one buffer, which the graph itself uploads.
         sizes = [-(-pad.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for pad in self._padding.values()]
         self._host = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=thread.stream is not None)
         self._device = self._host.to(thread.device)
@@ -90,9 +112,7 @@ class _Bucket(Generic[T]):
             self._staged[name][...] = pad
             dtype = torch.from_numpy(self._staged[name]).dtype
             self._inputs[name] = self._device[span].view(dtype).view(pad.shape)
-            self._largest, self._largest_start = name, start
             start += size
-        self._device.copy_(self._host)
 
         if thread.stream is not None:
             self.run({})  # compiles kernels and picks algorithms, neither of which a capture allows
@@ -101,7 +121,7 @@ class _Bucket(Generic[T]):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(thread.memory, capture_error_mode="thread_local")
             try:
-                outputs = function(**self._inputs)
+                outputs = self._compute()
             finally:
                 graph.capture_end()
             graph.replay()  # the first replay uploads the graph
@@ -109,24 +129,25 @@ class _Bucket(Generic[T]):
             self._replay = graph, outputs
 
     def run(self, inputs: Mapping[str, Any]) -> T:
-        changed_rows = max(self._filled[self._largest], len(inputs.get(self._largest, ())))
         for name, value in inputs.items():
             if name in self._staged:
                 staged, rows = self._staged[name], len(value)
                 if rows:
                     staged[:rows] = value
-                stale = slice(rows, self._filled[name])
-                staged[stale] = self._padding[name][stale]
+                if rows < (filled := self._filled[name]):
+                    staged[rows:filled] = self._padding[name][rows:filled]
                 self._filled[name] = rows
             elif value:
                 torch.cat(list(value), out=self._inputs[name][: sum(map(len, value))])
-        end = self._largest_start + self._staged[self._largest][:changed_rows].nbytes
-        self._device[:end].copy_(self._host[:end], non_blocking=True)
         if self._replay is None:
-            return self._function(**self._inputs)
+            return self._compute()
         graph, outputs = self._replay
         graph.replay()
         return outputs
+
+    def _compute(self) -> T:
+        self._device.copy_(self._host, non_blocking=True)
+        return self._function(**self._inputs)
 
 
 class Graphs(Generic[T]):
@@ -158,16 +179,13 @@ class Graphs(Generic[T]):
 
     def run(self, rows: int, **inputs: Sequence[Any] | NDArray[Any]) -> T:
         """Runs on the stage's thread, once a batch. The next run of any graph there may overwrite the outputs."""
-        outputs = self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
-        if outputs is not None:  # they are about to be read
-            self._thread.sleep_until_done()
-        return outputs
+        return self._buckets[self.sizes[bisect.bisect_left(self.sizes, rows)]].run(inputs)
 
     def run_all(self, **inputs: NDArray[Any]) -> None:
         """`run` for any number of rows, where the function has no outputs."""
         for start in range(0, len(next(iter(inputs.values()))), most := self.sizes[-1]):
-            if start and self._thread.stream:
-                self._thread.stream.synchronize()  # the last run's inputs may not have left the host yet
+            if start:
+                self._thread.wait()  # the last run's inputs may not have left the host yet
             part = {name: value[start : start + most] for name, value in inputs.items()}
             self.run(len(next(iter(part.values()))), **part)
 

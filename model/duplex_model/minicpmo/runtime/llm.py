@@ -18,7 +18,15 @@ from duplex_model.minicpmo.kernels.plain import narrow, rotate
 from duplex_model.minicpmo.nn.decoder import LanguageModel
 from duplex_model.minicpmo.nn.sampling import TextParams, TextSampler
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
-from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, lay_out, padding_layout, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import (
+    Graphs,
+    HostBuffer,
+    Padding,
+    StageThread,
+    lay_out,
+    padding_layout,
+    sizes_up_to,
+)
 
 MAX_FEED_TOKENS = 512
 CHAT_TOKENS = 8192
@@ -106,6 +114,7 @@ class LanguageStage:
         self.limits = self._rows, _TOKEN_SIZES[-1], pool.capacity
         # Passes from one graph to the next.
         self._last = torch.zeros(self._rows, config.width, dtype=model.embeddings.dtype, device=device)
+        self._picks = HostBuffer(self.thread, torch.int64, self._rows, 2)
         self._forward = Graphs(self.thread, self._run_decoder, self._feed_padding, _TOKEN_SIZES)
         self._shift = Graphs(self.thread, self._run_shift, _shift_padding, sizes_up_to(2 * max_calls, _SHIFT_SIZES))
         # Sorting the whole vocabulary is slow, so only batches with a call that needs it do so.
@@ -172,10 +181,10 @@ class LanguageStage:
         if samplings:
             few = all(each.params.temperature == 0 or 0 < each.params.top_k <= _NARROW_TOP_K for each in samplings)
             graphs = self._pick_narrow if few else self._pick_wide
-            picks, logits = graphs.run(len(samplings), **self._pack_samplings(samplings))
+            logits = graphs.run(len(samplings), **self._pack_samplings(samplings))
             answered = [
                 FeedResult(hidden[i], Pick(token, bool(in_history)), logits[i].clone() if self._trace else None)
-                for i, (token, in_history) in enumerate(picks.tolist()[: len(samplings)])
+                for i, (token, in_history) in enumerate(self._picks.read(len(samplings)).tolist())
             ]
         return answered + [FeedResult(state) for state in hidden[len(samplings) :]]
 
@@ -214,7 +223,8 @@ class LanguageStage:
         decoder = self._model.decoder
         x = torch.where(given[:, None], embeddings[(given.cumsum(0) - 1).clamp(min=0)], words.view(embeddings.dtype))
         splits = 16 if len(x) <= 16 else 8 if len(x) <= 64 else 4 if len(x) <= 256 else 1
-        hidden = decoder(x, decoder.rope(positions), self.pool.data, Layout(**layout, causal=True, splits=splits))
+        ragged = Layout(layout["slots"], layout["tiles"], layout["writes"], causal=True, splits=splits)
+        hidden = decoder(x, decoder.rope(positions), self.pool.data, ragged)
         self._last[: len(last_rows)] = hidden[last_rows]
 
     def _sampling_padding(self, rows: int) -> Padding:
@@ -224,9 +234,10 @@ class LanguageStage:
             "draws": np.ones((rows, 2), np.float32),
         }
 
-    def _run_sampler(self, candidates: int, params: Tensor, history: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_sampler(self, candidates: int, params: Tensor, history: Tensor, draws: Tensor) -> Tensor:
         logits = self._model.head(self._last[: len(params)])
-        return self._sampler.pick(self._sampler.distribution(logits, params, history, candidates), draws), logits
+        self._picks.write(self._sampler.pick(self._sampler.distribution(logits, params, history, candidates), draws))
+        return logits
 
 
 def _shift_padding(pages: int) -> Padding:

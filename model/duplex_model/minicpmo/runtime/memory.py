@@ -30,7 +30,7 @@ _TURN_TOKENS = 300, 1800  # in the speech decoder's cache: on average, and after
 _VOICE_SCALE = 500 / 300  # the longest voice clip against the typical one, which Token2Wav's pools count in
 _PINNED_PER_PARKED = 1.5  # a context keeps its copy on the host during its own unit too
 _MOST_PARKED = 0.5  # of the contexts, since those of the calls in mid-unit must be on the device
-_LEAST_PARKED_WINDOW = 2000  # a shorter one would leave its blocks on the host too empty
+_LEAST_PARKED_WINDOW = 2000  # shorter ones would take too many moves, and each costs Python
 _LINK_SHARE = 0.65  # that fetching every parked window once a second may take
 _DEVIATIONS = 2.5  # of margin, where a pool is sized for what all calls together are likely to need
 

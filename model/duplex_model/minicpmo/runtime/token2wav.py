@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.cache.voice import VoiceState
@@ -181,13 +180,12 @@ class Token2WavStage:
         prompts = [request.prompt if isinstance(request, Prime) else None for request in batch]
         return lambda: self._run(rows, prompts)
 
-    def _checked_codes(self, request: Prime | Vocode) -> NDArray[np.int64]:
-        if isinstance(request, Prime):
-            codes = np.array([*request.prompt.codes, *[SILENCE_CODE] * LOOKAHEAD_CODES], np.int64)
-        else:
-            codes = np.array(request.codes, np.int64)
+    def _checked_codes(self, request: Prime | Vocode) -> Sequence[int]:
+        codes = (
+            [*request.prompt.codes, *[SILENCE_CODE] * LOOKAHEAD_CODES] if isinstance(request, Prime) else request.codes
+        )
         # On a GPU an index out of range would end the process, and every call with it.
-        if codes.min() < 0 or codes.max() >= self._config.vocab_size:
+        if min(codes) < 0 or max(codes) >= self._config.vocab_size:
             raise ValueError(f"speech codes must be from 0 to {self._config.vocab_size - 1}")
         return codes
 

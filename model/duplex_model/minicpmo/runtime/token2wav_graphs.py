@@ -1,10 +1,11 @@
 """Token2Wav at fixed shapes: pads calls into a batch, runs it as a graph, and returns each row's own part."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,11 +24,12 @@ from duplex_model.minicpmo.nn.token2wav.encoder import Context
 from duplex_model.minicpmo.nn.token2wav.estimator import Step
 from duplex_model.minicpmo.nn.token2wav.model import NOISE_STARTS, Chunk, Output, Token2Wav
 from duplex_model.minicpmo.processing.voice_prompt import VoicePrompt
-from duplex_model.minicpmo.runtime.graphs import Graphs, StageThread, lay_out, padding_layout
+from duplex_model.minicpmo.runtime.graphs import Graphs, HostBuffer, StageThread, lay_out, padding_layout
 
 Arrays = dict[str, NDArray[Any]]
 
 _PROMPT_SIZES = (64, 160, 256)  # codes; attention kernels want the rows of a bias aligned to eight
+_CALL_SAMPLES = (OVERLAP_FRAMES + MAX_CALL_CODES * CODE_FRAMES) * FRAME_SAMPLES
 _STACKS = {"encoder": CODE_FRAMES, "up_encoder": 1}  # the encoder's two caches, and the frames in a page of each
 
 
@@ -35,7 +37,7 @@ _STACKS = {"encoder": CODE_FRAMES, "up_encoder": 1}  # the encoder's two caches,
 class Row:
     """One call, with its pages resolved to slots. In each cache the slots that it writes come last."""
 
-    codes: NDArray[np.int64]
+    codes: Sequence[int]
     frames: int
     slots: Mapping[str, Ids]  # by pool
     continues: bool = False
@@ -86,26 +88,26 @@ class _Shape:
         }
 
     def fill(self, rows: Sequence[Row]) -> Arrays:
-        inputs = self.padding(len(rows))
+        inputs, frames = self.padding(len(rows)), [row.frames for row in rows]
+        sequences = [row.slots["estimator"] for row in rows]
+        inputs["given"][:] = [len(row.codes) for row in rows]
+        inputs["frames"][:] = frames
+        inputs["cached_frames"][:] = [len(slots) - new for slots, new in zip(sequences, frames, strict=True)]
+        inputs["carry_reads"][:] = [row.slots["carry"][0] for row in rows]
+        inputs["carry_writes"][:] = [row.slots["carry"][-1] for row in rows]
+        inputs["continues"][:] = [row.continues for row in rows]
+        inputs["noise_starts"][:] = [_scatter(row.seed, NOISE_STARTS) for row in rows]
         for index, row in enumerate(rows):
             inputs["codes"][index, : len(row.codes)] = row.codes
-            inputs["given"][index] = len(row.codes)
-            inputs["frames"][index] = row.frames
-            inputs["cached_frames"][index] = len(row.slots["estimator"]) - row.frames
-            inputs["carry_reads"][index], inputs["carry_writes"][index] = row.slots["carry"][[0, -1]]
-            inputs["continues"][index] = row.continues
-            inputs["noise_starts"][index] = _scatter(row.seed, NOISE_STARTS)
-            for stack, page_frames in _STACKS.items():
+        for stack, page_frames in _STACKS.items():
+            table, mask, writes = (inputs[f"{stack}_{part}"] for part in ("slots", "mask", "writes"))
+            # Not the scratch slot: a hidden value is multiplied by zero, which a NaN would survive.
+            table[:], mask[:] = [[row.slots[stack][0]] for row in rows], -np.inf
+            for index, row in enumerate(rows):
                 slots, new = row.slots[stack], row.frames // page_frames
                 stop = self.cached_frames // page_frames + new
-                visible = slice(stop - len(slots), stop)
-                # Not the scratch slot: a hidden value is multiplied by zero, which a NaN would survive.
-                inputs[f"{stack}_slots"][index] = slots[0]
-                inputs[f"{stack}_slots"][index, visible] = slots
-                inputs[f"{stack}_mask"][index] = -np.inf
-                inputs[f"{stack}_mask"][index, visible] = 0
-                inputs[f"{stack}_writes"][index, :new] = slots[-new:]
-        sequences, frames = [row.slots["estimator"] for row in rows], [row.frames for row in rows]
+                visible = index, slice(stop - len(slots), stop)
+                table[visible], mask[visible], writes[index, :new] = slots, 0, slots[-new:]
         return inputs | lay_out(sequences, frames, TILE_ROWS, causal=False, stride=self.codes * CODE_FRAMES)
 
 
@@ -125,23 +127,27 @@ class Token2WavGraphs:
         thread: StageThread,
         model: Token2Wav,
         pools: Mapping[str, PagePool],
-        sizes: Iterable[int],
+        sizes: Sequence[int],
         *,
         trace: bool,
         tf32: bool = False,
     ) -> None:
         self._model, self._trace = model, trace
         self._data = {name: pool.data for name, pool in pools.items()}
+        self._samples = HostBuffer(thread, torch.float32, max(sizes), _CALL_SAMPLES)
+        self._finite = HostBuffer(thread, torch.bool, max(sizes))
         self._calls = Graphs(thread, self._speak, _CALL.padding, sizes, tf32=tf32)
         self._prompts = Graphs(thread, self._prime, self._prompt_padding, _PROMPT_SIZES, tf32=tf32)
 
     def speak(self, rows: Sequence[Row]) -> list[Speech]:
-        return self._collect(self._calls.run(len(rows), **_CALL.fill(rows)), rows)
+        output = self._calls.run(len(rows), **_CALL.fill(rows))
+        return self._collect(output, rows, self._samples.read(len(rows)))
 
     def prime(self, row: Row, prompt: VoicePrompt) -> Speech:
         codes = next(size for size in _PROMPT_SIZES if size >= len(prompt.codes))
         inputs = _Shape(codes, 0).fill([row])
-        return self._collect(self._prompts.run(codes, **inputs, mel=prompt.mel, speaker=prompt.speaker), [row])[0]
+        output = self._prompts.run(codes, **inputs, mel=prompt.mel, speaker=prompt.speaker)
+        return self._collect(output, [row], np.empty((1, 0), np.float32))[0]
 
     def _prompt_padding(self, codes: int) -> Arrays:
         config = self._model.config
@@ -155,11 +161,14 @@ class Token2WavGraphs:
         before = carry.index_select(0, inputs["carry_reads"])
         output = self._model.speak(self._chunk(inputs), before, inputs["continues"], inputs["noise_starts"])
         carry.index_copy_(0, inputs["carry_writes"], output.carry)
+        self._samples.write(output.samples)
+        self._finite.write(output.finite)
         return output
 
     def _prime(self, **inputs: Tensor) -> Output:
         output = self._model.prime(self._chunk(inputs), inputs["mel"][None], inputs["speaker"][None])
         self._data["carry"][0].index_copy_(0, inputs["carry_writes"], output.carry)
+        self._finite.write(output.finite)
         return output
 
     def _chunk(self, inputs: Mapping[str, Tensor]) -> Chunk:
@@ -179,9 +188,8 @@ class Token2WavGraphs:
             self._trace,
         )
 
-    def _collect(self, output: Output, rows: Sequence[Row]) -> list[Speech]:
-        samples, finite = output.samples[: len(rows)].cpu().numpy(), output.finite.tolist()
-        results = []
+    def _collect(self, output: Output, rows: Sequence[Row], samples: NDArray[np.float32]) -> list[Speech]:
+        finite, results = self._finite.read(len(rows)).tolist(), []
         for index, row in enumerate(rows):
             rendered = row.frames + OVERLAP_FRAMES * row.continues
             released = samples[index, : (rendered if row.final else rendered - OVERLAP_FRAMES) * FRAME_SAMPLES]

@@ -14,7 +14,7 @@ from duplex_model.minicpmo.cache.pages import PagePool, Pages
 from duplex_model.minicpmo.kernels.layout import Layout
 from duplex_model.minicpmo.nn.decoder import SpeechModel
 from duplex_model.minicpmo.nn.sampling import CODE_PENALTY_WINDOW, CodeParams, CodeSampler
-from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread, sizes_up_to
+from duplex_model.minicpmo.runtime.graphs import Graphs, HostBuffer, Padding, StageThread, sizes_up_to
 
 UNIT_CODES = 25
 """The reference draws a 26th code and always throws it away. We feed the 25th and draw no more."""
@@ -58,6 +58,7 @@ class SpeechStage:
         self.config = model.config
         self._model, self._llm_width, self._trace = model, llm_width, trace
         sizes = sizes_up_to(max_calls, (1, 2, 4, 16, 32))
+        self._codes = HostBuffer(self.thread, torch.int64, sizes[-1], UNIT_CODES)
         # Filters slow every draw, so only batches with an answer of the turn-based modes pay for them.
         self._plain = Graphs(self.thread, partial(self._speak, False), self._padding, sizes)
         self._filtered = Graphs(
@@ -84,7 +85,7 @@ class SpeechStage:
         slots = np.concatenate(self.pool.place([request.pages for request in batch]))
 
         def work() -> list[TtsResult]:
-            codes, *inner = graphs.run(
+            inner = graphs.run(
                 len(batch),
                 words=self._model.text_embeddings.rows(tokens),
                 hidden=[state for request in batch for state in request.hidden],
@@ -94,7 +95,7 @@ class SpeechStage:
                 history=history,
                 draws=np.stack([request.draws for request in batch]),
             )
-            drawn = codes.tolist()
+            drawn = self._codes.read(len(batch)).tolist()
             return [self._result(request, drawn[i], inner, i) for i, request in enumerate(batch)]
 
         return work
@@ -133,8 +134,8 @@ class SpeechStage:
         history: Tensor,
         draws: Tensor,
         slots: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns the codes, and for tracing the condition, the state before each draw and the first logits."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Draws the codes. For tracing, returns the condition, the state before each draw and the first logits."""
         model, caches = self._model, self.pool.data
         first_key, cached, counts, texts, least, lead = spans.unbind(1)
         row = torch.arange(len(spans), device=spans.device)
@@ -144,7 +145,8 @@ class SpeechStage:
             tiles = torch.stack(torch.broadcast_tensors(first_row, rows, first_key, positions[..., 0] + rows), -1)
             writes = torch.where(fed, slots[(first_key[:, None] + positions).clamp(max=len(slots) - 1)], SCRATCH_SLOT)
             passes = zip(tiles.int().contiguous(), writes.flatten(1).long().contiguous(), strict=True)
-            return [Layout(slots, *each, causal=True, splits=_SPLITS if len(row) <= 4 else 1) for each in passes]
+            splits, steps = _SPLITS if len(row) <= 4 else 1, positions.shape[2] == 1
+            return [Layout(slots, *each, causal=True, splits=splits, steps=steps) for each in passes]
 
         column = torch.arange(CONDITION_ROWS, device=spans.device)
         is_text = column < texts[:, None]
@@ -169,4 +171,5 @@ class SpeechStage:
             history = drawn[:, : earlier + step]
             sampler.pick(model.head(states[-1]), history, eos_bias[step], draws[:, step], out=codes[:, step])
             states.append(model.decoder(model.code_embeddings[codes[:, step]], rope[step], caches, fed))
-        return codes, condition, torch.stack(states, dim=1), model.head(states[0])
+        self._codes.write(codes)
+        return condition, torch.stack(states, dim=1), model.head(states[0])

@@ -18,7 +18,7 @@ from duplex_model.engine import INPUT_RATE
 from duplex_model.minicpmo.cache.pages import PagePool
 from duplex_model.minicpmo.kernels.layout import TILE_ROWS, Layout
 from duplex_model.minicpmo.nn.whisper import POSITION_SAMPLES, WhisperNetwork, page_shape
-from duplex_model.minicpmo.runtime.graphs import Graphs, Padding, StageThread
+from duplex_model.minicpmo.runtime.graphs import Graphs, HostBuffer, Padding, StageThread
 from duplex_model.minicpmo.runtime.scheduler import Scheduler
 from duplex_model.speech.mel import WINDOW_SAMPLES
 from duplex_model.speech.whisper import OPENINGS, Decoded, Token, WhisperRequest
@@ -79,6 +79,8 @@ class WhisperStage:
         masks[2, vocabulary.suppressed_first] = -np.inf
         self._any_token, self._next_token, self._first_token = torch.tensor(masks, device=device)
         self._languages = torch.tensor(vocabulary.language_ids, device=device)
+        self._openings = HostBuffer(self.thread, torch.float32, _REQUESTS[-1], 1 + 2 * OPENINGS)
+        self._tokens = HostBuffer(self.thread, torch.float32, _REQUESTS[-1], _STEPS, 2)
         self._encoder = Graphs(self.thread, self._encode, _audio_padding, _AUDIO_ROWS)
         self._prompts = Graphs(self.thread, self._read_prompts, lambda n: _text_padding(n, _PROMPT_ROWS), _REQUESTS)
         self._steps = Graphs(self.thread, self._take_steps, lambda n: _text_padding(n, 1), _REQUESTS)
@@ -140,8 +142,8 @@ class WhisperStage:
             row[: len(run.prompt)] = run.prompt
             detects = self._vocabulary.multilingual and run.request.language == "auto"
             table.append((run.first_slot, run.positions, len(run.prompt), len(run.request.hint), detects))
-        results = self._prompts.run(len(runs), tokens=tokens, table=table).tolist()
-        for run, (no_speech, *likeliest) in zip(runs, results, strict=False):
+        self._prompts.run(len(runs), tokens=tokens, table=table)
+        for run, (no_speech, *likeliest) in zip(runs, self._openings.read(len(runs)).tolist(), strict=True):
             ids, log_probs = [int(token) for token in likeliest[:OPENINGS]], likeliest[OPENINGS:]
             run.no_speech_prob, run.tokens, run.log_probs = math.exp(no_speech), ids[:1], log_probs[:1]
             if run.request.openings:
@@ -149,8 +151,8 @@ class WhisperStage:
 
     def _continue(self, runs: Sequence[_Run]) -> None:
         table = [(run.first_slot, run.positions, len(run.prompt) + len(run.tokens), 0, 0) for run in runs]
-        results = self._steps.run(len(runs), tokens=[run.tokens[-1:] for run in runs], table=table).tolist()
-        for run, steps in zip(runs, results, strict=False):
+        self._steps.run(len(runs), tokens=[run.tokens[-1:] for run in runs], table=table)
+        for run, steps in zip(runs, self._tokens.read(len(runs)).tolist(), strict=True):
             for token, log_prob in steps:
                 if not self._is_done(run):
                     run.tokens.append(int(token))
@@ -163,8 +165,8 @@ class WhisperStage:
         clips, positions, writes = places.T.contiguous()
         self._network.encode(samples, clips, positions, self._caches, Layout(self._slots, tiles, writes))
 
-    def _read_prompts(self, tokens: Tensor, table: Tensor) -> Tensor:
-        """For each request: the log probability of no speech, the likeliest first tokens, and theirs."""
+    def _read_prompts(self, tokens: Tensor, table: Tensor) -> None:
+        """Writes for each request the log probability of no speech, the likeliest first tokens, and theirs."""
         _, _, lengths, hints, detects = table.T
         requests, rows = (torch.arange(size, device=tokens.device) for size in tokens.shape)
         layouts = self._layouts(table, rows.expand_as(tokens), lengths)
@@ -177,10 +179,10 @@ class WhisperStage:
         languages = self._languages[at_start[:, self._languages].argmax(1)]
         tokens = torch.where((rows == hints[:, None] + 1) & (detects[:, None] > 0), languages[:, None], tokens)
         likeliest, ids = log_probs(tokens, (lengths - 1).clamp(min=0), self._first_token).topk(OPENINGS)
-        return torch.cat([at_start[:, self._vocabulary.no_speech, None], ids.float(), likeliest], 1)
+        self._openings.write(torch.cat([at_start[:, self._vocabulary.no_speech, None], ids.float(), likeliest], 1))
 
-    def _take_steps(self, tokens: Tensor, table: Tensor) -> Tensor:
-        """[requests, steps, 2]: each greedy token and its log probability."""
+    def _take_steps(self, tokens: Tensor, table: Tensor) -> None:
+        """Writes each greedy token and its log probability."""
         tokens, positions, steps = tokens[:, 0], (table[:, 2] - 1).clamp(min=0), []
         text, audio = self._layouts(table, positions[:, None], table[:, 2].clamp(max=1))
         for _ in range(_STEPS):
@@ -190,7 +192,7 @@ class WhisperStage:
             positions = positions + 1
             text.writes.add_(text.tiles[:, 1])
             text.tiles[:, 3].add_(1)
-        return torch.stack(steps, 1)
+        self._tokens.write(torch.stack(steps, 1))
 
     def _layouts(self, table: Tensor, positions: Tensor, fed: Tensor) -> tuple[Layout, Layout]:
         """Over the text and over the audio. `positions` is [requests, rows], and the first `fed` rows are real."""
