@@ -101,7 +101,7 @@ async def test_scenarios_match_with_every_context_parked_after_every_unit(
         pool = pages.pool
         slots = pool._slots[pages.ids]
         while len(ids := pool._give_up(pages, {pool.new(), *pool._batch})):
-            pool._park(ids)
+            pool._park(ids, for_fetch=True)
         parked.append(pool.is_parked(pages))
         if move := pool._move_for(slots):
             move.result()

@@ -1,15 +1,14 @@
 """Copies of a pool's pages in host memory, and the moves that make and fetch them.
 
-The copies are kept in blocks, and a list's pages fill a block in order. So a context travels in a few large transfers,
-which the GPU's copy engines carry out beside the stages' kernels.
+One kernel carries a whole move to or from pinned memory, beside the stages' kernels. Transfers by the copy engines
+would take Python for every block, and the stages' own small transfers would wait behind them.
 """
 
 import logging
 import math
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,11 +28,18 @@ _LEAST_BLOCKS = 16  # that a pool's pages would fill
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
+class _Mover(NamedTuple):
+    """One thread starts all moves, in order. Another waits for them, so that the link is not idle between two."""
+
+    starter: ThreadPoolExecutor
+    waiter: ThreadPoolExecutor
+    stream: torch.cuda.Stream | None
+
+
 @cache
-def _mover(device: torch.device) -> tuple[ThreadPoolExecutor, list[torch.cuda.Stream]]:
-    """One thread carries out all moves, in order. With two streams, a block is scattered while the next arrives."""
-    streams = [torch.cuda.Stream(device, priority=-1) for _ in range(2)] if device.type == "cuda" else []
-    return ThreadPoolExecutor(1, "page-moves"), streams
+def _mover(device: torch.device) -> _Mover:
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    return _Mover(ThreadPoolExecutor(1, "page-moves"), ThreadPoolExecutor(1, "page-waits"), stream)
 
 
 class HostPages:
@@ -45,8 +51,9 @@ class HostPages:
     def __init__(self, data: Tensor, pinned_pages: int) -> None:
         """`data` is the pool's, [layers, slots, *page_shape]."""
         flat = data.flatten(2).view(torch.uint8)
-        self._data = flat.view(_WORDS[math.gcd(flat.shape[2], 8)]).transpose(0, 1)
-        self.block_pages = max(1, min(_BLOCK_BYTES // self._data[0].nbytes, len(self._data) // _LEAST_BLOCKS))
+        self._data = flat.view(_WORDS[math.gcd(flat.shape[2], 8)])
+        self._page_bytes = self._data[:, 0].nbytes
+        self.block_pages = max(1, min(_BLOCK_BYTES // self._page_bytes, data.shape[1] // _LEAST_BLOCKS))
         self._blocks: dict[int, Tensor] = {}
         try:
             for number in range(-(-pinned_pages // self.block_pages)):
@@ -57,91 +64,83 @@ class HostPages:
                 "Pass that as --host-memory.",
                 sum(block.nbytes for block in self._blocks.values()) / 2**30,
             )
-        self._pinned, self._empty = len(self._blocks), list(reversed(self._blocks))
-        self._filled: dict[int, int] = {}  # by block in use: the places given out
-        self._live: dict[int, int] = {}  # and those of them that are not yet freed
+        self._pinned = len(self._blocks)
+        self._addresses = np.array([block.data_ptr() for block in self._blocks.values() if data.is_cuda], np.int64)
+        self._is_free = np.ones((self._pinned, self.block_pages), np.bool_)
+        self._room = self._is_free.sum(1)  # by block
         self.failure: BaseException | None = None
+        if len(self._addresses):  # compiles the kernels
+            for move in (self.write, self.read):
+                move(np.zeros(1, np.int32), np.full(1, SCRATCH_SLOT, np.int32)).result()
 
     def lacks_room(self, pages: int) -> bool:
-        """Whether there are pinned blocks, and too few empty ones for that many pages."""
-        return self._pinned > 0 and pages > len(self._empty) * self.block_pages
+        """Whether there are pinned blocks, and too few free places in them for that many pages."""
+        return self._pinned > 0 and pages > int(self._room[: self._pinned].sum())
 
-    def allocate(self, count: int, after: int) -> Ids:
-        """Places for `count` pages, which go on from the place `after` if the rest of its block is unused."""
-        places, (block, index) = [np.empty(0, np.int32)], divmod(after + 1, self.block_pages)
-        while count:
-            if not index or self._filled.get(block) != index:
-                block, index = self._take_block(), 0
-            some = min(count, self.block_pages - index)
-            places.append(block * self.block_pages + np.arange(index, index + some, dtype=np.int32))
-            self._filled[block], self._live[block] = index + some, self._live.get(block, 0) + some
-            count, index = count - some, 0
-        return np.concatenate(places)
+    def allocate(self, count: int) -> Ids:
+        """The lowest free places, so the pinned ones go first."""
+        if (lacking := count - int(self._room.sum())) > 0:
+            more = np.ones((-(-lacking // self.block_pages), self.block_pages), np.bool_)
+            self._is_free, self._room = np.concatenate([self._is_free, more]), np.append(self._room, more.sum(1))
+        blocks = np.flatnonzero(self._room[: np.searchsorted(self._room.cumsum(), count) + 1])
+        rows, indices = (each[:count] for each in np.nonzero(self._is_free[blocks]))
+        self._is_free[blocks[rows], indices] = False
+        self._room[blocks] -= np.bincount(rows)
+        for block in set(blocks.tolist()).difference(self._blocks):
+            self._blocks[block] = self._new_block(pinned=False)
+        places: Ids = (blocks[rows] * self.block_pages + indices).astype(np.int32)
+        return places
 
     def free(self, places: Ids) -> None:
-        blocks, counts = np.unique(places // self.block_pages, return_counts=True)
-        for block, count in zip(blocks.tolist(), counts.tolist(), strict=True):
-            self._live[block] -= count
-            if not self._live[block]:
-                del self._live[block], self._filled[block]
-                if block < self._pinned:
-                    self._empty.append(block)
-                else:
-                    del self._blocks[block]
+        self._is_free.flat[places] = True
+        self._room += np.bincount(places // self.block_pages, minlength=len(self._room))
+        for block in np.flatnonzero(self._room[self._pinned :] == self.block_pages).tolist():
+            self._blocks.pop(self._pinned + block, None)
 
     def write(self, places: Ids, slots: Ids) -> Future[None]:
-        """Starts to copy `slots` to `places`, which come from one `allocate`."""
-
-        def copy(block: Tensor, slots: Tensor) -> None:
-            block.copy_(self._data.index_select(0, slots), non_blocking=True)
-
-        return self._move(copy, places, slots)
+        """Starts to copy `slots` to `places`."""
+        return self._move(places, slots, to_host=True)
 
     def read(self, places: Ids, slots: Ids) -> Future[None]:
-        """Starts to copy `places` to `slots`. What lies between them in a block goes to the scratch slot."""
+        """Starts to copy `places` to `slots`."""
+        return self._move(places, slots, to_host=False)
 
-        def copy(block: Tensor, slots: Tensor) -> None:
-            self._data[slots] = block.to(self._data.device, non_blocking=True)
+    def _move(self, places: Ids, slots: Ids, *, to_host: bool) -> Future[None]:
+        mover, pinned_places = _mover(self._data.device), len(self._addresses) * self.block_pages
+        ordinary = np.unique(places[places >= pinned_places] // self.block_pages).tolist()
+        blocks = {number: self._blocks[number] for number in ordinary}  # which may be freed before the move
 
-        return self._move(copy, places, slots)
+        def start() -> torch.cuda.Event | None:
+            numbers, indices = np.divmod(places.astype(np.int64), self.block_pages)
+            with torch.cuda.stream(mover.stream):
+                if (pinned := places < pinned_places).any():
+                    addresses = self._addresses[numbers[pinned]] + indices[pinned] * self._page_bytes
+                    self._copy_pinned(np.stack([addresses, slots[pinned]], axis=1), to_host=to_host)
+                for number, block in blocks.items():
+                    self._copy(block, indices[numbers == number], slots[numbers == number], to_host=to_host)
+            return None if mover.stream is None else mover.stream.record_event(torch.cuda.Event(blocking=True))
 
-    def _move(self, copy: Callable[[Tensor, Tensor], None], places: Ids, slots: Ids) -> Future[None]:
-        spans, targets = self._spans(places, slots)
-        thread, streams = _mover(self._data.device)
-
-        def run() -> None:
+        def wait() -> None:
             try:
-                with torch.cuda.stream(streams[0] if streams else None):
-                    indices = torch.from_numpy(targets).to(self._data.device)
-                for span, some, stream in zip(spans, indices.split(list(map(len, spans))), cycle(streams or [None])):
-                    with torch.cuda.stream(stream):
-                        copy(span, some)
-                for stream in streams:
-                    stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # without spinning on a core
+                if (end := started.result()) is not None:
+                    end.synchronize()  # a blocking event does not spin on a core
             except Exception as error:  # some slots now hold the wrong pages, so nothing may read the pool again
                 self.failure = error
 
-        return thread.submit(run)
+        started = mover.starter.submit(start)
+        return mover.waiter.submit(wait)
 
-    def _spans(self, places: Ids, slots: Ids) -> tuple[list[Tensor], NDArray[np.int64]]:
-        """Each block's part from the first of `places` to the last, and a slot for every page of those parts."""
-        order = np.argsort(places, kind="stable")
-        places, slots = places[order], slots[order]
-        new_block = np.diff(places // self.block_pages, prepend=-1) > 0
-        steps = np.where(new_block, 1, np.diff(places, prepend=0))
-        targets = np.full(steps.sum(), SCRATCH_SLOT, np.int64)
-        targets[steps.cumsum() - 1] = slots
-        blocks, starts = np.divmod(places[new_block], self.block_pages)
-        stops = places[np.roll(new_block, -1)] % self.block_pages + 1
-        bounds = zip(blocks.tolist(), starts.tolist(), stops.tolist(), strict=True)
-        return [self._blocks[block][start:stop] for block, start, stop in bounds], targets
+    def _copy_pinned(self, table: NDArray[np.int64], *, to_host: bool) -> None:
+        from duplex_model.minicpmo.kernels.fused.pages import move_pages
 
-    def _take_block(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        block = next(number for number in range(self._pinned, len(self._blocks) + 1) if number not in self._blocks)
-        self._blocks[block] = self._new_block(pinned=False)
-        return block
+        move_pages(self._data, torch.from_numpy(table).to(self._data.device, non_blocking=True), to_host=to_host)
+
+    def _copy(self, block: Tensor, indices: NDArray[np.int64], slots: Ids, *, to_host: bool) -> None:
+        pages, at = self._data.transpose(0, 1), torch.from_numpy(slots).to(self._data.device)
+        if to_host:
+            block[torch.from_numpy(indices)] = pages[at].cpu()
+        else:
+            pages[at] = block[torch.from_numpy(indices)].to(pages.device)
 
     def _new_block(self, *, pinned: bool) -> Tensor:
-        return torch.empty((self.block_pages, *self._data.shape[1:]), dtype=self._data.dtype, pin_memory=pinned)
+        return torch.empty((self.block_pages, *self._data[:, 0].shape), dtype=self._data.dtype, pin_memory=pinned)

@@ -19,6 +19,7 @@ from operator import attrgetter
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from duplex_model.minicpmo.cache.host import NOWHERE, SCRATCH_SLOT, HostPages, Ids
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _ACTIVE_SECONDS = 0.5  # after its last use, for a list whose owner does not say when it rests
 _COLD_SECONDS = 3
+_QUEUED_MOVES = 6  # a fetch is usually two: one parks another list's newest pages
 _NO_IDS: Ids = np.empty(0, np.int32)
 
 
@@ -36,25 +38,25 @@ def _joined(*parts: Ids) -> Ids:
 
 class _Stack:
     def __init__(self, items: Ids) -> None:
-        self._items = items[::-1].copy()
+        self._items = items.copy()
         self.size = len(items)
 
     def push(self, items: Ids) -> None:
         end = self.size + len(items)
         if end > len(self._items):
             self._items = np.resize(self._items, 2 * end)
-        self._items[self.size : end] = items[::-1]
+        self._items[self.size : end] = items
         self.size = end
 
     def pop(self, count: int) -> Ids:
         self.size -= count
-        return self._items[self.size : self.size + count][::-1].copy()
+        return self._items[self.size : self.size + count].copy()
 
 
 class PagePool:
     """`data` is [layers, slots, *page_shape]. One stage owns it, and has one batch in flight at a time.
 
-    Moves run beside that batch. So no slot that it uses is given out before `end_batch`, and each slot remembers the
+    Moves run beside that batch. So no page is freed before `end_batch`, and each slot remembers the
     last move that touches it, for which the next batch to use it waits.
     """
 
@@ -83,7 +85,7 @@ class PagePool:
         self._resting: dict[Pages, None] = {}  # in the order in which they began to
         self._copied: dict[Pages, None] = {}  # those with a copy on the host, in the order of their last parking
         self._batch: Sequence[Pages] = ()
-        self._freed_in_batch: list[Ids] = []
+        self._dropped_in_batch: list[Ids] = []
         self._moves: dict[int, Future[None]] = {}  # by number; those that may not have ended
         self._move_count = 0
         self._last_move = np.zeros(capacity + 1, np.int64)  # by slot
@@ -106,15 +108,17 @@ class PagePool:
         The slots hold those pages once `wait` has returned.
         """
         self.end_batch()
-        absent = self._absent(_joined(*(pages.unplaced for pages in batch)))
+        unplaced = [pages.unplaced for pages in batch]
+        absent = self._absent(ids := _joined(*unplaced))
         if not self._make_room(len(absent), batch, spare_active=False):
             raise MemoryError(f"one batch needs more than the pool's {self.capacity} pages")
         self._bring(absent)
-        now, found = self._clock(), [self._slots[pages.unplaced] for pages in batch]
-        for pages, slots in zip(batch, found, strict=True):
-            pages.slots = _joined(pages.slots, slots)
+        now, found, stop = self._clock(), self._slots[ids], 0
+        for pages, some in zip(batch, unplaced, strict=True):
+            start, stop = stop, stop + len(some)
+            pages.slots = _joined(pages.slots, found[start:stop])
             pages.use(now)
-        self._batch, self._batch_move = batch, self._move_for(_joined(*found))
+        self._batch, self._batch_move = batch, self._move_for(found)
         return [pages.slots for pages in batch]
 
     def wait(self) -> None:
@@ -128,17 +132,23 @@ class PagePool:
             raise RuntimeError(f"Pages were lost on their way to or from host memory: {self._host.failure}")
 
     def end_batch(self) -> None:
-        self._batch = ()
-        while self._freed_in_batch:
-            self._free_slots.push(self._freed_in_batch.pop())
+        self._batch, dropped, self._dropped_in_batch = (), self._dropped_in_batch, []
+        if dropped:
+            self._release(*np.unique(_joined(*dropped), return_counts=True))
 
     def is_parked(self, pages: "Pages") -> bool:
         return self.pages_parked > 0 and len(self._absent(pages.unplaced)) > 0
 
     def fetch(self, pages: "Pages") -> bool:
-        """Says that a list will soon be used, and starts to bring it back. False if only active lists have the room."""
+        """Says that a list will soon be used, and starts to bring it back.
+
+        False if only active lists have the room, or if the link is busy. A list that took its room and then queued for
+        the link would push out another, which would queue in its turn, so that a backlog never ended.
+        """
         pages.use(self._clock())
         if self.pages_parked and len(absent := self._absent(pages.unplaced)):
+            if sum(not move.done() for move in self._moves.values()) >= _QUEUED_MOVES:
+                return False
             if not self._make_room(len(absent), [pages, *self._batch], spare_active=True):
                 return False
             self._bring(absent)
@@ -165,7 +175,7 @@ class PagePool:
             staying = set(kept)
             for pages in self._victims(spare_active):
                 if pages not in staying:
-                    self._park(self._give_up(pages, staying))
+                    self._park(self._give_up(pages, staying), for_fetch=spare_active)
                 if count <= self._free_slots.size:
                     break
         return count <= self._free_slots.size
@@ -205,18 +215,18 @@ class PagePool:
             other.slots = _NO_IDS
         return ids[~np.isin(ids, np.concatenate([each.ids for each in kept]), kind="table")]
 
-    def _park(self, ids: Ids) -> None:
+    def _park(self, ids: Ids, *, for_fetch: bool) -> None:
         places = self._places[ids]
         copied, new = ids[places != NOWHERE], ids[places == NOWHERE]
-        self._vacate(copied)
         if len(new):
             if not (self.pages_moved or self.pinned_pages):
                 logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
             if self._host.lacks_room(len(new)):
                 self._drop_spare_copies(len(new))
-            self._places[new] = self._host.allocate(len(new), int(self._places[copied[-1]]) if len(copied) else NOWHERE)
+            self._places[new] = self._host.allocate(len(new))
             self._start(self._host.write, new)
-            self._vacate(new)  # last, so that these slots go to the fetch that follows the move, and not to a batch
+        # The slots freed last are taken first. A fetch follows that move anyway, but a batch would have to wait for it.
+        self._vacate(_joined(copied, new) if for_fetch else _joined(new, copied))
 
     def _vacate(self, ids: Ids) -> None:
         self._free_slots.push(self._slots[ids])
@@ -247,26 +257,27 @@ class PagePool:
     def _allocate(self, count: int) -> Ids:
         if count > self._free_ids.size:
             known, more = len(self._refcounts), max(count, self.capacity)
-            self._refcounts = np.concatenate([self._refcounts, np.zeros(more, np.int32)])
+            self._refcounts = np.concatenate([self._refcounts, np.ones(more, np.int32)])
             self._slots = np.concatenate([self._slots, np.full(more, NOWHERE, np.int32)])
             self._places = np.concatenate([self._places, np.full(more, NOWHERE, np.int32)])
             self._free_ids.push(np.arange(known, known + more, dtype=np.int32))
-        ids = self._free_ids.pop(count)
-        self._refcounts[ids] = 1
-        return ids
+        return self._free_ids.pop(count)
 
     def _hold(self, ids: Ids) -> Ids:
         self._refcounts[ids] += 1
         return ids
 
     def _drop(self, ids: Ids) -> None:
-        if not len(ids):
-            return
+        if len(ids):
+            (self._dropped_in_batch.append if self._batch else self._release)(ids)
+
+    def _release(self, ids: Ids, counts: NDArray[np.intp] | int = 1) -> None:
         at = ids.astype(np.intp)  # or each lookup would convert them
-        self._refcounts[at] = left = self._refcounts[at] - 1
+        left = self._refcounts[at] - counts
+        self._refcounts[at] = np.maximum(left, 1)  # a free page's is ready for its next list
         at = at[left == 0]
         slots = self._slots[at]
-        (self._freed_in_batch.append if self._batch else self._free_slots.push)(slots[slots != NOWHERE])
+        self._free_slots.push(slots[slots != NOWHERE])
         if self.pages_moved and (copied := self._places[at] != NOWHERE).any():
             self.pages_parked -= int((copied & (slots == NOWHERE)).sum())
             self._host.free(self._places[at[copied]])

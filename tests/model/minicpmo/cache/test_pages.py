@@ -1,5 +1,6 @@
 from collections import deque
 from concurrent.futures import Future
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -28,17 +29,21 @@ def place(pages):
     return slots
 
 
-class LateMover:
-    """Carries out a move, and those before it, only when it is told to or waited for."""
+class LateThread:
+    """Carries out a job, and those before it, only when it is told to or waited for."""
 
     def __init__(self):
         self.waiting = deque()
 
     def submit(self, run):
         future = Future()
-        future.result = lambda: [self.step() for _ in iter(future.done, True)]
+        future.result = partial(self.finish, future)
         self.waiting.append((run, future))
         return future
+
+    def finish(self, future):
+        while not future.done():
+            self.step()
 
     def step(self):
         run, future = self.waiting.popleft()
@@ -53,8 +58,8 @@ class PagesAgainstLists(RuleBasedStateMachine):
 
     @initialize(pinned_pages=st.sampled_from([0, 9, 60]))
     def start(self, pinned_pages):
-        self.mover, self.patch, self.now = LateMover(), pytest.MonkeyPatch(), 0
-        self.patch.setattr(host, "_mover", lambda device: (self.mover, []))
+        self.mover, self.patch, self.now = LateThread(), pytest.MonkeyPatch(), 0
+        self.patch.setattr(host, "_mover", lambda device: host._Mover(self.mover, self.mover, None))
         self.patch.setattr(host, "_LEAST_BLOCKS", 4)
         self.pool, self.stamp = small_pool(pinned_pages=pinned_pages, clock=lambda: self.now), 0
         self.lists, self.batch = [(self.pool.new(), []) for _ in range(3)], None
@@ -122,6 +127,7 @@ class PagesAgainstLists(RuleBasedStateMachine):
         pages.splice(start, start + count)
         del stamps[start : start + count]
 
+    @precondition(lambda self: not self.batch)
     @invariant()
     def only_named_pages_are_in_use(self):
         named = len({stamp for _, stamps in self.lists for stamp in stamps})
@@ -136,7 +142,8 @@ class PagesAgainstLists(RuleBasedStateMachine):
                 assert self.pool.data[0, slots, 0].tolist() == stamps
                 pages.clear()
             assert (self.pool.pages_in_use, self.pool.pages_parked) == (0, 0)
-            assert len(self.pool._host._empty) == len(self.pool._host._blocks)
+            assert self.pool._host._is_free.all()
+            assert len(self.pool._host._blocks) == self.pool._host._pinned
             assert len(set(place(self.pool.new(CAPACITY)))) == CAPACITY
         finally:
             self.patch.undo()
@@ -178,6 +185,51 @@ def test_calls_that_take_turns_move_little_more_than_they_must(monkeypatch):
             calls[index - 1].rest()
     assert 15 <= pool.pages_moved / 20 / 380 <= 1.25 * 15.8
     assert len(pool._host._blocks) == 9000 / 25
+
+
+def test_a_batch_that_parks_a_list_does_not_wait_for_its_newest_pages_to_be_copied(monkeypatch):
+    mover = LateThread()
+    monkeypatch.setattr(host, "_mover", lambda device: host._Mover(mover, mover, None))
+    pool = small_pool(pinned_pages=40)
+    travelling, other = pool.new(8), pool.new(8)
+    for pages in (travelling, other, travelling):
+        place(pages)
+    travelling.grow(4)
+    place(travelling)
+    travelling.rest()
+    pool.place([pool.new(3)])
+    pool.wait()
+    assert mover.waiting
+
+
+def test_a_backlog_for_the_link_pushes_no_more_lists_off_the_device(monkeypatch):
+    mover = LateThread()
+    monkeypatch.setattr(host, "_mover", lambda device: host._Mover(mover, mover, None))
+    pool = PagePool(20 * 100, 1, (1,), torch.uint8, torch.device("cpu"), pinned_pages=9000, clock=lambda: 0)
+    calls = [pool.new(200) for _ in range(20)]
+    for pages in calls:
+        place(pages)
+        pages.rest()
+    parked = [pages for pages in calls if pool.is_parked(pages)]
+    waiting = [pages for pages in parked if not pool.fetch(pages)]
+    assert (len(parked), len(waiting)) == (10, 7)
+    assert sum(pool.is_parked(pages) for pages in calls if pages not in parked) == 3
+    pool.arrival(parked[0]).result()
+    assert pool.fetch(waiting[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_full_size_pages_come_back_from_pinned_and_ordinary_memory(dtype):
+    pool = PagePool(1000, 36, (2, 8, 128), dtype, torch.device("cuda"), pinned_pages=1200)
+    data, lists = pool.data.view(torch.uint8), [pool.new(count) for count in (900, 700, 800)]
+    contents = [torch.randint_like(data[:, : len(pages)], 256) for pages in lists]
+    for pages, content in zip(lists, contents, strict=True):
+        data[:, place(pages)] = content
+        torch.cuda.synchronize()
+    assert len(pool._host._blocks) > pool._host._pinned > 0
+    for pages, content in 2 * list(zip(lists, contents, strict=True)):
+        assert torch.equal(data[:, place(pages)], content)
 
 
 def test_a_fetch_takes_no_room_from_a_call_in_mid_unit():
