@@ -41,7 +41,7 @@ _SYLLABLE_STEPS, _MIN_INAUDIBLE, _HISTORY_STEPS = 13, 13, 128  # in steps
 
 _DOWNSAMPLING = 4  # the search runs at a quarter of the rate
 _ONES = np.ones(_DOWNSAMPLING, np.float32)
-_SEARCH_FFT = 6912  # a quick size that holds the window and all the delays
+_SEARCH_FFT = 2880  # a quick size that holds the window and a third of the delays
 _MATCH = 0.5  # of a correlation
 _LONG_MATCH = 0.4
 _MISSING = 10 ** (-15 / 10)  # of the power that an echo would have
@@ -49,6 +49,9 @@ _MOST_MISSING = 0.03  # of what was played
 _LOCKED = 0.8  # such a match at the known delay needs no search
 _CERTAIN = 0.9  # of evidence, which takes two close matches or five fair ones
 _MEMORY = 200 * _MS  # of the evidence for each delay
+_MOST_FAILURES = 64  # searches in a row without a match
+_STEADY = 0.85  # a correlation that is this share of another is about as good
+_SLOW_SEARCH = _WINDOW - _STEP  # between two searches that keep failing or agreeing, so they still hear all the audio
 
 _MOST_MISMATCH = 0.35  # between the predicted echo's amplitude and the real one's
 _HARMFUL = 2  # a residual over this share comes from a wrong prediction
@@ -106,7 +109,7 @@ class EchoCanceller:
         (near, far), self._unblocked = both[:, :whole], both[:, whole:]
         self._since_played = 0 if far.any() else self._since_played + whole
         cancels = not self._detector.ruled_out and self._since_played < _ECHO_TAIL
-        centred, predicts = near - offset, whole and cancels and self._detector.suspected
+        centred, predicts = near - offset, whole and cancels and self._detector.has_matched
         echo = self._predict(centred, loudspeaker) if predicts else np.zeros(whole, np.float32)
         self._filtered = np.concatenate([self._filtered, [centred, echo]], axis=1)[:, -_WINDOW:]
         if predicts and _power(centred - echo) > _HARMFUL * _power(centred):
@@ -143,7 +146,8 @@ class EchoCanceller:
         risen = self._noise * 2 ** (elapsed / _NOISE_DOUBLING)
         self._noise = max(min(captured, risen, _LOUDEST_NOISE), QUIET_POWER / _ABOVE_NOISE)
         floor = _ABOVE_NOISE * self._noise  # what is below this has no echo in it that anyone would hear
-        matches = self._delay.update(self._recent[-_WINDOW:], loudspeaker[_LONG_WINDOW - _WINDOW :], elapsed, floor)
+        searched = loudspeaker[_LONG_WINDOW - _WINDOW :]
+        matches = self._delay.update(self._recent[-_WINDOW:], searched, elapsed, floor, self._detector)
         played = loudspeaker[_LONGEST_DELAY - self._delay.samples :][:_LONG_WINDOW]
         if matches and (self._detector.ruled_out or not self._detector.found):
             self._found_gain = _energies(self._recent[-_WINDOW:]).sum() / (_energies(played[-_WINDOW:]).sum() + 1e-12)
@@ -155,7 +159,7 @@ class EchoCanceller:
             self._gate.reset_if_early()
         power = _power(self._played_lately(loudspeaker, length))
         self._detector.step(captured, power, floor, elapsed, matches=matches, certain=matches and self._delay.certain)
-        if captured > max(AUDIBLE_POWER, floor) and not loudspeaker[_LONG_WINDOW - _WINDOW :].any():
+        if captured > max(AUDIBLE_POWER, floor) and not searched.dot(searched):
             self._detector.forget_caller()
         return matches
 
@@ -226,8 +230,13 @@ class _EchoDetector:
         )
 
     @property
+    def has_matched(self) -> bool:
+        """Whether its delay is known, without which it cannot be predicted."""
+        return self.found or self._since_match < _MATCH_HOLD
+
+    @property
     def suspected(self) -> bool:
-        return self.found or len(self._inaudible) == _HISTORY_STEPS or self._since_match < _MATCH_HOLD
+        return self.has_matched or len(self._inaudible) == _HISTORY_STEPS
 
     def add_inaudible(self, steps: int) -> None:
         self._inaudible.extend([True] * min(steps, _HISTORY_STEPS))
@@ -259,14 +268,25 @@ class _DelayEstimator:
     def __init__(self) -> None:
         self.samples = 0
         self.certain = False
+        self._failures = self._since_search = 0
+        self._steady = math.inf  # the latest search's correlation at this delay, unless another was clearly better
         self._evidence: Samples = np.zeros((_LONGEST_DELAY + AFTER_SAMPLES) // _DOWNSAMPLING + 1, np.float32)
 
-    def update(self, recent: Samples, loudspeaker: Samples, elapsed: int, floor: float) -> bool:
+    def update(self, recent: Samples, loudspeaker: Samples, elapsed: int, floor: float, echo: _EchoDetector) -> bool:
         """Returns whether `recent` is mostly echo. A vowel matches others of its pitch, so evidence accumulates."""
-        audible = ac_power(recent) >= floor
-        if audible and self.certain and _matches(recent, loudspeaker[_LONGEST_DELAY - self.samples :][:_WINDOW]):
+        self._since_search += elapsed
+        may_skip = self._since_search < _SLOW_SEARCH
+        if may_skip and self._failures >= _MOST_FAILURES and not (echo.found or echo.ruled_out):
+            return False
+        audible, played = ac_power(recent) >= floor, loudspeaker[_LONGEST_DELAY - self.samples :][:_WINDOW]
+        if audible and may_skip and self._steady < math.inf and echo.found and not echo.is_tentative:
+            similarity = _similarity(recent, played)
+            if similarity >= _STEADY * self._steady:
+                return similarity >= _MATCH
+        if audible and self.certain and _matches(recent, played):
             return True
         self._evidence *= math.exp(-elapsed / _MEMORY)
+        self._since_search, self._steady = 0, math.inf
         correlation = (
             _correlation(_downsample(recent), _downsample(loudspeaker))
             if audible and loudspeaker.dot(loudspeaker)
@@ -279,8 +299,11 @@ class _DelayEstimator:
         if correlation is None:
             return False
         near = slice(max(0, place - 1), place + 3)
+        highest, here = float(correlation.max()), float(correlation[near].max())
+        self._failures = 0 if highest >= _MATCH else self._failures + 1
         if correlation[best] < _MATCH or self._evidence[best] < 1.3 * self._evidence[near].max():
-            return bool(correlation[near].max() >= _MATCH)
+            self._steady = here if here >= _STEADY * highest else math.inf
+            return here >= _MATCH
         starts = range(
             max(0, (best - 1) * _DOWNSAMPLING), min((best + 1) * _DOWNSAMPLING, len(loudspeaker) - _WINDOW) + 1
         )
@@ -339,10 +362,12 @@ def _downsample(samples: Samples) -> Samples:
 
 def _correlation(part: Samples, whole: Samples) -> Samples:
     """The correlation of `part` with each stretch of `whole`, without its sign."""
-    places, both = len(whole) - len(part) + 1, np.zeros((2, _SEARCH_FFT), np.float32)
-    both[0, : len(whole)], both[1, : len(part)] = whole, part
-    spectra = np.fft.rfft(both, norm="ortho")  # without a norm, numpy would compute it in float64
-    products = np.fft.irfft(spectra[0] * spectra[1].conj())[:places]
+    places, hop = len(whole) - len(part) + 1, _SEARCH_FFT - len(part) + 1
+    rows = np.zeros((4, _SEARCH_FFT), np.float32)  # numpy transforms four rows at once, with vector instructions
+    for row, samples in zip(rows, (whole, whole[hop:], whole[2 * hop :], part), strict=True):
+        row[: len(samples)] = samples[:_SEARCH_FFT]
+    spectra = np.fft.rfft(rows, norm="ortho")  # without a norm, it would compute in float64
+    products = np.fft.irfft(spectra * spectra[3].conj())[:3, :hop].ravel()[:places]
     running = np.zeros(len(whole) + 1)
     np.add.accumulate(np.square(whole, dtype=np.float64), out=running[1:])
     energies = (running[len(part) :] - running[:places]).astype(np.float32)

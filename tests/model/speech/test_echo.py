@@ -3,6 +3,7 @@ import pytest
 
 from duplex_bench.suites.turns.sounds import in_a_room, through_a_small_speaker
 from duplex_model.resources import ASSETS
+from duplex_model.speech import echo as echo_module
 from duplex_model.speech.echo import AFTER_SAMPLES, EchoCanceller
 from duplex_model.speech.media import read_audio
 
@@ -111,3 +112,28 @@ def test_a_sound_that_ends_with_each_reply_is_taken_for_an_echo_even_if_a_caller
     unmatched = np.tile(WORDS[np.abs(WORDS) > 0.002], 4)[:24_000] / 4
     canceller, _ = interrupted_replies(np.concatenate([np.pad(unmatched, (3200, 12_000)), unmatched]))
     assert not canceller.ruled_out
+
+
+@pytest.mark.parametrize("delay", [0, 8452, 8456, 16_912, 19_200])
+def test_the_search_has_no_gap_between_its_thirds(delay):
+    assert cancel(0.3 * np.pad(NOISE * 30, (delay, 0))[: len(VOICE)], NOISE * 30)[0]._delay.samples == delay
+
+
+def test_a_search_that_keeps_failing_slows_down_and_still_finds_an_echo_that_begins(monkeypatch):
+    searches, correlation = [], echo_module._correlation
+    monkeypatch.setattr(echo_module, "_correlation", lambda *both: searches.append(1) or correlation(*both))
+    other = np.random.default_rng(1).normal(0, 0.03, len(VOICE)).astype(np.float32)
+    cancel(other)
+    assert 64 < len(searches) < 64 + (len(VOICE) // 640 - 64) / 3
+    echo = echo_of("flat")
+    output = cancel(np.concatenate([other[:64_000], (echo + NOISE / 6)[64_000:]]))[1]
+    assert decibels(output[80_000:], echo) < -25
+
+
+@pytest.mark.parametrize("loudspeaker", LOUDSPEAKERS)
+def test_a_delay_that_jumps_in_mid_reply_is_followed_within_half_a_second(loudspeaker):
+    microphone = np.concatenate([echo_of(loudspeaker)[:48_000], echo_of(loudspeaker, 4000)[48_000:]]) + NOISE / 6
+    canceller, played = EchoCanceller(0), np.pad(VOICE, (0, AFTER_SAMPLES))
+    for at in range(0, 56_000, 640):
+        canceller.process(microphone[at:][:640], played[at:][: 640 + AFTER_SAMPLES])
+    assert canceller._delay.samples == pytest.approx(4000, abs=40)
