@@ -49,7 +49,10 @@ def features(samples: Samples) -> mel.Spectrogram:
     samples = without_offset(samples[-HEARD_SAMPLES:])
     padded = np.pad(samples, (HEARD_SAMPLES - len(samples), 0))
     scaled = (padded - padded.mean()) / np.sqrt(padded.var() + 1e-7)
-    return np.ascontiguousarray(mel.log_mel(scaled, _BINS).T[None])
+    # The frames that see only the padding are all the same, so one is computed.
+    same = max(0, (HEARD_SAMPLES - len(samples) - mel.WINDOW_SAMPLES) // mel.HOP_SAMPLES)
+    frames = mel.log_mel(scaled[same * mel.HOP_SAMPLES :], _BINS).T
+    return np.ascontiguousarray(np.pad(frames, ((0, 0), (same, 0)), "edge")[None])
 
 
 def load_turn_model(model: str) -> TurnModel:

@@ -11,7 +11,8 @@ from duplex_model.errors import StartupError
 from duplex_model.resources import ASSETS
 from duplex_model.speech.end_of_turn import ASK_MS, WAITS, ModelledEnd, is_unfinished
 from duplex_model.speech.media import read_audio
-from duplex_model.speech.turn_model import HEARD_SAMPLES, load_turn_model
+from duplex_model.speech.mel import log_mel
+from duplex_model.speech.turn_model import HEARD_SAMPLES, features, load_turn_model
 from duplex_model.speech.turns import FRAME_MS, Cue, TurnDetector
 from tests.paths import SMART_TURN
 
@@ -85,3 +86,11 @@ def test_a_file_that_is_no_turn_model_is_named(tmp_path):
     onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "b.onnx")
     assert "which is no probability" in refusal(tmp_path / "b.onnx")
     assert "has 2 .onnx files" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("length", [1, 16_037, 127_441, 127_900, 128_000])
+def test_the_features_of_a_short_turn_are_those_of_the_whole_padded_clip(length):
+    samples = np.random.default_rng(0).normal(0, 0.01, length).astype(np.float32)
+    padded = np.pad(samples, (128_000 - length, 0))
+    whole = log_mel((padded - padded.mean()) / np.sqrt(padded.var() + 1e-7), 80).T[None]
+    np.testing.assert_allclose(features(samples), whole, atol=1e-6)
