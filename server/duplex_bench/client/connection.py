@@ -1,9 +1,10 @@
 """One call's connection: encoded messages in, events out, over as many sockets as resuming takes."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from ssl import SSLContext
 from typing import Any, NamedTuple
@@ -58,11 +59,22 @@ def leave_queue(queued: Queued) -> None:
     raise CallRefusedError("the server is full, and put the call in its queue", "queued", queued.estimated_wait_s)
 
 
+class _TimedSocket(ClientConnection):
+    """Notes when it last read. A unit's last event comes behind 25 frames, whose parsing is no part of its lag."""
+
+    read_s = 0.0
+
+    def data_received(self, data: bytes) -> None:
+        self.read_s = time.perf_counter()
+        super().data_received(data)
+
+
 def open_socket(address: Address, url: str, ssl: SSLContext | None = None) -> connect:
     tls: dict[str, Any] = {"ssl": ssl} if ssl else {}
     return connect(
         url,
         additional_headers=address.headers,
+        create_connection=_TimedSocket,
         compression=None,
         proxy=None if address.loopback else True,
         open_timeout=OPEN_TIMEOUT_S,
@@ -260,7 +272,9 @@ class Connection:
         return is_new
 
     async def _deliver(self, events: Iterable[Event]) -> None:
-        for event in events:
+        read_s = self._socket.read_s if isinstance(self._socket, _TimedSocket) else None
+        for parsed in events:
+            event = replace(parsed, received_s=read_s) if read_s else parsed
             if self.on_event:
                 self.on_event(event)
             await self._events.put(event)

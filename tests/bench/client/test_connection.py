@@ -4,11 +4,13 @@ import asyncio
 import json
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from duplex_bench.client import Audio, CallFailedError, Resumed, Text, ToolCall, connect, connection
+from duplex_bench.client.address import Address
 from tests.bench.peer import accept, frame, peer, send
 
 ASKED = {"audio": {"input": "pcm16", "output": "pcm16"}, "resume": True}
@@ -199,3 +201,23 @@ async def test_a_call_that_the_server_closes_is_not_resumed():
         async with connect(url, extensions=ASKED) as call:
             with pytest.raises(CallFailedError, match="closed the call: timeout"):
                 await call.receive()
+
+
+async def test_an_event_has_the_time_of_its_arrival_and_not_that_of_its_parsing():
+    def script(socket):
+        accept(socket)
+        socket.recv()
+        for text in "ab":
+            socket.protocol.send_text(
+                json.dumps({"type": "response.output.delta", "kind": "text", "text": text}).encode()
+            )
+        socket.socket.sendall(b"".join(socket.protocol.data_to_send()))
+        socket.recv()
+
+    with peer(script) as url:
+        opened = await connection.Connection.open(Address.parse(url, None), False, {})
+        before_s = time.perf_counter()
+        await opened.send(b"{}")
+        first, second = await opened.receive(), await opened.receive()
+        await opened.close(goodbye=False)
+    assert before_s < first.received_s == second.received_s < time.perf_counter()
