@@ -5,7 +5,7 @@ are applied with numpy.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,9 +24,14 @@ _FFT_SAMPLES, _HOP_SAMPLES, _WIDTH = 256, 128, 128
 _FFT_INPUTS = sliding_window_view(np.pad(np.arange(_WINDOW_SAMPLES), (0, 64), "reflect"), _FFT_SAMPLES)[
     ::_HOP_SAMPLES
 ].copy()
+_FIRST_TAPS = sliding_window_view(np.arange(6), 3).copy()  # the positions that each output of a convolution sees
+_SECOND_TAPS = _FIRST_TAPS[::2].copy()
 _ZERO, _HALF = np.array(0, np.float32), np.array(0.5, np.float32)  # numpy would convert a Python number each time
 # An orthonormal basis of the straight lines in a window. On a DC offset, steady or not, the model misses quiet speech.
 _LINES = np.linalg.qr(np.vander(np.arange(_WINDOW_SAMPLES), 2))[0].T.astype(np.float32, order="C")
+
+Detector = Callable[[Samples], float]
+"""Maps each next frame of one stream to its speech probability."""
 
 
 def whole_frames(unframed: Samples, samples: Samples) -> tuple[list[Samples], Samples]:
@@ -44,14 +49,16 @@ class VoiceActivity:
         # The convolutions have 4, 2, 1 and 1 outputs. The other taps of the last two would meet only padding.
         taps = slice(0, 3), slice(0, 3), slice(1, 3), slice(1, 2)
         self.convolutions = [
-            (np.concatenate(weights[f"conv{n}.weight"].T[used]).T.copy(), weights[f"conv{n}.bias"])
+            (np.concatenate(weights[f"conv{n}.weight"].T[used]).copy(), weights[f"conv{n}.bias"])
             for n, used in enumerate(taps, 1)
         ]
         # sigmoid(x) is (1 + tanh(x / 2)) / 2, so one tanh serves the input, forget, cell and output gates.
         halves = np.array([0.5, 0.5, 1, 0.5], np.float32).repeat(_WIDTH)
-        self.gates = np.hstack([weights["lstm_cell.weight_ih"], weights["lstm_cell.weight_hh"]]) * halves[:, None]
+        self.input_gates = weights["lstm_cell.weight_ih"] * halves[:, None]
+        self.hidden_gates = weights["lstm_cell.weight_hh"] * halves[:, None]
         self.gate_bias = (weights["lstm_cell.bias_ih"] + weights["lstm_cell.bias_hh"]) * halves
         self.output, self.output_bias = weights["final_conv.weight"].ravel(), weights["final_conv.bias"].item()
+        self.encoded_silence = self.encode(np.zeros((1, _WINDOW_SAMPLES), np.float32))
 
     @classmethod
     def load(cls) -> "VoiceActivity":
@@ -62,45 +69,57 @@ class VoiceActivity:
             raise StartupError("Silero's voice activity model is missing.", "Run: pip install --upgrade silero-vad")
         return cls(load_file(path))
 
-    def stream(self) -> Callable[[Samples], float]:
-        """Returns one call's detector, which maps each next frame to its speech probability."""
-        return _Stream(self).speech_probability
+    def stream(self) -> Detector:
+        """Returns one call's detector."""
+        return _Stream(self)
+
+    def encode(self, windows: Samples) -> Samples:
+        """What each window adds to the LSTM's gates."""
+        (first, first_bias), *others = self.convolutions
+        count, level = len(windows), windows - windows.dot(_LINES.T).dot(_LINES)
+        # The inputs of the first two convolutions, with their padding.
+        spectra = np.zeros((count, 6, _FFT_SAMPLES // 2 + 1), np.float32)
+        features = np.zeros((count, 5, _WIDTH), np.float32)
+        np.abs(np.fft.rfft(level.take(_FFT_INPUTS, 1) * self.taper, norm="forward"), out=spectra[:, 1:5])
+        outputs = spectra.take(_FIRST_TAPS, 1).reshape(-1, len(first)).dot(first) + first_bias
+        np.maximum(outputs.reshape(count, -1, _WIDTH), _ZERO, out=features[:, 1:])
+        encoded: Samples = features.take(_SECOND_TAPS, 1)
+        for weight, bias in others:
+            encoded = np.maximum(encoded.reshape(-1, len(weight)).dot(weight) + bias, _ZERO)
+        gates: Samples = (self.input_gates @ encoded[..., None])[..., 0] + self.gate_bias
+        return gates
+
+
+def speech_probabilities(detector: Detector, frames: Sequence[Samples]) -> list[float]:
+    """The same as a call for each frame. Silero's model then reads most of its weights once, which is far cheaper."""
+    return detector.run(frames) if frames and isinstance(detector, _Stream) else list(map(detector, frames))
 
 
 class _Stream:
     def __init__(self, model: VoiceActivity) -> None:
-        self._model, self._started = model, False
-        self._window = np.zeros(_WINDOW_SAMPLES, np.float32)
-        # The inputs of the first two convolutions with their padding, and what each output sees of them.
-        spectra, features = np.zeros((6, _FFT_SAMPLES // 2 + 1), np.float32), np.zeros((5, _WIDTH), np.float32)
-        self._spectra, self._seen_spectra = spectra[1:5], _in_threes(spectra)
-        self._features, self._seen_features = features[1:], _in_threes(features)[::2]
-        self._recurrent = np.zeros(2 * _WIDTH, np.float32)  # the LSTM's input and its hidden state
-        self._cell = np.zeros(_WIDTH, np.float32)
+        self._model = model
+        self._context: Samples | None = None
+        self._hidden, self._cell = np.zeros((2, _WIDTH), np.float32)
 
-    def speech_probability(self, frame: Samples) -> float:
+    def __call__(self, frame: Samples) -> float:
         if frame.shape != (FRAME_SAMPLES,):
             raise ValueError(f"A frame has {FRAME_SAMPLES} samples, not the shape {frame.shape}.")
-        model, window = self._model, self._window
-        window[:_CONTEXT_SAMPLES] = window[-_CONTEXT_SAMPLES:] if self._started else frame[0]
-        window[_CONTEXT_SAMPLES:], self._started = frame, True
-        self._encode(window - _LINES.dot(window).dot(_LINES))
-        gates = np.tanh(model.gates.dot(self._recurrent) + model.gate_bias).reshape(4, _WIDTH)
-        opened = gates * _HALF + _HALF
-        self._cell = opened[1] * self._cell + opened[0] * gates[2]
-        hidden = np.multiply(opened[3], np.tanh(self._cell), out=self._recurrent[_WIDTH:])
-        return (1 + math.tanh((float(np.maximum(hidden, _ZERO).dot(model.output)) + model.output_bias) / 2)) / 2
+        return self.run([frame])[0]
 
-    def _encode(self, window: Samples) -> None:
-        (first, first_bias), (second, second_bias), (third, third_bias), (last, last_bias) = self._model.convolutions
-        np.abs(np.fft.rfft(window.take(_FFT_INPUTS) * self._model.taper, norm="forward"), out=self._spectra)
-        np.maximum((first @ self._seen_spectra)[..., 0] + first_bias, _ZERO, out=self._features)
-        features = np.maximum((second @ self._seen_features)[..., 0] + second_bias, _ZERO)
-        features = np.maximum(third.dot(features.ravel()) + third_bias, _ZERO)
-        np.maximum(last.dot(features) + last_bias, _ZERO, out=self._recurrent[:_WIDTH])
-
-
-def _in_threes(rows: Samples) -> Samples:
-    """A view of each three rows in a row, as a column. BLAS would copy the weights for a product of matrices."""
-    width = rows.shape[1]
-    return sliding_window_view(rows.ravel(), 3 * width)[::width, :, None]
+    def run(self, frames: Sequence[Samples]) -> list[float]:
+        model = self._model
+        context = np.full(_CONTEXT_SAMPLES, frames[0][0]) if self._context is None else self._context
+        audio = np.concatenate([context, *frames], dtype=np.float32)
+        self._context, strides = audio[-_CONTEXT_SAMPLES:], (FRAME_SAMPLES * audio.itemsize, audio.itemsize)
+        if audio.dot(audio):
+            inputs = model.encode(np.ndarray((len(frames), _WINDOW_SAMPLES), audio.dtype, audio, 0, strides))
+        else:  # as when an echo is muted
+            inputs = model.encoded_silence.repeat(len(frames), 0)
+        hidden = np.empty((len(frames), _WIDTH), np.float32)
+        for index in range(len(frames)):
+            gates = np.tanh(model.hidden_gates.dot(self._hidden) + inputs[index]).reshape(4, _WIDTH)
+            opened = gates * _HALF + _HALF
+            self._cell = opened[1] * self._cell + opened[0] * gates[2]
+            self._hidden = np.multiply(opened[3], np.tanh(self._cell), out=hidden[index])
+        logits = np.maximum(hidden, _ZERO).dot(model.output).tolist()
+        return [(1 + math.tanh((logit + model.output_bias) / 2)) / 2 for logit in logits]

@@ -182,6 +182,8 @@ class _RemoteConversation:
         """After a failure, input is dropped. `outputs` reports the failure after the answers that came before it."""
         for each in self._joiner.add(item) if self._joiner else [item]:
             await self._flow.put(each)
+            if self._joiner and isinstance(each, Audio):  # the unit begins while this process runs the voice detector
+                self._channel.flush()
 
     async def outputs(self) -> AsyncIterator[Any]:
         while (output := await self._flow.get()) is not None:

@@ -126,7 +126,9 @@ class FrontEnd:
     async def _report_vitals(self) -> None:
         context = self.context
         while True:
-            vitals = await context.monitor.measure()
+            vitals = await context.monitor.measure(
+                lambda: context.name != "server" and not self._http.connections.count
+            )
             context.coordinator.on_vitals(
                 context.name, {**vitals, f"{context.name}_connections": self._http.connections.count}
             )

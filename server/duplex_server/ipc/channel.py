@@ -33,11 +33,11 @@ class Channel(asyncio.Protocol):
     def send(self, *message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         if not self._unsent:
-            self._loop.call_soon(self._flush)  # one write, and one wake-up, for all that this pass sends
+            self._loop.call_soon(self.flush)  # one write, and one wake-up, for all that this pass sends
         self._unsent += (_LENGTH.pack(len(data)), data)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -57,7 +57,8 @@ class Channel(asyncio.Protocol):
             del buffer[:end]
             self._on_message(*message)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Writes now what would be written at the end of this pass."""
         data, self._unsent = b"".join(self._unsent), []
         if data and not self._transport.is_closing():
             self._transport.write(data)

@@ -11,10 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Audio, Backchannel, Note, Samples
-from duplex_model.speech.activity import whole_frames
+from duplex_model.speech.activity import Detector, whole_frames
 from duplex_server import limits
 from duplex_server.events import Answer, AudioLost, Event, Request
-from duplex_server.turn_taking.audio_input import Detector
 
 _STALL_S = 0.4  # a gap in the audio that is too short to be noticed before it ends, and too long for jitter
 _CAUGHT_UP_S = 0.2  # audio that is no further behind the clock is live

@@ -420,6 +420,7 @@ class Session:
         settings = TurnSettings.parse(options.settings)
         models = {"has_recogniser": context.recogniser is not None, "has_turn_model": context.turn_model is not None}
         self._turns = TurnController(start, settings, engine, context.audio_models, self._clock, **models)
+        self._turns.is_busy = context.monitor.is_busy
         self._recognition = Recognition(context, self._tasks, engine, self._turns.tracker, settings.language)
         if start.only_transcribes:
             self._conversation = transcriber.NoConversation()

@@ -10,7 +10,7 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Audio, Calls, Frames, Note, Notice, Respond, Samples, Text, Transcript
 from duplex_model.messages import Piece
-from duplex_model.speech.activity import whole_frames
+from duplex_model.speech.activity import Detector, whole_frames
 from duplex_model.speech.offset import ac_power
 from duplex_model.speech.turns import SilenceTimeout, TurnDetector
 from duplex_server import limits
@@ -18,7 +18,7 @@ from duplex_server.errors import Cause, EndOfCallError
 from duplex_server.events import Answer, BufferedAudio, ChatInput, Event, Pause, Request, Silence
 from duplex_server.media.audio_codecs import Resampler
 from duplex_server.options import ServerOptions
-from duplex_server.turn_taking.audio_input import QUIET_POWER, AudioModels, Detector
+from duplex_server.turn_taking.audio_input import QUIET_POWER, AudioModels
 
 _WARNING_S = 30.0
 _UNEXAMINED_SHARE = 0.01  # of the idle limit, after any activity. So a busy call pays for no second voice detector

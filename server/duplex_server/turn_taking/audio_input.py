@@ -9,15 +9,14 @@ import numpy as np
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.speech import echo
-from duplex_model.speech.activity import VoiceActivity, whole_frames
+from duplex_model.speech.activity import Detector, VoiceActivity, speech_probabilities, whole_frames
 from duplex_model.speech.offset import ac_power
 from duplex_server.turn_taking.playback import Playback
 
 QUIET_POWER = 10 ** (-55 / 10)
 _SETTLING_SAMPLES = INPUT_RATE // 4  # of quiet, which the models must hear before they may be skipped
+_LOUDER = 10 ** (3 / 10)
 _SHORTEST_PIECE = INPUT_RATE // 500  # in less, speech cannot be told from an offset
-
-Detector = Callable[[Samples], float]
 
 
 @dataclass(frozen=True)
@@ -40,15 +39,18 @@ class AudioModels:
         return [f"The package {text}." for text, applies in missing.items() if applies]
 
 
-class Processed(NamedTuple):
-    samples: Samples  # for the engine
-    frames: list[Samples]  # those that are now whole, if detection is on
-    speech: list[float]  # each frame's probability
+class Frame(NamedTuple):
+    samples: Samples
+    position: int  # in the caller's audio, of the piece that completed it
+    is_silent: bool  # without a run of the detector
 
 
 class AudioInput:
     def __init__(self, models: AudioModels, playback: Playback, *, skips_quiet: bool) -> None:
         """With `skips_quiet`, audio under -55 dB counts as silence without a run of the detector."""
+        self.waiting: list[Frame] = []  # for `detect`
+        self.got_louder = False  # with the latest piece, as when a caller begins to speak
+        self._usual_power = 0.0
         self._models, self._playback, self._skips_quiet = models, playback, skips_quiet
         self._detector: Detector | None = None
         self._canceller: echo.EchoCanceller | None = None
@@ -57,28 +59,37 @@ class AudioInput:
         self._skipped_pieces = 0  # that the canceller has not seen
         self._played_until = 0  # the canceller has the loudspeaker's audio up to this time
 
-    def process(self, samples: Samples, *, cancel_echo: bool, detect: bool) -> Processed:
+    def add(self, samples: Samples, position: int, *, cancel_echo: bool, detect: bool) -> Samples:
+        """Returns the samples for the engine. With `detect`, the frames that are now whole join `waiting`."""
         start = self._playback.place_input(len(samples), echo.BEFORE_SAMPLES)
         start = start if cancel_echo else None
         if not detect:
-            self._unframed, self._detector = samples[:0], None
+            self._unframed, self._detector, self.waiting = samples[:0], None, []
             if start is None:
-                return Processed(samples, [], [])
-        is_quiet = len(samples) >= _SHORTEST_PIECE and ac_power(samples) < QUIET_POWER
-        self._quiet_samples = self._quiet_samples + len(samples) if is_quiet else 0
+                return samples
+        power = _power(samples)
+        self._quiet_samples = self._quiet_samples + len(samples) if power < QUIET_POWER else 0
         no_echo = start is None or (self._canceller is not None and self._canceller.ruled_out)
         skip = no_echo and self._quiet_samples >= _SETTLING_SAMPLES
         if skip:
             self._skipped_pieces += start is not None
         elif start is not None:
             samples = self._cancel_echo(samples, start)
-        if not (detect and self._models.new_detector):
-            return Processed(samples, [], [])
-        frames, self._unframed = whole_frames(self._unframed, samples)
-        if skip and self._skips_quiet:
-            return Processed(samples, frames, [0.0] * len(frames))
-        detector = self._detector = self._detector or self._models.new_detector()
-        return Processed(samples, frames, [detector(frame) for frame in frames])
+            power = power if no_echo else _power(samples)
+        self.got_louder = power > max(_LOUDER * self._usual_power, QUIET_POWER)
+        self._usual_power += (power - self._usual_power) * min(1, len(samples) / _SETTLING_SAMPLES)
+        if detect and self._models.new_detector:
+            self._detector = self._detector or self._models.new_detector()
+            frames, self._unframed = whole_frames(self._unframed, samples)
+            self.waiting += [Frame(frame, position, skip and self._skips_quiet) for frame in frames]
+        return samples
+
+    def detect(self) -> list[tuple[Frame, float]]:
+        """Takes the waiting frames, and gives each with its probability of speech."""
+        frames, self.waiting = self.waiting, []
+        heard = [frame.samples for frame in frames if not frame.is_silent]
+        speech = iter(speech_probabilities(self._detector, heard) if self._detector else ())
+        return [(frame, 0.0 if frame.is_silent else next(speech)) for frame in frames]
 
     def _cancel_echo(self, samples: Samples, start: int) -> Samples:
         begin = start - echo.BEFORE_SAMPLES
@@ -88,3 +99,7 @@ class AudioInput:
         canceller.skip(self._skipped_pieces)
         self._skipped_pieces = 0
         return canceller.process(samples, self._playback.loudspeaker(begin, self._played_until + echo.AFTER_SAMPLES))
+
+
+def _power(samples: Samples) -> float:
+    return ac_power(samples) if len(samples) >= _SHORTEST_PIECE else 1

@@ -5,7 +5,7 @@ action before it asks for the next.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,6 +45,7 @@ from duplex_server.turn_taking.playback import Playback
 from duplex_server.turn_taking.tracker import Decision, Overlap, TurnTracker, Utterance
 
 _PIECE_SAMPLES = INPUT_RATE // 10  # a longer message is judged piece by piece
+_WAITING_FRAMES = 4  # to be detected with the next. A pause is still seen before the turn model is due
 _RECORDING_LEAD_S = 3.0  # audio further ahead of the engine is a recording, whose speaker cannot have heard the reply
 _QUESTION_TAIL_S = 0.35  # a player that stops this near a question's end has played its words
 _AHEAD_S = 0.15  # by which live audio may seem to be early, since it comes in pieces
@@ -123,6 +124,7 @@ class TurnController:
         self._cut_reply = 0
         self._clock, self._spoke_at = clock, -math.inf
         self.always_detects = False  # so that `is_quiet` holds between replies too
+        self.is_busy: Callable[[], bool] = lambda: False  # the process, which then detects in batches
 
     @property
     def is_quiet(self) -> bool:
@@ -131,6 +133,8 @@ class TurnController:
 
     def on_request(self, request: Input | Played | Cancel) -> Iterator[Action]:
         playback = self.playback
+        if not isinstance(request, Audio | Played):
+            yield from self._detect()
         match request:
             case Audio():
                 yield from self._on_audio(request)
@@ -204,8 +208,9 @@ class TurnController:
 
     def on_silence(self, frames: int) -> Iterator[Action]:
         """Stands in for a microphone that has stopped, so that a turn or an overlap can end."""
+        yield from self._detect()
         for _ in range(frames):
-            yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0, 0)
+            yield from self._on_frame(np.zeros(FRAME_SAMPLES, np.float32), 0, self._samples, 0)
         yield from self._judge_pause()
         yield from self._request_partial()
 
@@ -233,22 +238,53 @@ class TurnController:
             detect = self._detects_for_engine or tracked or interruptible or tracker.in_overlap or tracker.interrupting
             cancel_echo = self._cancels_echo and self._live and self._rules.detects and self.playback.reply > 0
             size = _PIECE_SAMPLES if detect or cancel_echo else len(samples)
-            piece, frames, speech = self._input.process(samples[:size], cancel_echo=cancel_echo, detect=detect)
+            piece = self._input.add(samples[:size], self._samples, cancel_echo=cancel_echo, detect=detect)
             samples = samples[size:]
             if not detect:
                 yield from self._act(tracker.flush())
-            lag_s = self.playback.input_lag_s if interruptible else 0
-            for frame, probability in zip(frames, speech, strict=True):
-                yield from self._on_frame(frame, probability, lag_s)
-            yield from self._request_partial()
-            ends_unit = (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE
-            if ends_unit and tracker.interrupting:  # or the model might start to speak again at once
-                yield Interrupt(self._cut_reply)
-            elif ends_unit and interruptible and tracker.silent and self.playback.playing and not self._keeps_turn:
-                yield Backchannel()  # the engine may have taken a blip for a turn
-            self._samples += len(piece)
-            yield Audio(piece, audio.input_id, tuple(speech) if self._detects_for_engine else None)
+            if self._engine_goes_first:
+                self._samples += len(piece)
+                yield Audio(piece, audio.input_id)
+                if not self._frames_may_wait(interruptible):
+                    yield from self._detect()
+            else:
+                speech = yield from self._detect()
+                if (self._samples + len(piece)) // INPUT_RATE > self._samples // INPUT_RATE:
+                    yield from self._before_unit_ends(interruptible)
+                self._samples += len(piece)
+                yield Audio(piece, audio.input_id, speech if self._detects_for_engine else None)
             yield from self._judge_pause()
+
+    @property
+    def _engine_goes_first(self) -> bool:
+        """Whether nothing that the next frames could show would change a full-duplex unit."""
+        tracker = self.tracker
+        return not (self._may_wait or tracker.emits_speech_events or tracker.in_overlap or tracker.interrupting)
+
+    def _frames_may_wait(self, interruptible: bool) -> bool:
+        """Not if they could duck a reply or end a turn."""
+        tracker, detector = self.tracker, self.tracker.detector
+        if not self.is_busy() or len(self._input.waiting) > _WAITING_FRAMES:
+            return False
+        if interruptible:
+            return tracker.silent and not (detector.in_turn or self._input.got_louder)
+        return not detector.in_turn or (detector.speaking and not detector.silence_ms)
+
+    def _detect(self) -> Generator[Action, None, tuple[float, ...]]:
+        """Acts on the waiting frames, and returns their probabilities."""
+        if not (detected := self._input.detect()):
+            return ()
+        lag_s, latest = self.playback.input_lag_s, detected[-1][0].position
+        for (samples, position, _), probability in detected:
+            yield from self._on_frame(samples, probability, position, lag_s + (latest - position) / INPUT_RATE)
+        yield from self._request_partial()
+        return tuple(probability for _, probability in detected)
+
+    def _before_unit_ends(self, interruptible: bool) -> Iterator[Action]:
+        if self.tracker.interrupting:  # or the model might start to speak again at once
+            yield Interrupt(self._cut_reply)
+        elif interruptible and self.tracker.silent and self.playback.playing and not self._keeps_turn:
+            yield Backchannel()  # the engine may have taken a blip for a turn
 
     def _choose_end_of_turn(self) -> Iterator[Action]:
         tracker, waits = self.tracker, self._waits
@@ -275,9 +311,9 @@ class TurnController:
             if (ahead_s := (self._samples - samples) / INPUT_RATE - (self._clock() - at_s)) > _AHEAD_S:
                 yield AwaitVerdict(ahead_s)
 
-    def _on_frame(self, frame: Samples, probability: float, lag_s: float) -> Iterator[Action]:
+    def _on_frame(self, frame: Samples, probability: float, position: int, lag_s: float) -> Iterator[Action]:
         over_reply = self._interruptible and self.playback.playing and not self.playback.in_outage
-        now_s, played_s = self._samples / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
+        now_s, played_s = position / INPUT_RATE, max(0, self.playback.played_s - lag_s) if over_reply else 0
         if self.tracker.detector.speaking:
             self._spoke_at = self._clock()
         decisions = self.tracker.on_frame(frame, probability, now_s, over_reply=over_reply, played_s=played_s)

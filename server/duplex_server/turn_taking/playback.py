@@ -59,6 +59,7 @@ class Playback:
 
             self._resampler = soxr.ResampleStream(OUTPUT_RATE, INPUT_RATE, 1, quality="MQ")
         self._audio, self._audio_start = np.zeros(0, np.float32), 0
+        self._unresampled: Samples | None = None  # the latest speech, which need not wait for that on its way out
 
     @property
     def under_way(self) -> bool:
@@ -174,6 +175,7 @@ class Playback:
         return None if silent else self._input_until - samples
 
     def loudspeaker(self, begin: int, end: int) -> Samples:
+        self._resample()
         audio = np.zeros(end - begin, np.float32)
         for span in reversed(self._spans):
             if span.ends_at <= begin:
@@ -205,8 +207,12 @@ class Playback:
         return self._spans[0].start if self._spans else 0
 
     def _extend(self, samples: Samples) -> None:
-        self._output_samples += len(samples)
-        if self._resampler:
+        self._resample()
+        self._output_samples, self._unresampled = self._output_samples + len(samples), samples
+
+    def _resample(self) -> None:
+        samples, self._unresampled = self._unresampled, None
+        if self._resampler and samples is not None:
             dropped = max(self._position() - _KEPT, self._sent - _MOST_AUDIO) - self._audio_start
             dropped = min(max(0, dropped), len(self._audio))
             self._audio = np.concatenate([self._audio[dropped:], self._resampler.resample_chunk(samples)])

@@ -1,4 +1,5 @@
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from duplex_model.errors import StartupError
 from duplex_model.speech import activity
-from duplex_model.speech.activity import FRAME_SAMPLES, VoiceActivity
+from duplex_model.speech.activity import FRAME_SAMPLES, VoiceActivity, speech_probabilities
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,14 @@ def test_it_gives_what_the_packages_own_onnx_model_does(model, say, noise):
         expected.append(probability.item())
     assert min(expected) < 0.1 < 0.9 < max(expected)
     np.testing.assert_allclose(list(map(model.stream(), audio)), expected, atol=1e-4)
+
+
+def test_frames_in_batches_give_the_same_also_through_a_silence(model, say):
+    speech = say("What is the capital of France?")
+    audio, detector = list(frames(np.concatenate([speech, np.zeros(8000, np.float32), speech]))), model.stream()
+    cuts = np.random.default_rng(0).integers(0, 7, len(audio)).cumsum()
+    batched = [each for start, end in pairwise([0, *cuts]) for each in speech_probabilities(detector, audio[start:end])]
+    np.testing.assert_allclose(batched, list(map(model.stream(), audio)), atol=1e-4)
 
 
 def test_noise_is_not_speech(model, noise):
