@@ -166,7 +166,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout) -> Tensor:
             key_heads, group, size, layout.causal,
             fewer_rows, block_rows, block_keys, block_size, num_stages=5, **launch(cache.device),
         )  # fmt: skip
-    return _merged(parts, log_sums, queries.dtype)
+    return _merged(parts, log_sums, queries.dtype, few_rows=False)
 
 
 @triton.jit
@@ -230,7 +230,7 @@ def self_attend(qkv: Tensor, norms: Tensor | None, eps: float, rope: Tensor, cac
         math.log2(math.e) / math.sqrt(size),
         heads, size, _STEP_KEYS, triton.next_power_of_2(size), rows <= FEW_ROWS, **launch(cache.device),
     )  # fmt: skip
-    return _merged(parts, log_sums, qkv.dtype)
+    return _merged(parts, log_sums, qkv.dtype, few_rows=rows <= FEW_ROWS)
 
 
 def _new_parts(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor | None]:
@@ -242,13 +242,13 @@ def _new_parts(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor | 
     return log_sums.new_empty(rows, heads, splits, size), log_sums
 
 
-def _merged(parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _merged(parts: Tensor, log_sums: Tensor | None, dtype: torch.dtype, *, few_rows: bool) -> Tensor:
     if log_sums is None:
         return parts
     rows, heads, splits, size = parts.shape
     out = parts.new_empty(rows, heads, size, dtype=dtype)
     _merge[(rows * heads,)](
-        parts, log_sums, out, splits, size, triton.next_power_of_2(size), rows <= FEW_ROWS,
+        parts, log_sums, out, splits, size, triton.next_power_of_2(size), few_rows,
         num_warps=1, **launch(parts.device),
     )  # fmt: skip
     return out
