@@ -102,8 +102,8 @@ class Recorder:
         config, itemsize = self._checkpoint.config, self._checkpoint.dtype.itemsize
         frames = CODE_FRAMES * (len(turn.codes) + LOOKAHEAD_CODES)
         key = len(self._layers) * 2 * BRANCHES * config.estimator_heads * config.estimator_head_size * itemsize
-        step = BRANCHES * config.estimator_width * itemsize + (1 + BRANCHES) * config.mel_bins * 4
-        frame = self._checkpoint.options.flow_steps * step + 4 * config.mel_bins * 4
+        step = BRANCHES * (config.estimator_width + config.mel_bins) * itemsize + config.mel_bins * 4
+        frame = self._checkpoint.options.flow_steps * step + config.mel_bins * (3 * itemsize + 4)
         return frames * (frame + key) + len(turn.voice.mel) * (key + config.mel_bins * 4)
 
     def capture(self, turn: Turn) -> Capture:
