@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from duplex_model.errors import StartupError
+
 logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int32]
@@ -72,6 +74,8 @@ class HostPages:
         if len(self._addresses):  # compiles the kernels
             for move in (self.write, self.read):
                 move(np.zeros(1, np.int32), np.full(1, SCRATCH_SLOT, np.int32)).result()
+        if self.failure:
+            raise StartupError(f"The GPU could not use pinned host memory: {self.failure}.", "Pass --host-memory 0.")
 
     def lacks_room(self, pages: int) -> bool:
         """Whether there are pinned blocks, and too few free places in them for that many pages."""

@@ -218,6 +218,7 @@ class PagePool:
     def _park(self, ids: Ids, *, for_fetch: bool) -> None:
         places = self._places[ids]
         copied, new = ids[places != NOWHERE], ids[places == NOWHERE]
+        freed = [self._vacate(copied)]  # first, or their copies could be dropped as spare
         if len(new):
             if not (self.pages_moved or self.pinned_pages):
                 logger.warning("A cache pool is full, so some of its pages wait in host memory. Calls may be late.")
@@ -225,13 +226,15 @@ class PagePool:
                 self._drop_spare_copies(len(new))
             self._places[new] = self._host.allocate(len(new))
             self._start(self._host.write, new)
+            freed.append(self._vacate(new))
         # The slots freed last are taken first. A fetch follows that move anyway, but a batch would have to wait for it.
-        self._vacate(_joined(copied, new) if for_fetch else _joined(new, copied))
+        self._free_slots.push(_joined(*(freed if for_fetch else reversed(freed))))
 
-    def _vacate(self, ids: Ids) -> None:
-        self._free_slots.push(self._slots[ids])
+    def _vacate(self, ids: Ids) -> Ids:
+        slots: Ids = self._slots[ids]
         self._slots[ids] = NOWHERE
         self.pages_parked += len(ids)
+        return slots
 
     def _drop_spare_copies(self, count: int) -> None:
         """Makes room on the host for `count` pages, from the lists on the device that were parked longest ago."""

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from duplex_model.errors import StartupError
 from duplex_model.minicpmo.cache import host
 from duplex_model.minicpmo.cache.context import Context, KeptUnit, Window
 from duplex_model.minicpmo.cache.host import SCRATCH_SLOT
@@ -152,6 +153,28 @@ class PagesAgainstLists(RuleBasedStateMachine):
 TestPagesAgainstLists = PagesAgainstLists.TestCase
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_calls_with_snapshots_keep_their_pages_while_the_pinned_memory_is_full(seed):
+    """Longer than the machine above can go, so that a snapshot is parked while its call's copies are being dropped."""
+    rng, now = np.random.default_rng(seed), [0]
+    pool = PagePool(32, 1, (1,), torch.int64, torch.device("cpu"), pinned_pages=20, clock=lambda: now[0])
+    lists = [(pool.new(), []) for _ in range(4)]
+    for step in range(600):
+        (pages, stamps), other = lists[rng.integers(4)], rng.integers(4)
+        now[0] += rng.integers(3)
+        pages.grow(count := rng.integers(min(8, 30 - len(pages)) + 1))
+        slots, new = place(pages), range(100 * step, 100 * step + count)
+        assert pool.data[0, slots[: len(stamps)], 0].tolist() == stamps
+        pool.data[0, slots[len(stamps) :], 0] = torch.tensor(new, dtype=torch.int64)
+        stamps += new
+        if rng.random() < 0.3:
+            old, lists[other] = lists[other], (pages.fork(), list(stamps))
+            old[0].clear()
+        elif rng.random() < 0.3:
+            pages.splice(0, cut := rng.integers(30))
+            del stamps[:cut]
+
+
 def test_an_idle_calls_pages_make_way_for_those_of_live_calls():
     now = [0.0]
     pool = small_pool(clock=lambda: now[0])
@@ -256,6 +279,14 @@ def test_a_machine_that_refuses_to_pin_memory_parks_in_ordinary_memory(monkeypat
     pool.data[:, place(pool.new(CAPACITY))] = 0
     assert (pool.data[:, place(parked)] == 7).all()
     assert "--host-memory" in caplog.text
+
+
+def test_a_gpu_that_cannot_reach_pinned_memory_says_what_to_pass(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(host.HostPages, "_new_block", lambda self, pinned: torch.empty(1, 2, 1))
+    monkeypatch.setattr(host.HostPages, "_copy_pinned", Mock(side_effect=RuntimeError("an illegal memory access")))
+    with pytest.raises(StartupError, match=r"illegal memory access.*--host-memory 0"):
+        small_pool(pinned_pages=4)
 
 
 def test_after_a_failed_move_no_batch_reads_the_pool():
