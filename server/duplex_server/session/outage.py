@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from duplex_model.engine import INPUT_RATE, Audio, Backchannel, Note, Samples
+from duplex_model.engine import INPUT_RATE, Audio, AudioStalled, Backchannel, Note, Samples
 from duplex_model.speech.activity import Detector, whole_frames
 from duplex_server import limits
 from duplex_server.events import Answer, AudioLost, Event, Request
@@ -25,6 +25,7 @@ _UNIT_S = 1.0  # an engine with less audio than this unanswered is waiting for m
 _KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
 _MOST_PIECES = 64
 _FRAGMENT_END_S = 0.6
+_STOPPED_S = 1.5  # without audio, the microphone is off, which also ends a fragment
 _SPEECH_PROBABILITY = 0.2  # low, since what is skipped is never heard
 _QUIET_LEVEL = 10 ** (-55 / 20)
 _LONGEST_PIECE = 2 * INPUT_RATE  # a longer message would keep the detector on the event loop for too long
@@ -47,7 +48,7 @@ class Outage:
         self._engine_behind_s = self._sent_s = 0.0
         self._silence = _Silence(None)
         self._margin: deque[Audio] = deque()
-        self._muted_until = 0.0
+        self._muted_until = self._microphone_at = 0.0
 
     def update(self, *, unreachable: bool, waiting_s: float) -> None:
         """`waiting_s` is for how long the next message has been awaited."""
@@ -75,6 +76,10 @@ class Outage:
 
     def filter(self, request: Request) -> Iterator[Request]:
         """Yields what the call gets in place of the request."""
+        if isinstance(request, Audio | AudioLost | AudioStalled):
+            if not self.active and self._clock() - self._microphone_at > _STOPPED_S:
+                self._muted_until = 0
+            self._microphone_at = self._clock()
         if isinstance(request, AudioLost):
             self._silence, self._muted_until = _Silence(self._new_detector), self._clock() + limits.RESUME_TIMEOUT_S
             self._margin.clear()

@@ -95,8 +95,8 @@ class InputAudioBuffer:
         return [Backchannel()] if released else []
 
     def on_lost(self, *, can_forget: bool) -> list[AudioLost]:
-        """A client that commits its own turns also decides what becomes of one with a gap."""
-        if not self._session.rules.detects:
+        """A client that commits its own turns decides what becomes of one with a gap. A transcript keeps its words."""
+        if not self._session.rules.detects or self._session.only_transcribes:
             return []
         if self._open and can_forget:
             self.clear()

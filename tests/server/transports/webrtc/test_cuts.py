@@ -119,3 +119,27 @@ async def test_a_peer_tells_a_cut_from_a_microphone_that_has_stopped():
         finally:
             watching.cancel()
             await peer.close()
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+@simulated
+async def test_a_repeat_is_heard_when_the_microphone_stopped_right_after_the_fragment(kind):
+    async with site() as here:
+        caller = await here.call(kind)
+        await caller.say(1)
+        caller.send("input.lost")
+        await caller.say(2)
+        await asyncio.sleep(8)
+        await caller.say(3, 4)
+        assert heard(here) == ["spoken3"]
+
+
+@simulated
+async def test_a_transcription_session_keeps_the_words_on_both_sides_of_a_gap():
+    async with site() as here:
+        caller = await here.call("openai", claims({"type": "transcription"}))
+        await caller.say(1)
+        caller.send("input.lost")
+        await caller.say(2, 4)
+        done = caller.of("conversation.item.input_audio_transcription.completed")
+        assert WORD.findall(" ".join(event["transcript"] for event in done)) == ["spoken1", "spoken2"]
