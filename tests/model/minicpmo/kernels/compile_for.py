@@ -51,7 +51,7 @@ caches = [(32, 8, 128, torch.bfloat16), (12, 12, 64, torch.bfloat16), (16, 16, 6
 for heads, key_heads, size, dtype in caches + [(32, 8, 128, torch.float8_e4m3fn)] * (TARGET.arch >= 89):
     cache = zeros(2, 2, key_heads, size, dtype=dtype)
     qkv = zeros(5, heads + 2 * key_heads, size, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
-    queries = fused.rotate_and_store(qkv, None, 1e-6, zeros(1, size, dtype=torch.float32), cache, writes)
+    queries = fused.attention.rotate_and_store(qkv, None, 1e-6, zeros(1, size, dtype=torch.float32), cache, writes)
     fused.attend(queries, cache, Layout(slots=index, tiles=index[None], writes=writes, causal=True, splits=4))
 step = Layout(index, index[None], writes, causal=True, splits=4, steps=True)
 fused.self_attend(zeros(1, 36, 64), None, 1e-6, zeros(1, 64, dtype=torch.float32), zeros(2, 2, 12, 64), step)

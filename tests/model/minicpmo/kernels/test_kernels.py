@@ -81,7 +81,7 @@ def test_rotation_and_storing(case, normed):
     norms, angles = random(2, size) if normed else None, random(5, size // 2).float()
     rope, exact = torch.cat([angles.cos(), angles.sin()], dim=1), cache.to(torch.float32, copy=True)
     writes = torch.tensor([7, 1, 2, 8, 4], device=cache.device)
-    queries = fused.rotate_and_store(qkv, norms, 1e-6, rope, cache, writes)
+    queries = fused.attention.rotate_and_store(qkv, norms, 1e-6, rope, cache, writes)
     agree(queries, plain.rotate_and_store(qkv.float(), norms, 1e-6, rope, exact, writes))
     agree(cache, exact)
 
@@ -205,7 +205,7 @@ def test_an_fp8_cache_is_written_and_read_as_plain_torch_does():
     arrays = lay_out([np.arange(300, 0, -1, dtype=np.int32)], [300], TILE_ROWS * key_heads // heads, causal=True)
     layout = Layout(**{name: torch.from_numpy(array).cuda() for name, array in arrays.items()}, causal=True, splits=4)
     ours, exact = torch.zeros(2, 301, 2, key_heads, size, device="cuda", dtype=torch.float8_e4m3fn)
-    queries = fused.rotate_and_store(qkv, None, 1e-6, rope, ours, layout.writes)
+    queries = fused.attention.rotate_and_store(qkv, None, 1e-6, rope, ours, layout.writes)
     plain.rotate_and_store(qkv, None, 1e-6, rope, exact, layout.writes)
     assert torch.equal(ours.float(), exact.float())
     assert ours[300, 1, -1, :2].float().tolist() == [448, -448]

@@ -4,7 +4,7 @@ No kernel is compiled for a batch's size, and lengths come from device memory. S
 batches, and a captured graph stays right when lengths change.
 """
 
-from duplex_model.minicpmo.kernels.fused.attention import attend, rotate_and_store, self_attend
+from duplex_model.minicpmo.kernels.fused.attention import attend, self_attend
 from duplex_model.minicpmo.kernels.fused.products import add_product, normed_product, product, rms_norm
 
-__all__ = ["add_product", "attend", "normed_product", "product", "rms_norm", "rotate_and_store", "self_attend"]
+__all__ = ["add_product", "attend", "normed_product", "product", "rms_norm", "self_attend"]
