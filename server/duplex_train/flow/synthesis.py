@@ -92,6 +92,8 @@ class Synthesiser:
         for start in range(0, len(requests), rows := stage.limits[0]):
             work = stage.plan(requests[start : start + rows])
             results += stage.thread.call(partial(after_moves, stage, work))
+            for pool in stage.pools.values():
+                pool.end_batch()
         return results
 
     def speak(self, turn: Turn) -> Iterator[Speech]:

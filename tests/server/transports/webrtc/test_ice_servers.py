@@ -144,6 +144,7 @@ async def test_a_call_goes_on_without_a_silent_relay(silent, caplog):
     async with caller_with(Record()) as caller:
         peer = Peer(Offer.parse(await caller.offer()))
         peer.on_audio = peer.on_outage = peer.on_text = peer.on_key_frame = lambda _: None
+        peer.on_stall = lambda: None
         try:
             relay = ice_servers.TurnServer(IceUrl.parse(silent, "turn"), SECRET)
             await caller.accept(await peer.answer(ice.UdpAddress("127.0.0.1", "127.0.0.1", relay=relay)))
