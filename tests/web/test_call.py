@@ -172,6 +172,7 @@ def test_a_call_sends_the_microphone_shows_the_text_and_plays_the_speech_in_opus
 
     # A busy machine leaves gaps between the pieces, and can break some. A wrong decoder or rate would spoil all.
     pieces, played = np.array_split(decoded(wire.speech[:50]), 6), voice_band(*heard(page))
+    pieces = [piece for piece in pieces if piece.any()]  # a short first unit is padded with silence
     assert max(likeness(voice_band(loudest(piece, 4000), 16_000), played) for piece in pieces) > 0.95
 
     microphone = decoded(wire.sent)
