@@ -15,6 +15,7 @@ from duplex_model.speech.activity import Detector, whole_frames
 from duplex_server import limits
 from duplex_server.events import Answer, AudioLost, Event, Request
 
+AUDIO_STOPPED_S = 1.5  # without audio for this long, a client has stopped sending, as with push-to-talk
 _STALL_S = 0.4  # a gap in the audio that is too short to be noticed before it ends, and too long for jitter
 _CAUGHT_UP_S = 0.2  # audio that is no further behind the clock is live
 _AHEAD_S = 1.0  # audio that is further ahead of it is a recording
@@ -25,7 +26,6 @@ _UNIT_S = 1.0  # an engine with less audio than this unanswered is waiting for m
 _KEPT_BEFORE_S, _KEPT_AFTER_S = 0.4, 1.0  # of the silence around speech
 _MOST_PIECES = 64
 _FRAGMENT_END_S = 0.6
-_STOPPED_S = 1.5  # without audio, the microphone is off, which also ends a fragment
 _SPEECH_PROBABILITY = 0.2  # low, since what is skipped is never heard
 _QUIET_LEVEL = 10 ** (-55 / 20)
 _LONGEST_PIECE = 2 * INPUT_RATE  # a longer message would keep the detector on the event loop for too long
@@ -77,7 +77,7 @@ class Outage:
     def filter(self, request: Request) -> Iterator[Request]:
         """Yields what the call gets in place of the request."""
         if isinstance(request, Audio | AudioLost | AudioStalled):
-            if not self.active and self._clock() - self._microphone_at > _STOPPED_S:
+            if not self.active and self._clock() - self._microphone_at > AUDIO_STOPPED_S:
                 self._muted_until = 0
             self._microphone_at = self._clock()
         if isinstance(request, AudioLost):

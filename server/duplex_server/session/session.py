@@ -84,7 +84,7 @@ from duplex_server.session.context import ServerContext
 from duplex_server.session.history import HistoryWriter
 from duplex_server.session.last_words import LastWords
 from duplex_server.session.out_of_band import OutOfBandResponses
-from duplex_server.session.outage import Outage
+from duplex_server.session.outage import AUDIO_STOPPED_S, Outage
 from duplex_server.session.pacer import Pacer
 from duplex_server.session.preset import for_client, for_engine, from_caller
 from duplex_server.session.recognition import Recognition
@@ -117,7 +117,6 @@ _SEED_BITS = 53  # what every reader of JSON keeps exactly
 _LEAST_AUDIO_SAMPLES = INPUT_RATE // 500  # a message with less counts as any other event
 _LEAST_AUDIO_BYTES = 100
 _ACKNOWLEDGE_S = 1.0
-_AUDIO_STOPPED_S = 1.5  # without audio for this long, a client has stopped sending, as with push-to-talk
 _SILENT_FRAMES = 8
 _GREETING_WAIT_S = 0.5  # for a client to say which audio it wants, if its protocol has no start of its own
 
@@ -340,7 +339,7 @@ class Session:
             case Audio() | AudioStalled() if self._conversation:
                 self._expect_audio(None)
                 await self._perform(self._turns.on_request(request))
-                self._expect_audio(_AUDIO_STOPPED_S)
+                self._expect_audio(AUDIO_STOPPED_S)
             case HangUp(reason):
                 raise EndOfCallError(Cause.HUNG_UP, reason)
             case Start():

@@ -51,9 +51,7 @@ class VoiceState:
 
     def grow(self, codes: int, frames: int) -> None:
         """Adds the pages that one call writes."""
-        self.encoder_order = np.concatenate(
-            [self.encoder_order, np.arange(len(self.encoder), len(self.encoder) + codes)]
-        )
+        self.encoder_order = np.concatenate([self.encoder_order, len(self.encoder) + np.arange(codes)])
         self.encoder.grow(codes)
         self.up_encoder.grow(frames)
         self.estimator.splice(0, 0, self.estimator.pool.new(frames))
