@@ -1,9 +1,9 @@
 """Measures a method's mel error on held-out turns, and its speed, through the server's own stage."""
 
 import statistics
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,14 @@ class MelError:
     worst_turn: float
 
 
+@dataclass(frozen=True)
+class Timing:
+    """Medians over the rounds."""
+
+    ms: float
+    share: float  # of the full solver's time
+
+
 def speak(synthesiser: Synthesiser, turn: Turn) -> Spoken:
     _, *chunks = synthesiser.speak(turn)
     return Spoken(
@@ -50,9 +58,20 @@ def mel_error(spoken: Sequence[Spoken], full: Sequence[Spoken]) -> MelError | No
     return MelError(float(np.average(turns, weights=[len(turn.mel) for turn in full])), float(max(turns)))
 
 
-def round_ms(synthesiser: Synthesiser, turn: Turn, speakers: int) -> float:
-    """The median time for one second of speech from each of `speakers` calls in mid-turn, host work included."""
-    stage, times = synthesiser.stage, []
+def time_stage(synthesiser: Synthesiser, turn: Turn, speakers: int, full: Synthesiser) -> Timing:
+    """One second of speech from each of `speakers` calls in mid-turn, host work included.
+
+    The host's and the device's speed drift, so each round is compared with one that the `full` solver runs next to it.
+    """
+    ours = _rounds_ms(synthesiser, turn, speakers)
+    if synthesiser is full:
+        return Timing(statistics.median(ours), 1)
+    pairs = list(zip(ours, _rounds_ms(full, turn, speakers), strict=True))
+    return Timing(statistics.median(ms for ms, _ in pairs), statistics.median(ms / full_ms for ms, full_ms in pairs))
+
+
+def _rounds_ms(synthesiser: Synthesiser, turn: Turn, speakers: int) -> Iterator[float]:
+    stage = synthesiser.stage
     discarded, timed = _ROUNDS[stage.thread.device.type]
     voice, codes = stage.new_state(), np.resize(turn.codes, MAX_CALL_CODES).tolist()
     frames = np.arange(CODE_FRAMES * _VOICE_CODES) % len(turn.voice.mel)
@@ -61,9 +80,9 @@ def round_ms(synthesiser: Synthesiser, turn: Turn, speakers: int) -> float:
     states = [voice.fork() for _ in range(speakers)]
     for seed in range(discarded + timed):
         requests = [Vocode(state, codes, False, seed) for state in states]
-        began = time.perf_counter()
+        began = perf_counter()
         synthesiser.run(requests)
-        times.append(1000 * (time.perf_counter() - began))
+        if seed >= discarded:
+            yield 1000 * (perf_counter() - began)
     for state in (voice, *states):
         state.clear()
-    return statistics.median(times[discarded:])

@@ -24,6 +24,7 @@ class MethodResult:
     other_voice: MelError | None
     one_call_ms: float
     all_calls_ms: float
+    time_share: float  # of every step's time for all calls, in alternating rounds
     cache_bytes: int  # the stage's pools for those calls
     fp32_reruns: int  # held-out chunks that overflowed fp16
 
@@ -72,21 +73,16 @@ class Report:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def time_share(self, method: str) -> float:
-        return self.methods[method].all_calls_ms / self.methods[FULL].all_calls_ms
-
     def summary(self) -> str:
         lines = [f"{'':<12}{'steps':>6}{'mel error':>11}{'other voice':>13}{'ms':>9}{'time':>7}{'cache MiB':>11}"]
         for name, result in self.methods.items():
             errors = f"{_mean(result.held_out):>11}{_mean(result.other_voice):>13}"
-            cost = f"{result.all_calls_ms:>9.1f}{self.time_share(name):>7.0%}{result.cache_bytes / 2**20:>11,.0f}"
+            cost = f"{result.all_calls_ms:>9.1f}{result.time_share:>7.0%}{result.cache_bytes / 2**20:>11,.0f}"
             lines.append(f"{_TITLES[name]:<12}{result.evaluations:>6}{errors}{cost}")
         return "\n".join([*lines, "", self._load(), f"Winner: {_TITLES[self.winner]}.", *self.notes])
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "winner": self.winner, "notes": self.notes, **asdict(self)}
-        for name, result in content["methods"].items():
-            result["time_share"] = self.time_share(name)
         (folder / "report.json").write_text(json.dumps(content, indent=1), "utf-8")
         (folder / "report.html").write_text(self._html(), "utf-8")
 
@@ -105,11 +101,11 @@ class Report:
                 title,
                 f"{each.one_call_ms:.1f}",
                 f"{each.all_calls_ms:.1f}",
-                f"{self.time_share(name):.0%}",
+                f"{each.time_share:.0%}",
                 f"{each.cache_bytes / 2**20:,.0f}",
                 str(each.fp32_reruns),
             )
-            for name, title, each in results
+            for _, title, each in results
         ]
         players = "".join(
             f'<dt>{title}</dt><dd><audio controls src="samples/{escape(name)}.wav"></audio></dd>'
@@ -129,7 +125,7 @@ class Report:
             ),
             charts.section(
                 "Speed and memory",
-                self._load(),
+                f"{self._load()} Each method's share comes from rounds that alternate with those of every step.",
                 charts.table(["", "One call, ms", "All calls, ms", "Time", "Cache, MiB", "Reruns in fp32"], costs),
             ),
             charts.section("Listen", "The first held-out turn.", f"<dl>{players}</dl>"),

@@ -18,7 +18,7 @@ from duplex_model.minicpmo.loading.tensor_file import write_tensor_file
 from duplex_model.minicpmo.processing.voice_prompt import CODES_PER_SECOND
 from duplex_train.flow.capture import Capture, Recorder
 from duplex_train.flow.corpus import Corpus, Source, build_corpus, read_sources, read_voices
-from duplex_train.flow.evaluation import MelError, Spoken, mel_error, round_ms, speak
+from duplex_train.flow.evaluation import MelError, Spoken, mel_error, speak, time_stage
 from duplex_train.flow.report import FULL, MethodResult, Report
 from duplex_train.flow.settings import Settings
 from duplex_train.flow.synthesis import Checkpoint, Synthesiser, Turn
@@ -134,28 +134,32 @@ def _compare(
 ) -> tuple[dict[str, MethodResult], MelError | None]:
     """Each method's result, from the file that a server would load. Also what other noise does to the full solver."""
     turns, held = [*corpus.held_out, *corpus.other_voice], len(corpus.held_out)
-    results, full, other_noise = {}, list[Spoken](), None
+    spoken, reruns, other_noise = dict[str, list[Spoken]](), {}, None
     for name, predictor in predictors.items():
         synthesiser = Synthesiser(checkpoint, predictor, speakers=1, trace=True)
-        spoken = [speak(synthesiser, turn) for turn in progress(turns, f"Held-out turns, {name}")]
-        reruns = synthesiser.stage.fallbacks
-        _write_wav(folder / f"{name}.wav", spoken[0].samples)
+        spoken[name] = [speak(synthesiser, turn) for turn in progress(turns, f"Held-out turns, {name}")]
+        reruns[name] = synthesiser.stage.fallbacks
+        _write_wav(folder / f"{name}.wav", spoken[name][0].samples)
         if not predictor:
-            full = spoken
             synthesiser.draw_noise(0)
             again = [speak(synthesiser, turn) for turn in progress(corpus.held_out, "Held-out turns, other noise")]
-            other_noise = mel_error(again, full[:held])
+            other_noise = mel_error(again, spoken[FULL][:held])
 
-        synthesiser = Synthesiser(checkpoint, predictor, speakers, trace=False)  # a trace takes time
-        times = [round_ms(synthesiser, turns[0], count) for count in progress(sorted({1, speakers}), f"Timing, {name}")]
+    results, full = {}, Synthesiser(checkpoint, None, speakers, trace=False)  # a trace takes time
+    for name, predictor in predictors.items():
+        del synthesiser  # so that its caches are freed before the next one's are made
+        synthesiser = Synthesiser(checkpoint, predictor, speakers, trace=False) if predictor else full
+        counts = progress(sorted({1, speakers}), f"Timing, {name}")
+        timings = [time_stage(synthesiser, turns[0], count, full) for count in counts]
         results[name] = MethodResult(
             synthesiser.models[0].steps,
-            mel_error(spoken[:held], full[:held]),
-            mel_error(spoken[held:], full[held:]),
-            times[0],
-            times[-1],
+            mel_error(spoken[name][:held], spoken[FULL][:held]),
+            mel_error(spoken[name][held:], spoken[FULL][held:]),
+            timings[0].ms,
+            timings[-1].ms,
+            timings[-1].share,
             sum(pool.data.nbytes for pool in synthesiser.stage.pools.values()),
-            reruns,
+            reruns[name],
         )
     return results, other_noise
 

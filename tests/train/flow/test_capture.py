@@ -11,7 +11,7 @@ from duplex_model.minicpmo.files import TOKEN2WAV
 from duplex_model.minicpmo.loading.reference import Reference, ReferenceTurn
 from duplex_model.minicpmo.runtime import token2wav
 from duplex_train.flow.capture import Capture, Recorder
-from duplex_train.flow.evaluation import round_ms
+from duplex_train.flow.evaluation import time_stage
 from duplex_train.flow.synthesis import Synthesiser, Turn
 from tests.model.minicpmo.token2wav.harness import DEVICES, error, random_voice
 
@@ -107,6 +107,22 @@ def test_timing_fills_the_batches_and_the_caches_without_offloading(open_checkpo
     monkeypatch.setattr("duplex_train.flow.evaluation._ROUNDS", {"cpu": (6, 21)})
     synthesiser, batches = Synthesiser(open_checkpoint(), None, speakers=64, trace=False), []
     synthesiser.stage._run = lambda rows, _: batches.append([len(row.slots["estimator"]) for row in rows]) or []
-    round_ms(synthesiser, replace(TURN, voice=random_voice(250)), 64)
+    time_stage(synthesiser, replace(TURN, voice=random_voice(250)), 64, synthesiser)
     assert batches[-42:] == [[450] * 32] * 42
     assert not any(pool.pages_moved or pool.pages_in_use for pool in synthesiser.stage.pools.values())
+
+
+@pytest.mark.parametrize("slow_from", range(0, 56, 5))
+def test_a_methods_share_of_the_time_holds_when_the_host_slows_down(open_checkpoint, monkeypatch, slow_from):
+    seconds = []
+    monkeypatch.setattr("duplex_train.flow.evaluation._ROUNDS", {"cpu": (6, 21)})
+    monkeypatch.setattr("duplex_train.flow.evaluation.perf_counter", lambda: sum(seconds))
+
+    def taking(round_s):
+        synthesiser = Synthesiser(open_checkpoint(), None, speakers=1, trace=False)
+        synthesiser.stage._run = lambda *_: seconds.append(round_s * (2.4 if len(seconds) >= slow_from else 1)) or []
+        return synthesiser
+
+    timing = time_stage(taking(0.03), TURN, 1, full=taking(0.05))
+    assert timing.share == pytest.approx(0.6)
+    assert round(timing.ms) in (30, 72)

@@ -163,7 +163,7 @@ def report(held_out, other_voice=(3, 2, 1), **changes):
     """The errors are those of fewer steps, the jump and the predictor. None is speech that was not finite."""
     errors = zip(("full", "fewer_steps", "jump", "predictor"), (0, *held_out), (0, *other_voice), strict=True)
     methods = {
-        name: MethodResult(2, *(None if e is None else MelError(e, e) for e in pair), 1, 2, 3, 0)
+        name: MethodResult(2, *(None if e is None else MelError(e, e) for e in pair), 1, 2, 0.5, 3, 0)
         for name, *pair in errors
     }
     usual = Report("<b>", "", False, "a GPU", "float16", 2, 1, 1, 9, 900, 1, 9, 0, None, methods, [0.5, 0.4])
