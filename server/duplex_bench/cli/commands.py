@@ -210,7 +210,7 @@ def turns(
     calls = turns_suite.schedule(kinds or ([] if found else list(Kind)), clips, seed, clip)
     spoken = ends.turns_of(found, pause_ms, _progress) if Measure.ENDS in measure else []
     ended = ends.measure(spoken, pause_ms, turn_model or DEFAULT_TURN_MODEL, _progress) if spoken else None
-    barge_in = real_barge_in.measure(found, _progress) if Measure.BARGE_IN in measure else None
+    barge_in = real_barge_in.measure(found, seed, _progress) if Measure.BARGE_IN in measure else None
     with serving as (address, launch):
         result = turns_suite.measure(address, launch, calls, settings, seed, _progress)
         if ended:

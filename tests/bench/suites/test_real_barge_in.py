@@ -22,6 +22,10 @@ from tests.server.in_process import ScriptedRecogniser, audio_models
 REPLY = soxr.resample(read_audio(ASSETS / "default_voice.wav") / 2, INPUT_RATE, OUTPUT_RATE)
 
 
+def trials_of(recording, heard, seed=0):
+    return list(run_trials(recording, [REPLY], audio_models(), ScriptedRecogniser(heard), seed))
+
+
 @pytest.fixture
 def recordings(tmp_path):
     """A question, and a beep that is too quiet for the level at which a synthetic clip is audible."""
@@ -33,7 +37,7 @@ def recordings(tmp_path):
 
 
 def test_in_each_condition_a_command_stops_the_reply_and_the_echo_alone_does_not(recordings):
-    trials = [t for each in recordings for t in run_trials(each, [REPLY], audio_models(), ScriptedRecogniser("stop"))]
+    trials = [trial for each in recordings for trial in trials_of(each, "stop")]
     assert [(trial.ducked, trial.stopped) for trial in trials] == [(True, True)] * 4 + [(False, False)] * 4
     assert all(300 < trial.stopped_ms < 700 for trial in trials[:4])  # simulated
     result = summarise(trials)
@@ -43,8 +47,13 @@ def test_in_each_condition_a_command_stops_the_reply_and_the_echo_alone_does_not
 
 
 def test_speech_stops_the_reply_by_its_length_when_the_recogniser_fails(recordings):
-    trials = run_trials(recordings[0], [REPLY], audio_models(), ScriptedRecogniser(None))
+    trials = trials_of(recordings[0], None)
     assert [trial.stopped and trial.stopped_ms > 1000 for trial in trials] == [True] * 4
+
+
+def test_the_seed_picks_the_moment(recordings):
+    first, again, other = (trials_of(recordings[0], "stop", seed) for seed in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.mark.parametrize(("group", "right_ms", "allowed"), [(Group.TURNS, 500, 5), (Group.NOISES, None, 3)])

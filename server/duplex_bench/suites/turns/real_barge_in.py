@@ -86,7 +86,7 @@ class BargeIn:
     trials: list[Trial]
 
 
-def measure(recordings: Sequence[Recording], progress: Callable[[str], None]) -> BargeIn:
+def measure(recordings: Sequence[Recording], seed: int, progress: Callable[[str], None]) -> BargeIn:
     """With the CPU engine's default voice and recogniser. Raises `BenchError`, `BadInputError` or `StartupError`."""
     models = AudioModels.load()
     if warnings := models.warnings():
@@ -96,17 +96,17 @@ def measure(recordings: Sequence[Recording], progress: Callable[[str], None]) ->
     replies = [library.speech(text, CascadeOptions.tts_voice) for text in _REPLIES]
     trials: list[Trial] = []
     for done, recording in enumerate(recordings, 1):
-        trials += run_trials(recording, replies, models, recogniser)
+        trials += run_trials(recording, replies, models, recogniser, seed)
         if done % _REPORT_EVERY == 0 or done == len(recordings):
             progress(f"Barge-in: {done} of {len(recordings)} recordings.")
     return summarise(trials)
 
 
 def run_trials(
-    recording: Recording, replies: Sequence[Samples], models: AudioModels, recogniser: Transcribing
+    recording: Recording, replies: Sequence[Samples], models: AudioModels, recogniser: Transcribing, seed: int
 ) -> Iterator[Trial]:
-    """The recording's name picks its reply, its moment and the echo's delay, which are the same in each condition."""
-    clip, seed = recorded(recording), zlib.crc32(recording.name.encode())
+    """The seed and the name pick the reply, the moment and the echo's delay, which are the same in each condition."""
+    clip, seed = recorded(recording), seed + zlib.crc32(recording.name.encode())
     for condition in Condition:
         outcome = SimulatedCall(models, recogniser, condition, seed).run(replies[seed % len(replies)], clip)
         yield Trial(recording.name, _group(recording), condition, outcome.ducked, outcome.stopped_ms)
