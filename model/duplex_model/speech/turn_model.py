@@ -74,6 +74,8 @@ def _open(path: Path) -> TurnModel:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
+    # On x86 without VNNI the default 8-bit products saturate, which changes Smart Turn's verdicts.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     kind = TurnPredictor if FORMAT_KEY in session.get_modelmeta().custom_metadata_map else SmartTurn
     return kind(path.stem, session)

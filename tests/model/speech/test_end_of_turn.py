@@ -1,5 +1,10 @@
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,11 +68,25 @@ def test_each_pause_is_judged_once_on_its_own_turns_audio_and_ends_the_turn_if_i
 
 def test_smart_turn_gives_the_probabilities_of_its_makers_code():
     ours, theirs = load_turn_model(str(SMART_TURN.parent)), LocalSmartTurnAnalyzerV3()
+    unsaturated = onnxruntime.SessionOptions()  # or theirs is wrong on a CPU without VNNI
+    unsaturated.add_session_config_entry("session.x64quantprecision", "1")
+    theirs._session = onnxruntime.InferenceSession(SMART_TURN, unsaturated)
     voice, question = (read_audio(ASSETS / name) for name in ("default_voice.wav", "check_question.wav"))
     clips = [question, question[:20_000], voice[:30_000], np.tile(voice, 2)[:150_000]]
     expected = [theirs._predict_endpoint(clip)["probability"] for clip in clips]
     assert [ours.probability(clip) for clip in clips] == pytest.approx(expected, abs=0.01)
     assert min(expected) < 0.5 < max(expected)
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+def test_smart_turn_hears_half_a_question_as_unfinished_on_a_cpu_without_vnni(tmp_path):
+    np.save(clip := tmp_path / "half.npy", read_audio(ASSETS / "check_question.wav")[:20_000])
+    program = (
+        "import sys, numpy; from duplex_model.speech.turn_model import load_turn_model;"
+        "print(load_turn_model(sys.argv[1]).probability(numpy.load(sys.argv[2])))"
+    )
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", program, SMART_TURN, clip]
+    assert float(subprocess.check_output(command)) < 0.05  # it is 0.012, and saturated products give 0.36
 
 
 def test_a_file_that_is_no_turn_model_is_named(tmp_path):
