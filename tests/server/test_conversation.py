@@ -127,6 +127,13 @@ async def test_a_pause_in_mid_question_gives_one_answer_to_the_whole_question(ta
     assert ["bangkok" in words(reply.text) for reply in replies] == [True]
 
 
+async def test_a_pause_after_the_first_word_of_a_question_does_not_end_the_turn(talk):
+    what = read_audio(ASSETS / "check_question.wav")[:8000]
+    said, replies = await talk(np.concatenate([what, quiet(0.5), clip("pause-1"), clip("pause-2")]))
+    assert len(said) == len(replies) == 1
+    assert "thailand" in words(said[0])
+
+
 @pytest.mark.parametrize("kind", ["white", "rumble", "hum", "clicks", "silence"])
 async def test_ten_seconds_of_noise_get_no_reply(talk, kind):
     white, time = np.random.default_rng(1).normal(0, 0.1, 160_000), np.arange(160_000) / 16_000

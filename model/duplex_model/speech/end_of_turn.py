@@ -22,6 +22,7 @@ _ASKS_FOR_OBJECT = re.compile(r"\b(?:what|who|whom|where|which|how)\b[^.?!]*[.?!
 _SELDOM_LAST = re.compile(
     r"(?<!\S)(?:to|in|on|by|about|is|are|was|were|some|like|have|want|need)$"
 )  # without a full stop
+_LONE_OPENER = re.compile(r"\W*(?:what|who|where|when|why|which|how|so|well)\W*", re.IGNORECASE)
 _TRAILS_OFF = ("...", "…", ",", "，", "、", "-", "—")  # noqa: RUF001
 _DIGIT = r"(?:\d|\b(?:zero|oh|one|two|three|four|five|six|seven|eight|nine)\b)"
 _LAST_DIGITS = re.compile(rf"(?:{_DIGIT}[\s,.()-]*)+$", re.IGNORECASE)
@@ -30,9 +31,12 @@ _PHONE_DIGITS, _CARD_DIGITS, _GROUP_DIGITS = 10, 15, 3
 _READ_CHARACTERS = 120
 
 
-def chance_of_end(probability: float | None, *, doubtful_end: bool) -> float | None:
-    """The turn model's, unless the recogniser doubts the last word."""
-    return 0 if doubtful_end else probability
+def chance_of_end(probability: float | None, words: Recognised) -> float | None:
+    """The turn model's, unless the last word is in doubt or the only word is one that opens a sentence.
+
+    Smart Turn hears the start of "What ... is the capital of France?" as a whole question.
+    """
+    return 0 if words.doubtful_end or _LONE_OPENER.fullmatch(words.text) else probability
 
 
 class Waits(NamedTuple):
@@ -93,7 +97,7 @@ class ModelledEnd:
             return silence_ms >= self.waits.timer_ms
         if candidate.words is None:
             return silence_ms >= self.waits.unsure_ms
-        probability = chance_of_end(candidate.probability, doubtful_end=candidate.words.doubtful_end)
+        probability = chance_of_end(candidate.probability, candidate.words)
         return silence_ms >= self.waits.choose(probability, is_unfinished(candidate.words.text))
 
     def add(self, frame: Samples, detector: TurnDetector) -> None:

@@ -14,7 +14,7 @@ from pipecat.audio.turn.smart_turn.local_smart_turn_v3 import LocalSmartTurnAnal
 from duplex_model.engine import Recognised
 from duplex_model.errors import StartupError
 from duplex_model.resources import ASSETS
-from duplex_model.speech.end_of_turn import ASK_MS, WAITS, ModelledEnd, is_unfinished
+from duplex_model.speech.end_of_turn import ASK_MS, WAITS, CandidateEnd, ModelledEnd, is_unfinished
 from duplex_model.speech.media import read_audio
 from duplex_model.speech.mel import log_mel
 from duplex_model.speech.turn_model import HEARD_SAMPLES, features, load_turn_model
@@ -64,6 +64,24 @@ def test_each_pause_is_judged_once_on_its_own_turns_audio_and_ends_the_turn_if_i
             assert len(samples) - np.flatnonzero(samples)[-1] - 1 == 16 * ASK_MS
             assert min(512 * speech, HEARD_SAMPLES - 16 * ASK_MS) <= samples.sum() <= 512 * (spoken_before + speech)
         spoken_before = 0 if ended_ms and (silence * FRAME_MS - ended_ms) > 320 else spoken_before + speech
+
+
+@pytest.mark.parametrize(
+    ("words", "expected_ms"),
+    [
+        *[(Recognised(text), 1216) for text in ("What?", " why", "How.", "Well.", "So!")],
+        (Recognised("Can I get it?", doubtful_end=True), 1216),
+        *[
+            (Recognised(text), 352)
+            for text in ("Yes.", "Stop!", "Whatever.", "Why not?", "Say what?", "I think so.", "")
+        ],
+    ],
+    ids=str,
+)
+def test_a_lone_opening_word_or_a_doubted_last_word_overrules_the_turn_model(words, expected_ms):
+    policy = ModelledEnd(WAITS["medium"])
+    policy.candidate = CandidateEnd(np.zeros(512, np.float32), 0.97, words)
+    assert next(ms for ms in range(0, 5000, FRAME_MS) if policy.is_over(ms)) == expected_ms
 
 
 def test_smart_turn_gives_the_probabilities_of_its_makers_code():

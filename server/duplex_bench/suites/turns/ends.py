@@ -122,7 +122,7 @@ def measure(turns: Sequence[Turn], pause_ms: int, turn_model: str, progress: Cal
 def summarise(turn_model: str, turns: Sequence[Turn], pause_ms: int, silences: list[Silence]) -> Ends:
     waits = WAITS["medium"]
     worded = [
-        replace(each, probability=chance_of_end(each.probability, doubtful_end=each.doubtful_end) or 0)
+        replace(each, probability=chance_of_end(each.probability, Recognised(each.words, each.doubtful_end)) or 0)
         for each in silences
     ]
     settings = {
