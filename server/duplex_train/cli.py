@@ -5,6 +5,7 @@ import sys
 from typer import Typer
 
 from duplex_model.errors import BadInputError, StartupError
+from duplex_train.console import say
 from duplex_train.flow.command import flow
 from duplex_train.turns import commands as turns
 
@@ -32,5 +33,5 @@ def main() -> None:
     try:
         app(prog_name="duplex-train")
     except (BadInputError, StartupError) as error:
-        print(f"duplex-train: {error}", file=sys.stderr)
+        say(f"duplex-train: {error}")
         sys.exit(2)

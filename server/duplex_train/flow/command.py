@@ -7,6 +7,7 @@ from typer import Option
 
 from duplex_model.errors import BadInputError
 from duplex_model.minicpmo.options import RELEASED_MODEL, ModelOptions, Precision
+from duplex_train.console import RESUME, explained
 from duplex_train.flow.settings import Settings
 
 
@@ -57,6 +58,10 @@ def flow(
         flow_steps=flow_steps,
         token2wav_precision=token2wav_precision,
     )
-    from duplex_train.flow.run import run
+    settings = Settings(
+        options, out.expanduser(), texts, audio or (), voice or (), takes, evaluations, width, updates, calls
+    )
+    with explained(RESUME):
+        from duplex_train.flow.run import run
 
-    run(Settings(options, out.expanduser(), texts, audio or (), voice or (), takes, evaluations, width, updates, calls))
+        run(settings)

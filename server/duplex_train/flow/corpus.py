@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from duplex_model.engine import INPUT_RATE, Samples
 from duplex_model.errors import BadInputError
+from duplex_model.minicpmo.files import TOKEN2WAV
 from duplex_model.minicpmo.loading.tensor_file import Header, read_tensor_file, write_tensor_file
 from duplex_model.minicpmo.model import MiniCPMO
 from duplex_model.minicpmo.turns.chat import voice_message
@@ -22,9 +23,10 @@ from duplex_model.minicpmo.turns.read_aloud import dictation, passages
 from duplex_model.resources import ASSETS
 from duplex_model.speech.clips import MAX_VOICE_SECONDS, checked_voice
 from duplex_model.speech.media import read_audio
+from duplex_train.console import say, with_progress
 from duplex_train.flow.settings import Settings
 from duplex_train.flow.synthesis import Checkpoint, Turn
-from duplex_train.flow.workspace import digest, earlier, progress, say
+from duplex_train.flow.workspace import digest, earlier
 
 BUILT_IN_TEXTS = Path(__file__).with_name("texts.txt")
 OTHER_VOICE = ASSETS / "check_question.wav"
@@ -71,32 +73,33 @@ def read_sources(settings: Settings) -> list[Source]:
     given: list[Source] = []
     if settings.texts or not settings.audio:
         given += read_texts(settings.texts or BUILT_IN_TEXTS)
-    given += islice(_read_files(settings.audio, _read_pieces), MAX_SOURCES + 1)
+    given += islice(_read_files(settings.audio, settings.out, _read_pieces), MAX_SOURCES + 1)
     sources = {digest(source): source for source in given}
     if len(given) > MAX_SOURCES or len(sources) * settings.takes > MAX_TURNS:
         most = min(MAX_SOURCES, MAX_TURNS // settings.takes)
         raise BadInputError(f"With --takes {settings.takes}, give at most {most} lines or ten-second pieces of audio.")
     if len(sources) < 2:
-        raise BadInputError(
-            f"Found {len(sources)} different lines or pieces of audio. It takes two, since one is held out."
-        )
+        raise BadInputError("It takes two different lines or pieces of audio, since one is held out.")
     return [sources[key] for key in sorted(sources)]
 
 
-def read_voices(paths: Sequence[Path]) -> list[Samples]:
-    voices = list(islice(_read_files(paths, _read_voice), MAX_SOURCES))
+def read_voices(paths: Sequence[Path], out: Path) -> list[Samples]:
+    voices = list(islice(_read_files(paths, out, _read_voice), MAX_SOURCES))
     if paths and not voices:
         raise BadInputError(f"There is no usable voice clip in {', '.join(map(str, paths))}.")
     return voices
 
 
-def _read_files(paths: Sequence[Path], read: Callable[[Path], list[Samples]]) -> Iterator[Samples]:
+def _read_files(paths: Sequence[Path], out: Path, read: Callable[[Path], list[Samples]]) -> Iterator[Samples]:
     """A file that was named must be usable. One that was found in a folder is skipped, with the reason."""
+    own = out.resolve() / "samples", out.resolve() / "work"  # the samples are the held-out turn
     for path in paths:
         if not path.is_dir():
             yield from read(path)
             continue
         for file in sorted(file for file in path.rglob("[!.]*") if file.is_file()):
+            if any(map(file.resolve().is_relative_to, own)):
+                continue
             try:
                 yield from read(file)
             except BadInputError as error:
@@ -134,7 +137,7 @@ def build_corpus(
     if len(voices) > len(plan) - held:
         say(f"Only {len(plan) - held} of the {len(voices)} voices are trained on. Raise --takes to use them all.")
     codes = asyncio.run(_codes(checkpoint, wanted, folder))
-    prompts = [checkpoint.files.frontend(voice) for voice in progress(voices[: len(plan)], "Reading voices")]
+    prompts = [checkpoint.files.frontend(voice) for voice in with_progress(voices[: len(plan)], "Reading voices")]
     turns = [
         Turn(prompts[index % len(voices)], found, int(digest(source, take)[:8], 16))
         for index, ((source, take), found) in enumerate(zip(plan, codes, strict=True))
@@ -150,7 +153,8 @@ def build_corpus(
 
 
 async def _codes(checkpoint: Checkpoint, wanted: Sequence[tuple[Source, int, Samples]], folder: Path) -> list[Codes]:
-    origin = checkpoint.fingerprint, checkpoint.folder.resolve()
+    makers = [*checkpoint.folder.glob("model*.safetensors"), *checkpoint.folder.glob(f"{TOKEN2WAV}/*.onnx")]
+    origin = checkpoint.fingerprint, checkpoint.folder.resolve(), [file.stat().st_mtime_ns for file in sorted(makers)]
     paths = [
         folder / f"{digest(*origin, source, *((take, voice) if isinstance(source, str) else ()))}.safetensors"
         for source, take, voice in wanted
@@ -160,7 +164,7 @@ async def _codes(checkpoint: Checkpoint, wanted: Sequence[tuple[Source, int, Sam
     missing = {path: each for path, each in zip(paths, wanted, strict=True) if path not in codes}
     has_text = any(isinstance(source, str) for source, _, _ in missing.values())
     model = MiniCPMO.load(checkpoint.options) if has_text else None
-    for path, (source, take, voice) in progress(missing.items(), "Making speech codes"):
+    for path, (source, take, voice) in with_progress(missing.items(), "Making speech codes"):
         if isinstance(source, str):
             assert model
             codes[path] = await _read_aloud(model, source, voice, take)

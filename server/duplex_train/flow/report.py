@@ -87,7 +87,10 @@ class Report:
         (folder / "report.html").write_text(self._html(), "utf-8")
 
     def _load(self) -> str:
-        return f"Time and cache are for {self.speakers} of {self.calls} calls speaking for a second, on {self.device}."
+        return (
+            f"Time and cache are for {self.speakers} of {self.calls} calls speaking for a second, on {self.device}. "
+            "Each method's share comes from rounds that alternate with those of every step."
+        )
 
     def _html(self) -> str:
         results = [(name, _TITLES[name], result) for name, result in self.methods.items()]
@@ -125,7 +128,7 @@ class Report:
             ),
             charts.section(
                 "Speed and memory",
-                f"{self._load()} Each method's share comes from rounds that alternate with those of every step.",
+                self._load(),
                 charts.table(["", "One call, ms", "All calls, ms", "Time", "Cache, MiB", "Reruns in fp32"], costs),
             ),
             charts.section("Listen", "The first held-out turn.", f"<dl>{players}</dl>"),

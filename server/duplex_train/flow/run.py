@@ -16,6 +16,7 @@ from duplex_model.minicpmo.files import read_json
 from duplex_model.minicpmo.loading.flow_predictor import WINNER_FILE, FlowPredictor, Method, PredictorHeader
 from duplex_model.minicpmo.loading.tensor_file import write_tensor_file
 from duplex_model.minicpmo.processing.voice_prompt import CODES_PER_SECOND
+from duplex_train.console import say, with_progress
 from duplex_train.flow.capture import Capture, Recorder
 from duplex_train.flow.corpus import Corpus, Source, build_corpus, read_sources, read_voices
 from duplex_train.flow.evaluation import MelError, Spoken, mel_error, speak, time_stage
@@ -23,7 +24,7 @@ from duplex_train.flow.report import FULL, MethodResult, Report
 from duplex_train.flow.settings import Settings
 from duplex_train.flow.synthesis import Checkpoint, Synthesiser, Turn
 from duplex_train.flow.training import train
-from duplex_train.flow.workspace import digest, earlier, progress, say
+from duplex_train.flow.workspace import digest, earlier
 
 _REPLAY_LIMIT = 0.02  # not zero, since a run may resume on another kind of GPU
 _DEFAULT_CALLS = {"cuda": 128, "cpu": 1}
@@ -31,18 +32,19 @@ _DEFAULT_CALLS = {"cuda": 128, "cpu": 1}
 
 def run(settings: Settings) -> None:
     out = settings.out
-    sources, voices = read_sources(settings), read_voices(settings.voices)
+    sources, voices = read_sources(settings), read_voices(settings.voices, out)
     say("Reading the checkpoint.")
     checkpoint = Checkpoint(settings.model)
     try:
-        for folder in ("work/codes", "work/captures", "work/training", "samples"):
+        for folder in ("work/codes", "work/captures", "work/training", "work/result/samples", "samples"):
             (out / folder).mkdir(parents=True, exist_ok=True)
         with FileLock(out / "work" / "lock", timeout=0):
             report = _run(settings, checkpoint, sources, voices or [checkpoint.default_voice])
+            # Only now, so that a run that is interrupted leaves the last predictor beside its own report.
+            for path in sorted((result := out / "work" / "result").rglob("*.*")):
+                shutil.move(path, out / path.relative_to(result))
     except Timeout:
         raise StartupError(f"Another run is using {out}.", "Wait for it, or pass another --out.") from None
-    except OSError as error:
-        raise StartupError(f"Cannot write to {out}: {error.strerror}.", "Free space, or pass another --out.") from None
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory.", "Stop other programs, or lower --calls.") from None
     print(report.summary())
@@ -50,7 +52,7 @@ def run(settings: Settings) -> None:
 
 
 def _run(settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], voices: Sequence[Samples]) -> Report:
-    out, device, blocks = settings.out, checkpoint.device, checkpoint.config.estimator_blocks
+    work, device, blocks = settings.out / "work", checkpoint.device, checkpoint.config.estimator_blocks
     header = PredictorHeader(
         weights=checkpoint.fingerprint,
         flow_steps=settings.model.flow_steps,
@@ -59,19 +61,20 @@ def _run(settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], 
         layers=tuple(sorted({(blocks - 1) // 2, blocks - 1})),  # the middle block and the last
         width=settings.width,
     )
-    corpus = build_corpus(checkpoint, sources, voices, settings.takes, out / "work" / "codes")
-    captures, replay_error = _capture(checkpoint, header, corpus.training, out / "work" / "captures")
-    state = out / "work" / "training" / f"{digest(header, settings.updates, [p.name for p in captures])}.safetensors"
+    corpus = build_corpus(checkpoint, sources, voices, settings.takes, work / "codes")
+    captures, replay_error = _capture(checkpoint, header, corpus.training, work / "captures")
+    state = work / "training" / f"{digest(header, settings.updates, [p.name for p in captures])}.safetensors"
     tensors, errors = train(list(captures.values()), header, checkpoint.config, device, settings.updates, state)
 
+    result = work / "result"
     predictors: dict[str, FlowPredictor | None] = {FULL: None}
     for method in reversed(get_args(Method)):
-        path = out / f"{method}.safetensors"
+        path = result / f"{method}.safetensors"
         write_tensor_file(path, header.model_copy(update={"method": method}), tensors if method == "predictor" else {})
         predictors[method] = FlowPredictor.read(path, header.flow_steps)
     calls = settings.calls or _DEFAULT_CALLS[device.type]
     speakers = (calls + 1) // 2
-    methods, other_noise = _compare(checkpoint, predictors, corpus, speakers, out / "samples")
+    methods, other_noise = _compare(checkpoint, predictors, corpus, speakers, result / "samples")
 
     config_file = checkpoint.folder / "config.json"
     marked_random = config_file.is_file() and bool(read_json(config_file).get("random_weights"))
@@ -95,8 +98,8 @@ def _run(settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], 
     )
     winner = predictors[report.winner]
     assert winner
-    write_tensor_file(out / WINNER_FILE, winner.header, winner.tensors)
-    report.write(out)
+    write_tensor_file(result / WINNER_FILE, winner.header, winner.tensors)
+    report.write(result)
     return report
 
 
@@ -119,7 +122,7 @@ def _capture(
     if kept := sum(path.exists() for path in paths):
         say(f"{kept} of {len(paths)} turns are already captured.")
     captures = {}
-    for path, turn in progress(paths.items(), "Capturing"):
+    for path, turn in with_progress(paths.items(), "Capturing"):
         if not (capture := earlier(path, Capture.read)):
             recorder.capture(turn).write(path)
         captures[path] = capture or Capture.read(path)
@@ -137,19 +140,19 @@ def _compare(
     spoken, reruns, other_noise = dict[str, list[Spoken]](), {}, None
     for name, predictor in predictors.items():
         synthesiser = Synthesiser(checkpoint, predictor, speakers=1, trace=True)
-        spoken[name] = [speak(synthesiser, turn) for turn in progress(turns, f"Held-out turns, {name}")]
+        spoken[name] = [speak(synthesiser, turn) for turn in with_progress(turns, f"Held-out turns, {name}")]
         reruns[name] = synthesiser.stage.fallbacks
         _write_wav(folder / f"{name}.wav", spoken[name][0].samples)
         if not predictor:
             synthesiser.draw_noise(0)
-            again = [speak(synthesiser, turn) for turn in progress(corpus.held_out, "Held-out turns, other noise")]
+            again = [speak(synthesiser, turn) for turn in with_progress(corpus.held_out, "Held-out turns, other noise")]
             other_noise = mel_error(again, spoken[FULL][:held])
 
     results, full = {}, Synthesiser(checkpoint, None, speakers, trace=False)  # a trace takes time
     for name, predictor in predictors.items():
         del synthesiser  # so that its caches are freed before the next one's are made
         synthesiser = Synthesiser(checkpoint, predictor, speakers, trace=False) if predictor else full
-        counts = progress(sorted({1, speakers}), f"Timing, {name}")
+        counts = with_progress(sorted({1, speakers}), f"Timing, {name}")
         timings = [time_stage(synthesiser, turns[0], count, full) for count in counts]
         results[name] = MethodResult(
             synthesiser.models[0].steps,

@@ -23,8 +23,9 @@ from duplex_model.minicpmo.nn.token2wav.config import Token2WavConfig
 from duplex_model.minicpmo.nn.token2wav.layers import padding_of
 from duplex_model.minicpmo.nn.token2wav.predictor import Predictor
 from duplex_model.minicpmo.nn.weights import Shape, Weights
+from duplex_train.console import say, with_progress
 from duplex_train.flow.capture import Capture
-from duplex_train.flow.workspace import earlier, progress, say
+from duplex_train.flow.workspace import earlier
 
 BATCH_CHUNKS = 16
 SAVE_EVERY = 200
@@ -106,7 +107,7 @@ def train(
 
     predictor = header.network(Weights(lambda name, _: tensors[name], device, torch.float32), config)
     chunks = [(capture, index) for capture in captures for index in range(len(capture.header.chunk_frames))]
-    for update in progress(range(len(errors), updates), "Training"):
+    for update in with_progress(range(len(errors), updates), "Training"):
         picks = np.random.default_rng(update).choice(len(chunks), min(BATCH_CHUNKS, len(chunks)), replace=False)
         error = Batch.gather([chunks[pick] for pick in picks], config.guidance, device).error(predictor)
         errors.append(error.item())

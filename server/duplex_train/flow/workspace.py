@@ -1,29 +1,16 @@
-"""What every phase shares: progress on standard error, and files that let an interrupted run resume."""
+"""The files that let an interrupted run resume."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from duplex_model.errors import BadInputError
+from duplex_train.console import say
 
 T = TypeVar("T")
-
-_CONSOLE = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-
-
-def say(message: str) -> None:
-    _CONSOLE.print(message)
-
-
-def progress(items: Iterable[T], title: str) -> Iterator[T]:
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
-    with Progress(*columns, console=_CONSOLE) as bar:
-        yield from bar.track(list(items), description=title)
 
 
 def digest(*parts: object) -> str:

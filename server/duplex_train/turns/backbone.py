@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from duplex_train.turns.calls import PHASES, Piece, Stream
+from duplex_train.turns.calls import PHASES, Piece, Stream, digest
 
 BATCH_BLOCKS = 32
 
@@ -58,3 +59,10 @@ class Backbone(nn.Module, ABC):
                         for piece, tokens in zip(pieces, self.towers(pieces), strict=True):
                             blocks[piece.block][phase] = tokens
             yield from blocks.values()
+
+
+def fingerprint(folder: Path, *configs: str) -> str:
+    """Of the files that are read, so that a download and a full clone of one model agree."""
+    return digest(
+        sorted(file for pattern in ("config.json", "model*.safetensors*", *configs) for file in folder.glob(pattern))
+    )

@@ -1,5 +1,6 @@
 """The towers' output for one call: a file for each block, and a manifest that is written last."""
 
+import re
 import shutil
 import zlib
 from collections import deque
@@ -26,6 +27,7 @@ from duplex_train.turns.predictor import Predictor, Window, passes
 MIN_COSINE = 0.999
 _MANIFEST = "manifest.json"
 _VERIFIED_EVERY = 10
+_OWN_FILE = re.compile(r"[0-9a-f]{32}/(manifest\.json|\d{6}\.safetensors)")
 
 
 class Manifest(BaseModel):
@@ -110,7 +112,7 @@ def streams_of(caller: Stream, labels: Labels) -> list[Stream]:
 def write(folder: Path, backbone: Backbone, caller: Stream, labels: Labels, progress: Callable[[float], None]) -> Cache:
     """It cannot be opened until `verify` has passed it."""
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder.mkdir(mode=0o700)  # it holds a caller's voice, encoded
     streams = streams_of(caller, labels)
     manifest = Manifest(model=_model(backbone), audio=caller.checksum, labels=labels, streams=[], checksums=[])
     total = sum(stream.blocks for stream in streams)
@@ -124,6 +126,15 @@ def write(folder: Path, backbone: Backbone, caller: Stream, labels: Labels, prog
             manifest.checksums.append(zlib.crc32(data))
             progress(index / total)
     return Cache(folder, manifest, backbone.device)
+
+
+def remove_others(root: Path, kept: Iterable[Cache]) -> None:
+    """Removes the caches of other calls. `root` may also hold folders that are not ours."""
+    for folder in set(root.iterdir()) - {each.folder for each in kept}:
+        if _block_path(folder, 0).is_file() and all(
+            _OWN_FILE.fullmatch(file.relative_to(root).as_posix()) for file in folder.iterdir()
+        ):
+            shutil.rmtree(folder)
 
 
 @torch.no_grad()

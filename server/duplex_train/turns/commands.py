@@ -1,17 +1,15 @@
 """The commands for the turn predictor."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option, echo
+from typer import Argument, Option, echo
 
-from duplex_model.errors import StartupError
 from duplex_model.minicpmo.options import RELEASED_MODEL
 from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
+from duplex_train.console import RESUME, explained
 
 _MODELS = {"whisper": "openai/whisper-base", "minicpmo": RELEASED_MODEL}
 
@@ -36,12 +34,12 @@ def turns(
     ] = None,
     epochs: Annotated[int, Option(min=1, help="Passes over the training calls.")] = 4,
     smart_turn: Annotated[
-        str | None, Option(help=f"The model to compare with, or {NO_TURN_MODEL}.", show_default=DEFAULT_TURN_MODEL)
+        str | None, Option(help=f"The Smart Turn to compare with, or {NO_TURN_MODEL}.", show_default=DEFAULT_TURN_MODEL)
     ] = None,
     device: Device = "auto",
 ) -> None:
     """Train a turn predictor on your calls. Run it again to resume."""
-    with _explained("Run the same command to resume."):
+    with explained(RESUME):
         from duplex_train.turns import run
 
         model = model or _MODELS[backbone]
@@ -62,10 +60,10 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Print a turn predictor's predictions for a call, as JSON lines."""
-    with _explained():
-        from duplex_train.turns import run
+    with explained():
+        from duplex_train.turns import offline, stored
 
-        for line in run.predict(run.load(predictor, model, device), call):
+        for line in offline.predict(stored.load(predictor, model, device), call):
             echo(json.dumps(line))
 
 
@@ -76,25 +74,9 @@ def speed(
     device: Device = "cuda",
 ) -> None:
     """Time MiniCPM-o's cache and a LoRA step with random weights, and print JSON lines."""
-    with _explained():
-        from duplex_train.turns.run import device_named
+    with explained():
         from duplex_train.turns.speed import measure
+        from duplex_train.turns.stored import device_named
 
         for line in measure(model, device_named(device), seconds, steps):
             echo(json.dumps(line))
-
-
-@contextmanager
-def _explained(if_interrupted: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise StartupError(f"{error.name} is not installed.", "In the clone, run: pip install '.[train]'") from None
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        cause = f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
-        raise StartupError(cause, f"Check the path, its permissions and the disk. {if_interrupted}".strip()) from None
-    except KeyboardInterrupt:
-        echo(f"Interrupted. {if_interrupted}", err=True)
-        raise Exit(130) from None

@@ -16,7 +16,7 @@ from duplex_train.turns.calls import STEP_S, Call
 TARGETS = ("caller_speaks", "other_speaks", "turn_over")
 HORIZONS = 10
 
-_GOES_ON_S = 1.0  # a caller who speaks again this soon after the other side began had not finished
+_GOES_ON_S = 1.0  # a side that speaks again this soon had not finished. For a caller, it counts from the reply
 _ABANDONED_S = 3.0  # a silence of both sides that ends a turn
 
 Span = tuple[float, float]
@@ -55,6 +55,7 @@ def label(call: Call, activity: VoiceActivity) -> Labels:
 def from_activity(seconds: float, caller: list[Span], other: list[Span], asks: dict[int, tuple[int, int]]) -> Labels:
     """`asks` has the samples for the turn model after a span of the caller's, by its index."""
     over, unknown, decisions = [(0.0, caller[0][0] if caller else seconds)], [], []
+    replies = _joined(other)
     for index, (began_s, silent_s) in enumerate(caller):
         is_last, asked_s = index + 1 == len(caller), silent_s + ASK_MS / 1000
         resumed_s = seconds if is_last else caller[index + 1][0]
@@ -65,9 +66,19 @@ def from_activity(seconds: float, caller: list[Span], other: list[Span], asks: d
         elif is_last:
             unknown.append((silent_s, seconds))
         # A server does not ask its turn model about speech over a reply.
-        if index in asks and reply_s > began_s and (is_end or not is_last):
+        is_over_reply = any(start <= began_s and asked_s < end for start, end in replies)
+        if index in asks and not is_over_reply and (is_end or not is_last):
             decisions.append(Decision(*asks[index], None if is_end else round(1000 * (resumed_s - silent_s))))
     return Labels(seconds=seconds, caller=caller, other=other, over=over, unknown=unknown, decisions=decisions)
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """Whole replies. The detector ends a span at every breath."""
+    joined: list[Span] = []
+    for start, end in spans:
+        goes_on = joined and start - joined[-1][1] < _GOES_ON_S
+        joined.append((joined.pop()[0] if goes_on else start, end))
+    return joined
 
 
 def _listen(samples: Samples, activity: VoiceActivity) -> tuple[list[Span], dict[int, tuple[int, int]]]:

@@ -24,9 +24,10 @@ from duplex_model.minicpmo.processing.mel import UNIT_SAMPLES, MelStream
 from duplex_model.minicpmo.processing.tokenizer import Vocabulary
 from duplex_model.minicpmo.runtime.audio import AudioRequest, AudioStage, Block
 from duplex_model.minicpmo.runtime.vision import VisionStage
-from duplex_train.turns.backbone import BATCH_BLOCKS, Backbone
-from duplex_train.turns.calls import PHASES, Piece, digest
+from duplex_train.turns.backbone import BATCH_BLOCKS, Backbone, fingerprint
+from duplex_train.turns.calls import PHASES, Piece
 
+_CONFIGS = "*processor_config.json", "tokenizer_config.json"
 _PROMPT = f"system\n{DEFAULT_PROMPT}\n"
 
 
@@ -54,8 +55,7 @@ class MiniCPMO(Backbone):
         manifest = Manifest()
         unused = Networks(Weights(manifest, torch.device("meta"), self.dtype), config, speech=False).unused
         tensors.check(manifest, unused)
-        files = sorted([*folder.glob("*config.json"), *folder.glob("model*")])
-        self.model, self.fingerprint = model, "random" if random_weights else digest(files)
+        self.model, self.fingerprint = model, "random" if random_weights else fingerprint(folder, *_CONFIGS)
 
         weights, audio = Weights(tensors, device, self.dtype), config.audio
         # The blocks of a batch may be on both sides of two restarts of the encoder's cache.

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from duplex_model.engine import INPUT_RATE
+from duplex_train.console import progress
 from duplex_train.turns import cache, labels
 from duplex_train.turns.calls import PHASES, Stream
 from duplex_train.turns.minicpmo import MiniCPMO
 from duplex_train.turns.predictor import Predictor
-from duplex_train.turns.run import progress
 from duplex_train.turns.training import BATCH, Trainer
 
 

@@ -1,41 +1,31 @@
 """The training loop, its checkpoint, and the calibration of the result."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional
 
-from duplex_model.errors import StartupError
+from duplex_model.errors import BadInputError, StartupError
+from duplex_model.minicpmo.loading.tensor_file import Header, read_tensor_file, write_tensor_file
 from duplex_train.turns.cache import Example
 from duplex_train.turns.predictor import Predictor, passes, turn_over
 
 BATCH = 16
-_CHECKPOINT_FORMAT = "1"
 _SAVE_EVERY_S = 20
 _RATE, _MIX_RATE = 1e-3, 1e-2
 _STANDARDISED = 128  # examples
 
 
-def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(safetensors.torch.save(tensors, metadata))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+class CheckpointHeader(Header):
+    TYPE = "duplex_turn_training"
+    FORMAT = 2
 
-
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    run: str
 
 
 @torch.no_grad()
@@ -98,17 +88,17 @@ class Trainer:
     def save(self, path: Path, run: str) -> None:
         groups = {"now": self._predictor.trained(), "best": self._best}
         groups |= {str(index): state for index, state in self._optimiser.state_dict()["state"].items()}
-        tensors = {f"{group}/{name}": x.cpu() for group, each in groups.items() for name, x in each.items()}
+        tensors = {f"{group}/{name}": x for group, each in groups.items() for name, x in each.items()}
         tensors |= {"done": torch.tensor(self.done), "losses": torch.tensor(self.losses, dtype=torch.float64)}
-        save_tensors(path, tensors, {"format": _CHECKPOINT_FORMAT, "run": run})
+        write_tensor_file(path, CheckpointHeader(run=run), tensors)
 
     def resume(self, path: Path, run: str) -> bool:
         """False unless `path` is a checkpoint of this `run`."""
         try:
-            tensors, metadata = load_tensors(path)
-        except (OSError, SafetensorError):
+            header, tensors = read_tensor_file(path, CheckpointHeader)
+        except BadInputError:
             return False
-        if metadata != {"format": _CHECKPOINT_FORMAT, "run": run}:
+        if header.run != run:
             return False
         self._predictor.restore(_group(tensors, "now"))
         self._best, self.done, self.losses = _group(tensors, "best"), int(tensors["done"]), tensors["losses"].tolist()
@@ -127,7 +117,7 @@ class Trainer:
 
 
 def _group(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
-    return {name.removeprefix(f"{group}/"): x for name, x in tensors.items() if name.startswith(f"{group}/")}
+    return {name.removeprefix(f"{group}/"): x.clone() for name, x in tensors.items() if name.startswith(f"{group}/")}
 
 
 def calibration(logits: Tensor, is_end: Sequence[bool]) -> Tensor:

@@ -17,8 +17,8 @@ from duplex_model.minicpmo.files import read_json
 from duplex_model.minicpmo.loading.checkpoint import Shards
 from duplex_model.speech.turn_predictor import BINS, block_features
 from duplex_model.speech.whisper_files import PATTERNS
-from duplex_train.turns.backbone import Backbone
-from duplex_train.turns.calls import Piece, digest
+from duplex_train.turns.backbone import Backbone, fingerprint
+from duplex_train.turns.calls import Piece
 
 _POOLED = 5  # positions to a token, which leaves ten a second
 _MOST_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB
@@ -40,7 +40,7 @@ class Whisper(Backbone):
         encoder.to(device, torch.float32).requires_grad_(False)
         config = encoder.config
         split = config.encoder_layers * 2 // 3
-        self.model, self.fingerprint = model, digest(sorted([folder / "config.json", *folder.glob("model*")]))
+        self.model, self.fingerprint = model, fingerprint(folder)
         self.device, self.dtype, self.width = device, torch.float32, config.d_model
         self.layers = range(split, config.encoder_layers + 1)
         self.conv1, self.conv2, self.positions = encoder.conv1, encoder.conv2, encoder.embed_positions

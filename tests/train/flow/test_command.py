@@ -3,6 +3,7 @@ import json
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from duplex_train.flow import corpus, evaluation
 from duplex_train.flow.capture import Recorder
 from duplex_train.flow.evaluation import MelError
 from duplex_train.flow.report import MethodResult, Report
+from duplex_train.flow.synthesis import Checkpoint
 
 
 @pytest.fixture
@@ -69,6 +71,13 @@ def test_a_run_from_texts_reports_resumes_and_is_served(command, folder, tmp_pat
     again = json.loads((out / "report.json").read_text())
     assert again["methods"]["predictor"]["held_out"] == methods["predictor"]["held_out"]
 
+    results = {path: path.read_bytes() for path in (*out.glob("*.*"), *out.glob("samples/*"))}
+    with monkeypatch.context() as patch:
+        patch.setattr(Report, "write", Mock(side_effect=KeyboardInterrupt))
+        stopped = command(*flags, "--width", 8)
+    assert (stopped.exit_code, stopped.stderr.splitlines()[-1]) == (130, "Interrupted. Run the same command to resume.")
+    assert {path: path.read_bytes() for path in results} == results
+
     path = str(out / "predictor.safetensors")
     model = MiniCPMO.load(ModelOptions(str(folder), "cpu", max_calls=1, flow_steps=3, flow_predictor=path))
     assert (model.details["flow_predictor"], model.details["flow_evaluations"]) == ("predictor", 2)
@@ -87,22 +96,24 @@ def test_recordings_are_cut_into_turns_that_share_the_voices_and_hold_one_out(op
     (clips := tmp_path / "clips").mkdir()
     clip(clips / "long.flac", 12.5, seed=1)
     shutil.copy(clip(clips / "short.wav", 1.2, seed=2), clips / "short again.wav")
-    clip(clips / "silent.wav", 2, level=0)
+    clip(clips / "\x1b[31msilent.wav", 2, level=0)
     (clips / "notes.txt").write_text("Not audio")
-    sources = corpus.read_sources(SimpleNamespace(texts=None, audio=[clips], takes=2))
+    (clips / "out" / "samples").mkdir(parents=True)
+    clip(clips / "out" / "samples" / "jump.wav", 2, seed=3)  # from an earlier run
+    sources = corpus.read_sources(SimpleNamespace(texts=None, audio=[clips], takes=2, out=clips / "out"))
     assert sorted(map(len, sources)) == [19200, 40000, 160000]
     skipped = capsys.readouterr().err
     assert "notes.txt" in skipped
-    assert "silent.wav" in skipped
+    assert "?[31msilent.wav" in skipped
 
-    voices = corpus.read_voices([clip(tmp_path / "a.wav", 1), clip(tmp_path / "b.wav", 11)])
+    voices = corpus.read_voices([clip(tmp_path / "a.wav", 1), clip(tmp_path / "b.wav", 11)], tmp_path)
     turns = corpus.build_corpus(open_checkpoint(), sources, voices, 2, tmp_path)
     (held_out,), (other,) = turns.held_out, turns.other_voice
     assert len({(len(turn.codes), len(turn.voice.codes)) for turn in turns.training}) == 4
     assert len({turn.seed for turn in turns.training}) == 4
     assert len(held_out.codes) not in {len(turn.codes) for turn in turns.training}
     assert len(other.voice.codes) not in {len(turn.voice.codes) for turn in turns.training}
-    same = corpus.read_voices([ASSETS / "check_question.wav"])
+    same = corpus.read_voices([ASSETS / "check_question.wav"], tmp_path)
     assert corpus.build_corpus(open_checkpoint(), sources, same, 1, tmp_path).other_voice == []
 
 
@@ -123,8 +134,21 @@ def test_texts_that_give_no_speech_are_refused_again_from_their_stored_codes(ope
             corpus.build_corpus(open_checkpoint(), ["a", "b"], [open_checkpoint().default_voice], 1, tmp_path)
 
 
-def test_the_built_in_texts_are_the_default():
-    assert len(corpus.read_sources(SimpleNamespace(texts=None, audio=(), takes=4))) == 80
+def test_codes_are_made_again_after_a_fine_tune_in_place(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "MiniCPMO", SimpleNamespace(load=lambda _: "a model"))
+    checkpoint = Checkpoint(ModelOptions(str(shutil.copytree(folder, tmp_path / "model")), "cpu"))
+
+    def first_code(read):
+        monkeypatch.setattr(corpus, "_read_aloud", AsyncMock(return_value=np.array([read])))
+        return corpus.build_corpus(checkpoint, ["a", "b"], [checkpoint.default_voice], 1, tmp_path).training[0].codes[0]
+
+    assert [first_code(1), first_code(2)] == [1, 1]
+    min(checkpoint.folder.glob("model*.safetensors")).touch()
+    assert first_code(3) == 3
+
+
+def test_the_built_in_texts_are_the_default(tmp_path):
+    assert len(corpus.read_sources(SimpleNamespace(texts=None, audio=(), takes=4, out=tmp_path))) == 80
 
 
 def test_bad_input_is_named_before_anything_is_written(command, tmp_path):
@@ -143,7 +167,7 @@ def test_bad_input_is_named_before_anything_is_written(command, tmp_path):
         (("--voice", clip(tmp_path / "short.wav", 0.5)), "short.wav: The voice clip lasts 0.50 s"),
         (("--voice", empty), "no usable voice clip"),
         (("--model", empty), "has no file .*config.json"),
-        (("--out", one), "Cannot write to .*one.txt"),
+        (("--out", one), "one.txt/work/codes cannot be used: Not a directory"),
     ]:
         with pytest.raises((BadInputError, StartupError), match=message):
             command(*flags)

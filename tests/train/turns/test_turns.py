@@ -5,17 +5,19 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
+import soundfile
 import soxr
 import torch
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import WhisperModel
 from typer.testing import CliRunner
 
@@ -30,11 +32,11 @@ from duplex_model.speech.turn_model import load_turn_model
 from duplex_model.speech.turn_predictor import SERVED_FILE, WEIGHTS_FILE
 from duplex_server.recording.reader import Recording
 from duplex_train.cli import app
-from duplex_train.turns import cache, calls, labels, report, run, training
+from duplex_train.turns import cache, calls, labels, report, run, stored, training
 from duplex_train.turns.backbone import WHOLE
 from duplex_train.turns.cache import Cache, DamagedCacheError
 from duplex_train.turns.calls import Stream
-from duplex_train.turns.predictor import Window, turn_over
+from duplex_train.turns.predictor import Window, export, turn_over
 from duplex_train.turns.training import Trainer, logits_of
 from tests.paths import DATA, SMART_TURN, TINY, VECTORS
 from tests.train.turns.made import (
@@ -100,6 +102,10 @@ def test_a_pause_and_an_end_are_found_200_ms_into_their_silences_at_any_rate(tmp
         ([(2.8, 4.0)], 3.6, [1600]),  # the assistant cut in, and the caller went on
         ([(2.8, 4.0)], 4.2, [None]),
         ([(0.5, 6.0)], 7.0, []),  # a backchannel
+        ([(0.5, 2.1), (2.25, 6.0)], 7.0, []),  # and one during which the reply takes a breath
+        ([(0.1, 0.9), (1.3, 2.1), (2.9, 6.0)], 7.0, []),
+        ([(0.1, 0.9), (2.3, 6.0)], 7.0, [None]),  # a quick answer to a question
+        ([(0.5, 1.5), (2.6, 6.0)], 7.0, [None]),  # an interruption, which is answered
     ],
 )
 def test_a_silence_is_an_end_only_if_the_caller_does_not_go_on(other, resumed_s, pause_ms):
@@ -286,9 +292,9 @@ def test_it_learns_a_planted_cue_and_nothing_from_shuffled_targets(kind, cue, re
         return 1 - float(torch.nn.functional.binary_cross_entropy_with_logits(logits, truth)) / np.log(2)
 
     assert learned_bits(np.arange(48)) > 0.25
-    # Any shuffle of so few agrees a little with the cue by chance, and its opposite disagrees as much.
-    shuffled = rng.permutation(48)
-    assert learned_bits(shuffled) + learned_bits(shuffled ^ 1) < 0.05
+    # Half of each kind get the other's targets. A plain shuffle of so few would agree a little with the cue by chance.
+    is_swapped = rng.permutation(24).repeat(2) < 12
+    assert learned_bits(np.arange(48) ^ is_swapped) < 0.025
 
 
 def test_calibration_moves_the_threshold_to_one_half_and_never_reverses_the_order():
@@ -351,6 +357,7 @@ def trained(whisper, tmp_path_factory):
     for seed in range(4):
         write_audio(folder / f"{seed}.wav", conversation(seed, turns=1 + seed % 2))
     shutil.copy(folder / "0.wav", folder / "copy.wav")
+    write_audio(folder / "copy.flac", soundfile.read(folder / "1.wav", dtype="int16")[0])
     stereo = conversation(0)
     write_audio(folder / "mono.wav", stereo[:, 0])
     write_audio(folder / "twice.wav", stereo[:, [0, 0]])
@@ -369,6 +376,7 @@ def test_the_report_holds_out_whole_calls_and_names_each_unusable_file(trained):
     causes = {
         "<b>notes.txt": "cannot be read as audio or video",
         "alone.wav": "has no speech from the other side",
+        "copy.flac": "is a copy of",
         "copy.wav": "is a copy of",
         "empty.wav": "is empty",
         "mono.wav": "is mono",
@@ -391,9 +399,10 @@ def test_the_report_holds_out_whole_calls_and_names_each_unusable_file(trained):
 
 
 def test_the_served_model_gives_the_offline_scores_without_torch(trained, tmp_path):
-    folder, out = trained[0], tmp_path / "out"
-    (out / "cache").mkdir(parents=True)
-    run._save(perturbed(run.load(trained[1], None, "cpu")), out, [])  # so brief a training gives nearly equal scores
+    folder, out = trained[0], tmp_path
+    predictor = perturbed(stored.load(trained[1], None, "cpu"))  # so brief a training gives nearly equal scores
+    stored.save(predictor, out)
+    export(predictor, predictor.backbone, out / SERVED_FILE)
     lines = [json.loads(line) for line in invoke("turns-predict", out, folder / "1.wav").stdout.splitlines()]
     call = calls.read(folder / "1.wav", video=False)
     steps, scores = [each for each in lines if each["type"] == "step"], [x["score"] for x in lines if "score" in x]
@@ -438,11 +447,69 @@ def test_an_interrupted_run_resumes_to_the_same_predictor(trained, whisper, tmp_
     torch.testing.assert_close(load_file(tmp_path / WEIGHTS_FILE), load_file(out / WEIGHTS_FILE), atol=0, rtol=0)
 
 
-def test_a_call_is_encoded_again_if_a_new_echo_canceller_changes_its_samples(trained, whisper, tmp_path, monkeypatch):
-    shutil.copytree(trained[1] / "cache", tmp_path / "cache")
-    monkeypatch.setattr(calls, "_without_echo", lambda caller, other: caller / 2)
-    assert "already cached" not in train(trained[0] / "0.wav", tmp_path, whisper).output
+@pytest.mark.parametrize(
+    "change", [(calls, "_without_echo", lambda caller, other: caller / 2), (labels, "_ABANDONED_S", 0.5)]
+)
+def test_a_new_echo_canceller_or_new_labels_reuse_no_cache_and_no_training(
+    trained, whisper, tmp_path, monkeypatch, change
+):
+    train(trained[0] / "0.wav", tmp_path, whisper)
+    monkeypatch.setattr(*change)
+    printed = train(trained[0] / "0.wav", tmp_path, whisper).output
+    assert "already cached" not in printed
+    assert "Training from the start" in printed
     assert json.loads((tmp_path / "report.json").read_text())["served_difference"] < 1e-4
+
+
+def test_the_held_out_calls_do_not_change_the_predictor(trained, whisper, tmp_path, monkeypatch):
+    folder, out, _ = trained
+    shutil.copytree(out / "cache", tmp_path / "cache", ignore=shutil.ignore_patterns("checkpoint.*"))
+    split = run.split
+    monkeypatch.setattr(run, "split", lambda usable: split(usable) | {"held_out": []})
+    train(folder / "0.wav", tmp_path, whisper, *(folder / f"{index}.wav" for index in (1, 2, 3)))
+    torch.testing.assert_close(load_file(tmp_path / WEIGHTS_FILE), load_file(out / WEIGHTS_FILE), atol=0, rtol=0)
+
+
+def test_calls_that_expire_during_a_run_are_still_reported(trained, whisper, tmp_path, monkeypatch):
+    folder, out, _ = trained
+    shutil.copytree(out / "cache", tmp_path / "cache")
+    some, read = [shutil.copy(folder / f"{index}.wav", tmp_path) for index in range(4)], calls.read
+    monkeypatch.setattr(calls, "read", lambda path, video: (read(path, video=video), path.unlink())[0])
+    train(some[0], tmp_path, whisper, *some[1:], "--smart-turn", SMART_TURN)
+    ours, first = (json.loads((each / "report.json").read_text()) for each in (tmp_path, out))
+    assert [ours[key] for key in ("curves", "served_difference")] == [first["curves"], first["served_difference"]]
+
+
+def test_a_run_that_fails_or_is_refused_leaves_the_last_result(trained, whisper, minicpmo, tmp_path, monkeypatch):
+    def results():
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+
+    shutil.copytree(trained[1], tmp_path, dirs_exist_ok=True)
+    before = results()
+    with pytest.raises(StartupError, match="holds a predictor for serving"):
+        train(trained[0] / "0.wav", tmp_path, minicpmo, "--backbone", "minicpmo")
+    monkeypatch.setattr(report, "html", Mock(side_effect=OSError(28, "No space left on device")))
+    with pytest.raises(StartupError, match="No space left"):
+        train(trained[0] / "0.wav", tmp_path, whisper)
+    assert results() == before
+
+
+def test_a_run_removes_the_caches_of_other_calls_and_nothing_else(trained, whisper, tmp_path):
+    shutil.copytree(trained[1] / "cache", tmp_path / "cache")
+    foreign = [tmp_path / "cache" / (32 * digit) / name for digit, name in (("a", "mine.txt"), ("b", "manifest.json"))]
+    for path in foreign:
+        path.parent.mkdir()
+        path.touch()
+    train(trained[0] / "0.wav", tmp_path, whisper)
+    assert [path.parent.stat().st_mode & 0o777 for path in tmp_path.glob("cache/*/000000.safetensors")] == [0o700]
+    assert all(path.exists() for path in foreign)
+
+
+def test_a_backbones_fingerprint_is_the_same_in_a_full_clone(model, tmp_path):
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    for name in ("modeling_minicpmo.py", "generation_config.json"):
+        (tmp_path / name).write_text("{}")
+    assert predictor_on(tmp_path).backbone.fingerprint == predictor_on(model).backbone.fingerprint
 
 
 def test_minicpmo_trains_on_a_video_that_changes_between_runs_and_predicts_offline(minicpmo, tmp_path):
@@ -459,16 +526,15 @@ def test_minicpmo_trains_on_a_video_that_changes_between_runs_and_predicts_offli
     with pytest.raises(StartupError, match="Only a predictor trained on Whisper can be served"):
         load_turn_model(str(out))
     with pytest.raises(StartupError, match="trained on other weights"):
-        run.load(out, str(TINY), "cpu")
+        stored.load(out, str(TINY), "cpu")
 
 
 def test_a_newer_format_is_refused(trained, tmp_path):
     graph = onnx.load(trained[1] / SERVED_FILE)
     onnx.helper.set_model_props(graph, {turn_predictor.FORMAT_KEY: "2"})
     onnx.save(graph, tmp_path / SERVED_FILE)
-    tensors, about = training.load_tensors(trained[1] / WEIGHTS_FILE)
-    training.save_tensors(tmp_path / WEIGHTS_FILE, tensors, about | {turn_predictor.FORMAT_KEY: "2"})
-    for load in (lambda: load_turn_model(str(tmp_path)), lambda: run.load(tmp_path, None, "cpu")):
+    save_file(load_file(trained[1] / WEIGHTS_FILE), tmp_path / WEIGHTS_FILE, {turn_predictor.FORMAT_KEY: "2"})
+    for load in (lambda: load_turn_model(str(tmp_path)), lambda: stored.load(tmp_path, None, "cpu")):
         with pytest.raises(StartupError, match="has format 2, and this version reads format 1"):
             load()
 
@@ -480,10 +546,12 @@ def test_a_run_that_cannot_start_says_why(trained, whisper, tmp_path):
         (folder / "mono.wav", tmp_path, whisper, "None of these is a call"),
         (folder, folder, whisper, "give --out another folder"),
         (folder, tmp_path, TINY, "is not a Whisper model"),
-        (folder, folder / "0.wav", whisper, "0.wav cannot be used"),
+        (folder, folder / "0.wav", whisper, "0.wav/cache cannot be used"),
     ]:
         with pytest.raises((BadInputError, StartupError), match=cause):
             train(given_calls, out, model)
+    with pytest.raises(StartupError, match="is not Smart Turn"):
+        train(folder, tmp_path, whisper, "--smart-turn", trained[1])
     with FileLock(tmp_path / "cache/lock"), pytest.raises(StartupError, match="Another run"):
         train(folder, tmp_path, whisper)
 

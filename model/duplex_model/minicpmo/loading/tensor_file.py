@@ -1,4 +1,4 @@
-"""Safetensors files with a typed, versioned header and a checksum, as `duplex-train flow` writes them."""
+"""Safetensors files with a typed, versioned header and a checksum, as `duplex-train` writes them."""
 
 import json
 import zlib
