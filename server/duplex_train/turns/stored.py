@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 
 from duplex_model import hub
 from duplex_model.errors import StartupError
@@ -31,7 +31,7 @@ def untrained(backbone: str, model: str, device: str) -> Predictor:
 def save(predictor: Predictor, folder: Path) -> None:
     backbone = predictor.backbone
     about = {"backbone": backbone.kind, "model": as_text(backbone.model), "fingerprint": backbone.fingerprint}
-    save_file(predictor.trained(), folder / WEIGHTS_FILE, {FORMAT_KEY: str(FORMAT), **about})
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(predictor.trained(), {FORMAT_KEY: str(FORMAT), **about}))
 
 
 def load(folder: Path, model: str | None, device: str) -> Predictor:
@@ -47,7 +47,7 @@ def load(folder: Path, model: str | None, device: str) -> Predictor:
     if predictor.backbone.fingerprint != about["fingerprint"]:
         cause = f"{path} was trained on other weights than those of {predictor.backbone.model}."
         raise StartupError(cause, "Give --model the ones that it was trained on.")
-    predictor.restore(load_file(path))
+    predictor.restore(safetensors.torch.load_file(path))
     return predictor
 
 
