@@ -25,24 +25,22 @@ from duplex_train.flow.settings import Settings
 from duplex_train.flow.synthesis import Checkpoint, Synthesiser, Turn
 from duplex_train.flow.training import train
 from duplex_train.flow.workspace import digest, earlier
+from duplex_train.staging import staged
 
 _REPLAY_LIMIT = 0.02  # not zero, since a run may resume on another kind of GPU
 _DEFAULT_CALLS = {"cuda": 128, "cpu": 1}
 
 
 def run(settings: Settings) -> None:
-    out = settings.out
+    out, work = settings.out, settings.out / "work"
     sources, voices = read_sources(settings), read_voices(settings.voices, out)
     say("Reading the checkpoint.")
     checkpoint = Checkpoint(settings.model)
     try:
-        for folder in ("work/codes", "work/captures", "work/training", "work/result/samples", "samples"):
-            (out / folder).mkdir(parents=True, exist_ok=True)
-        with FileLock(out / "work" / "lock", timeout=0):
-            report = _run(settings, checkpoint, sources, voices or [checkpoint.default_voice])
-            # Only now, so that a run that is interrupted leaves the last predictor beside its own report.
-            for path in sorted((result := out / "work" / "result").rglob("*.*")):
-                shutil.move(path, out / path.relative_to(result))
+        for folder in ("codes", "captures", "training"):
+            (work / folder).mkdir(parents=True, exist_ok=True)
+        with FileLock(work / "lock", timeout=0), staged(out, work) as result:
+            report = _run(settings, checkpoint, sources, voices or [checkpoint.default_voice], result)
     except Timeout:
         raise StartupError(f"Another run is using {out}.", "Wait for it, or pass another --out.") from None
     except torch.OutOfMemoryError:
@@ -51,7 +49,9 @@ def run(settings: Settings) -> None:
     print(f"\nThe report is {out / 'report.html'}. To serve the winner, add: --flow-predictor {shlex.quote(str(out))}")
 
 
-def _run(settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], voices: Sequence[Samples]) -> Report:
+def _run(
+    settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], voices: Sequence[Samples], result: Path
+) -> Report:
     work, device, blocks = settings.out / "work", checkpoint.device, checkpoint.config.estimator_blocks
     header = PredictorHeader(
         weights=checkpoint.fingerprint,
@@ -66,7 +66,6 @@ def _run(settings: Settings, checkpoint: Checkpoint, sources: Sequence[Source], 
     state = work / "training" / f"{digest(header, settings.updates, [p.name for p in captures])}.safetensors"
     tensors, errors = train(list(captures.values()), header, checkpoint.config, device, settings.updates, state)
 
-    result = work / "result"
     predictors: dict[str, FlowPredictor | None] = {FULL: None}
     for method in reversed(get_args(Method)):
         path = result / f"{method}.safetensors"
@@ -136,6 +135,7 @@ def _compare(
     checkpoint: Checkpoint, predictors: Mapping[str, FlowPredictor | None], corpus: Corpus, speakers: int, folder: Path
 ) -> tuple[dict[str, MethodResult], MelError | None]:
     """Each method's result, from the file that a server would load. Also what other noise does to the full solver."""
+    folder.mkdir()
     turns, held = [*corpus.held_out, *corpus.other_voice], len(corpus.held_out)
     spoken, reruns, other_noise = dict[str, list[Spoken]](), {}, None
     for name, predictor in predictors.items():

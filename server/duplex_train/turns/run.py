@@ -1,6 +1,5 @@
 """One run of `duplex-train turns`, from calls to a predictor and its report."""
 
-import shutil
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +14,9 @@ from duplex_model.errors import BadInputError, StartupError
 from duplex_model.options import DEFAULT_TURN_MODEL, NO_TURN_MODEL
 from duplex_model.speech.activity import VoiceActivity
 from duplex_model.speech.turn_model import TurnModel, load_turn_model
-from duplex_model.speech.turn_predictor import SERVED_FILE, WEIGHTS_FILE, TurnPredictor
+from duplex_model.speech.turn_predictor import SERVED_FILE, TurnPredictor
 from duplex_train.console import progress, say
+from duplex_train.staging import staged
 from duplex_train.turns import cache, calls, report, stored
 from duplex_train.turns.cache import Cache, DamagedCacheError, Example
 from duplex_train.turns.labels import HORIZONS, TARGETS, Decision, label
@@ -26,7 +26,6 @@ from duplex_train.turns.training import Trainer, calibration, logits_of
 from duplex_train.turns.whisper import Whisper
 
 _CHECKPOINT = "checkpoint.safetensors"
-_RESULTS = SERVED_FILE, WEIGHTS_FILE, "report.json", "report.html"
 _SERVED_CHECKS, _SERVED_TOLERANCE = 200, 0.01
 
 
@@ -65,25 +64,23 @@ def train(
         else:
             notes.append("The score is not calibrated, since there were no validation calls with ends or pauses.")
         say("Scoring the held-out calls.")
-        stored.save(predictor, work)
-        result = report.Report(
-            **dict(_compare(predictor, splits["held_out"])),
-            backbone=backbone,
-            model=as_text(predictor.backbone.model),
-            splits={name: _describe(each) for name, each in splits.items()},
-            unused=list(map(as_text, unused)),
-            notes=list(map(as_text, notes)),
-            layer_weights=dict(zip(predictor.backbone.layers, predictor.fusion.softmax(0).tolist(), strict=True)),
-            step_auc=_step_auc(predictor, splits["held_out"]),
-            validation_losses=losses,
-            cache_cosine=min(each.cache.manifest.cosine for each in usable),
-            served_difference=_export(predictor, work / SERVED_FILE, usable),
-        )
-        (work / "report.json").write_text(result.model_dump_json(indent=1), "utf-8")
-        (work / "report.html").write_text(report.html(result), "utf-8")
-        for name in _RESULTS:  # only now, so that a run that fails leaves the last predictor beside its own report
-            if (work / name).exists():
-                shutil.move(work / name, out / name)
+        with staged(out, work) as folder:
+            stored.save(predictor, folder)
+            result = report.Report(
+                **dict(_compare(predictor, splits["held_out"])),
+                backbone=backbone,
+                model=as_text(predictor.backbone.model),
+                splits={name: _describe(each) for name, each in splits.items()},
+                unused=list(map(as_text, unused)),
+                notes=list(map(as_text, notes)),
+                layer_weights=dict(zip(predictor.backbone.layers, predictor.fusion.softmax(0).tolist(), strict=True)),
+                step_auc=_step_auc(predictor, splits["held_out"]),
+                validation_losses=losses,
+                cache_cosine=min(each.cache.manifest.cosine for each in usable),
+                served_difference=_export(predictor, folder / SERVED_FILE, usable),
+            )
+            (folder / "report.json").write_text(result.model_dump_json(indent=1), "utf-8")
+            (folder / "report.html").write_text(report.html(result), "utf-8")
         cache.remove_others(work, [each.cache for each in usable])
     return result
 
@@ -172,7 +169,6 @@ def _fit(predictor: Predictor, splits: dict[str, list[CachedCall]], checkpoint: 
 def _export(predictor: Predictor, path: Path, checked: Sequence[CachedCall]) -> float | None:
     """Returns how far the served model's scores are from the offline ones, at most. None if it cannot be served."""
     if not isinstance(predictor.backbone, Whisper):
-        path.unlink(missing_ok=True)
         return None
     export(predictor, predictor.backbone, path)
     served, difference = load_turn_model(str(path)), 0.0
