@@ -1,5 +1,6 @@
 """Small calls and backbones."""
 
+import io
 import json
 import shutil
 from fractions import Fraction
@@ -8,6 +9,7 @@ import av
 import numpy as np
 import soundfile
 import torch
+from PIL import Image
 from transformers import WhisperConfig, WhisperModel
 
 from duplex_model.speech.media import read_audio
@@ -50,13 +52,23 @@ def perturbed(predictor):
     return predictor
 
 
+def quietly(share):
+    pass
+
+
 def cached(folder, predictor, stream):
     silent = labels.from_activity(len(stream.samples) / RATE, [], [], {})
-    return cache.write(folder, predictor.backbone, stream, silent, lambda share: None)
+    return cache.write(folder, predictor.backbone, stream, silent, quietly)
 
 
 def noise(seconds, seed=0):
     return np.random.default_rng(seed).normal(0, 0.05, round(seconds * RATE)).astype(np.float32)
+
+
+def picture(shade):
+    file = io.BytesIO()
+    Image.new("RGB", (32, 32), (shade, 128, 255 - shade)).save(file, "JPEG")
+    return file.getvalue()
 
 
 def conversation(seed, turns=1):
